@@ -20,6 +20,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA card")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["PACKTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A tiny Llama with a tokenizer. Tests must not change it."""

@@ -50,6 +50,15 @@ class Example:
         checked = tuple(_checked(*sequence) for sequence in sequences)
         return cls(checked, tuple(_fork(sequence, checked[:index]) for index, sequence in enumerate(checked)))
 
+    @classmethod
+    def joined(cls, examples: Sequence[Self]) -> Self:
+        """Several examples as one. They share nothing with each other."""
+        runs: list[Run] = []
+        for example in examples:
+            first = len(runs)
+            runs += (run if run.parent < 0 else run._replace(parent=first + run.parent) for run in example.runs)
+        return cls(tuple(sequence for example in examples for sequence in example.sequences), tuple(runs))
+
     def flattened(self) -> Self:
         """The same sequences with nothing shared."""
         return replace(self, runs=tuple(Run(-1, 0, len(sequence.tokens)) for sequence in self.sequences))

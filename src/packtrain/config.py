@@ -1,11 +1,12 @@
 """Every option, once. Flags, TOML files and keyword arguments all become these models. Imports no torch."""
 
+import codecs
 import difflib
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -16,6 +17,31 @@ def _path_as_text(value: object) -> object:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111 (keeps "./")
 
 
+def _data_paths(value: object) -> object:
+    if not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping):
+        return _path_as_text(value)
+    return _path_as_text(value[0]) if len(value) == 1 else [_path_as_text(each) for each in value]
+
+
+def _column_entries(value: object) -> object:
+    if isinstance(value, Mapping):
+        return [f"{target}={'' if path is None else path}" for target, path in value.items()]
+    return [value] if isinstance(value, str) else value
+
+
+def _numbers(value: object) -> object:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("give an encoding that Python knows, such as cp1252 or gb18030") from None
+    return codecs.lookup(name).name
+
+
 def _whole_or_share(value: float) -> float:
     if value > 1 and value % 1:
         raise ValueError("give a whole number of steps, or a share of the run below 1")
@@ -24,23 +50,43 @@ def _whole_or_share(value: float) -> float:
 
 Name = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Steps = Annotated[float, AfterValidator(_whole_or_share)]
-Data = Annotated[Any, BeforeValidator(_path_as_text)]  # a path, or from Python any iterable of rows
+Data = Annotated[Any, BeforeValidator(_data_paths)]  # a location or from Python any iterable of rows, or a list of them
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+
+GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048
 
 
 class Options(BaseModel):
     """A subclass's docstring titles its options in `--help`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    positional: ClassVar[str | None] = None  # the option that a command's first word may give
 
 
-class Inputs(Options):
+class ModelOptions(Options):
     """model and data"""
 
     model: Name
     """a Hugging Face model name or a folder"""
+
+
+class DataOptions(Options):
+    """model and data"""
+
     data: Data
-    """a JSON or JSONL file with messages, ShareGPT conversations, Alpaca columns or text"""
+    """files, folders, globs, URLs or Hub datasets; add :SPLIT to a folder or a dataset to choose its split"""
+    data_weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_numbers)] = []
+    """each source's share of the examples (default: by size)"""
+    columns: Annotated[list[str], BeforeValidator(_column_entries)] = []
+    """what your columns mean, as in question=Title,answer=2 or messages=log.turns"""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """of text files that are not UTF-8, UTF-16 or UTF-32, such as cp1252"""
+    skip_bad_rows: bool = False
+    """skip and count malformed rows instead of stopping"""
+    cache_dir: Name | None = None
+    """for tokenised data and downloads (default: PACKTRAIN_CACHE, or ~/.cache/packtrain)"""
+    dataset_num_proc: int | None = Field(None, ge=1)
+    """processes that tokenise (default: one for each core)"""
 
 
 class EncodingOptions(Options):
@@ -50,15 +96,24 @@ class EncodingOptions(Options):
     """tokens in a sequence; longer text is split and a longer chat is cut (default: the model's context)"""
     chat_template: Name | None = None
     """a Jinja file, or a model whose chat template to use (default: the model's own)"""
+    train_on: Literal["answers", "last", "all"] = "answers"
+    """which tokens are scored: every answer, only a chat's last one, or all, the prompts' too"""
+    long_chats: Literal["cut", "drop"] = "cut"
+    """what happens to a chat or a pair that would lose scored tokens to --max-length"""
 
 
-class ComputeOptions(Options):
+class MicroBatchOptions(Options):
+    """speed and memory"""
+
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """tokens computed at once; never changes the result (default: 8192 on a GPU, 2048 on the CPU)"""
+
+
+class ComputeOptions(MicroBatchOptions):
     """speed and memory"""
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """the compute type; auto is bfloat16 on a GPU that has it, and otherwise float32"""
-    micro_batch_tokens: int | None = Field(None, ge=1)
-    """tokens computed at once; never changes the result (default: 8192 on a GPU, 2048 on the CPU)"""
 
 
 class MemoryOptions(Options):
@@ -68,7 +123,14 @@ class MemoryOptions(Options):
     """recompute each block in the backward pass, to save memory"""
 
 
-class OptimizerOptions(Options):
+class SeedOptions(Options):
+    """steps"""
+
+    seed: int = Field(42, ge=0, lt=2**32)
+    """decides the order of the data, the held-out rows and the rounding noise"""
+
+
+class OptimizerOptions(SeedOptions):
     """optimizer"""
 
     learning_rate: float = Field(2e-5, ge=0)
@@ -85,8 +147,6 @@ class OptimizerOptions(Options):
     """added to the denominator"""
     master_weights: bool = False
     """keep fp32 weights and moments instead of rounding stochastically to bfloat16; 8 more bytes a parameter"""
-    seed: int = Field(42, ge=0, lt=2**32)
-    """decides the order of the data, the held-out rows and the rounding noise"""
     full_determinism: bool = False
     """on a GPU, add up gradients in a fixed order, so that a run repeats bit for bit; slower"""
 
@@ -106,13 +166,24 @@ class RunOptions(Options):
     """keep only this many of the newest checkpoints (default: all)"""
 
 
-class StepOptions(Options):
+class BatchOptions(Options):
     """steps"""
 
     batch_size: int | None = Field(None, ge=1)
     """examples in an optimizer step (default: 8)"""
     batch_tokens: int | None = Field(None, ge=1)
     """size a step by at most this many tokens instead"""
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self.batch_size and self.batch_tokens:
+            raise ValueError("give --batch-size or --batch-tokens, not both")
+        return self
+
+
+class StepOptions(BatchOptions):
+    """steps"""
+
     num_train_epochs: float = Field(3.0, gt=0)
     """passes over the data"""
     max_steps: int = Field(-1, ge=-1)
@@ -124,8 +195,6 @@ class StepOptions(Options):
 
     @model_validator(mode="after")
     def _check_steps(self) -> Self:
-        if self.batch_size and self.batch_tokens:
-            raise ValueError("give --batch-size or --batch-tokens, not both")
         if self.max_steps == 0:
             raise ValueError("--max-steps 0 would train nothing; give 1 or more, or leave it out")
         if self.warmup_steps and self.lr_scheduler_type == "constant":
@@ -137,7 +206,7 @@ class EvalOptions(Options):
     """evaluation"""
 
     eval_data: Data = None
-    """a file to evaluate on, in any shape that --data takes"""
+    """data to evaluate on, in any form that --data takes"""
     eval_fraction: float = Field(0.0, ge=0, lt=1)
     """hold out this share of the training rows instead"""
     eval_steps: Steps | None = Field(None, gt=0)
@@ -160,12 +229,34 @@ class LoopOptions(RunOptions, StepOptions, EvalOptions, EngineOptions):
     pass
 
 
-class SftOptions(Inputs, LoopOptions):
+class SftOptions(ModelOptions, DataOptions, LoopOptions):
     pass
 
 
-class ScoreOptions(Inputs, EncodingOptions, ComputeOptions):
+class ScoreOptions(ModelOptions, DataOptions, EncodingOptions, ComputeOptions):
     pass
+
+
+class JsonOptions(Options):
+    """output"""
+
+    json_output: bool = Field(False, alias="json")
+    """print one JSON object instead of a table"""
+
+
+class InspectOptions(
+    ModelOptions, DataOptions, EncodingOptions, BatchOptions, SeedOptions, MicroBatchOptions, JsonOptions
+):
+    """output"""
+
+    show: int = Field(2, ge=0)
+    """rows to show from each source"""
+    export: Name | None = None
+    """a new folder or URL for packed MDS shards"""
+
+
+class FetchOptions(ModelOptions):
+    positional = "model"
 
 
 class WorkloadOptions(Options):
@@ -177,11 +268,9 @@ class WorkloadOptions(Options):
     """time only whole steps, or only the loss"""
     equal_rows: bool = False
     """use documents of one length instead of log-normal lengths"""
-    json_output: bool = Field(False, alias="json")
-    """print one JSON object instead of a table"""
 
 
-class BenchOptions(WorkloadOptions, ComputeOptions, MemoryOptions):
+class BenchOptions(WorkloadOptions, ComputeOptions, MemoryOptions, JsonOptions):
     pass
 
 
@@ -217,6 +306,11 @@ _TRL_ADVICE = {
     "bf16": "Use --dtype bfloat16.",
     "model_name_or_path": "Use --model.",
     "dataset_name": "Use --data.",
+    "dataset_config": "Use --data owner/dataset/subset.",
+    "dataset_train_split": "Use --data owner/dataset:split.",
+    "dataset_text_field": "Use --columns text=NAME.",
+    "assistant_only_loss": "That is the default; see --train-on.",
+    "completion_only_loss": "That is the default; see --train-on.",
     "resume_from_checkpoint": "Use --resume.",
 }
 
@@ -265,7 +359,7 @@ def read_config(path: str, schema: type[Options]) -> dict[str, Any]:
         key = written.replace("-", "_")
         if key in values:
             raise UsageError(f"{path}: {flag(key)} is set twice. Remove one.")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "columns":
             raise UsageError(f"{path}: [{written}] is a table. Put every option at the top level.")
         if key != "format_version" and key not in keys_of(schema):
             raise unknown_option(key, keys_of(schema), f"{path}: ")

@@ -1,15 +1,18 @@
-"""Messages on standard error."""
+"""Text for the terminal."""
 
 import os
 import sys
 
 
+def printable(text: str) -> str:
+    """Files and their names hold control characters, which must not drive the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
 def say(message: str) -> None:
     """Never fails: a closed terminal, or a pipe whose reader got the same Ctrl-C, must not stop a run from saving."""
-    # Messages quote files and their names, whose control characters must not drive the terminal.
-    shown = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in message)
     try:
-        print(shown, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
     except OSError:
         silence(2)
 

@@ -2,7 +2,6 @@ import contextlib
 import json
 import os
 import pty
-import shlex
 import signal
 import subprocess
 import sys
@@ -12,24 +11,10 @@ import pytest
 import torch
 
 import packtrain
-from packtrain.cli.main import main
 from tests.support import oracle, tiny
 from tests.support.runs import contents_of, metrics_of, repeatable_metrics_of
 
 PROGRAM = [sys.executable, "-m", "packtrain"]
-
-
-@pytest.fixture
-def run(model_folder, chats_file, tmp_path, monkeypatch, capsys):
-    """Runs a command line in a scratch folder. MODEL stands for a tiny model's folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-
-    def call(line):
-        status = main(shlex.split(line.replace("MODEL", str(model_folder))))
-        return status, *capsys.readouterr()
-
-    return call
 
 
 SFT = "sft --model MODEL --data chats.jsonl --output-dir out"
@@ -79,10 +64,17 @@ def test_a_base_model_takes_a_template_from_a_file_or_a_model(run, tmp_path):
         ("sfft", "Did you mean sft?"),
         ("sft --output-dir out", "--model is required"),
         ("sft --output-dir out --resume", "out holds no run to resume"),
-        (
-            SFT.replace(".jsonl", ".csv"),
-            "chats.csv, line 1: not valid JSON (Expecting value at line 1, column 1). Correct it, or convert a CSV",
-        ),
+        (SFT.replace(".jsonl", ".csv"), "The columns are 'title', 'id'. Say which to use, as in --columns text=title"),
+        (SFT.replace("chats", "pairs"), "holds preference pairs, which sft does not take. To take the preferred side"),
+        (SFT.replace("chats", "prompts"), "holds prompts without answers, which sft needs"),
+        (f"{SFT} --data pairs.jsonl", "pairs.jsonl holds pairs, and chats.jsonl messages"),
+        (f"{SFT} --data-weights 1,2", "has 2 weights for 1 sources"),
+        (f"{SFT} --data-weights 0", "--data-weights cannot be '0'"),
+        (f"{SFT} --encoding hex", "--encoding cannot be 'hex'"),
+        (f"{SFT} --cache-dir chats.jsonl", "The cache in chats.jsonl/tokens cannot be used"),
+        ("data --model MODEL --data chats.jsonl --export MODEL", "is not an empty folder"),
+        ("data --model MODEL --data prompts.jsonl --export out", "holds prompts without answers"),
+        ("fetch nobody/nothing", "nobody/nothing is neither a folder here nor found"),
         (f"{SFT} --lerning-rate 1", "Unknown option --lerning-rate. Did you mean --learning-rate?"),
         (f"{SFT} --per_device_train_batch_size 4", "Use --batch-size"),
         (f"{SFT} --learning-rate fast", "--learning-rate cannot be 'fast'"),
@@ -92,7 +84,8 @@ def test_a_base_model_takes_a_template_from_a_file_or_a_model(run, tmp_path):
         (f"{SFT} --batch-size 2 --batch-tokens 9", "not both"),
         (f"{SFT} --eval-steps 2", "add --eval-data or --eval-fraction"),
         (f"{SFT} --eval-fraction 0.99", "leaves none of 20 rows"),
-        (f"{SFT} --data bad.jsonl", "--data is given twice"),
+        (f"{SFT} --data bad.jsonl", "bad.jsonl, line 2"),
+        (f"{SFT} --config a.toml --config b.toml", "--config is given twice"),
         (f"{SFT} --eval-data bad.jsonl", "bad.jsonl, line 2"),
         (f"{SFT} --config typo.toml", "typo.toml: Unknown option --max-step. Did you mean --max-steps?"),
         (f"{SFT} --config bad.jsonl", "bad.jsonl is not valid TOML"),
@@ -114,7 +107,9 @@ def test_a_base_model_takes_a_template_from_a_file_or_a_model(run, tmp_path):
 )
 def test_a_mistake_gets_a_short_message_and_status_2_and_changes_nothing(run, tmp_path, model_folder, line, message):
     Path("empty.jsonl").touch()
-    Path("chats.csv").write_text("text,id\na,1\n")
+    Path("chats.csv").write_text("title,id\na,1\n")
+    tiny.write_jsonl(Path("pairs.jsonl"), [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    tiny.write_jsonl(Path("prompts.jsonl"), [{"prompt": "a"}])
     Path("bad.jsonl").write_text('{"text": "a"}\n{"text": b}\n')
     Path("typo.toml").write_text("max_step = 3")
     before = contents_of(tmp_path) | contents_of(model_folder)
@@ -137,6 +132,27 @@ def test_score_prints_a_line_for_each_row_in_order(run, model_folder):
         assert result == {"logprob": pytest.approx(logprobs.sum().item(), rel=1e-5), "tokens": len(logprobs)}
 
 
+def test_score_gives_a_line_for_each_row_of_a_table_and_both_sides_of_a_pair(run):
+    Path("pairs.csv").write_text("question;chosen;rejected\nthe;red;boat sails\n;;\nthe;red;red\nthe;red;a;b\n")
+    Path("sides.csv").write_text("question,answer,label\nthe,red,true\n,,\nthe,boat sails,false\n")
+    pair, *others = map(json.loads, run("score --model MODEL --data pairs.csv --skip-bad-rows")[1].splitlines())
+    chosen, rejected = map(json.loads, run("score --model MODEL --data sides.csv")[1].splitlines())
+    assert pair == {"chosen": pytest.approx(chosen, rel=1e-5), "rejected": pytest.approx(rejected, rel=1e-5)}
+    assert others == [{"dropped": "the sides are equal"}, {"dropped": "malformed"}]
+
+
+def test_a_mixed_run_resumes_from_another_folder_as_if_unbroken(run, tmp_path, monkeypatch):
+    Path("texts").mkdir()
+    Path("texts/train.csv").write_text("Body\n" + "\n".join(f"{word} boat" for word in tiny.WORDS))
+    line = f"{SFT} --data texts:train --data-weights 1 3 --columns text=body --lr-scheduler-type constant"
+    assert run(f"{line} --eval-fraction 0.2 --eval-steps 1 --max-steps 7 --output-dir unbroken")[0] == 0
+    assert run(f"{line} --eval-fraction 0.2 --eval-steps 1 --max-steps 4")[0] == 0
+    monkeypatch.chdir("texts")
+    assert "was started with --data-weights" in run("sft --output-dir ../out --resume --data-weights 1 1")[2]
+    assert run("sft --output-dir ../out --resume --max-steps 7 --cache-dir another")[0] == 0
+    assert repeatable_metrics_of(tmp_path / "out") == repeatable_metrics_of(tmp_path / "unbroken")
+
+
 def test_bench_reports_the_step_and_the_loss(run):
     report = json.loads(run("bench --workload tiny --json")[1])
     assert report["step"]["tokens_per_second"] == pytest.approx(512_000 / report["step"]["milliseconds"])
@@ -144,7 +160,9 @@ def test_bench_reports_the_step_and_the_loss(run):
     assert "three bare products" in run("bench --workload tiny --only loss")[1]
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["sft", "--help"], ["score", "--help"], ["bench", "--help"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], *([name, "--help"] for name in ("sft", "data", "score", "fetch", "bench"))]
+)
 def test_help_does_not_import_torch(arguments):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", *PROGRAM[1:], *arguments], capture_output=True, text=True

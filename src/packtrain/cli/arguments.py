@@ -18,11 +18,13 @@ class Parser(argparse.ArgumentParser):
 def read_arguments(command: str, description: str, schema: type[Options], arguments: Sequence[str]) -> dict[str, Any]:
     """The options that the user gave: those of `--config`, with the flags over them."""
     parser = _parser(command, description, schema)
+    if schema.positional and arguments and not arguments[0].startswith("-"):
+        arguments = [flag(schema.positional), *arguments]
     namespace, leftover = parser.parse_known_args([_hyphenated(argument) for argument in arguments])
     if leftover and leftover[0].startswith("-"):
         raise unknown_option(leftover[0].lstrip("-").partition("=")[0].replace("-", "_"), [*keys_of(schema), "config"])
     if leftover:
-        parser.error(f"unexpected argument {leftover[0]!r}; each option takes one value")
+        parser.error(f"unexpected argument {leftover[0]!r}; that option takes one value")
     flags = vars(namespace)
     return override(read_config(flags.pop("config"), schema) if "config" in flags else {}, flags)
 
@@ -42,7 +44,8 @@ class _Once(argparse.Action):
 
 
 def _parser(command: str, description: str, schema: type[Options]) -> Parser:
-    required = " ".join(f"{flag(name)} {name.upper()}" for name, field in _fields(schema) if field.is_required())
+    names = [name for name, field in _fields(schema) if field.is_required()]
+    required = " ".join(name.upper() if name == schema.positional else f"{flag(name)} {name.upper()}" for name in names)
     parser = Parser(
         f"packtrain {command}",
         usage=" ".join(filter(None, ["%(prog)s", required, "[options]"])),
@@ -63,16 +66,17 @@ def _parser(command: str, description: str, schema: type[Options]) -> Parser:
                 flag(f"no_{key}"), dest=key, action="store_const", const=False, help=argparse.SUPPRESS
             )
             continue
-        if not field.is_required() and field.default is not None:
+        if not field.is_required() and field.default not in (None, []):
             text += f" (default: {field.default})"
-        action = _Once if name.endswith("data") else "store"
-        groups[title].add_argument(flag(key), action=action, metavar=_metavar(name, field), help=text)
+        is_list = name.endswith("data") or get_origin(field.annotation) is list
+        several = {"action": "extend", "nargs": "+"} if is_list else {}
+        groups[title].add_argument(flag(key), metavar=_metavar(name, field), help=text, **several)
     return parser
 
 
 def _fields(schema: type[Options]) -> list[tuple[str, FieldInfo]]:
     """In the order of the schema's bases, which put the common options first."""
-    names = [name for base in schema.__mro__ for name in vars(base).get("__annotations__", ())]
+    names = [name for base in (*schema.__mro__[1:], schema) for name in vars(base).get("__annotations__", ())]
     return [(name, schema.model_fields[name]) for name in names if name in schema.model_fields]
 
 

@@ -5,13 +5,14 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from packtrain.cli import bench, score, sft
+from packtrain.cli import bench, data, fetch, score, sft
 from packtrain.cli.arguments import read_arguments
+from packtrain.credentials import load_env_file, redacted
 from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
 from packtrain.terminal import say, silence
 from packtrain.version import __version__
 
-_COMMANDS = {"sft": sft, "score": score, "bench": bench}
+_COMMANDS = {"sft": sft, "data": data, "score": score, "fetch": fetch, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
     except UsageError as error:
-        say(f"error: {error}")
+        say(redacted(f"error: {error}"))
         return 2
     except TrainingError as error:
         say(f"error: {error}")
@@ -56,6 +57,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif name == "--version":
         print(f"packtrain {__version__}")
     elif command := _COMMANDS.get(name):
+        load_env_file()  # before Hugging Face's libraries read their variables
         command.run(read_arguments(name, command.__doc__ or "", command.OPTIONS, arguments[1:]))
     elif nearest := difflib.get_close_matches(name, _COMMANDS, n=1):
         raise UsageError(f"Unknown command {name!r}. Did you mean {nearest[0]}?")

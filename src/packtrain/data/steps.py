@@ -2,14 +2,14 @@
 
 import bisect
 import math
+from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from packtrain.batch import Example
 from packtrain.config import StepOptions
+from packtrain.data.corpus import Corpus
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -22,18 +22,15 @@ class Step(NamedTuple):
 class StepPlan:
     """Each epoch is shuffled anew and ends with a step of whatever is left, so no example is dropped."""
 
-    def __init__(self, examples: Sequence[Example], options: StepOptions, seed: int) -> None:
-        self._examples, self._seed = examples, seed
-        by_tokens = options.batch_tokens is not None
-        self._sizes = np.array([example.num_tokens if by_tokens else 1 for example in examples])
-        self._budget = options.batch_tokens or options.batch_size or DEFAULT_BATCH_SIZE
-        self._cached: tuple[int, list[NDArray[np.int64]]] = (-1, [])
+    def __init__(self, corpus: Corpus, options: StepOptions) -> None:
+        self._corpus, self._options = corpus, options
+        self._starts = lru_cache(1)(self._find_starts)
 
         self._epoch_starts = [0]  # in steps; epochs sized by tokens differ in length
         epochs = math.inf if options.max_steps > 0 else options.num_train_epochs
         self.total = 0
         while (epoch := len(self._epoch_starts) - 1) < epochs and self.total != options.max_steps:
-            steps = len(self._epoch(epoch if by_tokens else 0))
+            steps = len(self._starts(epoch))
             self._epoch_starts.append(self.total + steps)
             self.total += math.ceil(round(steps * min(epochs - epoch, 1), 9))
             if options.max_steps > 0:
@@ -43,16 +40,20 @@ class StepPlan:
     def __getitem__(self, number: int) -> Step:
         """Steps count from 1."""
         epoch = bisect.bisect_left(self._epoch_starts, number) - 1
-        steps, done = self._epoch(epoch), number - self._epoch_starts[epoch]
-        return Step([self._examples[index] for index in steps[done - 1]], epoch + done / len(steps))
+        starts, done = self._starts(epoch), number - self._epoch_starts[epoch]
+        places = self._corpus.places(epoch, starts[done - 1], starts[done] if done < len(starts) else len(self._corpus))
+        return Step([store[index] for store, index in places], epoch + done / len(starts))
 
-    def _epoch(self, epoch: int) -> list[NDArray[np.int64]]:
-        if self._cached[0] != epoch:
-            # RandomState's stream is frozen, so a run resumes on the same batches under any later numpy.
-            order = np.random.RandomState([self._seed, epoch]).permutation(len(self._examples))
-            totals, ends = np.concatenate([[0], self._sizes[order].cumsum()]), [0]
-            while ends[-1] < len(order):
-                fitting = int(totals.searchsorted(totals[ends[-1]] + self._budget, "right")) - 1
-                ends.append(max(fitting, ends[-1] + 1))
-            self._cached = epoch, np.split(order, ends[1:-1])
-        return self._cached[1]
+    def _find_starts(self, epoch: int) -> Sequence[int]:
+        """The position in the epoch at which each step starts."""
+        budget = self._options.batch_tokens
+        if budget is None:
+            return range(0, len(self._corpus), self._options.batch_size or DEFAULT_BATCH_SIZE)
+        starts, first, limit = array("q"), 0, 0  # `limit` is the block's running total at which the step is full
+        for sizes in self._corpus.sizes(epoch):
+            totals, earliest = sizes.cumsum(), 0
+            while (at := max(int(totals.searchsorted(limit, "right")), earliest)) < len(sizes):
+                starts.append(first + at)
+                limit, earliest = int(totals[at] - sizes[at]) + budget, at + 1
+            first, limit = first + len(sizes), limit - int(totals[-1])
+        return starts

@@ -35,38 +35,56 @@ class Pretrained:
     generation: dict[str, Any]  # generation_config.json
 
     @classmethod
-    def open(cls, name: str, chat_template: str | None = None) -> Self:
+    def open(cls, name: str, chat_template: str | None = None, *, any_family: bool = False) -> Self:
+        """With `any_family`, the model need not be one that the decoder can load."""
         config_file = _config_file(name)
-        check_family(read_json(config_file).get("model_type"), name)
+        if not any_family:
+            check_family(read_json(config_file).get("model_type"), name)
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # transformers has no one type for a bad file
             raise UsageError(f"{config_file} is not valid: {first_line(error)}. Restore it from a copy.") from error
-        architecture_of(config)
-        if config.attention_dropout:
-            logger.warning(
-                "%s sets attention_dropout to %s. packtrain uses no dropout.", name, config.attention_dropout
-            )
+        if not any_family:
+            architecture_of(config)
+            if dropout := config.attention_dropout:
+                logger.warning("%s sets attention_dropout to %s. packtrain uses no dropout.", name, dropout)
         tokenizer = _load_tokenizer(name)
         if chat_template is not None:
             tokenizer.chat_template = _read_template(chat_template)
         generation = _fetch(name, "generation_config.json")
         return cls(name, config, tokenizer, read_json(generation) if generation else {})
 
+    @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    def length_limit(self, max_length: int | None) -> int:
+        context: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if max_length and context and max_length > context:
+            logger.warning("--max-length %d exceeds the model's context of %d.", max_length, context)
+        if limit := max_length or context:
+            return limit
+        raise UsageError(f"{self.name} does not state the length of its context. Give --max-length.")
+
     def load(self, device: torch.device, dtype: torch.dtype) -> Decoder:
         return load_decoder(self.weights(), self.config, device, dtype)
 
     def weights(self) -> StoredWeights:
+        return StoredWeights(self.fetch_weights(), self.config)
+
+    def fetch_weights(self) -> Path:
+        """Returns the folder that holds them."""
         weights = _fetch(self.name, "model.safetensors")
         if weights is None and (weights := _fetch(self.name, "model.safetensors.index.json")):
             for shard in shard_names(weights):
-                _fetch(self.name, shard)
+                if _fetch(self.name, shard) is None:
+                    raise UsageError(f"{self.name} lacks {shard}, or it could not be downloaded. Get it again.")
         if weights is None:
             raise UsageError(
                 f"{self.name} has no model.safetensors, or it could not be downloaded. Pickled weights (.bin) are "
                 "never loaded: if you trust them, convert them with transformers' save_pretrained."
             )
-        return StoredWeights(weights.parent, self.config)
+        return weights.parent
 
     def save(self, folder: Path, tensors: Mapping[str, Tensor], stop_tokens: Iterable[int]) -> None:
         """Writes a folder that transformers loads. Generation will also end at `stop_tokens`."""

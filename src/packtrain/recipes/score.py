@@ -5,8 +5,14 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from packtrain.config import EngineOptions, ScoreOptions, subset
-from packtrain.data.dataset import Source
+from packtrain.data.preparation import prepare
+from packtrain.data.sources import open_sources
+from packtrain.data.tokens.encoding import Encoded
 from packtrain.train.engine import Engine
 
 _ROWS_AT_ONCE = 256
@@ -14,19 +20,26 @@ _ROWS_AT_ONCE = 256
 
 def score(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     """One result for each row, in order."""
-    source = Source.read(options.data)
+    sources, _ = open_sources(options)
+    sources[0].require("score", "answers", "pairs")
     engine = Engine(options.model, **subset(options, EngineOptions))
-    rows = list(engine.encoder.encode(source.documents))
-    for first in range(0, len(rows), _ROWS_AT_ONCE):
-        some = rows[first : first + _ROWS_AT_ONCE]
+    stores = [prepare(source, engine.encoder, options, keep_undesirable=True).store for source in sources]
+    rows = (store.row(index) for store in stores for index in range(store.num_rows))
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
         logprobs = iter(engine.logprobs([example for row in some for example in row.examples]))
         for row in some:
-            if row.dropped:
-                yield {"dropped": row.dropped}
-                continue
-            parts = list(islice(logprobs, len(row.examples)))
-            logprob = sum(float(part.double().sum()) for part in parts)
-            if math.isfinite(logprob):
-                yield {"logprob": logprob, "tokens": sum(map(len, parts))} | ({"cut": True} if row.cut else {})
-            else:
-                yield {"dropped": "the model's log-probability is not finite"}
+            yield {"dropped": row.dropped} if row.dropped else _result(row, list(islice(logprobs, len(row.examples))))
+
+
+def _result(row: Encoded, parts: list[Tensor]) -> dict[str, Any]:
+    def total(logprobs: Tensor) -> dict[str, Any]:
+        return {"logprob": float(logprobs.sum()), "tokens": len(logprobs)}
+
+    logprobs = torch.cat(parts).double()
+    if not math.isfinite(logprobs.sum()):
+        return {"dropped": "the model's log-probability is not finite"}
+    result = total(logprobs)
+    if row.rejected:
+        chosen = sum(np.count_nonzero(weights) for _, weights in row.examples[0].sequences[: -row.rejected])
+        result = {"chosen": total(logprobs[:chosen]), "rejected": total(logprobs[chosen:])}
+    return result | ({"cut": True} if row.cut else {})

@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from packtrain.config import EngineOptions, RunOptions, SftOptions, parse, subset
-from packtrain.data.dataset import Dataset, Source, examples_of
+from packtrain.data.corpus import Corpus, prepare_all, summary_of
+from packtrain.data.sources import open_sources
 from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
 from packtrain.errors import UsageError
 from packtrain.objectives.likelihood import CROSS_ENTROPY
@@ -19,17 +20,18 @@ from packtrain.train.run import RunFolder
 logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
+Data = Location | Iterable[Mapping[str, Any]]
 
 
 def sft(
     model: Location | None = None,
-    data: Location | Iterable[Mapping[str, Any]] | None = None,
+    data: Data | Sequence[Data] | None = None,
     output_dir: Location | None = None,
     **options: Any,
 ) -> dict[str, float | None]:
     """Fine-tunes `model` on `data` into `output_dir`, and returns the last step's metrics.
 
-    Takes the options of `packtrain sft`. `data` and `eval_data` may also be lists of dicts or a `datasets.Dataset`.
+    Takes the options of `packtrain sft`. A source may also be an iterable of dicts or a `datasets.Dataset`.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UsageError("sft trains in one process, and this is one of several. Start it without torchrun.")
@@ -39,16 +41,16 @@ def sft(
     run = RunFolder(where.output_dir, "sft", resume=where.resume)
     settings = parse(SftOptions, run.with_stored(given))
 
-    source = Source.read(settings.data)
-    eval_source = None if settings.eval_data is None else Source.read(settings.eval_data)
+    sources, eval_sources = open_sources(settings, settings.eval_data)
+    sources[0].require("sft", "answers")
     folder, template = run.model_source(settings)
     engine = Engine(folder, **subset(settings.model_copy(update={"chat_template": template}), EngineOptions))
-    engine.encoder.chats.now = run.started
-    dataset = Dataset.encode(source, engine.encoder)
-    examples, eval_examples = dataset.split(settings.eval_fraction, settings.seed)
-    if eval_source is not None:
-        eval_examples = examples_of(Dataset.encode(eval_source, engine.encoder).rows)
-    plan = StepPlan(examples, settings, settings.seed)
+    engine.encoder.today = run.started.date()
+    prepared = prepare_all(sources, engine.encoder, settings)
+    corpus = Corpus(prepared, settings.seed, settings.data_weights, settings.eval_fraction)
+    eval_sets = corpus.held_out or [each.store for each in prepare_all(eval_sources, engine.encoder, settings)]
+    plan, summary = StepPlan(corpus, settings), summary_of(prepared)
+    engine.stop_tokens.update(summary["stop_tokens"])
 
     resolved = {
         "dtype": dtype_name(engine.dtype),
@@ -57,7 +59,7 @@ def sft(
         "batch_size": None if settings.batch_tokens else settings.batch_size or DEFAULT_BATCH_SIZE,
     }
     settings = settings.model_copy(update=resolved)
-    run.check_continues(settings, dataset.summary, plan.total)
+    run.check_continues(settings, summary, plan.total)
     with naming_the_checkpoint_before(run.checkpoint):
         engine.prepare()
         if run.checkpoint:
@@ -68,5 +70,5 @@ def sft(
             "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps
         )
     logger.info("Training for %d steps in %s on the %s.", plan.total, settings.dtype, device_name(engine.device))
-    with run.claim(settings, dataset.summary, plan.total, device_name(engine.device)):
-        return train(Job(engine, CROSS_ENTROPY, plan, eval_examples, settings), run)
+    with run.claim(settings, summary, plan.total, device_name(engine.device)):
+        return train(Job(engine, CROSS_ENTROPY, plan, eval_sets, settings), run)

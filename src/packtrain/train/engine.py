@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from packtrain.batch import Batch, Example
-from packtrain.config import EngineOptions, parse
-from packtrain.data.encoding import Encoder, check_vocabulary
-from packtrain.data.files import Row
+from packtrain.config import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS, EngineOptions, parse
 from packtrain.data.packing import collate, pack
-from packtrain.data.shapes import read_documents
+from packtrain.data.sources import read_document
+from packtrain.data.tokens.encoding import Encoder, check_vocabulary
 from packtrain.errors import UsageError
 from packtrain.models.decoder import Decoder
 from packtrain.models.pretrained import WEIGHT_FILES, Pretrained
@@ -38,6 +38,8 @@ from packtrain.train.placement import compute_dtype, default_device, fixed_order
 logger = logging.getLogger(__name__)
 
 Examples = Iterable[Example | Mapping[str, Any]]
+
+_EVALUATED_AT_ONCE = 1024
 
 
 @dataclass
@@ -82,7 +84,9 @@ class Engine:
                 f"The model is a {type(model).__name__}. Save it with save_pretrained, and give the folder."
             )
         self.dtype = compute_dtype(self.options.dtype, self.device)
-        self.micro_batch_tokens = self.options.micro_batch_tokens or (8192 if self.device.type == "cuda" else 2048)
+        usual = GPU_MICRO_BATCH_TOKENS if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
+        self.micro_batch_tokens = self.options.micro_batch_tokens or usual
+        self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
         self._totals = _Totals()
 
     @torch.no_grad()
@@ -146,14 +150,15 @@ class Engine:
         tensors = named_tensors(self.model, {parameter: whole(parameter) for parameter in self.model.parameters()})
         if self.ranks.rank == 0:
             with new_files(folder, superseding=WEIGHT_FILES) as staging:
-                self.pretrained.save(staging, tensors, self.encoder.stop_tokens)
+                self.pretrained.save(staging, tensors, self.stop_tokens)
 
     @torch.no_grad()
     def evaluate(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> dict[str, float]:
-        checked = self._checked(examples)
-        totals = _Totals(count=sum(map(objective.count, checked)))
-        for batch in self._micro_batches(checked, split=objective.per_token):
-            totals.add(objective.sums(self.model(batch)[0], batch.scored))
+        totals, rest = _Totals(), iter(examples)
+        while checked := self._checked(islice(rest, _EVALUATED_AT_ONCE)):
+            totals.count += sum(map(objective.count, checked))
+            for batch in self._micro_batches(checked, split=objective.per_token):
+                totals.add(objective.sums(self.model(batch)[0], batch.scored))
         return totals.means(self.ranks)
 
     def prepare(self) -> None:
@@ -177,10 +182,8 @@ class Engine:
 
     @cached_property
     def encoder(self) -> Encoder:
-        config, limit = self.pretrained.config, self.options.max_length
-        if limit and limit > config.max_position_embeddings:
-            logger.warning("--max-length %d exceeds the model's context of %d.", limit, config.max_position_embeddings)
-        return Encoder(self.pretrained.tokenizer, limit or config.max_position_embeddings, config.vocab_size)
+        model = self.pretrained
+        return Encoder(model.tokenizer, self.options, model.length_limit(self.options.max_length), model.vocabulary)
 
     def _adopt(self, model: Decoder) -> Decoder:
         model.recompute_blocks(self.options.gradient_checkpointing)
@@ -195,18 +198,25 @@ class Engine:
         for number, example in enumerate(examples, 1):
             place = f"Example {number}"
             if not isinstance(example, Example):
-                (document,) = read_documents([Row(example, place)]).documents
-                if training and not document.desirable:
-                    raise UsageError(f"{place} is labelled as a bad answer. Leave it out, or remove its label.")
-                (encoded,) = self.encoder.encode([document])
-                if encoded.dropped:
-                    raise UsageError(f"{place} has nothing to score: {encoded.dropped}. Leave it out.")
-                if encoded.cut:
-                    logger.warning("%s is cut at %d tokens (max_length).", place, self.encoder.max_length)
-                example = Example.of(*(sequence for part in encoded.examples for sequence in part.sequences))
-            check_vocabulary(example, self.model.shape.vocabulary, place)
+                example = self._encoded(example, place, training=training)
+            highest = max(int(sequence.tokens.max()) for sequence in example.sequences)
+            check_vocabulary(highest, self.model.shape.vocabulary, place)
             checked.append(example if self.model.can_share(example) else example.flattened())
         return checked
+
+    def _encoded(self, row: Mapping[str, Any], place: str, *, training: bool) -> Example:
+        document = read_document(row, place)
+        if training and not document.desirable:
+            raise UsageError(f"{place} is labelled as a bad answer. Leave it out, or remove its label.")
+        if len(document.sides) > 1:
+            raise UsageError(f"{place} is a preference pair. Give each side as a row of its own.")
+        (encoded,) = self.encoder.encode([document])
+        if encoded.dropped or document.is_prompt:
+            raise UsageError(f"{place} has nothing to score: {encoded.dropped or 'it has no answer'}. Leave it out.")
+        if encoded.cut:
+            logger.warning("%s is cut at %d tokens (max_length).", place, self.encoder.max_length)
+        self.stop_tokens.update(stop for stop in encoded.stops if isinstance(stop, int))
+        return Example.joined(encoded.examples)
 
     def _micro_batches(self, examples: list[Example], *, split: bool) -> Iterator[Batch]:
         for trees in pack(examples, self.micro_batch_tokens, split=split, ranks=self.ranks.size)[self.ranks.rank]:

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -30,15 +31,15 @@ class Job(NamedTuple):
     engine: Engine
     objective: Objective
     plan: StepPlan
-    eval_examples: Sequence[Example]
+    eval_sets: Sequence[Iterable[Example]]  # evaluated together
     options: LoopOptions
 
 
 def train(job: Job, run: RunFolder) -> dict[str, float | None]:
     """Takes the steps after the run's last checkpoint, saves the model, and returns the last step's metrics."""
-    engine, objective, plan, eval_examples, options = job
+    engine, objective, plan, eval_sets, options = job
     ledger = _Ledger(job, run)
-    with StopRequest() as stop, Progress(ledger.position.step, plan.total) as progress, ledger.saving_on_failure():
+    with StopRequest() as stop, Progress(plan.total) as progress, ledger.saving_on_failure():
         for number in range(ledger.position.step + 1, plan.total + 1):
             examples, epoch = plan[number]
             rate = learning_rate(options, number, plan.total)
@@ -46,13 +47,13 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
             metrics = {"step": number, **engine.step(rate), "learning_rate": rate, "epoch": epoch}
             metrics |= ledger.advance(examples, skipped="skipped" in metrics)
             try:
-                if eval_examples and _evaluation_is_due(options, number, epoch, plan.total):
+                if eval_sets and _evaluation_is_due(options, number, epoch, plan.total):
                     with ledger.off_the_clock():
-                        evaluation = engine.evaluate(eval_examples, objective)
+                        evaluation = engine.evaluate(chain.from_iterable(eval_sets), objective)
                     metrics |= {f"eval_{name}": value for name, value in evaluation.items()}
             finally:  # the step was taken, even if its evaluation fails
                 ledger.metrics.append(metrics)
-            progress.update(metrics)
+            progress.show(metrics)
 
             ledger.check_progress()
             if ledger.save_is_due():

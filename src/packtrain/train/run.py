@@ -13,6 +13,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from packtrain.config import LoopOptions, SftOptions, flag, override
+from packtrain.credentials import HIDDEN
+from packtrain.data.reading.inputs import recorded
 from packtrain.errors import UsageError
 from packtrain.storage import read_json, write_json
 from packtrain.train.checkpoints import Position, checkpoints_in, naming_the_checkpoint_before, read_position
@@ -30,9 +32,9 @@ _OUR_FILES = (
 _FREE_ON_RESUME = {
     *("output_dir", "save_steps", "save_minutes", "save_total_limit", "eval_data", "eval_steps"),
     *("micro_batch_tokens", "gradient_checkpointing", "data", "chat_template", "max_steps", "num_train_epochs"),
-    "full_determinism",
+    *("full_determinism", "columns", "encoding", "skip_bad_rows", "cache_dir", "dataset_num_proc"),
 }
-_PATHS = ("model", "data", "eval_data", "chat_template", "output_dir")
+_PATHS, _DATA = ("model", "chat_template", "output_dir", "cache_dir"), ("data", "eval_data")
 
 
 class RunFolder:
@@ -52,7 +54,12 @@ class RunFolder:
     def how_to_resume(self) -> str:
         if self._record.get("given_in_python"):
             return f"Continue by calling packtrain.{self._method} again, with resume=True."
-        return f"Continue with: packtrain {self._method} --output-dir {shlex.quote(str(self.path))} --resume"
+        again = "".join(f" {flag(key)} URL" for key in self._with_secrets)
+        return f"Continue with: packtrain {self._method} --output-dir {shlex.quote(str(self.path))} --resume{again}"
+
+    @property
+    def _with_secrets(self) -> list[str]:
+        return [key for key in _DATA if HIDDEN in str(self._record.get("settings", {}).get(key))]
 
     def _read_record(self, resume: bool) -> dict[str, Any]:
         path, elsewhere = self.path, "choose another --output-dir"
@@ -90,6 +97,9 @@ class RunFolder:
         for key in self._record.get("given_in_python", ()):
             if key not in given:
                 raise UsageError(f"{self.path} was started with rows from Python as {key}. Pass {key} again.")
+        for key in self._with_secrets:
+            if key not in given:
+                raise UsageError(f"{self.path} does not store the secret in its {flag(key)}. Give {flag(key)} again.")
         return override({k: v for k, v in self._record.get("settings", {}).items() if v is not None}, given)
 
     def model_source(self, options: SftOptions) -> tuple[str, str | None]:
@@ -140,9 +150,9 @@ class RunFolder:
                 "format_version": FORMAT_VERSION,
                 "method": self._method,
                 "started": self.started.isoformat(),
-                "settings": _settings(options),
+                "settings": (settings := _settings(options)),
                 "given_in_python": [
-                    key for key, value in options if key in _PATHS and not isinstance(value, str | None)
+                    key for key, value in options if key in _DATA and value is not None and settings[key] is None
                 ],
                 "data": data,
                 "total_steps": total_steps,
@@ -157,9 +167,13 @@ def _settings(options: LoopOptions) -> dict[str, Any]:
     """Paths become absolute, so that a run resumes from any working folder. Rows given in Python become null."""
     settings = {key: value for key, value in options if key != "resume"}
     for key in _PATHS:
-        value = settings[key] if isinstance(settings[key], str) else None
-        local = value is not None and (key == "output_dir" or Path(value).exists())
-        settings[key] = str(Path(settings[key]).resolve()) if local else value
+        if (value := settings.get(key)) and (key.endswith("_dir") or Path(value).exists()):
+            settings[key] = str(Path(value).resolve())
+    for key in _DATA:
+        if isinstance(value := settings.get(key), list) and all(isinstance(each, str) for each in value):
+            settings[key] = [recorded(each) for each in value]
+        else:
+            settings[key] = recorded(value) if isinstance(value, str) else None
     return settings
 
 

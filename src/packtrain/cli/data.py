@@ -1,0 +1,82 @@
+"""Show how data is read, masked and packed, or export it as MDS shards. Loads no weights."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from packtrain.config import InspectOptions, parse
+from packtrain.terminal import printable
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+OPTIONS = InspectOptions
+
+_MOST_CHARACTERS, _MOST_SEQUENCES, _BAR_WIDTH = 800, 4, 40
+
+
+def run(given: dict[str, Any]) -> None:
+    options = parse(OPTIONS, given)
+    from rich.console import Console
+
+    from packtrain.recipes.data import inspect_data
+
+    report = inspect_data(options)
+    if options.json_output:
+        print(json.dumps(report))
+        return
+    console = Console(soft_wrap=True)
+    with console.capture() as captured:  # rich would end the program on a closed pipe
+        for line in _report(report):
+            console.print(line)
+    print(captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding), end="")
+
+
+def _report(report: dict[str, Any]) -> Iterator["Text"]:
+    from rich.text import Text
+
+    for title, value in _figures(report):
+        yield Text.assemble((f"{title:<9}", "bold"), printable(value))
+    yield Text("\nExamples by their tokens", "bold")
+    most = max(report["lengths"].values())
+    for bound, count in report["lengths"].items():
+        yield Text(f"  up to {int(bound):>9,} {count:>11,} {'#' * max(round(_BAR_WIDTH * count / most), 1)}")
+    for sample in report["samples"]:
+        sequences = sample["sequences"]
+        for number, sequence in enumerate(sequences[:_MOST_SEQUENCES], 1):
+            which = sequence["side"] or f"sequence {number} of {len(sequences)}"
+            title = f"\n{sample['source']}, row {sample['row']}{f', {which}' * (len(sequences) > 1)}"
+            shared = f", {sequence['shared']:,} shared" if sequence["shared"] else ""
+            yield Text(printable(f"{title}: {sequence['tokens']:,} tokens{shared}; «scored»"), "bold")
+            texts = ((_shortened(each["text"]), each["scored"]) for each in sequence["stretches"])
+            yield Text.assemble(*((f"«{text}»", "green") if scored else (text, "dim") for text, scored in texts))
+
+
+def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "shape", report["shape"]
+    yield "rows", "{rows_kept:,} kept of {rows_read:,} read".format_map(report)
+    for reason, count in report["dropped"].items():
+        yield "dropped", f"{count:,}: {reason}"
+    for fate in ("cut", "split"):
+        if count := report[f"rows_{fate}"]:
+            yield fate, f"{count:,} at {report['max_length']:,} tokens"
+    yield (
+        "tokens",
+        "{tokens:,} in {examples:,} examples, {scored_tokens:,} scored, longest {longest:,}".format_map(report),
+    )
+    unshared = report["tokens"] + report["shared_tokens"]
+    yield "sharing", f"saves {report['shared_tokens']:,} tokens ({report['shared_tokens'] / unshared:.1%})"
+    packing = (
+        "{packing_efficiency:.1%} efficient in micro-batches of {micro_batch_tokens:,} (padded steps would be "
+        "{padded_efficiency:.1%}); {steps_per_epoch:,} steps in an epoch"
+    )
+    yield "packing", packing.format_map(report)
+    if "export" in report:
+        yield "export", "{rows:,} rows in {folder}".format_map(report["export"])
+
+
+def _shortened(text: str) -> str:
+    if len(text) > _MOST_CHARACTERS:
+        half = _MOST_CHARACTERS // 2
+        text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+    return printable(text)

@@ -1,0 +1,14 @@
+"""Download a model into the Hugging Face cache, for a host with no network. Loads no weights."""
+
+from typing import Any
+
+from packtrain.config import FetchOptions, parse
+
+OPTIONS = FetchOptions
+
+
+def run(given: dict[str, Any]) -> None:
+    options = parse(OPTIONS, given)
+    from packtrain.models.pretrained import Pretrained
+
+    print(Pretrained.open(options.model, any_family=True).fetch_weights())

@@ -1,0 +1,115 @@
+"""The cache of tokenised data. An entry gets its name only when it is whole, and one job at a time builds it."""
+
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from packtrain.credentials import load_env_file
+from packtrain.data.store import TABLES, Store
+from packtrain.errors import UsageError, first_line
+from packtrain.storage import new_folder, read_json, write_json
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+Summary = dict[str, Any]
+Build = Callable[[Mapping[str, BinaryIO]], Summary]  # fills the store's tables
+
+
+def cache_folder(given: str | None) -> Path:
+    load_env_file()
+    if chosen := given or os.environ.get("PACKTRAIN_CACHE"):
+        return Path(chosen).expanduser()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packtrain")
+    if os.access(next(folder for folder in (usual, *usual.parents) if os.path.exists(folder)), os.W_OK):  # noqa: PTH110
+        return usual
+    return Path(_temporary_folder().name)
+
+
+@cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    logger.warning("The home folder is read-only, so tokenised data is not kept. Set --cache-dir to keep it.")
+    return tempfile.TemporaryDirectory(prefix="packtrain-")
+
+
+def cached(folder: Path, identity: str | None, build: Build) -> tuple[Store, Summary]:
+    """The store that `identity` names, built if need be. With no identity it lives in files that have no name."""
+    try:
+        (folder := folder / "tokens").mkdir(parents=True, exist_ok=True)
+        if identity is None:
+            with _tables(lambda _: tempfile.TemporaryFile(dir=folder)) as files:
+                summary = build(files)
+                return Store(files, list(summary["dropped"])), summary
+        entry = folder / hashlib.sha256(os.fsencode(identity) + _code_identity()).hexdigest()[:32]
+        if found := _opened(entry):
+            return found
+        with _turn_to_build(entry):
+            if not (found := _opened(entry)):
+                _build_entry(entry, build)
+            found = found or _opened(entry)
+        assert found is not None
+        return found
+    except OSError as error:
+        raise UsageError(
+            f"The cache in {folder} cannot be used: {first_line(error)}. Free some space, or set --cache-dir."
+        ) from error
+
+
+@cache
+def _code_identity() -> bytes:
+    """Any change to the code that makes the tokens starts new entries, so the cache needs no migrations."""
+    digest = hashlib.sha256(repr([version(name) for name in ("transformers", "tokenizers", "jinja2")]).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.digest()
+
+
+@contextmanager
+def _tables(opener: Callable[[str], Any]) -> Iterator[dict[str, BinaryIO]]:
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(opener(name)) for name in TABLES}
+
+
+@contextmanager
+def _turn_to_build(entry: Path) -> Iterator[None]:
+    lock = FileLock(entry.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        logger.info("Waiting for another job, which is tokenising the same data.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _build_entry(entry: Path, build: Build) -> None:
+    shutil.rmtree(entry, ignore_errors=True)  # a damaged one
+    with new_folder(entry) as staging, _tables(lambda name: (staging / name).open("wb")) as files:
+        summary = build(files)
+        sizes = {name: file.tell() for name, file in files.items()}
+        write_json(staging / "entry.json", {"format_version": FORMAT_VERSION, "sizes": sizes, "summary": summary})
+
+
+def _opened(entry: Path) -> tuple[Store, Summary] | None:
+    """None if the entry is missing, or has lost a part."""
+    try:
+        record = read_json(entry / "entry.json", newest_format=FORMAT_VERSION)
+        with _tables(lambda name: (entry / name).open("rb")) as files:
+            if record.get("sizes") != {name: file.seek(0, os.SEEK_END) for name, file in files.items()}:
+                return None
+            return Store(files, list(record["summary"]["dropped"])), record["summary"]
+    except (UsageError, FileNotFoundError, KeyError):
+        return None

@@ -1,0 +1,80 @@
+"""Writes one epoch as packed MDS shards.
+
+Each sequence is written whole, as a document with its labels, so any reader of packed rows gets correct data.
+`tree_sizes` says which documents belong together, and packtrain finds their shared prefixes again.
+"""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packtrain.batch import Example
+from packtrain.config import StepOptions
+from packtrain.data.corpus import Corpus
+from packtrain.data.packing import pack
+from packtrain.data.reading.locations import Location
+from packtrain.data.reading.mds import write_shards
+from packtrain.data.shapes.tokenised import IGNORED_LABEL
+from packtrain.data.steps import StepPlan
+from packtrain.errors import UsageError, first_line
+from packtrain.storage import new_folder
+
+_COLUMNS = dict.fromkeys(("input_ids", "position_ids", "seq_lengths", "tree_sizes", "stop_tokens"), "uint32")
+_COLUMNS["labels"] = "int32"
+_ROWS_PACKED_AT_ONCE = 128
+
+_Sample = dict[str, NDArray[Any]]
+
+
+def check_is_free(target: Location) -> None:
+    if (found := target.info(target.path)) and (found["type"] != "directory" or target.filesystem.ls(target.path)):
+        raise UsageError(f"{target.name} exists, and is not an empty folder. Choose another for --export.")
+
+
+def export(corpus: Corpus, target: Location, row_tokens: int, stop_tokens: Sequence[int], *, pairs: bool) -> int:
+    """Returns the number of rows. A pair is a row of its own."""
+    columns = _COLUMNS | {"rejected_documents": "uint32"} if pairs else _COLUMNS
+    rows = _pairs(corpus) if pairs else _packed(corpus, row_tokens)
+    samples = (row | {"stop_tokens": np.array(stop_tokens)} for row in rows)
+    try:
+        if target.is_local:
+            with new_folder(Path(target.path).resolve()) as folder:
+                return write_shards(folder, columns, samples)
+        with tempfile.TemporaryDirectory() as temporary:
+            count = write_shards(Path(temporary), columns, samples)
+            for file in sorted(Path(temporary).iterdir(), reverse=True):  # the index last, as a sign that all are there
+                target.upload(file)
+            return count
+    except OSError as error:
+        raise UsageError(
+            f"{target.name} cannot be written: {first_line(error)}. Choose another for --export."
+        ) from None
+
+
+def _packed(corpus: Corpus, row_tokens: int) -> Iterator[_Sample]:
+    plan = StepPlan(corpus, StepOptions(batch_tokens=_ROWS_PACKED_AT_ONCE * row_tokens, num_train_epochs=1))
+    for number in range(1, plan.total + 1):
+        (rows,) = pack(plan[number].examples, row_tokens, split=False)
+        yield from (_sample(Example.joined([tree.example for tree in row])) for row in rows)
+
+
+def _pairs(corpus: Corpus) -> Iterator[_Sample]:
+    for store, index in corpus.places(0, 0, len(corpus)):
+        yield _sample(store[index]) | {"rejected_documents": np.array([store.rejected(index)])}
+
+
+def _sample(example: Example) -> _Sample:
+    ids, weights = (np.concatenate(column) for column in zip(*example.sequences, strict=True))
+    lengths = [len(sequence.tokens) for sequence in example.sequences]
+    roots = [index for index, run in enumerate(example.runs) if run.parent < 0]
+    return {
+        "input_ids": ids,
+        "labels": np.where(weights != 0, ids, IGNORED_LABEL),
+        "position_ids": np.concatenate([np.arange(length) for length in lengths]),
+        "seq_lengths": np.array(lengths),
+        "tree_sizes": np.diff([*roots, len(lengths)]),
+    }

@@ -1,0 +1,104 @@
+"""Parquet and Arrow files, and anything else that gives record batches."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from packtrain.data.rows import MOST_ROW_SIZE, TOO_LARGE, RowError, Rows, check_expansion, checked_row
+from packtrain.errors import UsageError, first_line
+
+_BATCH_ROWS = 256
+
+
+def parquet_batches(file: BinaryIO, name: str, size: int) -> Iterator[pa.RecordBatch]:
+    reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    groups = [reader.metadata.row_group(index).total_byte_size for index in range(reader.num_row_groups)]
+    check_expansion(name, size, sum(groups))
+    for index, group_bytes in enumerate(groups):
+        # Through a dictionary, every row can repeat one value that is as large as its group.
+        rows = min(max(2**31 // max(group_bytes, 1), 1), _BATCH_ROWS)
+        yield from reader.iter_batches(rows, row_groups=[index], use_threads=False)
+
+
+def ipc_batches(file: BinaryIO, *, has_footer: bool) -> Iterator[pa.RecordBatch]:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if has_footer:
+        reader = pa.ipc.open_file(file, options=options)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        yield from pa.ipc.open_stream(file, options=options)
+
+
+def read_batches(batches: Iterable[pa.RecordBatch], name: str, stored: int | None = None) -> Rows:
+    """`stored` is the size of the file that the batches come from."""
+    number = 0
+    try:
+        for batch in batches:
+            _refuse_pickles(batch.schema, name)
+            batch.validate(full=True)  # a damaged offset would be a stray read
+            if stored is not None:
+                check_expansion(name, stored, batch.nbytes)
+            for some in _slices(batch):
+                place = f"{name}, row {number + 1}"
+                if some.nbytes > MOST_ROW_SIZE:
+                    yield RowError(f"{place}: {TOO_LARGE}.")
+                else:
+                    yield from _rows(some, name, number)
+                number += len(some)
+    except UsageError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError, MemoryError, RecursionError) as error:
+        raise UsageError(
+            f"{name} cannot be read after row {number}: {first_line(error)}. Copy or write it again."
+        ) from None
+
+
+def _refuse_pickles(schema: pa.Schema, name: str) -> None:
+    for field in schema:
+        if (field.metadata or {}).get(b"ARROW:extension:name") == b"arrow.py_extension_type":
+            raise UsageError(f"{name}: the column {field.name!r:.40} is pickled, and is never loaded. Remove it.")
+
+
+def _slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Slices that are small, or a single row."""
+    if len(batch) > 1 and (len(batch) > _BATCH_ROWS or batch.nbytes > MOST_ROW_SIZE):
+        yield from _slices(batch[: len(batch) // 2])
+        yield from _slices(batch[len(batch) // 2 :])
+    elif len(batch):
+        yield batch
+
+
+def _rows(batch: pa.RecordBatch, name: str, before: int) -> Rows:
+    size = batch.nbytes // len(batch)
+    for number, values in enumerate(zip(*map(_values, batch.columns), strict=True), before + 1):
+        if len(values) == 1 or any(value is not None for value in values):
+            yield checked_row(dict(zip(batch.schema.names, values, strict=True)), f"{name}, row {number}", size)
+
+
+def _values(column: pa.Array) -> list[Any]:
+    kind = column.type
+    if _is_list(kind) and pa.types.is_integer(kind.value_type) and not column.null_count + column.values.null_count:
+        return list(column.to_numpy(zero_copy_only=False))  # token ids, without an object for each
+    if pa.types.is_temporal(kind) or (pa.types.is_floating(kind) and kind.bit_width < 64):
+        column = column.cast(pa.string())  # Python's types would change their spelling, or overflow
+    return [_plain(value, kind) for value in column.to_pylist()]
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _plain(value: Any, kind: pa.DataType) -> Any:
+    """The value as it was in JSON. A struct has the fields of all rows, so its nulls are fields that were absent."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.StructType):
+        return {each.name: _plain(value[each.name], each.type) for each in kind if value[each.name] is not None}
+    if isinstance(kind, pa.MapType):
+        return {key: _plain(item, kind.item_type) for key, item in value}
+    if _is_list(kind):
+        return [_plain(item, kind.value_type) for item in value]
+    return json.loads(value) if isinstance(kind, pa.JsonType) else value

@@ -1,0 +1,159 @@
+"""What `--data` names, as streams of rows: files, a Hub dataset, or rows given in Python."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from packtrain.credentials import load_env_file, redacted
+from packtrain.data.reading.arrow import read_batches
+from packtrain.data.reading.containers import EXTENSIONS, Hints, extension_of, read_file
+from packtrain.data.reading.folders import Part, choose_split, find_parts
+from packtrain.data.reading.locations import Location, is_url
+from packtrain.data.reading.mds import read_shard
+from packtrain.data.rows import Rows, checked_row
+from packtrain.errors import UsageError, first_line
+
+_WITH_SPLIT = re.compile(r"(.+?):(\w[\w.+\-\[\]:%]*)")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+))?")
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    streams: Sequence[Callable[[], Rows]]  # one for each file
+    identity: Callable[[], str | None] = lambda: None  # changes when the rows do; None if that cannot be known
+    progress: Callable[[], float | None] = lambda: None  # the share read so far
+
+
+def inputs_in(data: object) -> list[object]:
+    """A list of rows is one input, and a list of anything else is several."""
+    return list(data) if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping) else [data]
+
+
+def open_input(data: object, hints: Hints, cache: Path, usual_splits: Sequence[str]) -> Input:
+    if not isinstance(data, str | os.PathLike):
+        return _in_python(data)
+    written = os.path.expanduser(data)  # noqa: PTH111
+    for where, split in _readings(written):
+        location = Location(where, cache)
+        if (parts := find_parts(location, split, usual_splits)) is not None:
+            files = _Files(parts, hints)
+            streams = [partial(files.rows, part) for part in parts]
+            return Input(redacted(written), streams, files.identity, files.progress)
+    if hub := _hub_name(where):
+        return _from_hub(written, hub, split, usual_splits)
+    raise UsageError(f"{redacted(written)}: No such file or folder. Check the path.")
+
+
+def recorded(written: str) -> str:
+    """The location as a run stores it: valid from any working folder, and without secrets."""
+    if is_url(written) or _hub_name(_readings(written)[-1][0]):
+        return redacted(written)
+    return os.path.abspath(written)  # noqa: PTH100
+
+
+def _readings(written: str) -> list[tuple[str, str | None]]:
+    """As a location, and then as a location with a split."""
+    found = _WITH_SPLIT.fullmatch(written)
+    return [(written, None), *([(found[1], found[2])] if found else [])]
+
+
+def _hub_name(written: str) -> re.Match[str] | None:
+    looks_local = extension_of(written) in EXTENSIONS or os.path.exists(written.partition("/")[0])  # noqa: PTH110
+    return None if looks_local else _HUB_NAME.fullmatch(written)
+
+
+class _Files:
+    def __init__(self, parts: list[Part], hints: Hints) -> None:
+        self._parts, self._hints = parts, hints
+        self._total = sum(part.file.size for part in parts)
+        self._done = 0
+        self._open: BinaryIO | None = None
+
+    def identity(self) -> str | None:
+        """Local files are looked at again, so that a change while they were being read shows."""
+        files = [file.location.file(file.path) if file.location.is_local else file for file, *_ in self._parts]
+        identities = [file.identity if file else "gone" for file in files]
+        return repr((identities, [part.shard for part in self._parts])) if all(identities) else None
+
+    def progress(self) -> float | None:
+        reading = self._open.tell() if self._open and not self._open.closed else 0
+        return min((self._done + reading) / self._total, 1) if self._total else None
+
+    def rows(self, part: Part) -> Rows:
+        file, shard, zipped = part
+        if part is self._parts[0]:
+            self._done = 0
+        try:
+            with file.location.local_copy(file).open("rb") as opened:
+                self._open = opened
+                if shard:
+                    yield from read_shard(opened, file.name, shard, zipped=zipped)
+                else:
+                    yield from read_file(opened, file.name, self._hints)
+        except OSError as error:
+            raise UsageError(f"{file.name}: {error.strerror or 'not found'}. Check the path.") from None
+        except UnicodeError as error:  # UTF-16 that was stated, and has no byte-order mark
+            raise UsageError(f"{file.name}: {first_line(error)}. Check --encoding.") from None
+        self._done += file.size
+
+
+def _from_hub(written: str, hub: re.Match[str], split: str | None, usual_splits: Sequence[str]) -> Input:
+    load_env_file()
+    import datasets  # it takes a second to import
+
+    try:
+        dataset = datasets.load_dataset(hub[1], hub[2], split=split)
+    except Exception as error:  # a missing name, subset or split, or any failure of the network or the disk
+        raise UsageError(
+            f"{written} is not a file or folder here, and loading it from Hugging Face failed: "
+            f"{redacted(first_line(error))}. Check the name, which is written owner/dataset[/subset][:split]."
+        ) from None
+    if isinstance(dataset, Mapping):
+        dataset = dataset[split := choose_split(written, list(dataset), None, usual_splits)]
+    identity = repr((dataset.cache_files, split)) if dataset.cache_files else None  # their paths hold the revision
+    return Input(written, [partial(_dataset_rows, dataset, written)], lambda: identity)
+
+
+def _dataset_rows(dataset: Any, name: str) -> Rows:
+    tables = dataset.with_format("arrow").iter(256)  # so that no image is decoded
+    return read_batches((batch for table in tables for batch in table.to_batches()), name)
+
+
+def _in_python(data: object) -> Input:
+    name, datasets = "the data", sys.modules.get("datasets")
+    if datasets and isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
+        shown = data.select_columns(data.format["columns"])
+        return Input(name, [partial(_dataset_rows, shown, name)])
+    if hasattr(data, "__arrow_c_stream__"):  # pandas, polars and pyarrow tables
+        try:
+            batches = pa.table(data).to_batches()
+        except pa.ArrowException as error:
+            raise UsageError(f"The table cannot be read: {first_line(error)}. Give its rows as dicts.") from None
+        return Input(name, [partial(read_batches, batches, name)])
+    if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
+        raise UsageError(f"The data is a {type(data).__name__}. Give a path, a list of dicts, or one dataset split.")
+    return Input(name, [_Replayed(data, name)])
+
+
+class _Replayed:
+    """A generator runs only once, so the rows that were read to find the shape are kept for the real pass."""
+
+    FIRST = 1024
+
+    def __init__(self, values: Iterable[Any], name: str) -> None:
+        self._rest: Iterator[Any] = iter(values)
+        self._first, self._name = list(islice(self._rest, self.FIRST)), name
+
+    def __call__(self) -> Rows:
+        for number, value in enumerate(chain(self._first, self._rest), 1):
+            cells = value.values() if isinstance(value, Mapping) else ()
+            yield checked_row(value, f"{self._name}, row {number}", sum(len(c) for c in cells if isinstance(c, str)))

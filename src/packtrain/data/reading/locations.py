@@ -1,0 +1,187 @@
+"""Files on any fsspec filesystem. Remote ones are fetched once, into the cache."""
+
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+from fsspec import AbstractFileSystem, url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from packtrain.credentials import load_env_file, redacted
+from packtrain.errors import UsageError, first_line
+from packtrain.storage import partial_path, sync
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = (1.0, 3.0, 9.0)
+
+# Each filesystem has its own names for what changes with a file. "created" is a local file's ctime.
+_VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "generation", "blob_id", "mtime", "created", "ino")
+_Result = TypeVar("_Result")
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+@dataclass(frozen=True)
+class File:
+    location: "Location"
+    path: str  # within the filesystem
+    size: int
+    version: str | None  # None if nothing tells when it changes
+
+    @property
+    def name(self) -> str:
+        return self.location.name_of(self.path)
+
+    @property
+    def identity(self) -> str | None:
+        return self.version and f"{self.location.endpoint} {redacted(self.path)} {self.size} {self.version}"
+
+
+class Location:
+    """A path, a glob or a URL, as the user wrote it."""
+
+    def __init__(self, written: str, cache: Path) -> None:
+        self.name, self._cache, self.endpoint = redacted(written), cache / "downloads", ""
+        self._written, self._spooled = written, dict[str, Any]()
+        self.filesystem: AbstractFileSystem = LocalFileSystem()
+        self.path = os.path.abspath(written)  # noqa: PTH100 (links keep their names)
+        if is_url(written):
+            load_env_file()
+            with self._explained():
+                self.filesystem, self.path = url_to_fs(written, **self._settings())
+        self.is_local = isinstance(self.filesystem, LocalFileSystem)
+        self.can_list = not written.startswith(("http://", "https://"))
+
+    def _settings(self) -> dict[str, Any]:
+        if not self._written.startswith(("s3://", "s3a://")):
+            self.endpoint = self.name.partition("://")[0]
+            return {"skip_instance_cache": True}
+        variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL")
+        endpoint = next(filter(None, map(os.environ.get, variables)), None)
+        self.endpoint = f"s3 {redacted(endpoint or '')}"
+        retries = {"retries": {"max_attempts": 1, "mode": "standard"}}  # s3fs and `_retrying` both retry on top
+        return {"skip_instance_cache": True, "config_kwargs": retries} | (
+            {"endpoint_url": endpoint} if endpoint else {}
+        )
+
+    def name_of(self, path: str) -> str:
+        if path == self.path:
+            return self.name
+        if not self.is_local:
+            return redacted(self.filesystem.unstrip_protocol(path))
+        return path if Path(self._written).is_absolute() or is_url(self._written) else os.path.relpath(path)
+
+    def info(self, path: str) -> Mapping[str, Any] | None:
+        try:
+            found: Mapping[str, Any] = self._retrying(lambda: self.filesystem.info(path))
+        except FileNotFoundError:
+            return None
+        return found
+
+    def file(self, path: str) -> File | None:
+        return self.as_file(path, found) if (found := self.info(path)) and found["type"] != "directory" else None
+
+    def as_file(self, path: str, info: Mapping[str, Any]) -> File:
+        version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
+        is_stream = self.is_local and not Path(path).is_file()
+        return File(self, path, info.get("size") or 0, None if is_stream else version or None)
+
+    def matches(self) -> dict[str, Mapping[str, Any]]:
+        """What the location names: itself if it exists, or else what it matches as a glob."""
+        if found := self.info(self.path):
+            return {self.path: found}
+        if not self.can_list or not any(mark in self.path for mark in "*?["):
+            return {}
+        return dict(sorted(self._retrying(lambda: self.filesystem.glob(self.path, detail=True)).items()))
+
+    def files_under(self, folder: str) -> list[File]:
+        found = self._retrying(
+            lambda: self._walk(folder) if self.is_local else self.filesystem.find(folder, detail=True)
+        )
+        return [self.as_file(path, info) for path, info in sorted(found.items()) if not path.endswith("/")]
+
+    def _walk(self, folder: str) -> dict[str, Any]:
+        """Unlike fsspec's, it follows links and does not pass over a folder that it cannot read."""
+        found, seen, errors = dict[str, Any](), set[str](), list[OSError]()
+        for parent, folders, names in os.walk(folder, onerror=errors.append, followlinks=True):
+            if (real := os.path.realpath(parent)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(each for each in folders if not each.startswith("."))
+            paths = (Path(parent, name) for name in names if not name.startswith("."))
+            found |= {str(path): self.info(str(path)) or {} for path in paths}
+        if errors:
+            raise errors[0]
+        return found
+
+    def local_copy(self, file: File) -> Path:
+        if self.is_local and file.version:
+            return Path(file.path)
+        with self._explained():
+            self._cache.mkdir(parents=True, exist_ok=True)
+            if file.identity is None:  # a pipe can be read only once, and an unversioned URL may change
+                if file.path not in self._spooled:
+                    self._spooled[file.path] = tempfile.NamedTemporaryFile(dir=self._cache)  # noqa: SIM115
+                    self._retrying(lambda: self._download(file, Path(self._spooled[file.path].name)))
+                return Path(self._spooled[file.path].name)
+            path = self._cache / hashlib.sha256(os.fsencode(file.identity)).hexdigest()[:32]
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists() or (file.size and path.stat().st_size != file.size):
+                    logger.info("Fetching %s", file.name)
+                    self._retrying(lambda: self._download(file, partial_path(path)))
+                    sync(partial_path(path))
+                    partial_path(path).replace(path)
+            return path
+
+    def _download(self, file: File, target: Path) -> None:
+        if self.is_local:
+            with Path(file.path).open("rb") as source, target.open("wb") as copy:
+                return shutil.copyfileobj(source, copy)
+        self.filesystem.get_file(file.path, str(target))
+        if file.size and (size := target.stat().st_size) != file.size:
+            raise ConnectionError(f"{file.name} has {file.size} bytes, and {size} arrived")
+        return None
+
+    def upload(self, file: Path) -> None:
+        self._retrying(lambda: self.filesystem.put_file(str(file), f"{self.path.rstrip('/')}/{file.name}"))
+
+    def _retrying(self, call: Callable[[], _Result]) -> _Result:
+        with self._explained():
+            for wait in () if self.is_local else RETRY_SECONDS:
+                try:
+                    return call()
+                except (FileNotFoundError, PermissionError, ValueError):
+                    raise
+                except Exception as error:  # each filesystem has its own types for a failed request
+                    if type(error).__name__ == "NoCredentialsError":  # a public bucket needs none
+                        self.filesystem, _ = url_to_fs(self._written, anon=True, **self._settings())
+                        continue
+                    logger.warning("%s: %s. Trying again in %g s.", self.name, redacted(first_line(error)), wait)
+                    time.sleep(wait)
+            return call()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, FileNotFoundError):
+            raise
+        except ImportError as error:
+            remedy = "Run `pip install s3fs`" if self._written.startswith("s3") else first_line(error)
+            raise UsageError(f"{self.name} needs a package that is not installed. {remedy}.") from None
+        except Exception as error:  # not chained, since its text may hold a secret
+            remedy = "the address, the connection and the credentials" if is_url(self._written) else "the path"
+            raise UsageError(f"{self.name}: {redacted(first_line(error))}. Check {remedy}.") from None

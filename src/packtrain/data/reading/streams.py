@@ -1,0 +1,89 @@
+"""A file's bytes, decompressed within the limit, and its text."""
+
+import codecs
+import io
+import json
+import lzma
+import re
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from packtrain.data.rows import FREE_EXPANSION, check_expansion
+from packtrain.errors import UsageError, first_line
+
+HEAD_BYTES = 2**18  # what is looked at to recognise a container
+
+_CODECS = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # the second is a skippable frame, as pzstd writes first
+    "bz2": rb"BZh\d1AY",
+    "xz": rb"\xfd7zXZ\x00",
+}
+_UNDECODABLE = "\udcff"
+codecs.register_error("packtrain", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+
+
+def codec_of(head: bytes) -> str | None:
+    return next((codec for codec, magic in _CODECS.items() if re.match(magic, head)), None)
+
+
+class _Lent(io.RawIOBase):
+    """Lets a wrapper be closed without closing the file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.read = file.read  # type: ignore[method-assign]
+
+    def readable(self) -> bool:
+        return True
+
+
+class _Decompressed(io.RawIOBase):
+    def __init__(self, file: BinaryIO, name: str, codec: str) -> None:
+        file.seek(0)
+        self._file, self._name, self._codec, self.produced = file, name, codec, 0
+        self._stream = lzma.LZMAFile(file) if codec == "xz" else pa.CompressedInputStream(_Lent(file), codec)  # noqa: SIM115
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count: int = self._stream.readinto(buffer)
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+            raise UsageError(
+                f"{self._name} is not a whole {self._codec} file: {first_line(error)}. Copy or download it again."
+            ) from None
+        self.produced += count
+        check_expansion(self._name, self._file.tell(), self.produced)
+        return count
+
+
+def decompressed(file: BinaryIO, name: str, codec: str) -> io.BufferedReader:
+    # A trial run meets the limit at the codec's speed, where the rows would get there at the tokenizer's.
+    trial, block = _Decompressed(file, name, codec), bytearray(2**20)
+    while trial.produced <= FREE_EXPANSION and trial.readinto(block) and trial.produced > 30 * file.tell():
+        pass
+    return io.BufferedReader(_Decompressed(file, name, codec), HEAD_BYTES)
+
+
+def encoding_of(head: bytes, stated: str | None) -> str:
+    """A byte-order mark or the zeros of UTF-16 and UTF-32 win over `stated`."""
+    found = json.detect_encoding(head)
+    return stated if stated and found == "utf-8" else found
+
+
+def as_text(stream: BinaryIO, encoding: str) -> io.TextIOWrapper:
+    """All line ends become newlines. Bytes that do not decode are marked, so that a reader can name their row."""
+    return io.TextIOWrapper(stream, encoding, errors="packtrain")
+
+
+def is_undecodable(text: str) -> bool:
+    return _UNDECODABLE in text
+
+
+def undecodable(place: str, encoding: str) -> str:
+    return (
+        f"{place}: the text is not valid {encoding.removesuffix('-sig')}. Save it as UTF-8, or name its encoding, as "
+        "in --encoding cp1252."
+    )

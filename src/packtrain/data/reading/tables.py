@@ -1,0 +1,144 @@
+"""CSV and TSV. The separator and the header are found from the first lines, and every cell stays text."""
+
+import csv
+import io
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from packtrain.data.reading.streams import is_undecodable, undecodable
+from packtrain.data.rows import MOST_ROW_SIZE, TOO_LARGE, Row, RowError, Rows, column_key
+from packtrain.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\udcfe"  # decoding never gives it
+_MOST_TITLE_ROWS = 20
+
+
+class Layout(NamedTuple):
+    dialect: dict[str, Any]  # for csv.reader
+    header: list[str]
+    title_rows: int  # above the header, not counting blank ones
+    known: int  # how many of the header's names mean something
+
+
+def find_layout(head: str, known: Collection[str]) -> Layout:
+    """Takes the reading of `head` with the most known names in a header, and then the most rows of that width."""
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_SIZE))
+
+    def judged(dialect: dict[str, Any]) -> tuple[tuple[int, bool, bool, float], Layout]:
+        records, well_formed = _sample(head, dialect)
+        title_rows = _find_header(records, known)
+        header, *rows = records[title_rows:] or [[]]
+        regular = sum(len(row) == len(header) for row in rows) / max(len(rows), 1)
+        layout = Layout(dialect, header, title_rows, _count_known(header, known))
+        return (layout.known, len(header) > 1, well_formed, regular), layout
+
+    dialects: list[dict[str, Any]] = [{"delimiter": separator} for separator in _SEPARATORS]
+    dialects.append({"delimiter": "\t", "quoting": csv.QUOTE_NONE})  # in many TSV files, quotes are plain text
+    dialects += [{"delimiter": separator, "skipinitialspace": True} for separator in _SEPARATORS]
+    _, layout = max(map(judged, dialects), key=lambda pair: pair[0])
+    if len(layout.header) <= 1:  # then separators in the cells are text, quoted or not
+        return layout._replace(dialect={"delimiter": _NO_SEPARATOR})
+    if all(name.startswith(" ") for name in layout.header[1:]):
+        return layout._replace(dialect=layout.dialect | {"skipinitialspace": True})
+    return layout
+
+
+def _sample(head: str, dialect: dict[str, Any]) -> tuple[list[list[str]], bool]:
+    """The first records, and whether their quotes are in order. The last line may be cut anywhere."""
+    records = []
+    with suppress(csv.Error):
+        records = list(islice(filter(_is_filled, csv.reader(io.StringIO(head), **dialect)), 200))
+    try:
+        list(islice(csv.reader(io.StringIO(head), strict=True, **dialect), 200))
+    except csv.Error as error:
+        return records, "end of data" in str(error)
+    return records, True
+
+
+def _is_filled(cells: list[str]) -> bool:
+    return bool(cells[0].strip(f"{_SEPARATORS} \ufeff")) if len(cells) == 1 else bool("".join(cells).strip())
+
+
+def _count_known(cells: Iterable[str], known: Collection[str]) -> int:
+    return len({column_key(cell) for cell in cells if column_key(cell) in known})
+
+
+def _find_header(records: list[list[str]], known: Collection[str]) -> int:
+    """A row is a title only if the header below it is wider, or plainly a header."""
+    widths = [sum(bool(cell.strip()) for cell in cells) for cells in records[:_MOST_TITLE_ROWS]]
+    counts = [_count_known(cells, known) for cells in records[:_MOST_TITLE_ROWS]]
+    for index in sorted(range(len(counts)), key=lambda index: -counts[index]):
+        if counts[index] and (counts[index] == widths[index] or max(widths[:index], default=0) < widths[index]):
+            return index
+    return 0
+
+
+class _Lines:
+    """Feeds csv.reader, and keeps count of the record that it is reading."""
+
+    def __init__(self, file: io.TextIOWrapper, name: str) -> None:
+        self._file, self._name = file, name
+        self.number = self.first = self.size = 0
+
+    @property
+    def place(self) -> str:
+        return f"{self._name}, line {self.first}"
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._file.readline(MOST_ROW_SIZE + 1):
+            self.number += 1
+            if not self.size:
+                if line == "\n":
+                    continue
+                self.first, line = self.number, line.removeprefix("\ufeff")
+            self.size += len(line)
+            if self.size > MOST_ROW_SIZE:
+                raise UsageError(f"{self.place}: {TOO_LARGE}, or close its quote.")
+            yield line
+
+
+def read_table(file: io.TextIOWrapper, name: str, layout: Layout, known: Collection[str], *, headed: bool) -> Rows:
+    """Without a header, and where it has gaps, a column's name is its position."""
+    names = [cell.strip() if headed and cell.strip() else str(at) for at, cell in enumerate(layout.header, 1)]
+    keys = [column_key(each) for each in names]
+    if twice := next((key for key in keys if key in known and keys.count(key) > 1), None):
+        raise UsageError(f"{name}: the header has the column {twice!r} twice. Rename one.")
+    names = [each if keys.index(keys[at]) == at else f"{each} ({at + 1})" for at, each in enumerate(names)]
+
+    lines, titles = _Lines(file, name), layout.title_rows
+    records = csv.reader(lines, strict=True, **layout.dialect)
+    while True:
+        lines.size = 0
+        try:
+            cells = next(records, None)
+        except csv.Error as error:
+            problem = f'{lines.place}: a quote is out of place ({error}). Quote the cell, and write " as "" inside it.'
+            if lines.number > lines.first:  # it has swallowed other rows
+                raise UsageError(problem) from None
+            if titles:
+                titles -= 1
+            else:
+                yield RowError(problem)
+            continue
+        if cells is None:
+            return
+        if not _is_filled(cells) or (headed and cells == layout.header):  # joined files repeat their header
+            continue
+        if titles:
+            titles -= 1
+            logger.info("%s is above the header, and is not a row.", lines.place)
+        elif any(map(is_undecodable, cells)):
+            yield RowError(undecodable(lines.place, file.encoding))
+        elif "".join(cells[len(names) :]).strip():
+            yield RowError(
+                f"{lines.place}: the row has {len(cells)} cells, and the first has {len(names)}. Put quotes around "
+                f"cells that hold {layout.dialect['delimiter']!r}, and remove any title above the header."
+            )
+        else:
+            yield Row(dict.fromkeys(names) | dict(zip(names, cells, strict=False)), lines.place, lines.size)

@@ -1,0 +1,62 @@
+"""A row of data, and the limits that every container shares."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from packtrain.errors import UsageError
+
+MOST_ROW_SIZE = 32 * 2**20  # characters of a text file, bytes of a binary one
+MOST_NESTING = 100
+# A compressed file may grow to this many times its size, and any file to the second figure.
+MOST_EXPANSION, FREE_EXPANSION = 300, 256 * 2**20
+
+TOO_LARGE = f"the row is larger than the limit of {MOST_ROW_SIZE >> 20} MiB. Split it into several rows"
+TOO_DEEP = f"the row is nested deeper than the limit of {MOST_NESTING} levels. Flatten or remove it"
+
+
+class Row(NamedTuple):
+    fields: Mapping[str, Any]
+    place: str
+    size: int = 0  # as stored; it sizes the chunks of work
+
+
+class RowError(UsageError):
+    """A fault that ends with its row, so that --skip-bad-rows can go on. Readers yield it in the row's place."""
+
+
+Rows = Iterator[Row | RowError]
+
+
+def checked_row(value: object, place: str, size: int, *, may_be_deep: bool = True) -> Row | RowError:
+    if size > MOST_ROW_SIZE:
+        return RowError(f"{place}: {TOO_LARGE}.")
+    if may_be_deep and is_too_deep(value):
+        return RowError(f"{place}: {TOO_DEEP}.")
+    if not isinstance(value, Mapping):
+        return RowError(f'{place}: a row must be an object such as {{"text": "..."}}, not {value!r:.60}.')
+    return Row(value if isinstance(value, dict) else dict(value), place, size)
+
+
+def is_too_deep(value: object) -> bool:
+    level: list[Any] = [[value]]
+    for _ in range(MOST_NESTING + 1):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        if not (level := list({id(child): child for child in children if type(child) in _NESTED}.values())):
+            return False
+    return True
+
+
+_NESTED = frozenset((dict, list, tuple))
+
+
+def check_expansion(name: str, stored: int, expanded: int) -> None:
+    if expanded > max(FREE_EXPANSION, MOST_EXPANSION * stored):
+        raise UsageError(
+            f"{name} decompresses to more than {FREE_EXPANSION >> 20} MiB and {MOST_EXPANSION} times its size, which "
+            "is the limit. If it is real data, give it uncompressed."
+        )
+
+
+def column_key(name: object) -> str:
+    """Names match in any letter case, with spaces or hyphens for underscores."""
+    return str(name).strip().lower().replace(" ", "_").replace("-", "_")

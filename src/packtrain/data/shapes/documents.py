@@ -1,0 +1,57 @@
+"""What a row says, whatever its shape."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+    id: str | None = None
+
+
+class Turn(NamedTuple):
+    role: str  # system, user, assistant or tool
+    content: str
+    trained: bool = False
+    reasoning: str | None = None
+    calls: tuple[Call, ...] = ()
+    name: str | None = None  # of the speaker or the tool
+    call_id: str | None = None  # of the call that a tool's turn answers
+    rejected: bool = False  # an answer with a weight of 0
+
+
+class Text(NamedTuple):
+    text: str
+    answer_start: int | None = None  # None for a document, which is scored whole
+
+
+class Chat(NamedTuple):
+    turns: tuple[Turn, ...]
+    tools: tuple[dict[str, Any], ...] = ()
+    variables: Mapping[str, Any] | None = None  # for the template, such as enable_thinking
+    without_template: Text | None = None
+
+
+class Tokens(NamedTuple):
+    """One or more documents, end to end."""
+
+    ids: NDArray[np.int64]
+    scored: NDArray[np.bool_]
+    lengths: tuple[int, ...]
+    tree_sizes: tuple[int, ...]  # how many documents in a row share their prefixes
+    stop_tokens: tuple[int, ...] = ()
+
+
+Content = Text | Chat | Tokens
+
+
+class Document(NamedTuple):
+    sides: tuple[Content, ...]  # one, or a pair's chosen and rejected
+    place: str
+    columns: Mapping[str, Any]  # those that the shape does not use, for reward functions
+    desirable: bool = True  # False for a row labelled as a bad answer
+    is_prompt: bool = False  # it has no answer, and the model is to write one

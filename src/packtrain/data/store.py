@@ -1,0 +1,130 @@
+"""Tokenised data in four flat, memory-mapped tables, so that a corpus need not fit in memory.
+
+tokens     int32   every sequence, end to end; a token that is not scored is stored as its complement
+sequences  int64   (end in tokens, parent, start): the sequence's run in its example's tree
+examples   int64   (end in sequences, tokens to compute, sequences on a pair's rejected side)
+rows       int64   (end in examples, fate): one for each row read, also a dropped one
+"""
+
+import hashlib
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packtrain.batch import Example, Run, TokenSequence
+from packtrain.data.tokens.encoding import Encoded
+
+TABLES = {
+    "tokens": np.dtype("<i4"),
+    "sequences": np.dtype("3<i8"),
+    "examples": np.dtype("3<i8"),
+    "rows": np.dtype("2<i8"),
+}
+_KEPT, _CUT = -1, -2  # any other fate is an index into the reasons for dropping
+
+
+class Chunk(NamedTuple):
+    """Some rows' tables, with counts where the store has ends."""
+
+    tables: dict[str, NDArray[Any]]
+    reasons: list[str | None]  # for each row
+
+
+def chunk_of(rows: Sequence[Encoded]) -> Chunk:
+    examples = [(example, row.rejected) for row in rows for example in row.examples]
+    sequences = [sequence for example, _ in examples for sequence in example.sequences]
+    tokens = np.concatenate([np.zeros(0, np.int32), *(sequence.tokens for sequence in sequences)])
+    weights = np.concatenate([np.zeros(0, np.float32), *(sequence.weights for sequence in sequences)])
+    tables = {
+        "tokens": np.where(weights != 0, tokens, ~tokens),
+        "sequences": [(run.start + run.length, *run[:2]) for example, _ in examples for run in example.runs],
+        "examples": [(len(example.runs), example.num_tokens, rejected) for example, rejected in examples],
+        "rows": [(len(row.examples), _CUT if row.cut else _KEPT) for row in rows],
+    }
+    arrays = {name: np.array(tables[name], kind.base).reshape(-1, *kind.shape) for name, kind in TABLES.items()}
+    return Chunk(arrays, [row.dropped for row in rows])
+
+
+class StoreWriter:
+    def __init__(self, files: Mapping[str, BinaryIO]) -> None:
+        self._files = files
+        self._digests = {name: hashlib.sha256() for name in TABLES}
+        self._written = dict.fromkeys(TABLES, 0)
+        self.reasons: dict[str, int] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        tables = chunk.tables
+        for name, counted in (("sequences", "tokens"), ("examples", "sequences"), ("rows", "examples")):
+            tables[name][:, 0] = tables[name][:, 0].cumsum() + self._written[counted]
+        for index, reason in enumerate(chunk.reasons):
+            if reason:
+                tables["rows"][index, 1] = self.reasons.setdefault(reason, len(self.reasons))
+        for name, table in tables.items():
+            self._files[name].write(content := table.tobytes())
+            self._digests[name].update(content)
+            self._written[name] += len(table)
+
+    @property
+    def fingerprint(self) -> str:
+        """Runs store it to check a resume, so the same data must give the same one in every release."""
+        return hashlib.sha256(b"".join(digest.digest() for digest in self._digests.values())).hexdigest()
+
+
+class Store:
+    """A sequence of examples, which also knows the row that each came from."""
+
+    def __init__(self, files: Mapping[str, BinaryIO], reasons: Sequence[str]) -> None:
+        self._reasons = reasons
+        self._tokens, self._sequences, self._examples, self._rows = (
+            _mapped(files[name], kind) for name, kind in TABLES.items()
+        )
+        self.num_rows = len(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> Example:
+        span = _span(self._examples, index)
+        begin, sequences, runs = _span(self._sequences, span.start).start, [], []
+        for end, parent, start in self._sequences[span.start : span.stop].tolist():
+            stored = self._tokens[begin:end]
+            scored = stored >= 0
+            sequences.append(TokenSequence(np.where(scored, stored, ~stored), scored.astype(np.float32)))
+            runs.append(Run(parent, start, end - begin - start))
+            begin = end
+        return Example(tuple(sequences), tuple(runs))
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    def sizes(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The tokens to compute for each of these examples."""
+        return self._examples[:, 1][indices]
+
+    def rejected(self, index: int) -> int:
+        return int(self._examples[index, 2])
+
+    def examples_of(self, row: int) -> range:
+        return _span(self._rows, row)
+
+    def row(self, row: int) -> Encoded:
+        indices, fate = self.examples_of(row), self._rows[row, 1]
+        if not indices:
+            return Encoded(dropped=self._reasons[fate])
+        examples = tuple(map(self.__getitem__, indices))
+        return Encoded(examples, cut=bool(fate == _CUT), rejected=self.rejected(indices[0]))
+
+
+def _span(table: NDArray[np.int64], index: int) -> range:
+    return range(table[index - 1, 0] if index else 0, table[index, 0])
+
+
+def _mapped(file: BinaryIO, kind: np.dtype[Any]) -> NDArray[Any]:
+    if not file.seek(0, 2):
+        return np.zeros(0, kind)
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    memory.madvise(mmap.MADV_RANDOM)  # reading ahead would only push out pages that are needed
+    return np.frombuffer(memory, kind)

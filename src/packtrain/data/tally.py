@@ -1,0 +1,124 @@
+"""An account of every row: what was kept, dropped, cut and ignored."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from packtrain.data.shapes.documents import Chat, Document, Text
+from packtrain.data.tokens.encoding import Encoded
+
+logger = logging.getLogger(__name__)
+
+COUNTS = (
+    *("rows_read", "rows_kept", "rows_cut", "rows_split", "empty_answers", "opening_answers"),
+    *("examples", "tokens", "scored_tokens", "shared_tokens"),
+)
+_MOST_IGNORED, _MOST_BAD_ROWS = 20, 5
+
+
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    lengths: Counter[int] = field(default_factory=Counter)  # examples, by the power of two that holds their tokens
+    longest: int = 0
+    shapes: set[str] = field(default_factory=set)
+    ignored: set[str] = field(default_factory=set)
+    stops: set[int | str] = field(default_factory=set)
+    bad_rows: list[str] = field(default_factory=list)
+
+    def add_document(self, document: Document) -> None:
+        self.ignored.update(str(name)[:40] for name in document.columns)
+        for side in () if document.is_prompt else document.sides:
+            if isinstance(side, Chat):
+                answers = (turn for turn in side.turns if turn.trained)
+                self.counts["empty_answers"] += sum(not (a.content.strip() or a.reasoning or a.calls) for a in answers)
+                self.counts["opening_answers"] += bool(side.turns and side.turns[0].trained)
+            elif isinstance(side, Text) and side.answer_start is not None:
+                self.counts["empty_answers"] += not side.text[side.answer_start :].strip()
+
+    def add_row(self, row: Encoded) -> None:
+        counts = self.counts
+        counts["rows_read"] += 1
+        if row.dropped:
+            self.dropped[row.dropped] += 1
+            return
+        counts["rows_kept"] += 1
+        counts["rows_cut"] += row.cut
+        counts["rows_split"] += len(row.examples) > 1
+        self.stops |= row.stops
+        for example in row.examples:
+            counts["examples"] += 1
+            counts["tokens"] += (size := example.num_tokens)
+            counts["scored_tokens"] += example.num_scored
+            counts["shared_tokens"] += sum(run.start for run in example.runs)
+            self.lengths[1 << (size - 1).bit_length()] += 1
+            self.longest = max(self.longest, size)
+
+    def merge(self, later: "Tally") -> None:
+        self.counts.update(later.counts)
+        self.dropped.update(later.dropped)
+        self.lengths.update(later.lengths)
+        self.longest = max(self.longest, later.longest)
+        self.shapes |= later.shapes
+        self.ignored = set(sorted(self.ignored | later.ignored)[:_MOST_IGNORED])
+        self.stops |= later.stops
+        self.bad_rows = (self.bad_rows + later.bad_rows)[:_MOST_BAD_ROWS]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "shape": " + ".join(sorted(self.shapes)),
+            **{name: self.counts[name] for name in COUNTS},
+            "dropped": dict(self.dropped),
+            "longest": self.longest,
+            "lengths": {str(bound): self.lengths[bound] for bound in sorted(self.lengths)},
+            "ignored_columns": sorted(self.ignored),
+            "stop_tokens": sorted(stop for stop in self.stops if isinstance(stop, int)),
+            "stop_texts": sorted(stop for stop in self.stops if isinstance(stop, str)),
+            "bad_rows": self.bad_rows,
+        }
+
+    @classmethod
+    def of(cls, summary: dict[str, Any]) -> "Tally":
+        return cls(
+            Counter({name: summary[name] for name in COUNTS}),
+            Counter(summary["dropped"]),
+            Counter({int(bound): count for bound, count in summary["lengths"].items()}),
+            summary["longest"],
+            set(summary["shape"].split(" + ")),
+            set(summary["ignored_columns"]),
+            {*summary["stop_tokens"], *summary["stop_texts"]},
+            summary["bad_rows"],
+        )
+
+
+def reasons_in(summary: dict[str, Any]) -> str:
+    return ", ".join(f"{reason} ({count:,})" for reason, count in summary["dropped"].items())
+
+
+def log_summary(name: str, summary: dict[str, Any], max_length: int) -> None:
+    counts = "{rows_kept:,} of {rows_read:,} rows ({shape}), {tokens:,} tokens, {scored_tokens:,} scored"
+    shared = ", {shared_tokens:,} saved by sharing" if summary["shared_tokens"] else ""
+    logger.info("%s: %s", name, (counts + shared).format_map(summary))
+    if summary["ignored_columns"]:
+        logger.info("%s: columns ignored: %s", name, ", ".join(map(repr, summary["ignored_columns"])))
+    for problem in summary["bad_rows"]:
+        logger.warning("Skipped %s", problem)
+    if summary["dropped"]:
+        logger.warning("%s: rows dropped: %s", name, reasons_in(summary))
+    for key, what in {
+        "rows_cut": f"rows cut at {max_length} tokens (--max-length)",
+        "rows_split": f"documents split at {max_length} tokens (--max-length)",
+        "empty_answers": "empty answers, which teach the model to stop at once",
+        "opening_answers": "chats that open with an answer, which has no prompt and is only context",
+    }.items():
+        if summary[key]:
+            logger.warning("%s: %s: %d", name, what, summary[key])
+    for text in summary["stop_texts"]:
+        logger.warning(
+            "%s: answers end with %r, which is not one of the tokenizer's special tokens. The model learns to write "
+            "it, and generation stops there only if it is given as a stop string.",
+            name,
+            text,
+        )

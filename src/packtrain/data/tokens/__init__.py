@@ -1,0 +1,1 @@
+"""From documents to examples: the chat template, the tokenizer and the length limit."""

@@ -1,0 +1,223 @@
+"""Documents to examples: tokens, which of them are scored, and what happens at the length limit."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date
+from functools import cached_property
+from itertools import accumulate, islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from packtrain.batch import Example
+from packtrain.config import EncodingOptions
+from packtrain.data.rows import RowError
+from packtrain.data.shapes.documents import Chat, Content, Document, Text, Tokens
+from packtrain.data.tokens.chat import ChatRenderer, Rendering
+from packtrain.data.tokens.tokenizer import BatchTokenizer, Tokenised
+from packtrain.errors import UsageError
+
+_Sequence = tuple[NDArray[Any], NDArray[np.bool_]]  # tokens, and which are scored
+
+
+class Encoded(NamedTuple):
+    examples: tuple[Example, ...] = ()  # several for a document that was split
+    dropped: str | None = None  # why there is no example
+    cut: bool = False  # it lost scored tokens to the length limit
+    rejected: int = 0  # how many of a pair's sequences, counted from the last, are its rejected side
+    stops: frozenset[int | str] = frozenset()  # what it teaches the model to end with: tokens, or else plain text
+
+
+class Draft(NamedTuple):
+    """A document as text. Only this step can fail for one row alone."""
+
+    document: Document
+    sides: tuple[list[Rendering] | Text | Tokens, ...]
+
+
+class Encoder:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: EncodingOptions, max_length: int, vocabulary: int
+    ) -> None:
+        if not tokenizer.is_fast:
+            raise UsageError(f"{tokenizer.name_or_path} has no fast tokenizer. Add its tokenizer.json to the folder.")
+        self.tokenizer, self.max_length = tokenizer, max_length
+        self._options, self._vocabulary, self._added = options, vocabulary, tokenizer.get_added_vocab()
+        self.today = date.today()  # for templates that write it; a resumed run sets it back before the first use
+
+    @cached_property
+    def chats(self) -> ChatRenderer:
+        return ChatRenderer(self.tokenizer, self.today)
+
+    @cached_property
+    def identity(self) -> str:
+        """Covers all that decides a document's examples."""
+        template = json.dumps(self.tokenizer.chat_template)
+        settings = [
+            *(self.max_length, self._options.train_on, self._options.long_chats, self._vocabulary, template),
+            *(self.tokenizer.special_tokens_map, self._opening, self.tokenizer.split_special_tokens),
+            self.today if "strftime_now" in template else None,
+        ]
+        return hashlib.sha256(f"{settings!r}{self._definition}".encode()).hexdigest()
+
+    def encode(self, documents: Iterable[Document]) -> list[Encoded]:
+        return list(self.finish([self.draft(document) for document in documents]))
+
+    def draft(self, document: Document) -> Draft:
+        return Draft(document, tuple(self._draft_side(side, document) for side in document.sides))
+
+    def finish(self, drafts: Sequence[Draft]) -> Iterator[Encoded]:
+        texts = [each for draft in drafts for side in draft.sides for each in _texts_of(side)]
+        tokenised = self._tokenise([each.text for each in texts], [each.spans for each in texts])
+        for document, sides in drafts:
+            trees = [self._trees(side, tokenised, document) for side in sides]
+            highest = max((ids.max() for side in trees for tree in side for ids, _ in tree if len(ids)), default=0)
+            check_vocabulary(highest, self._vocabulary, document.place)
+            encoded = self._pair(*trees) if len(trees) == 2 else self._single(trees[0], sides[0], document)
+            yield encoded._replace(stops=self._stops(sides)) if encoded.examples else encoded
+
+    def _draft_side(self, side: Content, document: Document) -> list[Rendering] | Text | Tokens:
+        if not isinstance(side, Chat):
+            return side
+        if side.without_template and not self.chats.has_template:
+            return side.without_template
+        if document.is_prompt:
+            return [self.chats.render_whole(side, document.place, prompt=True)] if side.turns else []
+        if self._options.train_on == "last":
+            last = max((index for index, turn in enumerate(side.turns) if turn.role == "assistant"), default=0)
+            earlier = (turn._replace(trained=False) for turn in side.turns[:last])
+            side = side._replace(turns=(*earlier, *side.turns[last:]))
+        renderings = self.chats.render(side, document.place)
+        if self._scores_all(document) and side.turns:
+            if any(turn.rejected for turn in side.turns):
+                raise RowError(f"{document.place}: --train-on all would train a turn whose weight is 0. Leave it out.")
+            if not renderings or not side.turns[-1].trained:
+                whole = self.chats.render_whole(side, document.place, prompt=False)
+                stops = renderings.pop().stops if renderings and whole.text.startswith(renderings[-1].text) else ()
+                renderings.append(whole._replace(stops=stops))
+        return renderings
+
+    def _scores_all(self, document: Document) -> bool:
+        return self._options.train_on == "all" and len(document.sides) == 1 and not document.is_prompt
+
+    def _trees(
+        self, side: list[Rendering] | Text | Tokens, tokenised: Iterator[Tokenised], document: Document
+    ) -> list[list[_Sequence]]:
+        """A side's sequences, in groups that share their prefixes."""
+        if isinstance(side, Tokens):
+            spans = (slice(*span) for span in pairwise(accumulate(side.lengths, initial=0)))
+            sequences = ((side.ids[span], side.scored[span]) for span in spans)
+            trees = [list(islice(sequences, size)) for size in side.tree_sizes]
+        elif isinstance(side, Text):
+            trees = [[self._enclosed(*next(tokenised), closed=not document.is_prompt)]]
+        else:
+            trees = [list(islice(tokenised, len(side)))]
+        return [_all_scored(tree) for tree in trees] if self._scores_all(document) else trees
+
+    def _enclosed(self, ids: NDArray[Any], scored: NDArray[np.bool_], *, closed: bool) -> _Sequence:
+        """With exactly one of the opening that the tokenizer adds, and if `closed` of the end-of-text token."""
+        opening, end = self._opening, self.tokenizer.eos_token_id
+        if not isinstance(end, int):
+            raise UsageError(f"{self.tokenizer.name_or_path} has no end-of-text token. Set its tokenizer's eos_token.")
+        if ids[: len(opening)].tolist() == opening:
+            opening = []
+        closing = [end] if closed and not (len(ids) and ids[-1] == end and scored[-1]) else []
+        return (
+            np.concatenate([np.array(opening, np.int32), ids, np.array(closing, np.int32)]),
+            np.concatenate([np.zeros(len(opening), bool), scored, np.ones(len(closing), bool)]),
+        )
+
+    def _single(self, trees: list[list[_Sequence]], side: object, document: Document) -> Encoded:
+        sequences = [sequence for tree in trees for sequence in tree]
+        if not sequences or (isinstance(side, Text) and not side.text.strip()):
+            return Encoded(dropped="no assistant turn to train" if isinstance(side, list) else "empty text")
+        if document.is_prompt:
+            too_long = len(sequences[0][0]) >= self.max_length
+            return Encoded(dropped="the prompt fills --max-length") if too_long else Encoded((Example.of(*sequences),))
+        if not any(scored[1:].any() for _, scored in sequences):
+            return Encoded(dropped="no token to score")
+        is_text = isinstance(side, Text) and side.answer_start is None
+        if is_text or (isinstance(side, Tokens) and all(scored[1:].all() for _, scored in sequences)):
+            parts = [Example.of(part) for sequence in sequences for part in self._windows(*sequence, opened=is_text)]
+            return Encoded(tuple(parts) if len(sequences) == 1 else (Example.joined(parts),))
+
+        cut = any(scored[self.max_length :].any() for _, scored in sequences)
+        kept = [tree for tree in map(self._within_limit, trees) if tree]
+        if reason := "the prompt fills --max-length" if not kept else self._too_long(cut):
+            return Encoded(dropped=reason)
+        return Encoded((Example.joined([Example.of(*tree) for tree in kept]),), cut=cut)
+
+    def _pair(self, *sides: list[list[_Sequence]]) -> Encoded:
+        wholes = [[sequence for tree in side for sequence in tree] for side in sides]
+        chosen, rejected = map(self._within_limit, wholes)
+        cut = any(scored[self.max_length :].any() for side in wholes for _, scored in side)
+        if not chosen or not rejected:
+            return Encoded(dropped="--max-length leaves a side empty" if cut else "a side has no answer")
+        if [ids.tobytes() for ids, _ in chosen] == [ids.tobytes() for ids, _ in rejected]:
+            return Encoded(dropped="--max-length leaves the sides equal" if cut else "the sides are equal")
+        if reason := self._too_long(cut):
+            return Encoded(dropped=reason)
+        return Encoded((Example.of(*chosen, *rejected),), cut=cut, rejected=len(rejected))
+
+    def _too_long(self, cut: bool) -> str | None:
+        return "longer than --max-length" if cut and self._options.long_chats == "drop" else None
+
+    def _within_limit(self, sequences: list[_Sequence]) -> list[_Sequence]:
+        limit = self.max_length
+        return [(ids[:limit], scored[:limit]) for ids, scored in sequences if scored[1:limit].any()]
+
+    def _windows(self, ids: NDArray[Any], scored: NDArray[np.bool_], *, opened: bool) -> Iterator[_Sequence]:
+        """A later window opens with context only: the BOS if the model wants one, or else the token before."""
+        limit = self.max_length
+        yield ids[:limit], scored[:limit]
+        opening = self._opening[: limit - 1] if opened else []
+        for at in range(limit, len(ids), size := limit - (len(opening) or 1)):
+            window = np.concatenate([opening or ids[at - 1 : at], ids[at : at + size]])
+            yield window, np.arange(len(window)) >= len(opening)
+
+    def _stops(self, sides: Iterable[list[Rendering] | Text | Tokens]) -> frozenset[int | str]:
+        stops: set[Any] = set()
+        for side in sides:
+            if isinstance(side, list):
+                stops.update(self._added.get(stop, stop) for rendering in side for stop in rendering.stops)
+            else:
+                stops.update(side.stop_tokens if isinstance(side, Tokens) else [self.tokenizer.eos_token_id])
+        return frozenset(stop for stop in stops if isinstance(stop, str) or 0 <= stop < self._vocabulary)
+
+    @cached_property
+    def _definition(self) -> str:
+        definition: str = self.tokenizer.backend_tokenizer.to_str()
+        return definition
+
+    @cached_property
+    def _tokenise(self) -> BatchTokenizer:
+        return BatchTokenizer(self._definition, split_special_tokens=self.tokenizer.split_special_tokens)
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        ids, plain = self.tokenizer.encode("text"), self.tokenizer.encode("text", add_special_tokens=False)
+        return list(ids[: ids.index(plain[0])]) if plain else []
+
+
+def _texts_of(side: list[Rendering] | Text | Tokens) -> list[Rendering]:
+    if isinstance(side, Text):
+        return [Rendering(side.text, ((side.answer_start or 0, len(side.text)),))]
+    return side if isinstance(side, list) else []
+
+
+def _all_scored(tree: list[_Sequence]) -> list[_Sequence]:
+    """A token that sequences share is scored in the first of them."""
+    runs = Example.of(*tree).runs if len(tree) > 1 else None
+    return [(ids, np.arange(len(ids)) >= (runs[at].start if runs else 0)) for at, (ids, _) in enumerate(tree)]
+
+
+def check_vocabulary(highest: int, vocabulary: int, place: str) -> None:
+    if highest >= vocabulary:
+        raise UsageError(
+            f"{place}: token {highest} is outside the model's vocabulary of {vocabulary}. Use the model's own "
+            "tokenizer, or resize the model's embeddings to fit it."
+        )

@@ -1,0 +1,81 @@
+"""How data is read, masked and packed for a model, without its weights."""
+
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from packtrain.config import GPU_MICRO_BATCH_TOKENS, InspectOptions, StepOptions, subset
+from packtrain.data.cache import cache_folder
+from packtrain.data.corpus import Corpus, prepare_all, summary_of
+from packtrain.data.export import check_is_free, export
+from packtrain.data.packing import pack
+from packtrain.data.preparation import Prepared
+from packtrain.data.reading.locations import Location
+from packtrain.data.sources import open_sources
+from packtrain.data.steps import StepPlan
+from packtrain.data.tokens.encoding import Encoder
+from packtrain.models.pretrained import Pretrained
+
+_STEPS_PACKED = 50
+
+
+def inspect_data(options: InspectOptions) -> dict[str, Any]:
+    sources, _ = open_sources(options)
+    target = None if options.export is None else Location(options.export, cache_folder(options.cache_dir))
+    if target:
+        sources[0].require("--export", "answers", "pairs")
+        check_is_free(target)
+    model = Pretrained.open(options.model, options.chat_template, any_family=True)
+    encoder = Encoder(model.tokenizer, options, model.length_limit(options.max_length), model.vocabulary)
+    prepared = prepare_all(sources, encoder, options)
+    corpus = Corpus(prepared, options.seed, options.data_weights)
+    budget = options.micro_batch_tokens or GPU_MICRO_BATCH_TOKENS
+
+    report: dict[str, Any] = (
+        summary_of(prepared) | {"max_length": encoder.max_length} | _packing(corpus, options, budget)
+    )
+    report["samples"] = [sample for each in prepared for sample in islice(_samples(each, encoder), options.show)]
+    if target:
+        row_tokens, pairs = min(encoder.max_length, budget), sources[0].shape.kind == "pairs"
+        rows = export(corpus, target, row_tokens, report["stop_tokens"], pairs=pairs)
+        report["export"] = {"folder": target.name, "rows": rows}
+    return report
+
+
+def _packing(corpus: Corpus, options: InspectOptions, budget: int) -> dict[str, Any]:
+    """Over the first steps. A step's last micro-batch holds what is left, so only the others can be short."""
+    plan = StepPlan(corpus, StepOptions(**subset(options, StepOptions), num_train_epochs=1))
+    tokens = room = padded = 0
+    for number in range(1, min(plan.total, _STEPS_PACKED) + 1):
+        examples = plan[number].examples
+        (micro_batches,) = pack(examples, budget, split=True)
+        *full, last = (sum(tree.example.num_tokens for tree in trees) for trees in micro_batches)
+        tokens += sum(full) + last
+        room += sum(max(each, budget) for each in full) + last
+        lengths = [len(sequence.tokens) for example in examples for sequence in example.sequences]
+        padded += max(lengths) * len(lengths)
+    return {
+        "steps_per_epoch": plan.total,
+        "micro_batch_tokens": budget,
+        "packing_efficiency": tokens / room,
+        "padded_efficiency": tokens / padded,
+    }
+
+
+def _samples(prepared: Prepared, encoder: Encoder) -> Iterator[dict[str, Any]]:
+    """The first example of each kept row, as stretches of text that are scored or not."""
+    for number in range(prepared.store.num_rows):
+        row = prepared.store.row(number)
+        for example in row.examples[:1]:
+            sequences = []
+            for index, ((tokens, weights), run) in enumerate(zip(example.sequences, example.runs, strict=True)):
+                stretches, start = [], 0
+                for scored, group in groupby(np.not_equal(weights, 0).tolist()):
+                    ids = tokens[start : (start := start + len(list(group)))].tolist()
+                    text = encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                    stretches.append({"text": text, "scored": scored})
+                side = "rejected" if index >= len(example.runs) - row.rejected else "chosen" if row.rejected else None
+                sequences.append({"side": side, "tokens": len(tokens), "shared": run.start, "stretches": stretches})
+            yield {"source": prepared.name, "row": number + 1, "sequences": sequences}

@@ -1,0 +1,106 @@
+"""Folders, globs, splits and Hub names."""
+
+import gzip
+from pathlib import Path
+
+import datasets
+import pytest
+
+from packtrain import UsageError
+from packtrain.data.sources import open_sources
+from tests.support import tiny
+from tests.support.data import options_of, prepare, rows_of
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(*names):
+    """Each file's one row is its own name."""
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        tiny.write_jsonl(Path(name), [{"text": name}])
+
+
+def texts(data):
+    return [row["text"] for row in rows_of(data)]
+
+
+def test_a_folder_gives_its_data_files_in_order_and_names_the_rest(caplog):
+    write("d/b.jsonl", "d/a/z.json", "d/.hidden.json", "d/_meta.json", "d/README.md", "d/run.py", "other/e.jsonl")
+    Path("d/c.csv.gz").write_bytes(gzip.compress(b"Text\nc\n"))
+    Path("d/linked").symlink_to("../other")
+    Path("d/loop").symlink_to(".")
+    assert [next(iter(row.values())) for row in rows_of("d")] == ["d/a/z.json", "d/b.jsonl", "c", "other/e.jsonl"]
+    assert "left out, as their extensions are not those of data: d/run.py" in caplog.text
+
+
+def test_a_glob_takes_what_it_matches_and_a_name_that_exists_is_no_glob():
+    write("train.jsonl", "test.jsonl", "d/deep/a.jsonl", "[old]:1.jsonl")
+    assert texts("t*.jsonl") == ["test.jsonl", "train.jsonl"]
+    assert texts("d/**/*.jsonl") == ["d/deep/a.jsonl"]
+    assert texts("[old]:1.jsonl") == ["[old]:1.jsonl"]
+
+
+def test_files_may_differ_in_shape_but_not_in_kind():
+    write("d/a.jsonl")
+    tiny.write_jsonl(Path("d/b.jsonl"), tiny.chats(1))
+    assert prepare("d").summary["shape"] == "messages + text"
+    tiny.write_jsonl(Path("d/c.jsonl"), [{"prompt": "a"}])
+    with pytest.raises(UsageError, match=r"c\.jsonl, line 1: this file holds prompts"):
+        prepare("d")
+
+
+def test_a_folder_with_splits_never_trains_on_its_test_set():
+    write("d/data/train-00000.jsonl", "d/data/train-00001.jsonl", "d/data/test-00000.jsonl", "d/dev.jsonl")
+    assert texts("d") == ["d/data/train-00000.jsonl", "d/data/train-00001.jsonl"]
+    assert texts("d:test") == ["d/data/test-00000.jsonl"]
+    _, (evaluated,) = open_sources(options_of("d"), eval_data="d")
+    assert evaluated.sample[0].fields == {"text": "d/dev.jsonl"}
+
+
+def test_folders_saved_by_datasets():
+    splits = {name: datasets.Dataset.from_dict({"text": [f"{name} 1", f"{name} 2"]}) for name in ("train", "extra")}
+    datasets.DatasetDict(splits).save_to_disk("saved", num_shards={"train": 2, "extra": 1})
+    datasets.load_from_disk("saved/train").map(lambda _: {"text": "mapped"})  # leaves a cache file beside the data
+    assert texts("saved") == texts("saved/train") == ["train 1", "train 2"]
+    assert texts("saved:extra") == ["extra 1", "extra 2"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("missing.jsonl", "missing.jsonl: No such file or folder"),
+        ("d/*.csv", "No such file"),
+        ("d/missing", "No such file"),
+        ("d", "has the splits test, validation. Choose one, as in d:test"),
+        ("d:other", "has the splits test, validation"),
+        ("d/test.jsonl:train", "is a file, and has no splits"),
+        ("code", "holds no data files"),
+        ("nonsense://a/b.jsonl", "Protocol not known"),
+    ],
+)
+def test_a_location_that_gives_nothing_is_refused(data, message):
+    write("d/test.jsonl", "d/val.jsonl", "code/a.py")
+    with pytest.raises(UsageError, match=message):
+        rows_of(data)
+
+
+def test_a_hub_name_with_a_subset_and_a_split(tmp_path, monkeypatch):
+    """`datasets` itself reads the repository, from a folder that stands in for the Hub."""
+    write("hub/owner/set/a/train.jsonl", "hub/owner/set/a/test.jsonl", "hub/owner/set/b/train.jsonl")
+    subsets = "- {config_name: a, data_dir: a, default: true}\n- {config_name: b, data_dir: b}"
+    Path("hub/owner/set/README.md").write_text(f"---\nconfigs:\n{subsets}\n---\n")
+    load = datasets.load_dataset
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda name, *a, **k: load(f"{tmp_path}/hub/{name}", *a, **k, cache_dir=tmp_path / "c"),
+    )
+    for name, file in {"": "a/train", ":test": "a/test", "/b": "b/train", "/a:test[:1]": "a/test"}.items():
+        assert texts(f"owner/set{name}") == [f"hub/owner/set/{file}.jsonl"]
+    assert prepare("owner/set").summary["fingerprint"] != prepare("owner/set:test").summary["fingerprint"]
+    with pytest.raises(UsageError, match=r"loading it from Hugging Face failed.*owner/dataset\[/subset\]\[:split\]"):
+        rows_of("owner/set:nothing")

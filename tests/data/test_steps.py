@@ -1,0 +1,104 @@
+"""Epochs, steps, mixing and holding out."""
+
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtrain import Example
+from packtrain.config import StepOptions
+from packtrain.data import corpus
+from packtrain.data.shuffle import shuffled
+from packtrain.data.steps import StepPlan
+from tests.support.data import corpus_of
+
+
+def numbered(lengths, first=0):
+    """Each example's tokens are its number."""
+    return [Example.of(([number] * length, [1] * length)) for number, length in enumerate(lengths, first)]
+
+
+def numbers(examples):
+    return [int(example.sequences[0].tokens[0]) for example in examples]
+
+
+def steps_of(mixed, **options):
+    plan = StepPlan(mixed, StepOptions(**options))
+    return [plan[number] for number in range(1, plan.total + 1)]
+
+
+@given(st.integers(1, 3000), st.integers(0, 9))
+def test_a_shuffle_is_a_permutation_and_any_part_of_it_can_be_had_alone(count, key):
+    order = shuffled(np.arange(count), count, key)
+    assert sorted(order) == list(range(count))
+    assert shuffled(np.arange(count)[::7], count, key).tolist() == order[::7].tolist()
+
+
+def test_a_shuffle_mixes_well():
+    firsts = Counter(int(shuffled(np.array([0]), 5, key)[0]) for key in range(1000))
+    assert all(150 < firsts[value] < 250 for value in range(5))
+    order = shuffled(np.arange(10_000), 10**12, 0)
+    assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.03
+    assert np.histogram(order, 10, (0, 10**12))[0].min() > 880
+
+
+@given(
+    st.lists(st.integers(1, 20), min_size=1, max_size=25),
+    st.sampled_from(["batch_size", "batch_tokens"]),
+    st.integers(1, 30),
+    st.integers(1, 30),
+)
+def test_each_epoch_has_every_example_once_in_steps_that_are_as_full_as_they_can_be(lengths, unit, size, block):
+    def amount(examples):
+        return len(examples) if unit == "batch_size" else sum(example.num_tokens for example in examples)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(corpus, "BLOCK", block)
+        steps = steps_of(corpus_of(numbered(lengths)), num_train_epochs=2, **{unit: size})
+    for epoch in (0, 1):
+        seen = [example for step in steps if epoch < step.epoch <= epoch + 1 for example in step.examples]
+        assert sorted(numbers(seen)) == list(range(len(lengths)))
+    for step, following in zip(steps, [*steps[1:], None], strict=True):
+        assert amount(step.examples) <= size or len(step.examples) == 1
+        assert step.epoch % 1 == 0 or amount(step.examples + following.examples[:1]) > size
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"num_train_epochs": 1}, [4, 4, 2]),
+        ({"num_train_epochs": 1.5}, [4, 4, 2, 4, 4]),
+        ({"max_steps": 10}, [4, 4, 2] * 3 + [4]),
+    ],
+)
+def test_the_length_of_a_run(options, sizes):
+    assert [len(step.examples) for step in steps_of(corpus_of(numbered([2] * 10)), batch_size=4, **options)] == sizes
+
+
+def test_the_order_is_fixed_by_the_seed_and_the_epoch():
+    """Stored runs resume on these orders, so they must never change."""
+    sources = numbered([2] * 4), numbered([2] * 4, 4)
+    plain, weighted = corpus_of(*sources, seed=42), corpus_of(*sources, seed=42, weights=[2, 1], held_fraction=0.25)
+    orders = [numbers(step.examples) for mixed in (plain, weighted) for step in steps_of(mixed, num_train_epochs=2)]
+    assert orders == [[4, 7, 1, 6, 2, 5, 0, 3], [0, 3, 1, 5, 7, 2, 6, 4], [4, 2, 0, 2, 3, 6], [0, 0, 3, 4, 7, 2]]
+
+
+def test_weights_give_each_source_its_share_and_a_large_one_is_gone_through_in_turn():
+    mixed = corpus_of(numbered([2] * 30), numbered([2] * 10, 100), weights=[1, 3])
+    epochs = [numbers(step.examples) for step in steps_of(mixed, batch_size=40)]
+    assert [sum(number < 100 for number in epoch) for epoch in epochs] == [10, 10, 10]
+    assert Counter(chain(*epochs)) == dict.fromkeys(range(30), 1) | dict.fromkeys(range(100, 110), 9)
+
+
+@given(st.lists(st.integers(1, 3), min_size=4, max_size=20), st.integers(0, 9))
+def test_held_out_rows_are_apart_from_the_rest_with_all_their_parts(parts, seed):
+    mixed = corpus_of(
+        [tuple(numbered([2], row) * count) for row, count in enumerate(parts)], seed=seed, held_fraction=0.3
+    )
+    held, (step,) = numbers(chain(*mixed.held_out)), steps_of(mixed, batch_size=99, num_train_epochs=1)
+    assert len(set(held)) == round(0.3 * len(parts))
+    assert not set(held) & set(numbers(step.examples))
+    assert Counter(held + numbers(step.examples)) == dict(enumerate(parts))
