@@ -31,6 +31,12 @@ def test_the_commands_in_the_training_guide(blocks, tmp_path):
     assert main(["sft", "--config", "run.toml", "--output-dir", "from-config"]) == 0
 
 
+@pytest.mark.parametrize("page", ["docs/data.md", "docs/sources.md"])
+def test_the_commands_in_the_data_guides(blocks, page):
+    for command in "".join(blocks(page, "sh")).splitlines():
+        assert main(shlex.split(command)[1:]) == 0
+
+
 def test_the_python_examples(blocks, tmp_path):
     exec("\n".join(blocks("docs/python.md", "python")), {})
     assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 2

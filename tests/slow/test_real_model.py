@@ -1,6 +1,7 @@
 """SmolLM2's real weights."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -58,3 +59,14 @@ def test_the_demo_changes_the_reply(tmp_path):
     before, after = result.stdout.split("After")
     assert "Wick" not in before
     assert "Wick" in after
+
+
+def test_after_fetch_a_host_with_no_network_can_train(tmp_path):
+    def run(line, **variables):
+        environment = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")} | variables
+        return subprocess.run([sys.executable, "-m", "packtrain", *line.split()], env=environment).returncode
+
+    train = f"sft --model {SMOL} --data {ROOT}/examples/questions.csv --output-dir {tmp_path}/run --max-steps 1"
+    assert run(train, HF_HUB_OFFLINE="1") == 2
+    assert run(f"fetch {SMOL}") == 0
+    assert run(train, HF_HUB_OFFLINE="1") == 0

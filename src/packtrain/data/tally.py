@@ -11,7 +11,7 @@ from packtrain.data.tokens.encoding import Encoded
 logger = logging.getLogger(__name__)
 
 COUNTS = (
-    *("rows_read", "rows_kept", "rows_cut", "rows_split", "empty_answers", "opening_answers"),
+    *("rows_read", "rows_kept", "rows_cut", "rows_split", "empty_prompts", "empty_answers", "opening_answers"),
     *("examples", "tokens", "scored_tokens", "shared_tokens"),
 )
 _MOST_IGNORED, _MOST_BAD_ROWS = 20, 5
@@ -34,6 +34,7 @@ class Tally:
             if isinstance(side, Chat):
                 answers = (turn for turn in side.turns if turn.trained)
                 self.counts["empty_answers"] += sum(not (a.content.strip() or a.reasoning or a.calls) for a in answers)
+                self.counts["empty_prompts"] += any(t.role == "user" and not t.content.strip() for t in side.turns)
                 self.counts["opening_answers"] += bool(side.turns and side.turns[0].trained)
             elif isinstance(side, Text) and side.answer_start is not None:
                 self.counts["empty_answers"] += not side.text[side.answer_start :].strip()
@@ -110,6 +111,7 @@ def log_summary(name: str, summary: dict[str, Any], max_length: int) -> None:
     for key, what in {
         "rows_cut": f"rows cut at {max_length} tokens (--max-length)",
         "rows_split": f"documents split at {max_length} tokens (--max-length)",
+        "empty_prompts": "chats with an empty user turn",
         "empty_answers": "empty answers, which teach the model to stop at once",
         "opening_answers": "chats that open with an answer, which has no prompt and is only context",
     }.items():

@@ -122,11 +122,12 @@ def test_a_table_as_people_save_it_gives_the_same_cells_as_text(file, text):
     [
         ("a.csv", 'text\na, b; c\n"d, e"\n,,\n', [["a, b; c"], ["d, e"]]),
         ("a.csv", 'question, answer\na, "b, c"\n', [["a", "b, c"]]),
+        ("a.csv", "question, answer\na, b\n", [["a", "b"]]),
         ("a.csv", "question,answer,\na,b,\nc,d\n", [["a", "b", ""], ["c", "d", None]]),
         ("a.tsv", 'question\tanswer\n"Hi," he said\t5" wide\n', [['"Hi," he said', '5" wide']]),
         ("a.txt", "question\tanswer\na\tb\n", [["a", "b"]]),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_tables_that_bend_the_rules(file, name, text, cells):
     assert [list(row.values()) for row in rows_of(file(text, name))] == cells
@@ -162,7 +163,7 @@ def test_another_encoding_must_be_named(file):
 def test_a_text_file_is_one_document_or_its_lines_or_its_paragraphs(file):
     path = file("Answer\r\n b, c\r\n \r\n\r\nd\r\n".encode("utf-16"), "a.txt")
     for columns, expected in {
-        "": ["Answer\n b, c\n \n\nd\n"],
+        "": ["Answer\n b, c\n \n\nd"],
         "text=line": ["Answer", " b, c", "d"],
         "text=paragraph": ["Answer\n b, c", "d"],
     }.items():
@@ -217,9 +218,10 @@ GOOD = b'{"text": "a"}\n'
         ("a.csv", b"question,answer\na,b\nc\n", "line 3: answer is missing"),
         ("a.csv", b"PK\x03\x04", "is a spreadsheet or a zip archive"),
         ("a.json", pickle.dumps(ROWS), "is a pickle, which is never loaded"),
-        ("a.bin", bytes(range(256)), "is not JSON, Parquet, Arrow or a table"),
+        ("a.bin", bytes(range(256)), "holds NUL bytes"),
+        ("a.dat", b"some words", "is not JSON, Parquet, Arrow or a table"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_file_is_named_with_its_line(file, name, content, message):
     with pytest.raises(UsageError, match=message):

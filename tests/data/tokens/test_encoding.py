@@ -114,9 +114,10 @@ def test_each_part_of_a_split_text_has_the_bos_that_the_model_wants():
     assert parts == ["<s>«the red boat»", "<s>« sails past<|endoftext|>»"]
 
 
-def test_empty_answers_are_counted(caplog):
+def test_empty_prompts_and_answers_are_counted(caplog):
     assert prepare([chat("a", " "), chat("a", "b")], tiny.tokenizer()).summary["empty_answers"] == 1
     assert "empty answers" in caplog.text
+    assert prepare([chat("", "a"), chat("a", "b")]).summary["empty_prompts"] == 1
 
 
 @given(st.integers(1, 40), st.integers(2, 12))

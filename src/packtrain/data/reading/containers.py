@@ -60,14 +60,13 @@ def _read_text_file(file: io.TextIOWrapper, head: str, name: str, hints: Hints) 
     extension = extension_of(name)
     if extension in _JSON or _OPENS_AS_JSON.match(head):
         return read_json_rows(file, name)
-    if extension in _TABLES | _TEXTS or extension not in EXTENSIONS:
-        layout = find_layout(head, hints.known)
-        # Excel saves tables as .txt too.
-        if "\0" not in head[:64] and (
-            extension in _TABLES or hints.by_position or layout.known > (extension in _TEXTS)
-        ):
-            return read_table(file, name, layout, hints.known, headed=bool(layout.known) or not hints.by_position)
-    if extension in _TEXTS and "\0" not in head[:64]:
+    if head[:1024].count("\0") > 3:
+        raise UsageError(f"{name} holds NUL bytes, so it is binary or damaged. Copy it again, or convert it to JSONL.")
+    layout = find_layout(head, hints.known)
+    is_text = extension in _TEXTS and layout.known < 2  # Excel saves tables as .txt too
+    if extension in _TABLES or hints.by_position or (layout.known and not is_text):
+        return read_table(file, name, layout, hints.known, headed=bool(layout.known) or not hints.by_position)
+    if is_text:
         return read_text(file, name, next((unit for unit in UNITS if unit in hints.known), None))
     raise UsageError(
         f"{name} is not JSON, Parquet, Arrow or a table with known columns. If it is one, copy it again; if it is "

@@ -43,9 +43,9 @@ def find_layout(head: str, known: Collection[str]) -> Layout:
     dialects += [{"delimiter": separator, "skipinitialspace": True} for separator in _SEPARATORS]
     _, layout = max(map(judged, dialects), key=lambda pair: pair[0])
     if len(layout.header) <= 1:  # then separators in the cells are text, quoted or not
-        return layout._replace(dialect={"delimiter": _NO_SEPARATOR})
+        return judged({"delimiter": _NO_SEPARATOR})[1]
     if all(name.startswith(" ") for name in layout.header[1:]):
-        return layout._replace(dialect=layout.dialect | {"skipinitialspace": True})
+        return judged(layout.dialect | {"skipinitialspace": True})[1]
     return layout
 
 

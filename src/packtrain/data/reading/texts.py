@@ -34,4 +34,4 @@ def _blocks(file: io.TextIOWrapper) -> Iterator[str]:
         cut = next(cut for cut in cuts if cut > 2)
         yield held[:cut]
         held = held[cut:]
-    yield held
+    yield held.rstrip()  # editors differ in how they end a file
