@@ -1,5 +1,6 @@
 """Whole steps in bf16 through the Triton kernels and flash attention."""
 
+import json
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import packtrain
 from packtrain import Engine, Example
+from packtrain.cli.main import main
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw, adamw_twin
 from packtrain.kernels.head import Head
 from packtrain.kernels.swiglu import swiglu
@@ -16,6 +18,7 @@ from tests.support.runs import metrics_of
 
 pytestmark = pytest.mark.gpu
 
+NO = {"role": "assistant", "content": "No."}
 SIZES = {"hidden_size": 192, "intermediate_size": 520, "num_hidden_layers": 3}
 MODELS = {
     "llama": {"tie_word_embeddings": True},
@@ -135,3 +138,21 @@ def test_an_activation_with_more_than_2_to_the_31_elements():
     gate_up = torch.randn(2**21 + 64, 1040, device="cuda", dtype=torch.bfloat16)
     gate, up = gate_up[-64:].double().chunk(2, 1)
     assert oracle.error(swiglu(gate_up)[-64:], torch.nn.functional.silu(gate) * up) < 5e-3
+
+
+def test_pairs_are_scored_after_workers_were_forked_beside_the_card(tmp_path, capsys):
+    folder, rows = bf16_model(tmp_path / "model", "qwen3"), tiny.chats(2000)
+    pairs = [{"chosen": row["messages"], "rejected": [*row["messages"][:-1], NO]} for row in rows]
+    torch.zeros(1, device="cuda")
+    assert main(["score", "--model", str(folder), "--data", str(tiny.write_jsonl(tmp_path / "a.jsonl", pairs))]) == 0
+    results = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert len(results) == 2000
+
+    reference, tokenizer = oracle.load(folder).cuda(), tiny.tokenizer()
+    for side in ("chosen", "rejected"):
+        expected = []
+        for pair in pairs[::100]:
+            ids = tokenizer.apply_chat_template(pair[side])["input_ids"][:-1]
+            scored = len(tokenizer.encode(pair[side][-1]["content"])) + 1
+            expected.append(oracle.token_logprobs(reference, ids)[-scored:].sum().item())
+        assert oracle.error([result[side]["logprob"] for result in results[::100]], expected) < 1e-2

@@ -68,7 +68,7 @@ def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "sharing", f"saves {report['shared_tokens']:,} tokens ({report['shared_tokens'] / unshared:.1%})"
     packing = (
         "{packing_efficiency:.1%} efficient in micro-batches of {micro_batch_tokens:,} (padded steps would be "
-        "{padded_efficiency:.1%}); {steps_per_epoch:,} steps in an epoch"
+        "{padded_efficiency:.1%}); steps in an epoch: {steps_per_epoch:,}"
     )
     yield "packing", packing.format_map(report)
     if "export" in report:

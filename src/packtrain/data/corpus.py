@@ -38,10 +38,13 @@ def prepare_all(sources: Sequence[Source], encoder: Encoder, options: DataOption
     for source in sources:
         prepared.append(each := prepare(source, encoder, options))
         if not len(each.store):
-            raise UsageError(
-                f"{each.name} has nothing to score: {reasons_in(each.summary)}. A row needs text, or an answer that "
-                f"starts within --max-length ({encoder.max_length})."
+            reasons = reasons_in(each.summary)
+            remedy = (
+                f"Raise it from {encoder.max_length}"
+                if "--max-length" in reasons
+                else "Give rows with an answer to learn"
             )
+            raise UsageError(f"{each.name} has nothing to score: {reasons}. {remedy}.")
     return prepared
 
 

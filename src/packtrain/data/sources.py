@@ -10,9 +10,11 @@ from packtrain.data.cache import cache_folder
 from packtrain.data.reading.containers import Hints
 from packtrain.data.reading.inputs import Input, inputs_in, open_input
 from packtrain.data.rows import Row, RowError, Rows, checked_row
+from packtrain.data.shapes.advice import advice
 from packtrain.data.shapes.columns import Column, parse_columns
-from packtrain.data.shapes.detection import NAMES, advice, detect_shape
+from packtrain.data.shapes.detection import detect_shape
 from packtrain.data.shapes.documents import Document
+from packtrain.data.shapes.names import NAMES
 from packtrain.data.shapes.shape import Kind, Shape
 from packtrain.errors import UsageError
 

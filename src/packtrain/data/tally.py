@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from packtrain.data.shapes.documents import Chat, Document, Text
+from packtrain.data.shapes.documents import Chat, Document, empty_answers
 from packtrain.data.tokens.encoding import Encoded
 
 logger = logging.getLogger(__name__)
@@ -29,15 +29,13 @@ class Tally:
     bad_rows: list[str] = field(default_factory=list)
 
     def add_document(self, document: Document) -> None:
-        self.ignored.update(str(name)[:40] for name in document.columns)
-        for side in () if document.is_prompt else document.sides:
-            if isinstance(side, Chat):
-                answers = (turn for turn in side.turns if turn.trained)
-                self.counts["empty_answers"] += sum(not (a.content.strip() or a.reasoning or a.calls) for a in answers)
-                self.counts["empty_prompts"] += any(t.role == "user" and not t.content.strip() for t in side.turns)
-                self.counts["opening_answers"] += bool(side.turns and side.turns[0].trained)
-            elif isinstance(side, Text) and side.answer_start is not None:
-                self.counts["empty_answers"] += not side.text[side.answer_start :].strip()
+        self.ignored.update(str(name)[:40] for name in (*document.columns, *document.unread_within))
+        for side in document.sides:
+            if len(document.sides) == 1 and not document.is_prompt:
+                self.counts["empty_answers"] += empty_answers(side)
+            if isinstance(side, Chat) and side.turns:
+                self.counts["empty_prompts"] += any(turn.role == "user" and turn.is_empty for turn in side.turns)
+                self.counts["opening_answers"] += side.turns[0].trained
 
     def add_row(self, row: Encoded) -> None:
         counts = self.counts
@@ -47,7 +45,7 @@ class Tally:
             return
         counts["rows_kept"] += 1
         counts["rows_cut"] += row.cut
-        counts["rows_split"] += len(row.examples) > 1
+        counts["rows_split"] += row.split
         self.stops |= row.stops
         for example in row.examples:
             counts["examples"] += 1

@@ -145,7 +145,7 @@ def test_any_table_is_read_as_it_was_written(tmp_path_factory, pairs, delimiter,
 
 def test_a_table_without_a_header_needs_positions(file):
     path = file("What is it?,A boat\nWhere is it?,At sea\n")
-    with pytest.raises(UsageError, match=r"'What is it\?', 'A boat'.* not its header.* --columns question=1,answer=2"):
+    with pytest.raises(UsageError, match=r"'What is it\?', 'A boat'.* not its header.*--columns question=1,answer=2"):
         rows_of(path)
     expected = sides_of(
         [{"question": "What is it?", "answer": "A boat"}, {"question": "Where is it?", "answer": "At sea"}]
@@ -218,7 +218,7 @@ GOOD = b'{"text": "a"}\n'
         ("a.csv", b"question,answer\na,b\nc\n", "line 3: answer is missing"),
         ("a.csv", b"PK\x03\x04", "is a spreadsheet or a zip archive"),
         ("a.json", pickle.dumps(ROWS), "is a pickle, which is never loaded"),
-        ("a.bin", bytes(range(256)), "holds NUL bytes"),
+        ("a.bin", bytes(range(256)) * 4, "holds NUL bytes"),
         ("a.dat", b"some words", "is not JSON, Parquet, Arrow or a table"),
     ],
     ids=range(18),

@@ -3,6 +3,7 @@ import json
 import re
 import shlex
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -50,6 +51,8 @@ BRIEF = {"system": "Be brief."}
         ("messages", {"messages": json.dumps(CHAT), "tools": "[]"}),
         ("messages", {"messages": repr(CHAT)}),
         ("messages", {"messages": PROMPT, "response": "7"}),
+        ("sharegpt", BRIEF | {"conversations": [QUESTION.content, "7"]}),
+        ("sharegpt", {"conversation": [{"speaker": turn["role"], "text": turn["content"]} for turn in CHAT]}),
         ("sharegpt", BRIEF | {"conversations": sharegpt(QUESTION, RIGHT), "tools": ""}),
         ("alpaca", BRIEF | {"instruction": "Add.", "input": "3 4", "output": 7, "text": "rendered"}),
         ("alpaca", {"System Prompt": "Be brief.", "instruction": "Add.\n\n3 4", "input": None, "response": "7"}),
@@ -74,7 +77,11 @@ WHOLE = {"chosen": CHAT, "rejected": messages(SYSTEM, QUESTION, WRONG)}
         ("pairs", BRIEF | {"question": QUESTION.content, "chosen": "7", "rejected": "8"}),
         ("pairs", {"prompt": QUESTION.content} | WHOLE),
         ("pairs", {"prompt": QUESTION.content, "messages": CHAT} | WHOLE),
+        ("pairs", {"prompt": "Be brief. Add."} | WHOLE),
+        ("pairs", {"messages": CHAT, "chosen": "7", "rejected": "8"}),
+        ("pairs", {"prompt": PROMPT, "chosen": CHAT[1:], "rejected": WHOLE["rejected"][1:]}),
         ("implicit pairs", WHOLE),
+        ("implicit pairs", {side: str(np.array(turns)) for side, turns in WHOLE.items()}),
         (
             "sharegpt pairs",
             {"conversations": sharegpt(SYSTEM, QUESTION), "chosen": sharegpt(RIGHT)[0], "rejected": "8"},
@@ -193,6 +200,7 @@ def test_sharegpts_words_and_calls_in_a_row_are_one_turn():
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, r"content\[0\].type is 'image_url'"),
         ({"messages": CHAT, "images": ["a.png"]}, "images is set, and would be left out"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}, "weight must be true or false"),
+        ({"messages": [{"role": "assistant", "content": "", "calls": "f()"}]}, "calls is set.*an empty answer"),
         ({"messages": [calling("{oops")]}, r"tool_calls\[0\].function.arguments must be a JSON object"),
         ({"messages": [calling("[" * 5000)]}, "must be a JSON object"),
         ({"messages": CHAT, "tools": [{"description": "a"}]}, r"tools\[0\] has no name"),
@@ -223,7 +231,7 @@ def test_a_gap_in_the_first_row_does_not_change_the_shape():
         documents_of([{"instruction": value, "output": "b", "text": "c"} for value in (None, "a")])
 
 
-@pytest.mark.parametrize("mark", [{"label": "False"}, {"kto_tag": False}, {"label": 0}, {"weight": 0}])
+@pytest.mark.parametrize("mark", [{"label": "False"}, {"kto_tag": False}, {"label": 0}, {"label": -1}, {"weight": 0}])
 def test_a_row_marked_as_bad_is_not_desirable(mark):
     rows = [{"prompt": "a", "completion": "b"} | each for each in (dict.fromkeys(mark, True), mark)]
     assert [document.desirable for document in documents_of(rows)] == [True, False]
@@ -232,6 +240,32 @@ def test_a_row_marked_as_bad_is_not_desirable(mark):
 
 def test_a_label_counts_wherever_it_first_appears():
     assert not documents_of([{"messages": CHAT}] * 1100 + [{"messages": CHAT, "label": False}])[-1].desirable
+
+
+@pytest.mark.parametrize("row", [{"text": "a"}, {"input_ids": [5, 6]}])
+def test_on_a_document_only_a_true_or_false_or_mapped_label_is_a_verdict(row):
+    assert not documents_of([row | {"label": False}])[0].desirable
+    assert documents_of([row | {"label": 0}])[0].desirable
+    assert not documents_of([row | {"ok": 0}], columns="label=ok")[0].desirable
+
+
+def test_an_answer_that_is_json_stays_text():
+    answer = json.dumps(messages(RIGHT))
+    assert read({"instruction": "a", "output": answer})[1][0][-1].content == answer
+    assert sides_of([{"prompt": "a", "completion": each} for each in (answer, "b")])[0] == (Text(f"a{answer}", 1),)
+
+
+def test_reasoning_and_calls_in_columns_of_their_own():
+    row = {"question": "a", "why": "b", "answers": '[{"name": "f", "arguments": {}}]'}
+    _, (turns,) = read(row, columns="reasoning=why,tool_calls=answers")
+    assert turns[-1] == Turn("assistant", "", True, "b", (Call("f", {}),))
+
+
+def test_a_turns_other_fields_are_reported():
+    turn = messages(RIGHT)[0]
+    row = {"messages": [*PROMPT, turn | {"loss": False}, turn | {"mood": "calm", "note": None}]}
+    assert prepare([row]).summary["ignored_columns"] == ["messages[].mood"]
+    assert [each.trained for each in read(row)[1][0][2:]] == [False, True]
 
 
 def test_a_label_that_is_a_class_is_no_verdict():
@@ -247,24 +281,27 @@ def test_other_columns_are_kept_for_rewards_and_reported(caplog):
 
 
 @pytest.mark.parametrize(
-    ("row", "cause"),
+    ("row", "cause", "suggested"),
     [
-        ({"id": "1", "My Title": "a", "body": "b"}, "its shape is unknown. The columns are 'id', 'My Title', 'body'"),
-        ({"dialogue": CHAT}, "its shape is unknown"),
-        ({"text": "3 and 4 make", "output": "7"}, "'text' could be a document, or the prompt for 'output'"),
-        ({"text": "a", "prompt": "b"}, "'prompt' could be a prompt, or 'text' a document"),
-        ({"problem": "a", "solution": "b", "answer": "c"}, "'answer' and 'solution' could both be the answer"),
-        ({"Question": "a", "Answer": "b", "Body": "c"}, "'body' may be part of the prompt"),
-        ({"prompt": "a", "chosen": "b"}, "it has 'chosen', and not the other side"),
+        ({"id": "17", "My Title": "a", "notes": "b"}, "unknown. The columns are 'id', 'My Title', 'notes'", "ab"),
+        ({"system": "s", "user": "a", "assistant": "b"}, "its shape is unknown", "sab"),
+        ({"dialogue": messages(Turn("user", "a"), Turn("assistant", "b"))}, "its shape is unknown", "ab"),
+        ({"text": "a", "output": "b"}, "'text' could be a document, or the prompt for 'output'", "ab"),
+        ({"text": "b", "prompt": "a"}, "'prompt' could be a prompt, or 'text' a document", "ab"),
+        ({"problem": "a", "solution": "bb", "answer": "c"}, "'answer' and 'solution' could both be", ["a", "bb"]),
+        ({"Question": "c a", "Answer": "b", "Body": "c"}, "'body' may be part of the prompt", ["c a", "b"]),
+        ({"id": "x17", "context": "c", "question": "a", "answers": {"text": ["b"]}}, "'context' may", ["c\n\na", "b"]),
+        ({"question": "a", "choices": ["c", "d"], "answer": 1}, "'choices' may", ["a\n\nc\nd", "1"]),
+        ({"prompt": "a", "chosen": "b"}, "it has 'chosen', and not the other side", "ab"),
+        ({"post": "a", "chosen": "b", "rejected": "c"}, "sides do not begin with a prompt", "ab"),
     ],
 )
-def test_an_unclear_shape_is_refused_with_mappings_that_work(row, cause):
+def test_an_unclear_shape_is_refused_with_mappings_that_work(row, cause, suggested):
     with pytest.raises(UsageError, match=cause) as refusal:
         source_of([row])
-    mappings = re.findall(r"--columns ('[^']*'|\S*[^\s.])", str(refusal.value).partition("If the first line")[0])
-    assert mappings
-    for mapping in mappings:
-        assert len(prepare([row], columns=shlex.split(mapping)).store) == 1
+    mappings = [shlex.split(each) for each in re.findall(r"--columns ('[^']*'|\S+) for", str(refusal.value))]
+    assert [turn.content for turn in read(row, columns=mappings[0])[1][0]] == list(suggested)
+    assert all(len(prepare([row], columns=mapping).store) == 1 for mapping in mappings)
 
 
 @pytest.mark.parametrize(
@@ -278,6 +315,9 @@ def test_an_unclear_shape_is_refused_with_mappings_that_work(row, cause):
         ({"log": json.dumps({"turns": messages(QUESTION, RIGHT)})}, "messages=log.turns"),
         ({"question": "Add.\n\n3 4", "chosen": "7", "rejected": "8"}, "completion=chosen"),
         ({"chosen": messages(QUESTION, RIGHT), "rejected": []}, "messages=chosen"),
+        ({"messages": messages(QUESTION, WRONG), "chosen": "8", "rejected": "7"}, "completion=rejected"),
+        ({"messages": messages(QUESTION, RIGHT), "chosen": "8", "rejected": "9"}, "messages=messages"),
+        ({"messages": [*messages(QUESTION), messages(RIGHT)[0] | {"reasoning": "why"}]}, "reasoning="),
     ],
 )
 def test_columns_by_name_position_and_path(row, columns):
@@ -298,6 +338,7 @@ def test_each_source_takes_the_mappings_that_fit_it():
         ("text=b", "has no column 'b', which --columns names. The columns are 'a'"),
         ("text=2", "has no column '2'"),
         ("text=0", "positions count from 1"),
+        ("question=a,answer=a,context=a", "sets context, which rows of the shape question/answer do not use"),
     ],
 )
 def test_a_bad_mapping_is_refused(columns, message):

@@ -50,6 +50,7 @@ def test_masks(mask):
 
 def test_a_long_document_without_masks_is_split():
     assert sequences({"input_ids": IDS}, max_length=3) == [((5, 6, 7), (0, 1, 1)), ((7, 8, 300), (0, 1, 1))]
+    assert prepare([{"input_ids": IDS, "seq_lengths": [1, 4]}], max_length=3).summary["rows_split"] == 1
 
 
 @pytest.mark.parametrize(

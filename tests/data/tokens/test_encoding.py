@@ -89,6 +89,7 @@ def test_rows_labelled_false_and_turns_of_weight_zero_are_not_trained():
         (tiny.CHATML.replace("assistant\n", "model\n"), chat("a", "b"), "row 1: .* differently from how it prompts"),
         (tiny.CHATML.replace("m.content", "m.content[:9]"), chat("a", "a long answer"), "leaves out 'a long answer'"),
         (tiny.CHATML, chat("a", "b", reasoning_content="why"), "leaves out 'why'"),
+        (tiny.CHATML, chat("a", "it is 4", reasoning_content="4"), "leaves out '4' .--columns reasoning="),
         (
             tiny.CHATML.replace("messages", "messages if m.role != 'system'"),
             chat("a", "b") | {"system": "rules"},
@@ -97,7 +98,7 @@ def test_rows_labelled_false_and_turns_of_weight_zero_are_not_trained():
         ("{{ raise_exception('no chats') }}", chat("a", "b"), "cannot write a plain question and answer: no chats"),
         (trl_template("gemma").read_text(), chat("a", "b") | {"system": "c"}, "refuses it: System role not supported"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_chat_that_the_template_would_get_wrong_is_refused(chat_template, row, message):
     with pytest.raises(UsageError, match=message):
@@ -138,6 +139,11 @@ def test_long_chats_are_cut_or_dropped_and_counted(caplog):
     assert "rows dropped: the prompt fills --max-length (1)" in caplog.text
     with pytest.raises(UsageError, match="nothing to score: the prompt fills --max-length"):
         prepare([chat(long, "b")], tiny.tokenizer(), 24)
+
+
+def test_turns_far_past_the_limit_are_not_rendered():
+    guarded = "{{ raise_exception('too far') if messages | length > 80 }}" + tiny.CHATML
+    assert prepare([chat(*["a b c"] * 200)], tiny.tokenizer(guarded), 30).summary["rows_cut"] == 1
 
 
 def test_long_chats_can_be_dropped_instead():
@@ -231,9 +237,9 @@ def test_the_date_is_part_of_the_identity_only_if_the_template_writes_it():
         assert len({each.identity for each in encoders}) == len({each.tobytes() for each in tokens}) == distinct
 
 
-def with_calls(*arguments, results=(), **row):
+def with_calls(*arguments, results=(), turn=(), **row):
     calls = [{"id": f"c{at}", "function": {"name": "tide", "arguments": each}} for at, each in enumerate(arguments)]
-    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": calls}]
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": calls, **dict(turn)}]
     turns += [{"role": "tool", "content": each} for each in results] + chat("a", "b")["messages"][1:] * bool(results)
     return {"messages": turns} | row
 
@@ -260,6 +266,8 @@ def test_two_calls_and_two_results():
         ("smollm2", with_calls({}), "has tool calls, and the chat template does not write them"),
         ("smollm2", chat("a", "b") | {"tools": [{"name": "tide"}]}, "leaves out 'tide'"),
         ("gptoss", with_calls({"at": 1}, {"at": 2}), "leaves out a call of 'tide'"),
+        ("gptoss", with_calls({}, {}, results="ab", turn={"weight": 0}), "leaves out a call"),
+        ("gptoss", with_calls({}, {}, turn={"reasoning": "tide, and tide again"}), "leaves out a call"),
     ],
 )
 def test_tools_that_the_template_ignores_are_refused(name, row, message):
@@ -280,11 +288,12 @@ def test_a_pair_is_one_tree_and_never_has_an_empty_or_an_equal_side():
     long = " ".join(tiny.WORDS * 3)
     rows = [pair("b", "c"), pair("b", "b"), pair(f"{long} b", f"{long} c"), pair("b", "c", long), pair("b", long)]
     rows.append(pair("b", [{"role": "user", "content": long}, {"role": "assistant", "content": "c"}]))
-    summary = prepare(rows, max_length=24).summary
+    summary = prepare([*rows, pair("b", " "), pair([], "c")], max_length=24).summary
     assert (summary["rows_kept"], summary["rows_cut"]) == (2, 1)
     assert summary["shared_tokens"] == 2 * len(tiny.tokenizer().encode(chatml(("a", ""))))
     assert summary["dropped"] == {
         "the sides are equal": 1,
+        "a side has no answer": 2,
         "--max-length leaves the sides equal": 1,
         "--max-length leaves a side empty": 2,
     }

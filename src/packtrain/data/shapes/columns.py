@@ -51,7 +51,8 @@ class Column:
         return all(path.strip().isdecimal() for path in self.path.split("+"))
 
     def is_in(self, rows: Iterable[Row]) -> bool:
-        paths = self.path or self.target
+        if (paths := self.path or self.target) == "reasoning" and not self.path:  # it is inside the turns
+            return True
         return any(_ABSENT is not _find(row.fields, paths) or self._joined(row) is not _ABSENT for row in rows)
 
     def value_in(self, row: Row) -> Any:
@@ -65,6 +66,8 @@ class Column:
         parts = {column_key(path): _find(row.fields, path.strip()) for path in self.path.split("+")}
         if any(part is _ABSENT for part in parts.values()):
             return _ABSENT
+        lists = (name for name, part in parts.items() if isinstance(part, list))
+        parts |= {name: "\n".join(parts[name]) for name in lists if all(isinstance(each, str) for each in parts[name])}
         return "\n\n".join(filter(None, map(Fields(parts, row.place).text, parts)))
 
 

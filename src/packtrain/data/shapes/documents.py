@@ -1,6 +1,6 @@
 """What a row says, whatever its shape."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,10 @@ class Turn(NamedTuple):
     name: str | None = None  # of the speaker or the tool
     call_id: str | None = None  # of the call that a tool's turn answers
     rejected: bool = False  # an answer with a weight of 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.reasoning or self.calls)
 
 
 class Text(NamedTuple):
@@ -55,3 +59,10 @@ class Document(NamedTuple):
     columns: Mapping[str, Any]  # those that the shape does not use, for reward functions
     desirable: bool = True  # False for a row labelled as a bad answer
     is_prompt: bool = False  # it has no answer, and the model is to write one
+    unread_within: Collection[str] = ()  # fields of its turns that mean nothing here
+
+
+def empty_answers(side: Content) -> int:
+    if isinstance(side, Chat):
+        return sum(turn.trained and turn.is_empty for turn in side.turns)
+    return isinstance(side, Text) and side.answer_start is not None and not side.text[side.answer_start :].strip()

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,10 +15,11 @@ import numpy as np
 from packtrain.data.rows import MOST_NESTING, RowError, column_key, is_too_deep
 
 _FLAGS = {
-    **dict.fromkeys(("true", "1", "1.0", "yes"), True),
-    **dict.fromkeys(("false", "0", "0.0", "no"), False),
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
+    **dict.fromkeys(("false", "0", "0.0", "-1", "no", "bad"), False),
 }
 _MOST_LITERAL_SIZE = 2**20  # Python's parser needs hundreds of bytes for each character
+_NUMPY_GAP = re.compile(r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(?<=\})\s+(?=\{)""")  # it writes no commas
 _key = lru_cache(4096)(column_key)
 
 
@@ -26,7 +28,7 @@ def as_flag(value: object) -> bool | None:
 
 
 def decoded(value: Any) -> Any:
-    """A list or an object that a cell holds as text: as JSON, as JSON twice over, or as pandas writes it."""
+    """A list or an object that a cell holds as text: as JSON, as JSON twice over, or as Python prints it."""
     for _ in range(2):
         if not isinstance(value, str) or not value.lstrip().startswith(("[", "{", '"')):
             break
@@ -35,7 +37,8 @@ def decoded(value: Any) -> Any:
         except (ValueError, RecursionError):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return ast.literal_eval(value.strip()) if len(value) < _MOST_LITERAL_SIZE else value  # runs no code
+                if len(value) < _MOST_LITERAL_SIZE:  # parsing a literal runs no code
+                    return ast.literal_eval(_NUMPY_GAP.sub(lambda found: found[1] or ",", value.strip()))
             break
     return value
 
@@ -51,6 +54,7 @@ class Fields:
         self._values: dict[str, Any] = {}
         self._twice: set[str] = set()
         self._read: set[str] = set()
+        self.unread_within: set[str] = set()
         for key, each in value.items():
             is_nan = isinstance(each, float) and each != each  # pandas' null
             if each is not None and not is_nan and self._values.setdefault(name := _key(key), each) is not each:
@@ -62,6 +66,10 @@ class Fields:
     @property
     def unread(self) -> dict[str, Any]:
         return {key: value for key, value in self.written.items() if _key(key) not in self._read}
+
+    @property
+    def is_all_read(self) -> bool:
+        return self._read.issuperset(self._values)
 
     def error(self, name: str, problem: str, remedy: str = "Correct or remove that row") -> RowError:
         return RowError(f"{self.place}: {self.path}{name} {problem}. {remedy}.")

@@ -8,13 +8,10 @@ from typing import Literal
 from packtrain.data.rows import Row
 from packtrain.data.shapes.columns import Column, mapped
 from packtrain.data.shapes.documents import Chat, Content, Document, Text, Turn
-from packtrain.data.shapes.fields import Fields, decoded
+from packtrain.data.shapes.fields import Fields
+from packtrain.data.shapes.names import ALPACA_INPUTS, CHATS, MEDIA, SYSTEMS, WEIGHTS
 from packtrain.data.shapes.tokenised import read_tokens
-from packtrain.data.shapes.turns import MEDIA, is_wanted, read_tools, read_turns, refuse_unread
-
-CHATS = ("messages", "conversations", "conversation")
-SYSTEMS = ("system", "system_prompt")
-ALPACA_INPUTS = ("input", "context")
+from packtrain.data.shapes.turns import holds_turns, read_calls, read_tools, read_turns, refuse_unread
 
 Kind = Literal["answers", "pairs", "prompts"]
 
@@ -26,6 +23,7 @@ class Shape:
     prompt: str | None  # None if a pair's sides hold it
     answers: tuple[str, ...] = ()
     raw: bool = False  # strings are joined as they are, with no chat template
+    with_turns: tuple[str, ...] = ()  # columns whose text spells out turns, as in a table's cells
     labels: tuple[str, ...] = ()  # columns that may say whether the answer is good
     columns: tuple[Column, ...] = ()
     passed_over: tuple[str, ...] = ()  # columns that would have made it another shape
@@ -41,9 +39,10 @@ class Shape:
         else:
             refuse_unread(fields, MEDIA, "packtrain trains on text; add --columns {}= to ignore that column")
             sides = self._texts(fields) if self.raw else self._chats(fields)
-        # A document's weight or label is a score or a class, not a verdict on an answer.
-        desirable = self.prompt == "text" or (is_wanted(fields) and False not in map(fields.flag, self.labels))
-        return Document(sides, row.place, fields.unread, desirable, self.kind == "prompts")
+        # A document's weight is a score, not a verdict on an answer.
+        verdicts = self.labels if self.prompt == "text" else self.labels + WEIGHTS[:2]
+        desirable = False not in map(fields.flag, verdicts)
+        return Document(sides, row.place, fields.unread, desirable, self.kind == "prompts", fields.unread_within)
 
     def _document(self, fields: Fields) -> str:
         is_null = "text" not in fields and any(str(key).strip().lower() == "text" for key in fields.written)
@@ -60,43 +59,55 @@ class Shape:
 
     def _chats(self, fields: Fields) -> tuple[Chat, ...]:
         holder = fields.inner("input") if self.prompt == "input.messages" else fields
-        prompt = self._prompt(holder)
-        if self.kind != "pairs" and self.prompt in CHATS and prompt and prompt[-1].role == "assistant":
-            sides = [prompt]  # any answer column repeats the last turn, or is for checking it
-        else:
-            if self.answers:
-                prompt = prompt if self.prompt == "instruction" and self.kind != "pairs" else _as_context(prompt)
-            sides = [_continued(prompt, _answer(fields, column)) for column in self.answers] or [prompt]
-        if self.kind == "pairs":
-            sides = _forked(*sides)
+        sides = self._sides(fields, holder)
+        for column in self.columns:
+            if column.target == "reasoning":
+                sides = [_with_reasoning(side, fields.text("reasoning") if column.path else None) for side in sides]
         variables = None
         if "chat_template_kwargs" in fields and fields.is_set("chat_template_kwargs"):
             variables = fields.json_object("chat_template_kwargs", fields.get("chat_template_kwargs"))
         tools, system = read_tools(holder), fields.first_text(*SYSTEMS)
         chats = [Chat(_with_system(fields, system, turns), tools, variables) for turns in sides]
-        if self.name.startswith("question/answer") and [turn.role for turn in chats[0].turns] == ["user", "assistant"]:
-            question, answer = (turn.content for turn in chats[0].turns)
-            return (chats[0]._replace(without_template=Text(f"{question}\n{answer}", len(question) + 1)),)
+        if self.name.startswith("question/answer") and not tools and len(turns := chats[0].turns) == 2:
+            question, answer = turns[0].content, turns[1].content
+            if turns == (Turn("user", question), Turn("assistant", answer, trained=True)):
+                return (chats[0]._replace(without_template=Text(f"{question}\n{answer}", len(question) + 1)),)
         return tuple(chats)
 
-    def _prompt(self, fields: Fields) -> tuple[Turn, ...]:
+    def _sides(self, fields: Fields, holder: Fields) -> list[tuple[Turn, ...]]:
         if self.prompt is None:
-            return ()
-        column = fields.first_of(self.prompt.removeprefix("input."))
-        if column in CHATS or holds_turns(fields.get(column)):
+            return _forked(*(self._answer(fields, column) for column in self.answers))
+        column = holder.first_of(self.prompt.removeprefix("input."))
+        if has_turns := column in CHATS or self._is_turns(holder, column):
+            prompt = read_turns(holder, column)
+        else:
+            parts = (column, *ALPACA_INPUTS) if column == "instruction" else (column,)
+            prompt = *_history(fields), Turn("user", "\n\n".join(filter(None, map(fields.text, parts))))
+        is_answered = column in CHATS and prompt and prompt[-1].role == "assistant"
+        is_mapped = any(each.target in self.answers for each in self.columns)
+        if not self.answers or (is_answered and self.kind != "pairs" and not is_mapped):
+            return [prompt]  # any answer column repeats the last turn, or is for checking it
+
+        answers = [self._answer(fields, each) for each in self.answers]
+        if is_answered and (is_mapped or any(prompt[-1].content == answer[-1].content for answer in answers)):
+            prompt = prompt[:-1]
+        prompt = _as_context(prompt) if has_turns else prompt
+        sides = [_continued(prompt, answer, has_turns=has_turns) for answer in answers]
+        return _forked(*sides) if self.kind == "pairs" else sides
+
+    def _is_turns(self, fields: Fields, column: str) -> bool:
+        value = fields.get(column)
+        return (column in self.with_turns or not isinstance(value, str)) and holds_turns(value)
+
+    def _answer(self, fields: Fields, column: str) -> tuple[Turn, ...]:
+        if self._is_turns(fields, fields.first_of(column)):
             return read_turns(fields, column)
-        parts = (column, *ALPACA_INPUTS) if column == "instruction" else (column,)
-        return *_history(fields), Turn("user", "\n\n".join(filter(None, map(fields.text, parts))))
-
-
-def holds_turns(value: object) -> bool:
-    """Text that is JSON is still text, unless it has the fields of a turn."""
-    if isinstance(value, str) and not any(name in value[:4096].lower() for name in ("role", "from")):
-        return False
-    value = decoded(value)
-    first = decoded(value[0]) if isinstance(value, list | tuple) and value else value
-    names = {str(key).strip().lower() for key in first} if isinstance(first, dict) else set()
-    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
+        if column == "tool_calls":
+            return (Turn("assistant", "", trained=True, calls=read_calls(fields, column)),)
+        is_empty_list = not fields.is_set(column) and (
+            column in self.with_turns or isinstance(fields.get(column), list)
+        )
+        return (Turn("assistant", "" if is_empty_list else fields.text(column), trained=True),)
 
 
 def _history(fields: Fields) -> list[Turn]:
@@ -111,25 +122,27 @@ def _history(fields: Fields) -> list[Turn]:
     return turns
 
 
-def _answer(fields: Fields, column: str) -> tuple[Turn, ...]:
-    if holds_turns(fields.get(fields.first_of(column))):
-        return read_turns(fields, column)
-    return (Turn("assistant", fields.text(column), trained=True),)
+def _with_reasoning(turns: tuple[Turn, ...], reasoning: str | None) -> tuple[Turn, ...]:
+    """Gives the last turn its reasoning, or with None takes that of every turn away."""
+    if reasoning is None:
+        return tuple(turn._replace(reasoning=None) for turn in turns)
+    return (*turns[:-1], turns[-1]._replace(reasoning=reasoning)) if reasoning and turns else turns
 
 
 def _as_context(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
     return tuple(turn._replace(trained=False) for turn in turns)
 
 
-def _continued(prompt: tuple[Turn, ...], answer: tuple[Turn, ...]) -> tuple[Turn, ...]:
-    """Many datasets repeat the prompt at the start of each answer."""
-    asked = next((turn.content.strip() for turn in reversed(prompt) if turn.role == "user"), None)
-    if answer[0].role == "assistant" or not any(
-        turn.role == "user" and turn.content.strip() == asked for turn in answer
-    ):
+def _continued(prompt: tuple[Turn, ...], answer: tuple[Turn, ...], *, has_turns: bool) -> tuple[Turn, ...]:
+    """Many datasets begin each answer with the end of the prompt again, or with all of it."""
+    if answer[0].role in ("assistant", "tool"):
         return prompt + answer
-    has_own_system = answer[0].role == "system"
-    return answer if has_own_system else (*takewhile(lambda turn: turn.role == "system", prompt), *answer)
+    before, after = ([(turn.role, turn.content.strip()) for turn in turns] for turns in (prompt, answer[:-1]))
+    for count in range(min(len(before), len(after)), 0, -1):
+        if before[-count:] == after[:count]:
+            return prompt + answer[count:]
+    # A prompt in plain text is then only a summary of the turns that the answer has.
+    return answer if answer[0].role == "system" or not has_turns else prompt + answer
 
 
 def _forked(chosen: tuple[Turn, ...], rejected: tuple[Turn, ...]) -> list[tuple[Turn, ...]]:

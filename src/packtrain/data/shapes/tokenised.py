@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 
 from packtrain.data.shapes.documents import Tokens
 from packtrain.data.shapes.fields import Fields, decoded
+from packtrain.data.shapes.names import LENGTHS, MASKS
 
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
 IGNORED_LABEL = -100
-MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-LENGTHS = ("seq_lengths", "document_lengths")
 
 Integers = NDArray[np.int64]
 

@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time
 from typing import Any, NamedTuple
 
@@ -48,19 +48,24 @@ class ChatRenderer:
     def has_template(self) -> bool:
         return "default" in self._templates
 
-    def render(self, chat: Chat, place: str) -> list[Rendering]:
+    def render(self, chat: Chat, place: str, max_length: int) -> list[Rendering]:
         """The sequences that hold the chat's trained turns. An opening turn has no prompt, so cannot be one."""
         renderings: list[Rendering] = []
         template = self._template(chat)
         messages = template.messages(chat := template.adapted(chat))
         for index, turn in enumerate(chat.turns):
-            if turn.trained and index:
-                try:
-                    text, start, stop = _render_turn(template, chat._replace(turns=chat.turns[: index + 1]), messages)
-                except (TemplateError, _Misrendered) as error:
-                    raise _refusal(error, place) from None
+            if not index or not (turn.trained or turn.calls):  # calls in the context are rendered only to check them
+                continue
+            so_far = (*chat.turns[:index], turn if turn.trained else turn._replace(reasoning=None))
+            try:
+                text, start, stop = _render_turn(template, chat._replace(turns=so_far), messages)
+            except (TemplateError, _Misrendered) as error:
+                raise _refusal(error, place) from None
+            if turn.trained:
                 last = renderings.pop() if renderings and text.startswith(renderings[-1].text) else Rendering("", ())
                 renderings.append(Rendering(text, (*last.spans, (start, len(text))), (*last.stops, stop)))
+                if start > 4 * max_length and len(text[:start].split()) > 2 * max_length:
+                    break  # this turn is far past the limit, and rendering the rest would take quadratic time
         return renderings
 
     def render_whole(self, chat: Chat, place: str, *, prompt: bool) -> Rendering:
@@ -121,9 +126,16 @@ def _prompt_and_answer(template: Template, chat: Chat, messages: list[dict[str, 
         answer = _with_block_closed(answer, turn, f"</{block[1]}>", block[2])
 
     _check_written(prompt, _expected_in_prompt(chat.turns[:-1], chat))
-    _check_written(answer, filter(None, (turn.content, turn.reasoning)), opening=prompt[-32:])
+    _check_written(answer, [turn.content], opening=prompt[-32:])
+    # The parts may mention each other, so each is looked for in what the others leave. The words come last.
+    words, rest = turn.content.strip(), answer
+    if words and (turn.reasoning or turn.calls):
+        rest = "".join(answer.rsplit(words, 1))
+    if turn.reasoning:
+        _check_written(rest, [turn.reasoning], hint=" (--columns reasoning= trains without any reasoning)")
+        rest = rest.replace(turn.reasoning.strip(), "", 1)
     for name, count in Counter(call.name for call in turn.calls).items() if turn.calls else ():
-        if answer.count(name) < count:
+        if rest.count(name) < count:
             raise _Misrendered(f"leaves out a call of {name!r:.60}")
     return prompt + answer + ending.trained, len(prompt), ending.stop
 
@@ -155,8 +167,8 @@ def _with_block_closed(answer: str, turn: Turn, closer: str, space: str) -> str:
     thoughts, closed, words = turn.content.rpartition(closer)
     if closed:  # the template has stripped them
         thoughts = thoughts.strip().removeprefix(closer.replace("/", "")).strip()
-    elif turn.reasoning and turn.reasoning not in answer:
-        thoughts = turn.reasoning
+    else:
+        thoughts = turn.reasoning or ""
     return f"{thoughts}{space * bool(thoughts)}{closer}{space * 2}{answer.lstrip() if closed and words else answer}"
 
 
@@ -169,14 +181,14 @@ def _expected_in_prompt(turns: tuple[Turn, ...], chat: Chat) -> Iterator[str]:
     yield from (tool["function"]["name"] for tool in chat.tools)
 
 
-def _check_written(rendered: str, expected: Iterator[str], opening: str = "") -> None:
+def _check_written(rendered: str, expected: Iterable[str], opening: str = "", hint: str = "") -> None:
     """Templates trim, respace and quote what they are given, and a prompt's end may supply an answer's `<think>`."""
     for words in expected:
         if words not in rendered:
             found = _squashed(opening + rendered)
             spellings = (words, json.dumps(words, ensure_ascii=False), repr(words))
             if not any(_squashed(each) in found for each in spellings):
-                raise _Misrendered(f"leaves out {words!r:.60}")
+                raise _Misrendered(f"leaves out {words!r:.60}{hint}")
 
 
 def _squashed(text: str) -> str:

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from packtrain.batch import Example
 from packtrain.config import EncodingOptions
 from packtrain.data.rows import RowError
-from packtrain.data.shapes.documents import Chat, Content, Document, Text, Tokens
+from packtrain.data.shapes.documents import Chat, Content, Document, Text, Tokens, empty_answers
 from packtrain.data.tokens.chat import ChatRenderer, Rendering
 from packtrain.data.tokens.tokenizer import BatchTokenizer, Tokenised
 from packtrain.errors import UsageError
@@ -27,6 +27,7 @@ class Encoded(NamedTuple):
     examples: tuple[Example, ...] = ()  # several for a document that was split
     dropped: str | None = None  # why there is no example
     cut: bool = False  # it lost scored tokens to the length limit
+    split: bool = False  # a document of it was longer than the limit
     rejected: int = 0  # how many of a pair's sequences, counted from the last, are its rejected side
     stops: frozenset[int | str] = frozenset()  # what it teaches the model to end with: tokens, or else plain text
 
@@ -76,7 +77,7 @@ class Encoder:
             trees = [self._trees(side, tokenised, document) for side in sides]
             highest = max((ids.max() for side in trees for tree in side for ids, _ in tree if len(ids)), default=0)
             check_vocabulary(highest, self._vocabulary, document.place)
-            encoded = self._pair(*trees) if len(trees) == 2 else self._single(trees[0], sides[0], document)
+            encoded = self._pair(trees, document) if len(trees) == 2 else self._single(trees[0], sides[0], document)
             yield encoded._replace(stops=self._stops(sides)) if encoded.examples else encoded
 
     def _draft_side(self, side: Content, document: Document) -> list[Rendering] | Text | Tokens:
@@ -90,7 +91,7 @@ class Encoder:
             last = max((index for index, turn in enumerate(side.turns) if turn.role == "assistant"), default=0)
             earlier = (turn._replace(trained=False) for turn in side.turns[:last])
             side = side._replace(turns=(*earlier, *side.turns[last:]))
-        renderings = self.chats.render(side, document.place)
+        renderings = self.chats.render(side, document.place, self.max_length)
         if self._scores_all(document) and side.turns:
             if any(turn.rejected for turn in side.turns):
                 raise RowError(f"{document.place}: --train-on all would train a turn whose weight is 0. Leave it out.")
@@ -107,6 +108,7 @@ class Encoder:
         self, side: list[Rendering] | Text | Tokens, tokenised: Iterator[Tokenised], document: Document
     ) -> list[list[_Sequence]]:
         """A side's sequences, in groups that share their prefixes."""
+        trees: list[list[_Sequence]]
         if isinstance(side, Tokens):
             spans = (slice(*span) for span in pairwise(accumulate(side.lengths, initial=0)))
             sequences = ((side.ids[span], side.scored[span]) for span in spans)
@@ -142,7 +144,9 @@ class Encoder:
         is_text = isinstance(side, Text) and side.answer_start is None
         if is_text or (isinstance(side, Tokens) and all(scored[1:].all() for _, scored in sequences)):
             parts = [Example.of(part) for sequence in sequences for part in self._windows(*sequence, opened=is_text)]
-            return Encoded(tuple(parts) if len(sequences) == 1 else (Example.joined(parts),))
+            return Encoded(
+                tuple(parts) if len(sequences) == 1 else (Example.joined(parts),), split=len(parts) > len(sequences)
+            )
 
         cut = any(scored[self.max_length :].any() for _, scored in sequences)
         kept = [tree for tree in map(self._within_limit, trees) if tree]
@@ -150,7 +154,9 @@ class Encoder:
             return Encoded(dropped=reason)
         return Encoded((Example.joined([Example.of(*tree) for tree in kept]),), cut=cut)
 
-    def _pair(self, *sides: list[list[_Sequence]]) -> Encoded:
+    def _pair(self, sides: list[list[list[_Sequence]]], document: Document) -> Encoded:
+        if any(map(empty_answers, document.sides)) and document.sides[0] != document.sides[1]:
+            return Encoded(dropped="a side has no answer")
         wholes = [[sequence for tree in side for sequence in tree] for side in sides]
         chosen, rejected = map(self._within_limit, wholes)
         cut = any(scored[self.max_length :].any() for side in wholes for _, scored in side)
