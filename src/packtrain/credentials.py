@@ -26,11 +26,18 @@ def load_env_file() -> None:
         raise UsageError(f".env cannot be read ({type(error).__name__}). Save it as UTF-8 text.") from None
 
 
+def public_name(location: str) -> str:
+    """A path or a URL without its secrets."""
+    address, _, query = location.partition("?")
+    has_query = query and (location.startswith(("http://", "https://")) or ("://" in address and "=" in query))
+    return redacted(f"{address}?{HIDDEN}" if has_query else location)
+
+
 def redacted(text: str) -> str:
-    """Hides the passwords and signatures in URLs, and the values of secret variables."""
+    """Hides the passwords and queries of any URLs in `text`, and the values of secret variables."""
     if "://" in text:
-        text = re.sub(r"(?<=://)(?:[^\s/@:]*:\S*|[^\s/@]+)@", f"{HIDDEN}@", text)
-        text = re.sub(r"(://[^\s?]*)\?[^\s=]*=[^\s'\"]*?(?=[.,:]?(?:[\s'\"]|$))", rf"\1?{HIDDEN}", text)
+        text = re.sub(r"(https?://[^\s?]*)\?\S+?(?=['\".,:]*(?:\s|$))", rf"\1?{HIDDEN}", text)
+        text = re.sub(r"(?<=://)(?:[^\s/@:]*:(?!\d+/)\S*|[^\s/@]+)@", f"{HIDDEN}@", text)
     for name in os.environ:
         is_secret = name.startswith(_PREFIXES) and name.endswith(("KEY", "KEY_ID", "SECRET", "TOKEN", "STRING"))
         if is_secret and len(value := os.environ[name]) >= 16:  # a short one may be a word, such as a bucket's name

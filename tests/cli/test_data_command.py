@@ -89,6 +89,13 @@ def test_exported_shards_keep_masks_and_trees_and_train_alike(run):
     assert json.loads(Path("b/generation_config.json").read_text())["eos_token_id"] == [0, 2]
 
 
+def test_shards_are_refused_by_another_tokenizer_but_not_by_one_with_added_tokens(real_tokenizer, run):
+    report_of(run, "--data chats.jsonl --export shards")
+    assert "exported with another tokenizer" in run(f"data --model {real_tokenizer} --data shards")[2]
+    (grown := tiny.tokenizer()).add_tokens(["<new>"])
+    assert len(prepare("shards", grown).store)
+
+
 def test_exported_pairs_stay_pairs(run):
     shutil.copy(ROOT / "examples/pairs.jsonl", ".")
     report_of(run, "--data pairs.jsonl --export shards")

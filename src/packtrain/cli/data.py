@@ -72,7 +72,7 @@ def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     )
     yield "packing", packing.format_map(report)
     if "export" in report:
-        yield "export", "{rows:,} rows in {folder}".format_map(report["export"])
+        yield "export", "one epoch of {examples:,} examples, as {rows:,} rows in {folder}".format_map(report["export"])
 
 
 def _shortened(text: str) -> str:

@@ -66,5 +66,11 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 class _Messages(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()  # a file is opened once for its shape, and again for its rows
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            say(f"{'warning: ' if record.levelno >= logging.WARNING else ''}{message}")

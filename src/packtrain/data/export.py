@@ -23,8 +23,8 @@ from packtrain.data.steps import StepPlan
 from packtrain.errors import UsageError, first_line
 from packtrain.storage import new_folder
 
-_COLUMNS = dict.fromkeys(("input_ids", "position_ids", "seq_lengths", "tree_sizes", "stop_tokens"), "uint32")
-_COLUMNS["labels"] = "int32"
+_COLUMNS = dict.fromkeys(("input_ids", "position_ids", "seq_lengths", "tree_sizes"), "uint32")
+_COLUMNS |= {"labels": "int32", "stop_tokens": "uint32", "vocabulary_hash": "uint32"}
 _ROWS_PACKED_AT_ONCE = 128
 
 _Sample = dict[str, NDArray[Any]]
@@ -35,16 +35,19 @@ def check_is_free(target: Location) -> None:
         raise UsageError(f"{target.name} exists, and is not an empty folder. Choose another for --export.")
 
 
-def export(corpus: Corpus, target: Location, row_tokens: int, stop_tokens: Sequence[int], *, pairs: bool) -> int:
+def export(
+    corpus: Corpus, target: Location, row_tokens: int, stop_tokens: Sequence[int], vocabulary_hash: int, *, pairs: bool
+) -> int:
     """Returns the number of rows. A pair is a row of its own."""
     columns = _COLUMNS | {"rejected_documents": "uint32"} if pairs else _COLUMNS
     rows = _pairs(corpus) if pairs else _packed(corpus, row_tokens)
-    samples = (row | {"stop_tokens": np.array(stop_tokens)} for row in rows)
+    constants = {"stop_tokens": np.array(stop_tokens), "vocabulary_hash": np.array([vocabulary_hash])}
+    samples = (row | constants for row in rows)
     try:
         if target.is_local:
             with new_folder(Path(target.path).resolve()) as folder:
                 return write_shards(folder, columns, samples)
-        with tempfile.TemporaryDirectory() as temporary:
+        with tempfile.TemporaryDirectory(dir=target.cache) as temporary:
             count = write_shards(Path(temporary), columns, samples)
             for file in sorted(Path(temporary).iterdir(), reverse=True):  # the index last, as a sign that all are there
                 target.upload(file)

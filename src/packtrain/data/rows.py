@@ -33,8 +33,12 @@ def checked_row(value: object, place: str, size: int, *, may_be_deep: bool = Tru
     if may_be_deep and is_too_deep(value):
         return RowError(f"{place}: {TOO_DEEP}.")
     if not isinstance(value, Mapping):
-        return RowError(f'{place}: a row must be an object such as {{"text": "..."}}, not {value!r:.60}.')
+        return not_an_object(value, place)
     return Row(value if isinstance(value, dict) else dict(value), place, size)
+
+
+def not_an_object(value: object, place: str) -> RowError:
+    return RowError(f'{place}: a row must be an object such as {{"text": "..."}}, not {value!r:.60}.')
 
 
 def is_too_deep(value: object) -> bool:

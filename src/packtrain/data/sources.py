@@ -1,5 +1,6 @@
 """Inputs whose shapes are known. Opening one reads only its first rows and needs no model, so mistakes show at once."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
@@ -17,6 +18,8 @@ from packtrain.data.shapes.documents import Document
 from packtrain.data.shapes.names import NAMES
 from packtrain.data.shapes.shape import Kind, Shape
 from packtrain.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 2**23
 
@@ -120,4 +123,8 @@ def open_sources(options: DataOptions, eval_data: object = None) -> tuple[list[S
                 f"{source.name} holds {source.shape.name}, and {sources[0].name} {sources[0].shape.name}. Give sources "
                 "of one kind."
             )
+    trained = {each.identity() for each in inputs[: len(given)]} - {None} if eval_data is not None else set()
+    for each in inputs[len(given) :]:
+        if each.identity() in trained:
+            logger.warning("%s is also the training data, so its loss says nothing about unseen rows.", each.name)
     return sources[: len(given)], sources[len(given) :]

@@ -39,8 +39,8 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
     report["samples"] = [sample for each in prepared for sample in islice(_samples(each, encoder), options.show)]
     if target:
         row_tokens, pairs = min(encoder.max_length, budget), sources[0].shape.kind == "pairs"
-        rows = export(corpus, target, row_tokens, report["stop_tokens"], pairs=pairs)
-        report["export"] = {"folder": target.name, "rows": rows}
+        rows = export(corpus, target, row_tokens, report["stop_tokens"], encoder.vocabulary_hash, pairs=pairs)
+        report["export"] = {"folder": target.name, "rows": rows, "examples": len(corpus)}
     return report
 
 

@@ -60,6 +60,21 @@ def test_token_columns_and_blank_rows(tmp_path):
     assert (summary["rows_read"], summary["tokens"], summary["scored_tokens"]) == (2, 5, 2)
 
 
+def test_rows_that_share_a_large_dictionary_or_buffer_are_not_taken_for_large(tmp_path):
+    texts = [f"{number:04}" * 25_000 for number in range(400)]
+    parquet.write_table(
+        pa.table({"text": pa.array(texts).dictionary_encode()}), tmp_path / "a.parquet", compression=None
+    )
+    turns = pa.large_list(pa.struct({"role": pa.string_view(), "content": pa.string_view()}))
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    assert rows_of(tmp_path / "a.parquet") == [{"text": text} for text in texts]
+    assert rows_of(pa.table({"messages": pa.array(chats, turns)})) == [{"messages": chat} for chat in chats]
+
+
+def test_a_frame_whose_other_columns_mix_types():
+    assert len(rows_of(pd.DataFrame({"text": ["a", "b"], "other": [1, "x"]}))) == 2
+
+
 def test_a_pickled_column_is_refused(tmp_path):
     metadata = {"ARROW:extension:name": "arrow.py_extension_type", "ARROW:extension:metadata": "cos\nsystem\n."}
     schema = pa.schema([pa.field("text", pa.string()), pa.field("thing", pa.binary(), metadata=metadata)])

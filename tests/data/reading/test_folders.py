@@ -29,12 +29,12 @@ def texts(data):
 
 
 def test_a_folder_gives_its_data_files_in_order_and_names_the_rest(caplog):
-    write("d/b.jsonl", "d/a/z.json", "d/.hidden.json", "d/_meta.json", "d/README.md", "d/run.py", "other/e.jsonl")
+    write("d/b.jsonl", "d/a/z.json", "d/.hidden.json", "d/_SUCCESS", "d/README.md", "d/run.py", "other/e.jsonl")
     Path("d/c.csv.gz").write_bytes(gzip.compress(b"Text\nc\n"))
     Path("d/linked").symlink_to("../other")
     Path("d/loop").symlink_to(".")
     assert [next(iter(row.values())) for row in rows_of("d")] == ["d/a/z.json", "d/b.jsonl", "c", "other/e.jsonl"]
-    assert "left out, as their extensions are not those of data: d/run.py" in caplog.text
+    assert "not in their folder's index: d/run.py\n" in caplog.text
 
 
 def test_a_glob_takes_what_it_matches_and_a_name_that_exists_is_no_glob():
@@ -42,6 +42,25 @@ def test_a_glob_takes_what_it_matches_and_a_name_that_exists_is_no_glob():
     assert texts("t*.jsonl") == ["test.jsonl", "train.jsonl"]
     assert texts("d/**/*.jsonl") == ["d/deep/a.jsonl"]
     assert texts("[old]:1.jsonl") == ["[old]:1.jsonl"]
+
+
+@pytest.mark.parametrize("pattern", ["d/*", "d/**", "d/**/*", "d/**/*.jsonl"])
+def test_a_glob_reads_each_file_once_and_no_hidden_one(pattern):
+    wanted = ["d/_a.jsonl", "d/sub/b.jsonl", "d/sub/deep/c.jsonl"]
+    write(*wanted, "d/README.md", "d/._a.jsonl", "d/.ipynb_checkpoints/a.jsonl")
+    assert sorted(texts(pattern)) == wanted
+
+
+def test_copies_in_other_formats_and_evaluating_on_the_training_data_get_warnings(caplog):
+    write("d/train.json", "d/train.jsonl")
+    open_sources(options_of("d"), eval_data="d")
+    assert "has train in several formats" in caplog.text
+    assert "d is also the training data" in caplog.text
+
+
+def test_the_names_of_documents_are_no_splits():
+    write("d/intro.md", "d/testing.md", "d/training.md")
+    assert len(texts("d")) == 3
 
 
 def test_files_may_differ_in_shape_but_not_in_kind():
@@ -54,11 +73,11 @@ def test_files_may_differ_in_shape_but_not_in_kind():
 
 
 def test_a_folder_with_splits_never_trains_on_its_test_set():
-    write("d/data/train-00000.jsonl", "d/data/train-00001.jsonl", "d/data/test-00000.jsonl", "d/dev.jsonl")
-    assert texts("d") == ["d/data/train-00000.jsonl", "d/data/train-00001.jsonl"]
+    write("d/data/train-00000.jsonl", "d/data/train-00001.jsonl", "d/data/test-00000.jsonl", "d/dev/no_train.jsonl")
+    assert texts("d") == texts("d:train") == ["d/data/train-00000.jsonl", "d/data/train-00001.jsonl"]
     assert texts("d:test") == ["d/data/test-00000.jsonl"]
     _, (evaluated,) = open_sources(options_of("d"), eval_data="d")
-    assert evaluated.sample[0].fields == {"text": "d/dev.jsonl"}
+    assert evaluated.sample[0].fields == {"text": "d/dev/no_train.jsonl"}
 
 
 def test_folders_saved_by_datasets():
@@ -78,12 +97,14 @@ def test_folders_saved_by_datasets():
         ("d", "has the splits test, validation. Choose one, as in d:test"),
         ("d:other", "has the splits test, validation"),
         ("d/test.jsonl:train", "is a file, and has no splits"),
+        ("", "location is empty"),
+        ("mixed", r"test.jsonl looks like a test set.*'mixed/\*\*' for all"),
         ("code", "holds no data files"),
         ("nonsense://a/b.jsonl", "Protocol not known"),
     ],
 )
 def test_a_location_that_gives_nothing_is_refused(data, message):
-    write("d/test.jsonl", "d/val.jsonl", "code/a.py")
+    write("d/test.jsonl", "d/val.jsonl", "code/a.py", "mixed/data.jsonl", "mixed/test.jsonl")
     with pytest.raises(UsageError, match=message):
         rows_of(data)
 

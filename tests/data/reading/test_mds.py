@@ -82,7 +82,9 @@ def test_a_packed_corpus_trains_as_it_is(tmp_path):
 def test_folders_of_shards_with_and_without_a_merged_index(tmp_path):
     write(tmp_path / "parts/1", TEXT)
     write(tmp_path / "parts/2", TEXT)
-    assert len(rows_of(tmp_path / "parts")) == len(rows_of(tmp_path / "parts/*")) == 2
+    assert (
+        len(rows_of(tmp_path / "parts")) == len(rows_of(tmp_path / "parts/*")) == len(rows_of(tmp_path / "**/*")) == 2
+    )
     write(tmp_path / "parts", TEXT, basename="1/shard.00000.mds")
     assert len(rows_of(tmp_path / "parts")) == len(rows_of(tmp_path / "parts/index.json")) == 1
 

@@ -105,6 +105,12 @@ def web(tmp_path):
     """Serves the scratch folder. `failures` says what goes wrong with the next downloads."""
 
     class Handler(SimpleHTTPRequestHandler):
+        def send_head(self):
+            if server.statuses:
+                return self.send_error(server.statuses.pop())
+            self.path = self.path.replace("download?id=", "")
+            return super().send_head()
+
         def do_GET(self):
             if (failure := server.failures.pop() if server.failures else None) == "busy":
                 self.send_error(503)
@@ -113,7 +119,7 @@ def web(tmp_path):
                     self.wfile.write(file.read(10 if failure == "cut" else -1))
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
-        server.failures, server.address = [], f"127.0.0.1:{server.server_port}"
+        server.statuses, server.failures, server.address = [], [], f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -127,9 +133,24 @@ def test_a_failed_download_is_tried_again_and_never_kept_in_part(web, chats_file
     assert rows_of(f"http://{web.address}/chats.jsonl") == tiny.chats(20)
 
 
-def test_the_secrets_in_a_url_reach_no_message_and_no_file(web, model_folder, chats_file, capsys, monkeypatch):
+def test_a_busy_server_is_asked_again_and_a_refusal_is_not_called_a_missing_file(web, chats_file):
+    web.statuses = [503] * 4
+    assert len(rows_of(f"http://{web.address}/chats.jsonl")) == 20
+    web.statuses = [403] * 2
+    with pytest.raises(UsageError, match="HTTP status 403"):
+        rows_of(f"http://{web.address}/chats.jsonl")
+
+
+def test_urls_that_differ_only_in_their_query_are_different_files(web):
+    for text in "ab":
+        os.utime(tiny.write_jsonl(Path(text), [{"text": text}]), (0, 0))
+        assert rows_of(f"http://{web.address}/download?id={text}") == [{"text": text}]
+
+
+@pytest.mark.parametrize("query", ["signature=hunter3", "hunter3", "a=x'y; b&sig=hunter3"])
+def test_the_secrets_in_a_url_reach_no_message_and_no_file(web, model_folder, chats_file, capsys, monkeypatch, query):
     monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *_: None)
-    url, web.failures = f"http://me:hunter2@{web.address}/chats.jsonl?signature=hunter3", ["busy"]
+    url, web.failures = f"http://me:hunter2@{web.address}/chats.jsonl?{query}", ["busy"]
     assert main(["sft", "--model", str(model_folder), "--data", url, "--output-dir", "run", "--max-steps", "1"]) == 0
     assert main(["sft", "--output-dir", "run", "--resume"]) == 2
     assert main(["sft", "--output-dir", "run", "--resume", "--data", url]) == 0

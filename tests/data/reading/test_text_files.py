@@ -35,6 +35,7 @@ FORMS = {
     "array": json.dumps(ROWS),
     "indented array": json.dumps(ROWS, indent=2, ensure_ascii=False),
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "by column": json.dumps({"text": {str(index): row["text"] for index, row in enumerate(ROWS)}}),
     "wrapped": json.dumps({"version": 1, "data": ROWS}),
 }
 
@@ -123,11 +124,16 @@ def test_a_table_as_people_save_it_gives_the_same_cells_as_text(file, text):
         ("a.csv", 'text\na, b; c\n"d, e"\n,,\n', [["a, b; c"], ["d, e"]]),
         ("a.csv", 'question, answer\na, "b, c"\n', [["a", "b, c"]]),
         ("a.csv", "question, answer\na, b\n", [["a", "b"]]),
-        ("a.csv", "question,answer,\na,b,\nc,d\n", [["a", "b", ""], ["c", "d", None]]),
+        ("a.csv", "question,answer,\na,b,\nc,d\n", [["a", "b", ""], ["c", "d"]]),
         ("a.tsv", 'question\tanswer\n"Hi," he said\t5" wide\n', [['"Hi," he said', '5" wide']]),
+        ("a.tsv", 'prompt\tanswer\na\t"Hi\nb\tc\nd\t5"\n', [["a", '"Hi'], ["b", "c"], ["d", '5"']]),
+        ("a.tsv", "text\tid\n" + "a\t1\n" * 300 + '"b" c\t2', [["a", "1"]] * 300 + [['"b" c', "2"]]),
+        ("a.csv", "text,kind\na,b\nanswer,question\n", [["a", "b"], ["answer", "question"]]),
+        ("a.csv", "Text\nquestion,answer\na,b\n", [["a", "b"]]),
+        ("a.csv", "text\na\ntext\n", [["a"], ["text"]]),
         ("a.txt", "question\tanswer\na\tb\n", [["a", "b"]]),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_tables_that_bend_the_rules(file, name, text, cells):
     assert [list(row.values()) for row in rows_of(file(text, name))] == cells
@@ -153,11 +159,24 @@ def test_a_table_without_a_header_needs_positions(file):
     assert sides_of(path, columns="question=1,answer=2") == expected
 
 
+def test_with_positions_a_first_row_is_a_header_only_if_it_plainly_is(file):
+    assert len(rows_of(file("How are you,question\nHello,greeting\n"), columns="text=1")) == 2
+    assert len(rows_of(file("text,kind\nHello,greeting\n"), columns="text=1")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.txt", "Chapter 1\ninput, output, and logic\nFirst, we read."), ("a.md", "| Input | Output |\n| a | b |")],
+)
+def test_prose_that_holds_known_names_is_no_table(file, name, text):
+    assert rows_of(file(text, name)) == [{"text": text}]
+
+
 def test_another_encoding_must_be_named(file):
     path = file("text\ncafé\n".encode("cp1252"))
     with pytest.raises(UsageError, match=r"line 2: the text is not valid utf-8.*--encoding cp1252"):
         rows_of(path)
-    assert rows_of(path, encoding="cp1252") == [{"text": "café"}]
+    assert rows_of(path, encoding="cp1252") == rows_of(file("text\ncafé\n"), encoding="cp1252") == [{"text": "café"}]
 
 
 def test_a_text_file_is_one_document_or_its_lines_or_its_paragraphs(file):
@@ -186,7 +205,7 @@ def test_a_compressed_file_is_read_whole_or_refused(file, compress):
     first, rest = LINES.encode()[:20], LINES.encode()[20:]
     assert rows_of(file(compress(first) + compress(rest), "a.jsonl.gz")) == ROWS
     assert rows_of(file(compress(table(TABLE).encode("utf-16")), "a.csv.zst")) == TABLE
-    with pytest.raises(UsageError, match="is not a whole"):
+    with pytest.raises(UsageError, match="cannot be decompressed"):
         rows_of(file(compress(LINES.encode())[:-6], "a.jsonl.gz"))
 
 
@@ -216,12 +235,14 @@ GOOD = b'{"text": "a"}\n'
         ("a.csv", b'question,answer\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells, and the first has 2"),
         ("a.csv", b'question,answer\na,"b\nc,d\n', "line 2: a quote is out of place"),
         ("a.csv", b"question,answer\na,b\nc\n", "line 3: answer is missing"),
+        ("a.csv", b"id,text\n1,a\nb\n", "line 3: text is missing"),
+        ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "holds several splits"),
         ("a.csv", b"PK\x03\x04", "is a spreadsheet or a zip archive"),
         ("a.json", pickle.dumps(ROWS), "is a pickle, which is never loaded"),
-        ("a.bin", bytes(range(256)) * 4, "holds NUL bytes"),
+        ("a.bin", b"\x89PNG" + bytes(20), "holds NUL bytes"),
         ("a.dat", b"some words", "is not JSON, Parquet, Arrow or a table"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_bad_file_is_named_with_its_line(file, name, content, message):
     with pytest.raises(UsageError, match=message):
@@ -246,14 +267,23 @@ def test_one_malformed_row_in_10000_is_named_and_skipped_only_on_request(file, c
     [
         ("a.json", '[\n  {\n    "text": "a"\n  },\n  {\n    "text": b\n  },\n  {\n    "text": "c"\n  }\n]'),
         ("a.json", '[\n  {"text": "a"},\n  {"text": "c"},\n  {"text": b}\n]'),
+        ("a.json", '[\n  {\n    "text": b\n  }, {\n    "text": "a"\n  }, {\n    "text": "c"\n  }\n]'),
+        ("a.jsonl", '{"text": "a"}\n[INFO] done\n{"text": "c"}'),
+        ("a.jsonl", '{"text": "a"}\n2024-01-01 done\n{"text": "c"}'),
+        ("a.jsonl", '{"text": "a"}}\n{"text": "c"}'),
         ("a.jsonl", 'oops\n{"text": "a"}\n{"text": "c"}'),
         ("a.csv", 'text,id\na,1\n"b"b,2\nc,3\n'),
     ],
-    ids=range(4),
+    ids=range(8),
 )
 def test_skipping_a_bad_row_loses_no_other(file, name, content):
     summary = prepare(file(content, name), skip_bad_rows=True).summary
     assert (summary["rows_kept"], summary["dropped"]) == (2, {"malformed": 1})
+
+
+def test_a_bad_row_whose_end_is_unknown_is_never_skipped(file):
+    with pytest.raises(UsageError, match="not valid JSON"):
+        prepare(file('[{"text": "a"}, {"text": b}, {"text": "c"}]', "a.json"), skip_bad_rows=True)
 
 
 @pytest.mark.parametrize(("name", "opening"), [("a.jsonl", GOOD + b'{"text": "'), ("a.csv", b'text\n"')])
@@ -272,7 +302,8 @@ def test_the_limit_on_nesting(file):
             rows_of(nested(levels))
 
 
-def test_the_limit_on_decompressed_size_is_met_before_any_row_is_read(file):
-    block = zstd(GOOD * 2**20)
+@pytest.mark.parametrize("compress", [gzip.compress, zstd])
+def test_the_limit_on_decompressed_size_is_met_before_any_row_is_read(file, compress):
+    block = compress(GOOD * 2**20)
     with pytest.raises(UsageError, match="decompresses to more than 256 MiB and 300 times its size"):
-        rows_of(file(zstd(b"no JSON\n") + block * (FREE_EXPANSION // (len(GOOD) << 20) + 1), "a.jsonl.zst"))
+        rows_of(file(compress(b"no JSON\n") + block * (FREE_EXPANSION // (len(GOOD) << 20) + 1), "a.jsonl.gz"))

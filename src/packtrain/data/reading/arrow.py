@@ -18,18 +18,21 @@ def parquet_batches(file: BinaryIO, name: str, size: int) -> Iterator[pa.RecordB
     groups = [reader.metadata.row_group(index).total_byte_size for index in range(reader.num_row_groups)]
     check_expansion(name, size, sum(groups))
     for index, group_bytes in enumerate(groups):
-        # Through a dictionary, every row can repeat one value that is as large as its group.
-        rows = min(max(2**31 // max(group_bytes, 1), 1), _BATCH_ROWS)
-        yield from reader.iter_batches(rows, row_groups=[index], use_threads=False)
+        yield from reader.iter_batches(_rows_at_once(group_bytes), row_groups=[index], use_threads=False)
 
 
 def ipc_batches(file: BinaryIO, *, has_footer: bool) -> Iterator[pa.RecordBatch]:
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    if has_footer:
-        reader = pa.ipc.open_file(file, options=options)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        yield from pa.ipc.open_stream(file, options=options)
+    reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(
+        file, options=pa.ipc.IpcReadOptions(use_threads=False)
+    )
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader:
+        batch.validate(full=True)  # a damaged offset would be a stray read
+        yield batch
+
+
+def _rows_at_once(stored_bytes: int) -> int:
+    """Through a dictionary, every row can repeat one value that is as large as all that is stored."""
+    return min(max(2**31 // max(stored_bytes, 1), 16), _BATCH_ROWS)
 
 
 def read_batches(batches: Iterable[pa.RecordBatch], name: str, stored: int | None = None) -> Rows:
@@ -38,10 +41,9 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, stored: int | Non
     try:
         for batch in batches:
             _refuse_pickles(batch.schema, name)
-            batch.validate(full=True)  # a damaged offset would be a stray read
             if stored is not None:
                 check_expansion(name, stored, batch.nbytes)
-            for some in _slices(batch):
+            for some in _pieces(batch):
                 place = f"{name}, row {number + 1}"
                 if some.nbytes > MOST_ROW_SIZE:
                     yield RowError(f"{place}: {TOO_LARGE}.")
@@ -62,13 +64,24 @@ def _refuse_pickles(schema: pa.Schema, name: str) -> None:
             raise UsageError(f"{name}: the column {field.name!r:.40} is pickled, and is never loaded. Remove it.")
 
 
-def _slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Slices that are small, or a single row."""
-    if len(batch) > 1 and (len(batch) > _BATCH_ROWS or batch.nbytes > MOST_ROW_SIZE):
-        yield from _slices(batch[: len(batch) // 2])
-        yield from _slices(batch[len(batch) // 2 :])
-    elif len(batch):
-        yield batch
+    schema, count = pa.schema(_unshared(pa.struct(batch.schema))), _rows_at_once(batch.nbytes)
+    for start in range(0, len(batch), count):
+        some = batch[start : start + count]
+        some = some if schema.equals(batch.schema) else some.cast(schema)
+        yield from (some[at : at + 1] for at in range(len(some))) if some.nbytes > MOST_ROW_SIZE else [some]
+
+
+def _unshared(kind: pa.DataType) -> pa.DataType:
+    """The type without dictionaries and views, whose slices would seem as large as the whole."""
+    if isinstance(kind, pa.DictionaryType):
+        return _unshared(kind.value_type)
+    if isinstance(kind, pa.StructType):
+        return pa.struct([field.with_type(_unshared(field.type)) for field in kind])
+    if _is_list(kind) and (inner := _unshared(kind.value_type)) != kind.value_type:
+        return pa.large_list(inner)
+    return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
 
 
 def _rows(batch: pa.RecordBatch, name: str, before: int) -> Rows:

@@ -15,8 +15,8 @@ from packtrain.data.rows import Rows
 from packtrain.errors import UsageError
 
 _COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
-_JSON, _TABLES, _TEXTS = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv", ".tab"}, {".txt", ".text", ".md"}
-EXTENSIONS = {*_JSON, *_TABLES, *_TEXTS, ".parquet", ".pq", ".arrow", ".feather"}
+_JSON, _TABLES, TEXTS = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv", ".tab"}, {".txt", ".text", ".md"}
+EXTENSIONS = {*_JSON, *_TABLES, *TEXTS, ".parquet", ".pq", ".arrow", ".feather"}
 
 _OPENS_AS_JSON = re.compile(r'[\s\[]*\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 _REFUSED = {
@@ -62,12 +62,13 @@ def _read_text_file(file: io.TextIOWrapper, head: str, name: str, hints: Hints) 
         return read_json_rows(file, name)
     if head[:1024].count("\0") > 3:
         raise UsageError(f"{name} holds NUL bytes, so it is binary or damaged. Copy it again, or convert it to JSONL.")
+    unit = next((unit for unit in UNITS if unit in hints.known), None)
     layout = find_layout(head, hints.known)
-    is_text = extension in _TEXTS and layout.known < 2  # Excel saves tables as .txt too
-    if extension in _TABLES or hints.by_position or (layout.known and not is_text):
-        return read_table(file, name, layout, hints.known, headed=bool(layout.known) or not hints.by_position)
-    if is_text:
-        return read_text(file, name, next((unit for unit in UNITS if unit in hints.known), None))
+    is_table = extension != ".md" and not unit and (hints.by_position or (layout.known > 1 and layout.regular))
+    if extension in TEXTS and not is_table:  # Excel saves tables as .txt too
+        return read_text(file, name, unit)
+    if extension in _TABLES | TEXTS or hints.by_position or layout.known:
+        return read_table(file, name, layout, hints.known, headed=layout.is_plainly_headed or not hints.by_position)
     raise UsageError(
         f"{name} is not JSON, Parquet, Arrow or a table with known columns. If it is one, copy it again; if it is "
         "plain text or another table, give it the extension .txt or .csv; if it is an MDS shard, give its folder."

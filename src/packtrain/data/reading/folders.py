@@ -4,10 +4,11 @@ import json
 import logging
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from packtrain.data.reading.containers import EXTENSIONS, extension_of
+from packtrain.data.reading.containers import EXTENSIONS, TEXTS, extension_of
 from packtrain.data.reading.locations import File, Location
 from packtrain.data.reading.mds import Shard, read_index
 from packtrain.data.rows import MOST_ROW_SIZE
@@ -20,7 +21,10 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_NOT_DATA = re.compile(r"(?i)(^|/)([._]|(readme|license|licence|dataset_(infos?|dict))(\.\w+)?$)")
+_NOT_DATA = re.compile(
+    r"(?i)(^|/)(\.|_delta_log/|_temporary/|(readme|licen[cs]e|dataset_(infos?|dict)|_success|_\w*metadata)(\.\w+)?$)"
+)
+_OF_A_MANIFEST = re.compile(r"(/(index|state)\.json|\.arrow|\.mds(\.\w+)?)$")
 
 
 class Part(NamedTuple):
@@ -32,13 +36,30 @@ class Part(NamedTuple):
 def find_parts(location: Location, split: str | None, usual_splits: Sequence[str]) -> list[Part] | None:
     """None if the location names nothing. A folder with several splits gives the first of `usual_splits` it has."""
     matches = location.matches()
+    if location.path not in matches:  # a glob passes over what a folder does, and stands for the files in its folders
+        fixed = len(posixpath.dirname(re.split(r"[*?\[]", location.path)[0]))
+        parents = {posixpath.dirname(path) for path in matches}
+        matches = {
+            path: info for path, info in matches.items() if not (path in parents or _NOT_DATA.search(path[fixed:]))
+        }
     files = {path: location.as_file(path, info) for path, info in matches.items() if info["type"] != "directory"}
     if split and files:
         raise UsageError(f"{location.name} is a file, and has no splits. Leave out ':{split}'.")
     parts = list(_expanded(list(files.values())))
     for folder in (path.rstrip("/") for path in matches if path not in files):
         parts += _folder_parts(location, folder, split, usual_splits)
-    return parts if matches else None
+    if not parts and len(matches) > len(files):
+        raise UsageError(
+            f"{location.name} holds no data files. Give one with {', '.join(sorted(EXTENSIONS))} or MDS files."
+        )
+    _warn_of_copies(location.name, parts)
+    return list({part.file.path: part for part in parts}.values()) if matches else None
+
+
+def _warn_of_copies(name: str, parts: list[Part]) -> None:
+    stems = Counter(re.sub(r"(\.[a-z]\w*)+$", "", path) for path in {part.file.path for part in parts})
+    if twice := [posixpath.basename(stem) for stem, count in stems.items() if count > 1]:
+        logger.warning("%s has %s in several formats, and all are read. A glob takes one.", name, _some(twice))
 
 
 def choose_split(name: str, present: Collection[str], split: str | None, usual: Sequence[str]) -> str:
@@ -62,37 +83,46 @@ def _folder_parts(location: Location, folder: str, split: str | None, usual: Seq
     files = {path: file for path, file in files.items() if not _NOT_DATA.search(path)}
     splits_of = {path: _split_named_in(path, split) for path in files if extension_of(path) in EXTENSIONS}
     present = {each for each in splits_of.values() if each}
-    if split or (len(present) > 1 and "index.json" not in files):
+    if split or (len(present) > 1 and all(splits_of.values())):
         chosen = choose_split(name, present, split, usual)
-        if unassigned := [path for path, each in splits_of.items() if each is None]:
-            logger.warning("%s: left out, as their names have no split: %s", name, _some(unassigned))
         files = {path: file for path, file in files.items() if _split_named_in(path, split) == chosen}
-    parts = list(_expanded(list(files.values()), in_folder=name))
-    if not parts:
-        raise UsageError(
-            f"{name} holds no data files. Give a folder with {', '.join(sorted(EXTENSIONS))} or MDS files."
-        )
-    return parts
+    elif "index.json" not in files and not all(splits_of.values()):
+        for path, each in splits_of.items():  # a document's name may hold any word
+            if each not in (None, "train") and extension_of(path) not in TEXTS:
+                raise UsageError(
+                    f"{name}: {path} looks like a {each} set, and not every file names its split. Give a glob for the "
+                    f"files that you mean, or '{name}/**' for all."
+                )
+    return list(_expanded(list(files.values()), in_folder=True))
 
 
 def _split_named_in(path: str, asked: str | None) -> str | None:
-    if asked and re.search(rf"(^|[/_.-]){re.escape(asked)}([/_.-]|$)", path):
-        return asked
-    return next((_SPLITS[word] for word in re.split(r"[/_.\d -]+", path.lower()) if word in _SPLITS), None)
+    """A folder's name counts before its files'."""
+    for name in path.split("/"):
+        if asked and re.search(rf"(^|[_.-]){re.escape(asked)}([_.-]|$)", name):
+            return asked
+        if usual := next((_SPLITS[word] for word in re.split(r"[_.\d -]+", name.lower()) if word in _SPLITS), None):
+            return usual
+    return None
 
 
-def _expanded(files: list[File], in_folder: str | None = None) -> Iterator[Part]:
+def _expanded(files: list[File], *, in_folder: bool = False) -> Iterator[Part]:
     """An MDS index or a saved dataset's state stands for its whole folder."""
     claimed: tuple[str, ...] = ()
     for file in sorted(filter(_is_manifest, files), key=lambda file: (file.path.count("/"), file.path)):
         if not file.path.startswith(claimed):
             claimed += (f"{posixpath.dirname(file.path)}/",)
             yield from _mds_parts(file) if file.path.endswith("index.json") else _saved_parts(file)
-    others = [file for file in files if not file.path.startswith(claimed)]
-    unknown = {file.name for file in others if in_folder and extension_of(file.path) not in EXTENSIONS}
-    if unknown:
-        logger.warning("%s: left out, as their extensions are not those of data: %s", in_folder, _some(unknown))
-    yield from (Part(file) for file in others if file.name not in unknown)
+    left_out = []
+    for file in files:
+        if file.path.startswith(claimed):
+            left_out += [] if _OF_A_MANIFEST.search(file.path) else [file.name]
+        elif in_folder and extension_of(file.path) not in EXTENSIONS:
+            left_out.append(file.name)
+        else:
+            yield Part(file)
+    if left_out:
+        logger.warning("Left out, as not data files or not in their folder's index: %s", _some(left_out))
 
 
 def _is_manifest(file: File) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from packtrain.credentials import load_env_file, redacted
+from packtrain.credentials import load_env_file, public_name, redacted
 from packtrain.data.reading.arrow import read_batches
 from packtrain.data.reading.containers import EXTENSIONS, Hints, extension_of, read_file
 from packtrain.data.reading.folders import Part, choose_split, find_parts
@@ -42,21 +42,23 @@ def open_input(data: object, hints: Hints, cache: Path, usual_splits: Sequence[s
     if not isinstance(data, str | os.PathLike):
         return _in_python(data)
     written = os.path.expanduser(data)  # noqa: PTH111
+    if not written.strip():
+        raise UsageError("The data's location is empty. If it is a shell variable, set it.")
     for where, split in _readings(written):
         location = Location(where, cache)
         if (parts := find_parts(location, split, usual_splits)) is not None:
             files = _Files(parts, hints)
             streams = [partial(files.rows, part) for part in parts]
-            return Input(redacted(written), streams, files.identity, files.progress)
+            return Input(public_name(written), streams, files.identity, files.progress)
     if hub := _hub_name(where):
         return _from_hub(written, hub, split, usual_splits)
-    raise UsageError(f"{redacted(written)}: No such file or folder. Check the path.")
+    raise UsageError(f"{public_name(written)}: No such file or folder. Check the path.")
 
 
 def recorded(written: str) -> str:
     """The location as a run stores it: valid from any working folder, and without secrets."""
     if is_url(written) or _hub_name(_readings(written)[-1][0]):
-        return redacted(written)
+        return public_name(written)
     return os.path.abspath(written)  # noqa: PTH100
 
 
@@ -135,10 +137,11 @@ def _in_python(data: object) -> Input:
         return Input(name, [partial(_dataset_rows, shown, name)])
     if hasattr(data, "__arrow_c_stream__"):  # pandas, polars and pyarrow tables
         try:
-            batches = pa.table(data).to_batches()
+            return Input(name, [partial(read_batches, pa.table(data).to_batches(), name)])
         except pa.ArrowException as error:
-            raise UsageError(f"The table cannot be read: {first_line(error)}. Give its rows as dicts.") from None
-        return Input(name, [partial(read_batches, batches, name)])
+            if not hasattr(data, "to_dict"):
+                raise UsageError(f"The table cannot be read: {first_line(error)}. Give its rows as dicts.") from None
+            data = data.to_dict("records")  # pandas lets a column mix types
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
         raise UsageError(f"The data is a {type(data).__name__}. Give a path, a list of dicts, or one dataset split.")
     return Input(name, [_Replayed(data, name)])

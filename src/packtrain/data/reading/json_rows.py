@@ -6,7 +6,17 @@ import re
 from typing import Any, Self
 
 from packtrain.data.reading.streams import is_undecodable, undecodable
-from packtrain.data.rows import MOST_NESTING, MOST_ROW_SIZE, TOO_DEEP, TOO_LARGE, Row, RowError, Rows, checked_row
+from packtrain.data.rows import (
+    MOST_NESTING,
+    MOST_ROW_SIZE,
+    TOO_DEEP,
+    TOO_LARGE,
+    Row,
+    RowError,
+    Rows,
+    checked_row,
+    not_an_object,
+)
 from packtrain.errors import UsageError
 
 _BLOCK = 2**18
@@ -77,6 +87,8 @@ class _Cursor:
         self.number += 1
         place = self.place if self.number == self._line else f"{self.place} (row {self.number})"
         value, end = self._value(place)
+        if value is not None and not isinstance(value, dict):
+            raise not_an_object(value, place)
         written = self._text[self._at : end]
         self._move(end)
         if is_undecodable(written):
@@ -96,7 +108,7 @@ class _Cursor:
                 problem = f"not valid JSON ({error.msg.removesuffix(' at')} on line {line}). Correct or remove it"
                 if error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated string"):
                     if len(self._text) - self._at > MOST_ROW_SIZE:
-                        problem = TOO_LARGE
+                        problem = f"{TOO_LARGE}, as in JSONL"
                     elif self._read_more():
                         continue
             except RecursionError:
@@ -105,37 +117,36 @@ class _Cursor:
                 problem = f"{error}. Correct or remove that row"
             raise RowError(f"{place}: {problem}.")
 
-    def indentation(self) -> str | None:
-        """What precedes the cursor on its line, if that is only white space."""
+    def skip_row(self) -> bool:
+        """Moves past a broken row, by its indentation. False if that could pass over other rows too."""
         _, newline, before = self._text[max(self._at - 64, 0) : self._at].rpartition("\n")
-        return before if newline and not before.strip() else None
-
-    def skip_row(self, indentation: str, *, in_array: bool) -> None:
-        """Moves to the next line that is indented alike and, in an array, opens an object."""
-        opening = re.compile(f"\n{indentation}(?={'[{]' if in_array or indentation else r'[^] }]'})")
-        while not (found := opening.search(self._text, self._at)):
-            self._move(max(self._at, len(self._text) - 66))
+        if (before.strip() or not newline) and "{" in self._text[self._at :].partition("\n")[0]:
+            return False
+        indentation = len(before) - len(before.lstrip()) if newline else 0
+        end = re.compile(rf"\n[ \t]{{0,{indentation}}}(?:\}},?(?=.|\n)|(?=[^\s}}]))")
+        while not (found := end.search(self._text, self._at)):
+            self._move(max(self._at, len(self._text) - 70))
             if not self._read_more():
-                return self._move(len(self._text))
-        return self._move(found.end())
+                break
+        self._move(found.end() if found else len(self._text))
+        return True
 
 
 def read_json_rows(file: io.TextIOWrapper, name: str) -> Rows:
     cursor, in_array = _Cursor(file, name), False
     while cursor.peek():
         if cursor.take("]" if in_array else "["):
-            in_array = not in_array
+            in_array = not in_array and cursor.peek() in ("{", "]", "n", "")  # a log's line may begin with one too
             continue
         try:
             row = cursor.row()
         except RowError as error:
-            if (indentation := cursor.indentation()) is None:
-                raise UsageError(str(error)) from None  # nothing tells where the next row starts
+            if not cursor.skip_row():
+                raise UsageError(str(error)) from None
             yield error
-            cursor.skip_row(indentation, in_array=in_array)
-            in_array = in_array and bool(cursor.peek())
+            cursor.take(",")
             continue
-        if isinstance(row, Row) and cursor.number == 1 and not cursor.peek() and not in_array:
+        if isinstance(row, Row) and cursor.number == 1 and not in_array and not cursor.peek():
             yield from _unwrapped(row, name)
         elif row is not None:
             yield row
@@ -146,11 +157,17 @@ def read_json_rows(file: io.TextIOWrapper, name: str) -> Rows:
 
 
 def _unwrapped(row: Row, name: str) -> Rows:
-    """A file of one object may hold its rows under a key such as "data"."""
-    lists = {key: value for key, value in row.fields.items() if value and isinstance(value, list)}
-    key, rows = next(iter(lists.items()), ("", []))
-    if len(lists) != 1 or key.lower() not in _WRAPPERS or not isinstance(rows[0], dict):
+    """A file of one object may hold its rows under a key such as "data", or by column as pandas writes them."""
+    fields, values = row.fields, list[Any]()
+    lists = [key for key, value in fields.items() if value and isinstance(value, list) and isinstance(value[0], dict)]
+    if len(lists) == 1 and lists[0].lower() in _WRAPPERS:
+        values = fields[lists[0]]
+    elif "train" in lists:
+        raise UsageError(f"{name} holds several splits. Save each as a file of its own.")
+    elif all(value and isinstance(value, dict) and all(map(str.isdecimal, value)) for value in fields.values()):
+        indices = dict.fromkeys(index for column in fields.values() for index in column)
+        values = [{key: column.get(index) for key, column in fields.items()} for index in indices]
+    if not values:
         yield row
-        return
-    for index, value in enumerate(rows):
-        yield checked_row(value, f"{name}, {key}[{index}]", row.size // len(rows))
+    for number, value in enumerate(values, 1):
+        yield checked_row(value, f"{name}, row {number}", row.size // len(values))

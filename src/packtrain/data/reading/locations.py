@@ -16,7 +16,7 @@ from filelock import FileLock
 from fsspec import AbstractFileSystem, url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from packtrain.credentials import load_env_file, redacted
+from packtrain.credentials import load_env_file, public_name, redacted
 from packtrain.errors import UsageError, first_line
 from packtrain.storage import partial_path, sync
 
@@ -26,6 +26,7 @@ RETRY_SECONDS = (1.0, 3.0, 9.0)
 
 # Each filesystem has its own names for what changes with a file. "created" is a local file's ctime.
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "generation", "blob_id", "mtime", "created", "ino")
+_LASTING_ERRORS = {"FileNotFoundError", "PermissionError", "ValueError", "ProfileNotFound", "PartialCredentialsError"}
 _Result = TypeVar("_Result")
 
 
@@ -46,14 +47,15 @@ class File:
 
     @property
     def identity(self) -> str | None:
-        return self.version and f"{self.location.endpoint} {redacted(self.path)} {self.size} {self.version}"
+        """It may hold secrets, so only its hash is ever written."""
+        return self.version and f"{self.location.endpoint} {self.path} {self.size} {self.version}"
 
 
 class Location:
     """A path, a glob or a URL, as the user wrote it."""
 
     def __init__(self, written: str, cache: Path) -> None:
-        self.name, self._cache, self.endpoint = redacted(written), cache / "downloads", ""
+        self.name, self.cache, self.endpoint = public_name(written), cache, ""
         self._written, self._spooled = written, dict[str, Any]()
         self.filesystem: AbstractFileSystem = LocalFileSystem()
         self.path = os.path.abspath(written)  # noqa: PTH100 (links keep their names)
@@ -80,15 +82,19 @@ class Location:
         if path == self.path:
             return self.name
         if not self.is_local:
-            return redacted(self.filesystem.unstrip_protocol(path))
+            return public_name(self.filesystem.unstrip_protocol(path))
         return path if Path(self._written).is_absolute() or is_url(self._written) else os.path.relpath(path)
 
     def info(self, path: str) -> Mapping[str, Any] | None:
-        try:
-            found: Mapping[str, Any] = self._retrying(lambda: self.filesystem.info(path))
-        except FileNotFoundError:
-            return None
-        return found
+        def ask() -> Mapping[str, Any] | None:
+            try:
+                return dict(self.filesystem.info(path))
+            except FileNotFoundError as error:
+                if self.can_list or getattr(error.__cause__, "status", None) == 404:
+                    return None
+                raise error.__cause__ or error from None  # over HTTP, fsspec reports every failure as this
+
+        return self._retrying(ask)
 
     def file(self, path: str) -> File | None:
         return self.as_file(path, found) if (found := self.info(path)) and found["type"] != "directory" else None
@@ -104,7 +110,8 @@ class Location:
             return {self.path: found}
         if not self.can_list or not any(mark in self.path for mark in "*?["):
             return {}
-        return dict(sorted(self._retrying(lambda: self.filesystem.glob(self.path, detail=True)).items()))
+        matched = self._retrying(lambda: self.filesystem.glob(self.path, detail=True))
+        return {path: info for path, info in sorted(matched.items()) if not path.endswith("/")}
 
     def files_under(self, folder: str) -> list[File]:
         found = self._retrying(
@@ -131,13 +138,13 @@ class Location:
         if self.is_local and file.version:
             return Path(file.path)
         with self._explained():
-            self._cache.mkdir(parents=True, exist_ok=True)
+            (folder := self.cache / "downloads").mkdir(parents=True, exist_ok=True)
             if file.identity is None:  # a pipe can be read only once, and an unversioned URL may change
                 if file.path not in self._spooled:
-                    self._spooled[file.path] = tempfile.NamedTemporaryFile(dir=self._cache)  # noqa: SIM115
+                    self._spooled[file.path] = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
                     self._retrying(lambda: self._download(file, Path(self._spooled[file.path].name)))
                 return Path(self._spooled[file.path].name)
-            path = self._cache / hashlib.sha256(os.fsencode(file.identity)).hexdigest()[:32]
+            path = folder / hashlib.sha256(os.fsencode(file.identity)).hexdigest()[:32]
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists() or (file.size and path.stat().st_size != file.size):
                     logger.info("Fetching %s", file.name)
@@ -163,15 +170,20 @@ class Location:
             for wait in () if self.is_local else RETRY_SECONDS:
                 try:
                     return call()
-                except (FileNotFoundError, PermissionError, ValueError):
-                    raise
                 except Exception as error:  # each filesystem has its own types for a failed request
-                    if type(error).__name__ == "NoCredentialsError":  # a public bucket needs none
+                    kinds = {kind.__name__ for kind in type(error).__mro__}
+                    if kinds & _LASTING_ERRORS or getattr(error, "status", None) in (400, 401, 403, 404):
+                        raise
+                    if "NoCredentialsError" in kinds:  # a public bucket needs none
                         self.filesystem, _ = url_to_fs(self._written, anon=True, **self._settings())
                         continue
-                    logger.warning("%s: %s. Trying again in %g s.", self.name, redacted(first_line(error)), wait)
+                    logger.warning("%s: %s. Trying again in %g s.", self.name, self._reason(error), wait)
                     time.sleep(wait)
             return call()
+
+    def _reason(self, error: Exception) -> str:
+        status = getattr(error, "status", None)  # its text repeats the URL
+        return f"HTTP status {status}" if status else first_line(Exception(redacted(str(error) or repr(error))))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -184,4 +196,4 @@ class Location:
             raise UsageError(f"{self.name} needs a package that is not installed. {remedy}.") from None
         except Exception as error:  # not chained, since its text may hold a secret
             remedy = "the address, the connection and the credentials" if is_url(self._written) else "the path"
-            raise UsageError(f"{self.name}: {redacted(first_line(error))}. Check {remedy}.") from None
+            raise UsageError(f"{self.name}: {self._reason(error)}. Check {remedy}.") from None

@@ -14,6 +14,7 @@ from packtrain.errors import UsageError, first_line
 
 HEAD_BYTES = 2**18  # what is looked at to recognise a container
 
+_TRIAL_BYTES = 2**24
 _CODECS = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # the second is a skippable frame, as pzstd writes first
@@ -52,7 +53,8 @@ class _Decompressed(io.RawIOBase):
             count: int = self._stream.readinto(buffer)
         except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
             raise UsageError(
-                f"{self._name} is not a whole {self._codec} file: {first_line(error)}. Copy or download it again."
+                f"{self._name} cannot be decompressed as {self._codec}: {first_line(error)}. Copy it again, or "
+                "decompress it yourself."
             ) from None
         self.produced += count
         check_expansion(self._name, self._file.tell(), self.produced)
@@ -62,15 +64,19 @@ class _Decompressed(io.RawIOBase):
 def decompressed(file: BinaryIO, name: str, codec: str) -> io.BufferedReader:
     # A trial run meets the limit at the codec's speed, where the rows would get there at the tokenizer's.
     trial, block = _Decompressed(file, name, codec), bytearray(2**20)
-    while trial.produced <= FREE_EXPANSION and trial.readinto(block) and trial.produced > 30 * file.tell():
-        pass
+    while trial.produced <= FREE_EXPANSION and trial.readinto(block):
+        if _TRIAL_BYTES < trial.produced < 30 * file.tell():
+            break
     return io.BufferedReader(_Decompressed(file, name, codec), HEAD_BYTES)
 
 
 def encoding_of(head: bytes, stated: str | None) -> str:
-    """A byte-order mark or the zeros of UTF-16 and UTF-32 win over `stated`."""
+    """A file that is plainly Unicode is read so, whatever was stated for the others."""
     found = json.detect_encoding(head)
-    return stated if stated and found == "utf-8" else found
+    if not stated or found != "utf-8":
+        return found
+    text = codecs.getincrementaldecoder(found)("packtrain").decode(head)
+    return stated if text.isascii() or is_undecodable(text) else found
 
 
 def as_text(stream: BinaryIO, encoding: str) -> io.TextIOWrapper:

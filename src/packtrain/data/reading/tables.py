@@ -24,19 +24,28 @@ class Layout(NamedTuple):
     header: list[str]
     title_rows: int  # above the header, not counting blank ones
     known: int  # how many of the header's names mean something
+    regular: bool  # nearly all rows are as wide as the header
+
+    @property
+    def is_plainly_headed(self) -> bool:
+        """A row of data may hold a known name too, but hardly beside nothing but names."""
+        return self.known > 1 or (self.known == 1 and all(cell.strip().isidentifier() for cell in self.header if cell))
 
 
 def find_layout(head: str, known: Collection[str]) -> Layout:
     """Takes the reading of `head` with the most known names in a header, and then the most rows of that width."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_SIZE))
 
-    def judged(dialect: dict[str, Any]) -> tuple[tuple[int, bool, bool, float], Layout]:
+    def judged(dialect: dict[str, Any]) -> tuple[tuple[int, bool, bool, float, bool], Layout]:
         records, well_formed = _sample(head, dialect)
         title_rows = _find_header(records, known)
         header, *rows = records[title_rows:] or [[]]
         regular = sum(len(row) == len(header) for row in rows) / max(len(rows), 1)
-        layout = Layout(dialect, header, title_rows, _count_known(header, known))
-        return (layout.known, len(header) > 1, well_formed, regular), layout
+        layout = Layout(dialect, header, title_rows, _count_known(header, known), regular > 0.9)
+        swallows_rows = any(
+            "\n" in cell and dialect["delimiter"] == "\t" and "\t" in cell for row in rows for cell in row
+        )
+        return (layout.known, len(header) > 1, well_formed, regular, not swallows_rows), layout
 
     dialects: list[dict[str, Any]] = [{"delimiter": separator} for separator in _SEPARATORS]
     dialects.append({"delimiter": "\t", "quoting": csv.QUOTE_NONE})  # in many TSV files, quotes are plain text
@@ -70,11 +79,12 @@ def _count_known(cells: Iterable[str], known: Collection[str]) -> int:
 
 
 def _find_header(records: list[list[str]], known: Collection[str]) -> int:
-    """A row is a title only if the header below it is wider, or plainly a header."""
+    """The first row with known names that is wider than those above it, or has nothing but such names."""
     widths = [sum(bool(cell.strip()) for cell in cells) for cells in records[:_MOST_TITLE_ROWS]]
     counts = [_count_known(cells, known) for cells in records[:_MOST_TITLE_ROWS]]
-    for index in sorted(range(len(counts)), key=lambda index: -counts[index]):
-        if counts[index] and (counts[index] == widths[index] or max(widths[:index], default=0) < widths[index]):
+    for index, (count, width) in enumerate(zip(counts, widths, strict=True)):
+        is_title = any(later > count and wider > width for later, wider in zip(counts, widths, strict=True))
+        if count and not is_title and (count == width or max(widths[:index], default=0) < width):
             return index
     return 0
 
@@ -85,6 +95,7 @@ class _Lines:
     def __init__(self, file: io.TextIOWrapper, name: str) -> None:
         self._file, self._name = file, name
         self.number = self.first = self.size = 0
+        self.last = ""
 
     @property
     def place(self) -> str:
@@ -100,6 +111,7 @@ class _Lines:
             self.size += len(line)
             if self.size > MOST_ROW_SIZE:
                 raise UsageError(f"{self.place}: {TOO_LARGE}, or close its quote.")
+            self.last = line
             yield line
 
 
@@ -111,28 +123,19 @@ def read_table(file: io.TextIOWrapper, name: str, layout: Layout, known: Collect
         raise UsageError(f"{name}: the header has the column {twice!r} twice. Rename one.")
     names = [each if keys.index(keys[at]) == at else f"{each} ({at + 1})" for at, each in enumerate(names)]
 
-    lines, titles = _Lines(file, name), layout.title_rows
-    records = csv.reader(lines, strict=True, **layout.dialect)
-    while True:
-        lines.size = 0
-        try:
-            cells = next(records, None)
-        except csv.Error as error:
-            problem = f'{lines.place}: a quote is out of place ({error}). Quote the cell, and write " as "" inside it.'
-            if lines.number > lines.first:  # it has swallowed other rows
-                raise UsageError(problem) from None
-            if titles:
-                titles -= 1
-            else:
-                yield RowError(problem)
-            continue
-        if cells is None:
-            return
-        if not _is_filled(cells) or (headed and cells == layout.header):  # joined files repeat their header
+    lines, titles = _Lines(file, name), layout.title_rows if headed else 0
+    if not headed:
+        logger.info("%s is read as having no header.", name)
+    for cells in _records(lines, layout):
+        if isinstance(cells, list) and not _is_filled(cells):
             continue
         if titles:
             titles -= 1
             logger.info("%s is above the header, and is not a row.", lines.place)
+        elif isinstance(cells, RowError):
+            yield cells
+        elif headed and cells == layout.header:
+            headed = len(cells) > 1  # joined files repeat their header, but a single cell may be any word
         elif any(map(is_undecodable, cells)):
             yield RowError(undecodable(lines.place, file.encoding))
         elif "".join(cells[len(names) :]).strip():
@@ -141,4 +144,22 @@ def read_table(file: io.TextIOWrapper, name: str, layout: Layout, known: Collect
                 f"cells that hold {layout.dialect['delimiter']!r}, and remove any title above the header."
             )
         else:
-            yield Row(dict.fromkeys(names) | dict(zip(names, cells, strict=False)), lines.place, lines.size)
+            yield Row(dict(zip(names, cells, strict=False)), lines.place, lines.size)
+
+
+def _records(lines: _Lines, layout: Layout) -> Iterator[list[str] | RowError]:
+    records = csv.reader(lines, strict=True, **layout.dialect)
+    while True:
+        lines.size = 0
+        try:
+            yield next(records)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            problem = f'{lines.place}: a quote is out of place ({error}). Quote the cell, and write " as "" inside it.'
+            if lines.number > lines.first:  # it has swallowed other rows
+                raise UsageError(problem) from None
+            cells = lines.last.removesuffix("\n").split("\t")
+            yield (
+                cells if layout.dialect["delimiter"] == "\t" and len(cells) == len(layout.header) else RowError(problem)
+            )

@@ -48,6 +48,7 @@ class Tokens(NamedTuple):
     lengths: tuple[int, ...]
     tree_sizes: tuple[int, ...]  # how many documents in a row share their prefixes
     stop_tokens: tuple[int, ...] = ()
+    vocabulary_hash: int | None = None  # of the tokenizer that exported it
 
 
 Content = Text | Chat | Tokens

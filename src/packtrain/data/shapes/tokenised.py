@@ -26,16 +26,17 @@ def read_tokens(fields: Fields, *, paired: bool) -> tuple[Tokens, ...]:
     if len(ids) and ids.min() < 0:
         raise fields.error("input_ids", f"holds {ids.min()}, which is no token", "Mask tokens in labels instead")
     stops = tuple(_integers(fields, "stop_tokens").tolist())
+    vocabulary = next(iter(_integers(fields, "vocabulary_hash").tolist()), None)
     if not paired:
         trees = _integers(fields, "tree_sizes") if fields.is_set("tree_sizes") else np.ones(len(lengths), np.int64)
         if trees.sum() != len(lengths) or (trees < 1).any() or (trees > len(lengths)).any():
             raise fields.error("tree_sizes", f"does not add up to the row's {len(lengths)} documents")
-        return (Tokens(ids, scored, lengths, tuple(trees.tolist()), stops),)
+        return (Tokens(ids, scored, lengths, tuple(trees.tolist()), stops, vocabulary),)
     chosen = len(lengths) - int(_integers(fields, "rejected_documents").sum())
     if not 0 < chosen < len(lengths):
         raise fields.error("rejected_documents", "leaves a side of the pair empty")
     sides = (slice(sum(lengths[:chosen])), lengths[:chosen]), (slice(sum(lengths[:chosen]), None), lengths[chosen:])
-    return tuple(Tokens(ids[span], scored[span], some, (len(some),), stops) for span, some in sides)
+    return tuple(Tokens(ids[span], scored[span], some, (len(some),), stops, vocabulary) for span, some in sides)
 
 
 def _documents(fields: Fields, count: int) -> tuple[NDArray[np.bool_], tuple[int, ...]]:

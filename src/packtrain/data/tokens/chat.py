@@ -164,11 +164,8 @@ def _with_block_closed(answer: str, turn: Turn, closer: str, space: str) -> str:
     """The prompt has opened a reasoning block, so the model must close it, whether or not the template does."""
     if closer in answer:
         return answer
-    thoughts, closed, words = turn.content.rpartition(closer)
-    if closed:  # the template has stripped them
-        thoughts = thoughts.strip().removeprefix(closer.replace("/", "")).strip()
-    else:
-        thoughts = turn.reasoning or ""
+    stripped, closed, words = turn.content.rpartition(closer)  # what the template has taken out, if anything
+    thoughts = stripped.strip().removeprefix(closer.replace("/", "")).strip() or turn.reasoning or ""
     return f"{thoughts}{space * bool(thoughts)}{closer}{space * 2}{answer.lstrip() if closed and words else answer}"
 
 

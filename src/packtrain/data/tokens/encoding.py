@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from functools import cached_property
@@ -64,6 +65,12 @@ class Encoder:
         ]
         return hashlib.sha256(f"{settings!r}{self._definition}".encode()).hexdigest()
 
+    @cached_property
+    def vocabulary_hash(self) -> int:
+        """Adding tokens does not change it. Exports store it, so it must stay the same in every release."""
+        vocabulary = self.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
+        return zlib.crc32(json.dumps(sorted(vocabulary.items())).encode())
+
     def encode(self, documents: Iterable[Document]) -> list[Encoded]:
         return list(self.finish([self.draft(document) for document in documents]))
 
@@ -81,6 +88,12 @@ class Encoder:
             yield encoded._replace(stops=self._stops(sides)) if encoded.examples else encoded
 
     def _draft_side(self, side: Content, document: Document) -> list[Rendering] | Text | Tokens:
+        if (
+            isinstance(side, Tokens)
+            and side.vocabulary_hash is not None
+            and side.vocabulary_hash != self.vocabulary_hash
+        ):
+            raise UsageError(f"{document.place} was exported with another tokenizer. Export the data for this model.")
         if not isinstance(side, Chat):
             return side
         if side.without_template and not self.chats.has_template:
