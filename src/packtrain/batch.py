@@ -59,6 +59,16 @@ class Example:
             runs += (run if run.parent < 0 else run._replace(parent=first + run.parent) for run in example.runs)
         return cls(tuple(sequence for example in examples for sequence in example.sequences), tuple(runs))
 
+    def part(self, first: int, stop: int) -> Self:
+        """The sequences from `first` to `stop`. One that forked from a sequence left out finds a new place to fork."""
+        sequences, runs = self.sequences[first:stop], list(self.runs[first:stop])
+        for index, run in enumerate(runs):
+            if run.parent >= first:
+                runs[index] = run._replace(parent=run.parent - first)
+            elif run.parent >= 0:
+                runs[index] = _fork(sequences[index], sequences[:index])
+        return replace(self, sequences=sequences, runs=tuple(runs))
+
     def flattened(self) -> Self:
         """The same sequences with nothing shared."""
         return replace(self, runs=tuple(Run(-1, 0, len(sequence.tokens)) for sequence in self.sequences))

@@ -62,12 +62,8 @@ def _split(tree: Tree, max_tokens: int) -> list[Tree]:
     if len(example.sequences) == 1 or _fits(example.num_tokens, example.num_keys, max_tokens):
         return [tree]
     middle = len(example.sequences) // 2
-    parts = []
-    for first, sequences in ((0, example.sequences[:middle]), (middle, example.sequences[middle:])):
-        part = Example.of(*sequences)
-        shared = any(run.start for run in example.runs)
-        parts += _split(Tree(part if shared else part.flattened(), tree.first_sequence + first), max_tokens)
-    return parts
+    halves = (example.part(0, middle), 0), (example.part(middle, len(example.sequences)), middle)
+    return [part for half, first in halves for part in _split(Tree(half, tree.first_sequence + first), max_tokens)]
 
 
 def _first_fit(trees: Sequence[Tree], max_tokens: int) -> list[list[Tree]]:

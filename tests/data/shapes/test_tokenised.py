@@ -62,6 +62,7 @@ def test_a_long_document_without_masks_is_split():
         ({"seq_lengths": [2, 2]}, "add up to 4, and the row has 5 tokens"),
         ({"loss_mask": [0, 0.5, 1, 1, 1]}, "loss_mask must be a list of whole numbers"),
         ({"tree_sizes": [2]}, "does not add up"),
+        ({"input_ids": [5, 6] * 1025, "seq_lengths": [2] * 1025, "tree_sizes": [1025]}, "the limit is 1024"),
         ({"input_ids": [5, -100]}, "holds -100, which is no token"),
         ({"input_ids": [5, 2**40]}, "outside the model's vocabulary"),
         ({"input_ids": [5, 2**70]}, "must be a list of whole numbers"),

@@ -14,6 +14,7 @@ from packtrain.data.shapes.names import LENGTHS, MASKS
 
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
 IGNORED_LABEL = -100
+MOST_DOCUMENTS_IN_A_TREE = 1024  # each is compared with all those before it
 
 Integers = NDArray[np.int64]
 
@@ -31,12 +32,19 @@ def read_tokens(fields: Fields, *, paired: bool) -> tuple[Tokens, ...]:
         trees = _integers(fields, "tree_sizes") if fields.is_set("tree_sizes") else np.ones(len(lengths), np.int64)
         if trees.sum() != len(lengths) or (trees < 1).any() or (trees > len(lengths)).any():
             raise fields.error("tree_sizes", f"does not add up to the row's {len(lengths)} documents")
+        _check_tree(fields, "tree_sizes", trees.max(initial=0))
         return (Tokens(ids, scored, lengths, tuple(trees.tolist()), stops, vocabulary),)
     chosen = len(lengths) - int(_integers(fields, "rejected_documents").sum())
     if not 0 < chosen < len(lengths):
         raise fields.error("rejected_documents", "leaves a side of the pair empty")
+    _check_tree(fields, "rejected_documents", len(lengths))
     sides = (slice(sum(lengths[:chosen])), lengths[:chosen]), (slice(sum(lengths[:chosen]), None), lengths[chosen:])
     return tuple(Tokens(ids[span], scored[span], some, (len(some),), stops, vocabulary) for span, some in sides)
+
+
+def _check_tree(fields: Fields, name: str, documents: int) -> None:
+    if documents > MOST_DOCUMENTS_IN_A_TREE:
+        raise fields.error(name, f"puts {documents} documents in one tree, and the limit is {MOST_DOCUMENTS_IN_A_TREE}")
 
 
 def _documents(fields: Fields, count: int) -> tuple[NDArray[np.bool_], tuple[int, ...]]:
