@@ -9,15 +9,16 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-PRODUCT_STEP = ["-m", "packtrain", "bench", "--workload", "notebook", "--only", "step", "--json"]
-# Unsloth pads, so it gets rows of one length, its best case, and is compared with packtrain on those.
+SCRATCH = tempfile.TemporaryDirectory()  # Unsloth writes into the working folder, and loads its model from there
+# packtrain's flags, and the peers on the same batches. Unsloth pads, so it gets rows of one length, its best case.
 STEPS = {
-    "changing batches": {
-        "packtrain": PRODUCT_STEP,
-        "trl+compile": [HERE / "peer_step.py", "trl+compile"],
-        "trl+liger": [HERE / "peer_step.py", "trl+liger"],
-    },
-    "equal rows": {"packtrain": [*PRODUCT_STEP, "--equal-rows"], "unsloth": [HERE / "peer_step.py", "unsloth"]},
+    "changing batches": ([], ["trl+compile", "trl+liger"]),
+    "equal rows": (["--equal-rows"], ["unsloth"]),
+}
+LORA_STEPS = {
+    "equal rows, recomputed": (["--equal-rows", "--gradient-checkpointing"], ["unsloth+checkpointing"]),
+    "changing batches, recomputed": (["--gradient-checkpointing"], []),
+    "changing batches, recomputed, in 4 bits": (["--gradient-checkpointing", "--load-in-4bit"], []),
 }
 
 
@@ -25,31 +26,34 @@ def run(arguments, extra_path=None, **variables):
     """The JSON on the last line of a contender's output, or why it failed."""
     paths = [extra_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in paths if p)}
-    with tempfile.TemporaryDirectory() as scratch:  # Unsloth writes into the working folder
-        done = subprocess.run(
-            [sys.executable, *arguments], cwd=scratch, env=environment, capture_output=True, text=True
-        )
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=SCRATCH.name, env=environment, capture_output=True, text=True
+    )
     if done.returncode:
         return {"failed": done.stderr[-1500:]}
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def time_step(name, flags, options):
+    if name == "packtrain":
+        return run(["-m", "packtrain", "bench", "--workload", options.workload, "--only", "step", "--json", *flags])
+    path = options.unsloth_path if name.startswith("unsloth") else options.peer_path
+    return run([HERE / "peer_step.py", options.workload, name], path, TOKENIZER=options.tokenizer)
+
+
 def compare_steps(options):
     results = {}
-    for batches, contenders in STEPS.items():
-        print(f"\nnotebook step, {batches}")
-        for name, arguments in contenders.items():
-            if name != "packtrain" and name not in options.peers:
-                continue
-            path = options.unsloth_path if name == "unsloth" else options.peer_path
-            result = run(arguments, path if name != "packtrain" else None, TOKENIZER=options.tokenizer)
+    for batches, (flags, peers) in (STEPS | (LORA_STEPS if options.workload == "lora8b" else {})).items():
+        print(f"\n{options.workload} step, {batches}")
+        for name in ("packtrain", *(peer for peer in peers if peer in options.peers)):
+            result = time_step(name, flags, options)
             step = results.setdefault(batches, {})[name] = result.get("step", result)
             if "failed" in step:
                 print(f"  {name} failed: {step['failed']}", flush=True)
                 continue
             allocated, reserved = (step[f"peak_{kind}_bytes"] / 2**30 for kind in ("allocated", "reserved"))
             print(
-                f"  {name:<14}{step['milliseconds']:7.1f} ms  {allocated:5.1f} GiB allocated, {reserved:.1f} reserved"
+                f"  {name:<22}{step['milliseconds']:7.1f} ms  {allocated:5.1f} GiB allocated, {reserved:.1f} reserved"
                 f"  first step {step['first_step_seconds']:.1f} s",
                 flush=True,
             )
@@ -79,7 +83,8 @@ def compare_losses(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["step", "loss"])
-    peers = [name for contenders in STEPS.values() for name in contenders if name != "packtrain"]
+    parser.add_argument("--workload", choices=["notebook", "lora8b"], default="notebook", help="for whole steps")
+    peers = [name for _, names in (STEPS | LORA_STEPS).values() for name in names]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="the peers for whole steps")
     parser.add_argument("--peer-path", help="a folder with TRL, Liger and Cut Cross-Entropy, if they are not installed")
     parser.add_argument("--unsloth-path", help="a folder with Unsloth and the older TRL that it needs")

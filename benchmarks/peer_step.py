@@ -1,13 +1,13 @@
-"""Times one peer's optimizer steps on the `notebook` workload: peer_step.py trl+compile | trl+liger | unsloth.
+"""Times one peer's optimizer steps: peer_step.py WORKLOAD trl+compile | trl+liger | unsloth | unsloth+checkpointing.
 
-Each peer is at its best: no trainer around it, batches already on the card, fused AdamW, no recomputation.
+Each peer is at its best: no trainer around it, batches already on the card, fused AdamW.
 """
 
 import json
 import os
 import sys
 
-if sys.argv[1:] == ["unsloth"]:
+if sys.argv[2].startswith("unsloth"):
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
     import unsloth  # it patches transformers, so it must come first
 
@@ -18,7 +18,11 @@ from torch.nn.attention.varlen import varlen_attn
 from packtrain.bench.timing import time_steps
 from packtrain.bench.workloads import WORKLOADS
 
-WORKLOAD, DEVICE = WORKLOADS["notebook"], torch.device("cuda")
+WORKLOAD, DEVICE = WORKLOADS[sys.argv[1]], torch.device("cuda")
+LORA = {
+    "r": WORKLOAD.lora_r,
+    "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+}
 
 
 def random_model(**options):
@@ -55,36 +59,49 @@ def trl_peer(layers):
     from trl.trainer.utils import add_fused_lm_head
 
     if layers == "liger":
-        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+        import liger_kernel.transformers as liger
 
-        apply_liger_kernel_to_qwen3(fused_linear_cross_entropy=False)  # TRL's head is the faster
+        apply = getattr(liger, f"apply_liger_kernel_to_{WORKLOAD.shape['model_type']}")
+        apply(fused_linear_cross_entropy=False)  # TRL's head is the faster
     transformers.AttentionInterface.register("padding_free", padding_free_attention)
     model = random_model(attn_implementation="padding_free").train()
     add_fused_lm_head(model)
+    blocks = model.model.layers
+    if WORKLOAD.lora_r:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(**LORA), autocast_adapter_dtype=False)  # bf16 is faster
     if layers == "compile":
         torch._dynamo.config.fail_on_recompile_limit_hit = True  # falling back to eager would flatter packtrain
-        for block in model.model.layers:
+        for block in blocks:
             block.compile()
     return model, [padding_free_batch(rows) for rows in documents(equal=False)]
 
 
-def unsloth_peer():
-    random_model().save_pretrained("random-model")
-    transformers.AutoTokenizer.from_pretrained(os.environ["TOKENIZER"]).save_pretrained("random-model")
-    options = {"dtype": torch.bfloat16, "load_in_4bit": False, "use_gradient_checkpointing": False}
-    model, _ = unsloth.FastLanguageModel.from_pretrained("random-model", 4096, full_finetuning=True, **options)
-    model.for_training(use_gradient_checkpointing=False)
+def unsloth_peer(checkpointing):
+    folder = f"random-{sys.argv[1]}"
+    if not os.path.exists(folder):
+        random_model().save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(os.environ["TOKENIZER"]).save_pretrained(folder)
+        torch.cuda.empty_cache()
+    recompute = {"use_gradient_checkpointing": "unsloth" if checkpointing else False}
+    options = {"dtype": torch.bfloat16, "load_in_4bit": False, "full_finetuning": not WORKLOAD.lora_r}
+    model, _ = unsloth.FastLanguageModel.from_pretrained(folder, 4096, **options, **recompute)
+    if WORKLOAD.lora_r:
+        model = unsloth.FastLanguageModel.get_peft_model(model, **LORA, **recompute)
+    model.for_training(**recompute)
     return model, [dict.fromkeys(("input_ids", "labels"), torch.stack(rows)) for rows in documents(equal=True)]
 
 
 def main(peer):
-    model, batches = unsloth_peer() if peer == "unsloth" else trl_peer(peer.removeprefix("trl+"))
+    library, _, variant = peer.partition("+")
+    model, batches = unsloth_peer(variant) if library == "unsloth" else trl_peer(variant)
     model.config.use_cache = False
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-5, weight_decay=0, fused=True)
 
     def step(batch):
-        with torch.autocast("cuda", torch.bfloat16, enabled=peer == "unsloth"):
+        with torch.autocast("cuda", torch.bfloat16, enabled=library == "unsloth"):
             loss = model(**batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
@@ -95,4 +112,4 @@ def main(peer):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[2])

@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from packtrain.batch import Example
     from packtrain.errors import UsageError
     from packtrain.kernels.cross_entropy import linear_cross_entropy, token_logprobs
+    from packtrain.models.stock.patching import patch
     from packtrain.objectives import Objective
     from packtrain.recipes.sft import sft
     from packtrain.train.engine import Engine
 
-__all__ = ["Engine", "Example", "Objective", "UsageError", "linear_cross_entropy", "sft", "token_logprobs"]
+__all__ = ["Engine", "Example", "Objective", "UsageError", "linear_cross_entropy", "patch", "sft", "token_logprobs"]
 
 # Imported on first use, so that `packtrain --help` does not wait for torch.
 _MODULES = {
@@ -22,6 +23,7 @@ _MODULES = {
     "Objective": "objectives",
     "UsageError": "errors",
     "linear_cross_entropy": "kernels.cross_entropy",
+    "patch": "models.stock.patching",
     "sft": "recipes.sft",
     "token_logprobs": "kernels.cross_entropy",
 }

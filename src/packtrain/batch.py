@@ -79,6 +79,10 @@ class Example:
         return sum(run.length for run in self.runs)
 
     @property
+    def longest(self) -> int:
+        return max(len(sequence.tokens) for sequence in self.sequences)
+
+    @property
     def num_keys(self) -> int:
         return sum(run.keys for run in self.runs)
 
@@ -137,6 +141,12 @@ class Layout:
     key_rows: Tensor | None  # [keys] every run's path from its root; None when nothing is shared
     longest_run: int
     longest_path: int
+
+    @classmethod
+    def of(cls, runs: Sequence[Run], key_rows: Tensor | None = None, device: torch.device | None = None) -> Self:
+        lengths, keys = [run.length for run in runs], [run.keys for run in runs]
+        offsets = (torch.from_numpy(np.cumsum([0, *each], dtype=np.int32)).to(device) for each in (lengths, keys))
+        return cls(tuple(runs), next(offsets), next(offsets), key_rows, max(lengths), max(keys))
 
 
 @dataclass(frozen=True)

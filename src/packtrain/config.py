@@ -29,7 +29,7 @@ def _column_entries(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _numbers(value: object) -> object:
+def _comma_separated(value: object) -> object:
     values = value if isinstance(value, list | tuple) else [value]
     return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
 
@@ -49,11 +49,13 @@ def _whole_or_share(value: float) -> float:
 
 
 Name = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Names = Annotated[list[Annotated[str, AfterValidator(str.strip)]], BeforeValidator(_comma_separated)]
 Steps = Annotated[float, AfterValidator(_whole_or_share)]
 Data = Annotated[Any, BeforeValidator(_data_paths)]  # a location or from Python any iterable of rows, or a list of them
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
 
 GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048
+DEFAULT_LORA_ALPHA = 32
 
 
 class Options(BaseModel):
@@ -70,12 +72,19 @@ class ModelOptions(Options):
     """a Hugging Face model name or a folder"""
 
 
+class TrustOptions(Options):
+    """model and data"""
+
+    trust_remote_code: bool = False
+    """run the Python code that a model comes with; a resumed run needs it again"""
+
+
 class DataOptions(Options):
     """model and data"""
 
     data: Data
     """files, folders, globs, URLs or Hub datasets; add :SPLIT to a folder or a dataset to choose its split"""
-    data_weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_numbers)] = []
+    data_weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_comma_separated)] = []
     """each source's share of the examples (default: by size)"""
     columns: Annotated[list[str], BeforeValidator(_column_entries)] = []
     """what your columns mean, as in question=Title,answer=2 or messages=log.turns"""
@@ -102,11 +111,18 @@ class EncodingOptions(Options):
     """what happens to a chat or a pair that would lose scored tokens to --max-length"""
 
 
+class VocabularyOptions(Options):
+    """tokens"""
+
+    add_tokens: Name | None = None
+    """a file of tokens to add to the tokenizer and the model: one on each line, or a JSON list"""
+
+
 class MicroBatchOptions(Options):
     """speed and memory"""
 
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """tokens computed at once; never changes the result (default: 8192 on a GPU, 2048 on the CPU)"""
+    """tokens computed at once; never changes the result (default: 8192, halved for recomputation; 2048 on the CPU)"""
 
 
 class ComputeOptions(MicroBatchOptions):
@@ -114,6 +130,13 @@ class ComputeOptions(MicroBatchOptions):
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """the compute type; auto is bfloat16 on a GPU that has it, and otherwise float32"""
+
+
+class FourBitOptions(Options):
+    """speed and memory"""
+
+    load_in_4bit: bool = False
+    """keep the frozen linear layers in 4 bits (QLoRA), which is approximate; needs bitsandbytes"""
 
 
 class MemoryOptions(Options):
@@ -128,6 +151,30 @@ class SeedOptions(Options):
 
     seed: int = Field(42, ge=0, lt=2**32)
     """decides the order of the data, the held-out rows and the rounding noise"""
+
+
+class LoraOptions(SeedOptions):
+    """LoRA"""
+
+    lora_r: int | None = Field(None, ge=1, le=4096)
+    """train an adapter of this rank instead of all weights; a model that is an adapter is trained further without it"""
+    lora_alpha: float | None = Field(None, gt=0)
+    """the update is scaled by this over the rank (default: 32)"""
+    use_rslora: bool = False
+    """scale by alpha over the rank's square root instead"""
+    lora_dropout: float | None = Field(None, ge=0, lt=1)
+    """dropout on the adapter's inputs (default: 0, or a stored adapter's)"""
+    lora_target_modules: Names = []
+    """ends of layer names, as in q_proj,v_proj (default: every linear layer but the head)"""
+    lora_modules_to_save: Names = []
+    """modules to train in full and store in the adapter, as in embed_tokens,lm_head"""
+
+
+class RouterOptions(Options):
+    """optimizer"""
+
+    router_aux_loss_coef: float | None = Field(None, ge=0)
+    """the weight of the load-balancing loss of a mixture of experts; 0 turns it off (default: as its config says)"""
 
 
 class OptimizerOptions(SeedOptions):
@@ -221,7 +268,17 @@ class EvalOptions(Options):
         return self
 
 
-class EngineOptions(OptimizerOptions, EncodingOptions, ComputeOptions, MemoryOptions):
+class EngineOptions(
+    TrustOptions,
+    OptimizerOptions,
+    RouterOptions,
+    LoraOptions,
+    EncodingOptions,
+    VocabularyOptions,
+    ComputeOptions,
+    MemoryOptions,
+    FourBitOptions,
+):
     pass
 
 
@@ -233,7 +290,7 @@ class SftOptions(ModelOptions, DataOptions, LoopOptions):
     pass
 
 
-class ScoreOptions(ModelOptions, DataOptions, EncodingOptions, ComputeOptions):
+class ScoreOptions(ModelOptions, DataOptions, TrustOptions, EncodingOptions, ComputeOptions, FourBitOptions):
     pass
 
 
@@ -245,7 +302,15 @@ class JsonOptions(Options):
 
 
 class InspectOptions(
-    ModelOptions, DataOptions, EncodingOptions, BatchOptions, SeedOptions, MicroBatchOptions, JsonOptions
+    ModelOptions,
+    DataOptions,
+    TrustOptions,
+    EncodingOptions,
+    VocabularyOptions,
+    BatchOptions,
+    SeedOptions,
+    MicroBatchOptions,
+    JsonOptions,
 ):
     """output"""
 
@@ -255,14 +320,27 @@ class InspectOptions(
     """a new folder or URL for packed MDS shards"""
 
 
-class FetchOptions(ModelOptions):
+class FetchOptions(ModelOptions, TrustOptions):
     positional = "model"
+
+
+class ExportOptions(TrustOptions):
+    """export"""
+
+    positional = "run"
+
+    run: Name
+    """a run folder, a checkpoint, an adapter or a model"""
+    output_dir: Name
+    """a new folder for the model"""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """the weights' type; auto keeps it, but merges an adapter that was trained in float32 in that"""
 
 
 class WorkloadOptions(Options):
     """workload"""
 
-    workload: Literal["auto", "notebook", "tiny"] = "auto"
+    workload: Literal["auto", "notebook", "lora8b", "tiny"] = "auto"
     """the model's shape and the step's size; auto is notebook on a GPU, and tiny on the CPU"""
     only: Literal["step", "loss"] | None = None
     """time only whole steps, or only the loss"""
@@ -270,7 +348,7 @@ class WorkloadOptions(Options):
     """use documents of one length instead of log-normal lengths"""
 
 
-class BenchOptions(WorkloadOptions, ComputeOptions, MemoryOptions, JsonOptions):
+class BenchOptions(WorkloadOptions, ComputeOptions, MemoryOptions, FourBitOptions, JsonOptions):
     pass
 
 
@@ -311,6 +389,8 @@ _TRL_ADVICE = {
     "dataset_text_field": "Use --columns text=NAME.",
     "assistant_only_loss": "That is the default; see --train-on.",
     "completion_only_loss": "That is the default; see --train-on.",
+    "use_peft": "Give --lora-r, such as --lora-r 16.",
+    "load_in_8bit": "Only --load-in-4bit is offered.",
     "resume_from_checkpoint": "Use --resume.",
 }
 

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and sharded safetensors."""
+"""Files that appear whole or not at all."""
 
 import json
 import os
@@ -8,13 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
-
 from packtrain.errors import UsageError, first_line
-
-SHARD_BYTES = 2 * 10**9
 
 
 def sync(path: Path) -> None:
@@ -105,68 +99,3 @@ def remove_folder(path: Path) -> None:
     doomed = partial_path(path)
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(path.rename(doomed))
-
-
-def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> None:
-    """Writes `stem.safetensors`, or shards and an index as transformers names them. The host holds one at a time."""
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for name, tensor in tensors.items():
-        if filled and filled + tensor.nbytes > SHARD_BYTES:
-            shards.append([])
-            filled = 0
-        shards[-1].append(name)
-        filled += tensor.nbytes
-
-    files = {}
-    for number, names in enumerate(shards, 1):
-        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        path = folder / f"{stem}{suffix}.safetensors"
-        try:
-            save_file({name: tensors[name].detach().to("cpu", copy=True) for name in names}, path, {"format": "pt"})
-        except SafetensorError as error:  # its own type for a full disk
-            raise OSError(f"{path}: {first_line(error)}") from error
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files private, whatever the umask
-        files.update(dict.fromkeys(names, path.name))
-    if len(shards) > 1:
-        metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
-        write_json(folder / f"{stem}.safetensors.index.json", {"metadata": metadata, "weight_map": files})
-
-
-def shard_names(index: Path) -> list[str]:
-    files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
-        raise UsageError(f"{index}: 'weight_map' must map tensors to files beside it. Restore it from a copy.")
-    return sorted(set(files.values()))
-
-
-class TensorFiles(Mapping[str, Tensor]):
-    """The tensors that `write_tensors` or transformers wrote, each read when asked for."""
-
-    def __init__(self, folder: Path, stem: str) -> None:
-        single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-        paths = [single] if single.exists() or not index.exists() else [folder / name for name in shard_names(index)]
-        self.places = {name: (path, name) for path in paths for name in self._names_in(path)}
-
-    @staticmethod
-    def _names_in(path: Path) -> Iterable[str]:
-        try:
-            with safe_open(path, "pt") as file:
-                return list(file.keys())
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"{path} is missing or damaged: {first_line(error)}. Restore it from a copy.") from error
-
-    def __getitem__(self, name: str) -> Tensor:
-        path, name_in_file = self.places[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name_in_file)
-        return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.places)
-
-    def __len__(self) -> int:
-        return len(self.places)

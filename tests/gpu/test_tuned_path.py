@@ -10,10 +10,11 @@ import packtrain
 from packtrain import Engine, Example
 from packtrain.cli.main import main
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw, adamw_twin
+from packtrain.kernels.gated import gated
 from packtrain.kernels.head import Head
-from packtrain.kernels.swiglu import swiglu
 from packtrain.kernels.tiles import Logits
 from tests.support import oracle, tiny
+from tests.support.bf16 import assert_as_accurate_as_eager
 from tests.support.runs import metrics_of
 
 pytestmark = pytest.mark.gpu
@@ -24,6 +25,17 @@ MODELS = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
     "qwen3": {"head_dim": 64},
+    "mistral": {"sliding_window": 40},
+    "gemma2": {"head_dim": 256, "sliding_window": 40, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 7.0},
+    "gemma3_text": {"head_dim": 256, "sliding_window": 40, "sliding_window_pattern": 2, "query_pre_attn_scalar": 200},
+    "phi3": {"num_attention_heads": 2, "sliding_window": 40},  # heads of 96, as published
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 40},
+    "granite": {
+        "embedding_multiplier": 12,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 2,
+    },
 }
 
 
@@ -31,17 +43,6 @@ def bf16_model(folder, family):
     tiny.model(family, **SIZES, **MODELS[family]).bfloat16().save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
-
-
-def assert_as_accurate_as_eager(actual, folder, examples):
-    """Against fp64, each gradient's error is at most twice that of transformers in bf16."""
-    exact, eager = (
-        oracle.loss_and_gradients(oracle.load(folder, dtype).cuda(), examples)
-        for dtype in (torch.float64, torch.bfloat16)
-    )
-    assert oracle.error(actual[0], exact[0]) < 2e-3
-    for name, truth in exact[1].items():
-        assert oracle.error(actual[1][name], truth) <= 2 * oracle.error(eager[1][name], truth), name
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -76,7 +77,7 @@ def test_a_step_runs_the_tuned_kernels_and_never_waits_in_its_gradient_phase(tmp
         engine.step()
         torch.cuda.synchronize()
     launched = " ".join(event.key for event in profile.key_averages())
-    for kernel in ("flash_fwd", "flash_bwd", "_exponentiate", "_norm_backward", "_rotate", "_swiglu_forward", "_adamw"):
+    for kernel in ("flash_fwd", "flash_bwd", "_exponentiate", "_norm_backward", "_rotate", "_gated_forward", "_adamw"):
         assert kernel in launched
 
 
@@ -137,7 +138,7 @@ def test_an_activation_with_more_than_2_to_the_31_elements():
     needs_memory(8)
     gate_up = torch.randn(2**21 + 64, 1040, device="cuda", dtype=torch.bfloat16)
     gate, up = gate_up[-64:].double().chunk(2, 1)
-    assert oracle.error(swiglu(gate_up)[-64:], torch.nn.functional.silu(gate) * up) < 5e-3
+    assert oracle.error(gated(gate_up)[-64:], torch.nn.functional.silu(gate) * up) < 5e-3
 
 
 def test_pairs_are_scored_after_workers_were_forked_beside_the_card(tmp_path, capsys):

@@ -4,6 +4,7 @@ import torch
 from packtrain import Example
 from packtrain.data.packing import Capacity, Tree, collate
 from packtrain.kernels import attention
+from packtrain.kernels.attention import Scoring
 from tests.support import tiny
 from tests.support.routes import Route
 
@@ -25,27 +26,72 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("window", [None, 3, 50])
-@pytest.mark.parametrize("capacity", [None, Capacity(256, 12, 600, 512)])
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", ["twin", pytest.param("flash", marks=pytest.mark.gpu)])
-def test_equals_a_dense_mask(name, case, capacity, window, monkeypatch):
-    monkeypatch.setattr(attention, "_TWIN_QUERY_BLOCK", 32)
-    route, examples = Route(name), CASES[case]
+def check(route, case, capacity, scoring, *, with_sinks=False, head_dim=32):
+    examples = CASES[case]
     batch = collate([Tree(example, 0) for example in examples], capacity).to(torch.device(route.device))
-    mask = visibility(examples, window).to(route.device)
+    mask = visibility(examples, scoring.window).to(route.device)
     real = len(mask)
 
-    def dense(queries, keys, values):
+    def dense(queries, keys, values, sinks):
         keys, values = (each[:real].repeat_interleave(3, 1) for each in (keys, values))
-        scores = torch.einsum("qhd,khd->hqk", queries[:real], keys) / 32**0.5
-        return torch.einsum("hqk,khd->qhd", scores.masked_fill(~mask, -torch.inf).softmax(-1), values)
+        scores = torch.einsum("qhd,khd->hqk", queries[:real], keys) * scoring.scale
+        if scoring.softcap:
+            scores = (scores / scoring.softcap).tanh() * scoring.softcap
+        scores = scores.masked_fill(~mask, -torch.inf)
+        shares = scores.softmax(-1)
+        if with_sinks:
+            shares = shares * (scores.logsumexp(-1) - sinks[:, None]).sigmoid()[..., None]
+        return torch.einsum("hqk,khd->qhd", shares, values)
 
-    def ours(*inputs):
-        return attention.packed_attention(*inputs, batch.layout, window)[:real]
+    def ours(queries, keys, values, sinks):
+        return attention.packed_attention(queries, keys, values, batch.layout, scoring, sinks)[:real]
 
-    inputs = [route.normal(len(batch.tokens), heads, 32, seed=seed) for seed, heads in enumerate((6, 2, 2))]
+    inputs = [route.normal(len(batch.tokens), heads, head_dim, seed=seed) for seed, heads in enumerate((6, 2, 2))]
+    inputs.append(route.normal(6, seed=3, scale=2) if with_sinks else None)
     if case == "single tokens":  # queries and keys have no gradient to compare
         assert torch.allclose(ours(*inputs), dense(*inputs))
     else:
         route.check(ours, dense, *inputs)
+
+
+FILLED = Capacity(256, 12, 600, 512)
+TORCH_ROUTES = ["twin", pytest.param("flash", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def _small_blocks(monkeypatch):
+    monkeypatch.setattr(attention, "_TWIN_QUERY_BLOCK", 32)
+
+
+@pytest.mark.parametrize("window", [None, 3, 50])
+@pytest.mark.parametrize("capacity", [None, FILLED])
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", TORCH_ROUTES)
+def test_equals_a_dense_mask(name, case, capacity, window):
+    check(Route(name), case, capacity, Scoring(0.21, window))
+
+
+@pytest.mark.parametrize("name", TORCH_ROUTES)
+def test_sinks_take_their_share(name):
+    check(Route(name), "trees", None, Scoring(0.21, 50), with_sinks=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "capacity", "window", "with_sinks"),
+    [
+        ("documents", None, None, False),
+        ("documents", None, 3, True),
+        ("single tokens", None, None, False),
+        ("trees", FILLED, 50, False),
+        ("nested", None, None, False),
+    ],
+)
+def test_a_softcap_equals_a_dense_mask(route, case, capacity, window, with_sinks):
+    check(route, case, capacity, Scoring(0.6, window, softcap=3.0), with_sinks=with_sinks, head_dim=24)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("name", ["ampere", "hopper"])
+def test_a_softcap_at_gemmas_sizes(name, head_dim, monkeypatch):
+    check(Route(name).select(monkeypatch), "trees", None, Scoring(1.0, 50, softcap=50.0), head_dim=head_dim)

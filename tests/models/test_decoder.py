@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from packtrain import Engine, Example
 from packtrain.data.packing import Capacity, Tree, collate
 from packtrain.kernels import head
+from packtrain.models.decoder import Decoder
 from tests.support import oracle, tiny
 from tests.support.routes import ON_GPU, Route
 
@@ -17,6 +18,13 @@ def rope(kind, **parameters):
 
 ORIGINAL = {"original_max_position_embeddings": 24}
 WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+LONGROPE = rope("longrope", short_factor=[1, 1.2, 1.5, 2], long_factor=[2, 3, 5, 8], **ORIGINAL)
+GEMMA = {"sliding_window": 6, "query_pre_attn_scalar": 11, "final_logit_softcapping": 7.0}
+GEMMA_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 8.0},
+}
+GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "attention_multiplier": 0.2, "logits_scaling": 0.7}
 MODELS = {
     "llama": ("llama", {}),
     "llama tied": ("llama", {"tie_word_embeddings": True}),
@@ -25,11 +33,18 @@ MODELS = {
     "llama3 rope": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "yarn rope": ("llama", rope("yarn", factor=4.0, **ORIGINAL)),
     "dynamic rope": ("llama", rope("dynamic", factor=4.0) | {"max_position_embeddings": 24}),
-    "longrope": ("llama", rope("longrope", short_factor=[1, 1.2, 1.5, 2], long_factor=[2, 3, 5, 8], **ORIGINAL)),
+    "longrope": ("llama", LONGROPE),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2 with a window": ("qwen2", WINDOW),
     "qwen3": ("qwen3", {}),
     "qwen3 with a window and biases": ("qwen3", WINDOW | {"attention_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 6}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "attention_bias": True}),
+    "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2, "rope_parameters": GEMMA_ROPES}),
+    "phi3": ("phi3", {"sliding_window": 6}),
+    "phi3 with longrope": ("phi3", LONGROPE | ORIGINAL),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6}),
+    "granite": ("granite", GRANITE),
 }
 
 
@@ -46,14 +61,16 @@ def test_a_step_equals_transformers_for_any_micro_batch_size(tmp_path, name):
     expected = oracle.loss_and_gradients(oracle.load(folder), examples())
     for tokens, recompute in [(1, False), (37, True), (4096, False)]:
         engine = Engine(folder, dtype="float32", micro_batch_tokens=tokens, gradient_checkpointing=recompute)
+        assert isinstance(engine.model, Decoder)
         oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples()), expected)
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the kernels natively")
-@pytest.mark.parametrize(("family", "recompute"), [("llama", False), ("qwen3", True)])
-def test_a_step_through_the_triton_kernels_equals_transformers(tmp_path, monkeypatch, family, recompute):
+@pytest.mark.parametrize(("name", "recompute"), [("llama tied", False), ("gemma2", True), ("gemma3", True)])
+def test_a_step_through_the_triton_kernels_equals_transformers(tmp_path, monkeypatch, name, recompute):
     Route("hopper").select(monkeypatch)
-    folder, few = tiny.save_model(tmp_path, family, tie_word_embeddings=True), [tiny.tree(3, [2, 4])]
+    family, overrides = MODELS[name]
+    folder, few = tiny.save_model(tmp_path, family, **overrides), [tiny.tree(3, [2, 4])]
     actual = oracle.engine_loss_and_gradients(Engine(folder, gradient_checkpointing=recompute), few)
     oracle.assert_same_step(actual, oracle.loss_and_gradients(oracle.load(folder), few))
 
@@ -116,3 +133,22 @@ def test_recomputed_blocks_keep_only_their_input(model_folder):
         return sum(shape.numel() for shape in sizes if shape[:1] == (101,))
 
     assert kept(True) < kept(False) / 4
+
+
+class Products(TorchDispatchMode):
+    def __init__(self, weight):
+        super().__init__()
+        self.address, self.count = weight.data_ptr(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += "mm" in function.__name__ and args[-1].data_ptr() == self.address
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("lora_r", [None, 2])
+def test_recomputation_skips_a_blocks_last_product(model_folder, lora_r):
+    engine = Engine(model_folder, dtype="float32", gradient_checkpointing=True, lora_r=lora_r)
+    mlp = engine.model.layers[0].mlp
+    with Products(mlp.gate_up.weight) as first, Products(mlp.down.weight) as last:
+        engine.forward_backward(tiny.documents([10]))
+    assert (first.count, last.count) == (3, 2)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
-from packtrain import Engine, UsageError, storage
+from packtrain import Engine, UsageError, tensor_files
 from tests.support import oracle, tiny
 
 
@@ -41,7 +41,7 @@ def test_shards_in_and_out_hold_the_same_tensors(tmp_path, monkeypatch, family, 
     tiny.tokenizer().save_pretrained(tmp_path / "in")
     engine = Engine(tmp_path / "in", dtype="float32")
     tiny.model(family, num_hidden_layers=1).save_pretrained(tmp_path / "out")  # an older, unsharded model
-    monkeypatch.setattr(storage, "SHARD_BYTES", 70_000)
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 70_000)
     engine.save(tmp_path / "out")
 
     assert all(len(list((tmp_path / side).glob("model-*.safetensors"))) >= 3 for side in ("in", "out"))
@@ -98,8 +98,9 @@ def test_a_tied_config_reads_its_weights_as_transformers_does(folder, head):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model type 'gpt2'.*llama, qwen2, qwen3"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"model_type": "gpt2"}, "the weights lack transformer.h.0"),
+        ({"model_type": "t5"}, "model type 't5', and is not a causal language model"),
+        ({"model_type": "future"}, "model type 'future', which is not known"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),

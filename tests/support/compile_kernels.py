@@ -12,11 +12,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from packtrain import linear_cross_entropy, token_logprobs
+from packtrain.batch import Layout, Run
 from packtrain.kernels import backend
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
+from packtrain.kernels.attention import Scoring, packed_attention
+from packtrain.kernels.gated import gated
+from packtrain.kernels.noise import dropout
 from packtrain.kernels.norm import add_rms_norm
 from packtrain.kernels.rotary import split_and_rotate
-from packtrain.kernels.swiglu import swiglu
 
 
 def compile_only(capability):
@@ -49,7 +52,11 @@ def launch_everything():
     backward(*token_logprobs(hidden, weight, targets, zeros(512), softcap=30))
     backward(*add_rms_norm(hidden, hidden, zeros(1024), 1e-6))
     backward(*add_rms_norm(zeros(4, 8192), None, zeros(8192), 1e-6))
-    backward(swiglu(zeros(4, 6144)))
+    backward(gated(zeros(4, 6144)), gated(zeros(4, 6144), "gelu_tanh"))
+    dropout(hidden, targets, 5, 0.1)
+    for head_dim in (128, 256):
+        heads = [zeros(4, count, head_dim) for count in (8, 4, 4)]
+        backward(packed_attention(*heads, Layout.of([Run(-1, 0, 4)]), Scoring(0.1, 2, 50.0)))
     for gain in (None, zeros(128)):
         backward(*split_and_rotate(zeros(4, 32, 128), torch.zeros(4, 128), 16, gain, gain, 1e-6))
     weights = zeros(4096).detach()

@@ -15,7 +15,7 @@ def token_logprobs(model, tokens):
     SmolLM2's gradients by up to 1e-3: more than the tolerance that this reference has to decide.
     """
     ids = torch.tensor(tokens, dtype=torch.int64, device=model.device)
-    logits = model(ids[None], use_cache=False).logits[0, :-1]
+    logits = model(input_ids=ids[None], attention_mask=torch.ones_like(ids)[None], use_cache=False).logits[0, :-1]
     return (
         logits.double()
         .log_softmax(-1)
@@ -24,15 +24,26 @@ def token_logprobs(model, tokens):
     )
 
 
+def added_loss(model, tokens):
+    """What the model adds to a sequence's mean cross-entropy, such as a router's loss."""
+    text = model.config.get_text_config()
+    if not (getattr(text, "output_router_logits", False) or getattr(text, "z_loss_coefficient", 0)):
+        return 0
+    ids = torch.tensor(tokens, dtype=torch.int64, device=model.device)
+    outputs = model(input_ids=ids[None], labels=ids[None], use_cache=False)
+    return outputs.loss - torch.nn.functional.cross_entropy(outputs.logits[0, :-1].float(), ids[1:])
+
+
 def loss_and_gradients(model, examples):
     model.zero_grad()
     sequences = [sequence for example in examples for sequence in example.sequences]
     count, total = sum(int((weights[1:] != 0).sum()) for _, weights in sequences), 0.0
     for tokens, weights in sequences:
-        loss = -(token_logprobs(model, tokens) * torch.tensor(weights[1:], device=model.device)).sum() / count
+        loss = -(token_logprobs(model, tokens) * torch.tensor(weights[1:], device=model.device)).sum()
+        loss = (loss + added_loss(model, tokens) * int((weights != 0).sum())) / count
         loss.backward()
         total += loss.item()
-    return total, {name: parameter.grad for name, parameter in model.named_parameters()}
+    return total, {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
 
 
 def engine_loss_and_gradients(engine, examples, *objective, count=None):
@@ -50,7 +61,18 @@ def error(actual, expected):
 
 
 def assert_same_step(actual, expected, tolerance=1e-4):
-    assert error(actual[0], expected[0]) < tolerance
-    assert actual[1].keys() == expected[1].keys()
-    for name, gradient in expected[1].items():
-        assert error(actual[1][name], gradient) < tolerance, name
+    """A gradient that is zero but for rounding, like that of a key's bias, is measured against the others."""
+    assert error(actual[0], expected[0]) < tolerance, f"the loss is {actual[0]}, not {expected[0]}"
+    assert actual[1].keys() >= expected[1].keys(), f"no gradient for {expected[1].keys() - actual[1].keys()}"
+    noise = 1e-5 * max(float(gradient.norm()) for gradient in expected[1].values())
+    for name, ours in actual[1].items():
+        theirs = expected[1].get(name, torch.zeros_like(ours)).reshape(ours.shape)
+        if max(float(theirs.norm()), float(ours.norm())) > noise:
+            assert error(ours, theirs) < tolerance, f"{name} is off by {error(ours, theirs):.1e}"
+
+
+@torch.no_grad()
+def logprobs(model, examples):
+    """Of the scored tokens, in the order of `Engine.logprobs`."""
+    sequences = (sequence for example in examples for sequence in example.sequences)
+    return torch.cat([token_logprobs(model, tokens)[weights[1:] != 0] for tokens, weights in sequences])

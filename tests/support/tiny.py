@@ -43,7 +43,6 @@ def tokenizer(template=CHATML, *, adds_bos=False):
 
 
 def model(family, **overrides):
-    """Its logits are peaked and its norms and biases uneven, since flat ones hide mistakes."""
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 48,
@@ -54,17 +53,24 @@ def model(family, **overrides):
         "max_position_embeddings": 512,
         "pad_token_id": 2,
         "eos_token_id": 0,
-        **({"head_dim": 16} if family == "qwen3" else {}),
+        **({"head_dim": 16} if family in ("qwen3", "gemma2", "gemma3_text") else {}),
     }
-    built = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **settings | overrides)
-    )
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **settings | overrides)
+    return randomised(transformers.AutoModelForCausalLM.from_config(config))
+
+
+@torch.no_grad()
+def randomised(built):
+    """Peaked logits and uneven norms and biases, since flat ones hide mistakes."""
     generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for name, parameter in built.named_parameters():
-            spread = 3 if "embed" in name or "head" in name else 1
-            scale = 0.3 if parameter.ndim == 1 else spread / parameter.shape[1] ** 0.5
-            parameter.normal_(float("norm" in name), scale, generator=generator)
+    ends = [getattr(module, "weight", None) for module in (built.get_input_embeddings(), built.get_output_embeddings())]
+    for parameter in built.parameters():
+        if parameter.ndim > 1:
+            spread = 3 if any(parameter is each for each in ends) else 1
+            parameter.normal_(0, spread / max(parameter.shape[1:]) ** 0.5, generator=generator)
+        else:  # around the model's own start, which is 1 for most norms and 0 for Gemma's
+            parameter.round_().add_(0.3 * torch.randn(parameter.shape, generator=generator))
     return built
 
 

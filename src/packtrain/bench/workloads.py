@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedConfig, Qwen3Config
+from transformers import AutoConfig, PreTrainedConfig
 
 from packtrain.batch import Example
 
@@ -17,9 +17,10 @@ class Workload:
     steps: int
     median_length: int
     equal_length: int
+    lora_r: int | None = None  # on every projection
 
     def config(self) -> PreTrainedConfig:
-        return Qwen3Config(**self.shape, tie_word_embeddings=True)
+        return AutoConfig.for_model(**self.shape)
 
     def lengths(self, *, equal: bool) -> list[list[int]]:
         """The documents of each step: log-normal lengths that fill two rows of half a step, or all the same."""
@@ -43,6 +44,8 @@ class Workload:
 
 def _shape(vocabulary: int, hidden: int, layers: int, heads: int, head_dim: int) -> dict[str, Any]:
     return {
+        "model_type": "qwen3",
+        "tie_word_embeddings": True,
         "vocab_size": vocabulary,
         "hidden_size": hidden,
         "intermediate_size": 3 * hidden,
@@ -53,10 +56,19 @@ def _shape(vocabulary: int, hidden: int, layers: int, heads: int, head_dim: int)
     }
 
 
+_LLAMA_8B = _shape(128_256, 4096, 32, 32, 128) | {
+    "model_type": "llama",
+    "tie_word_embeddings": False,
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
 WORKLOADS = {
     # Qwen3-0.6B with its vocabulary grown for speech tokens
     "notebook": Workload(
         _shape(184_448, 1024, 28, 16, 128), tokens=8192, steps=24, median_length=400, equal_length=512
     ),
+    "lora8b": Workload(_LLAMA_8B, tokens=8192, steps=12, median_length=400, equal_length=512, lora_r=16),
     "tiny": Workload(_shape(2048, 64, 2, 4, 16), tokens=512, steps=4, median_length=50, equal_length=64),
 }

@@ -11,4 +11,4 @@ def run(given: dict[str, Any]) -> None:
     options = parse(OPTIONS, given)
     from packtrain.models.pretrained import Pretrained
 
-    print(Pretrained.open(options.model, any_family=True).fetch_weights())
+    print(Pretrained.open(options.model, trust_remote_code=options.trust_remote_code).fetch_weights())

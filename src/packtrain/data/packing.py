@@ -120,9 +120,7 @@ def collate(trees: Sequence[Tree], capacity: Capacity | None = None) -> Batch:
     def joined(name: str, dtype: type[np.generic] = np.int64) -> Tensor:
         return torch.from_numpy(np.concatenate(columns[name], dtype=dtype))
 
-    lengths, keys = [run.length for run in runs], [run.keys for run in runs]
-    key_rows = None if lengths == keys else joined("key_rows")
-    layout = Layout(tuple(runs), _offsets(lengths), _offsets(keys), key_rows, max(lengths), max(keys))
+    layout = Layout.of(runs, joined("key_rows") if any(run.keys > run.length for run in runs) else None)
     ids = torch.tensor(sequence_ids, dtype=torch.int64)
     entries = Scored(joined("rows"), joined("targets"), joined("weights", np.float32), joined("sequences"), ids)
     return Batch(joined("tokens"), joined("positions"), layout, entries)
@@ -142,7 +140,3 @@ def _paths(trees: Sequence[Tree]) -> Iterator[tuple[TokenSequence, Run, NDArray[
             paths.append(path)
             num_rows += run.length
             yield sequence, run, path, first_sequence + index
-
-
-def _offsets(lengths: list[int]) -> Tensor:
-    return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))

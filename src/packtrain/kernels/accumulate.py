@@ -5,6 +5,8 @@ which saves a rounding to bf16 and a pass over memory. Without one it returns th
 happens under FSDP2, whose gathered parameters carry none.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -14,11 +16,16 @@ _CPU_BLOCK = 1024
 _ATTRIBUTE = "packtrain_accumulator"
 
 
-def attach_accumulator(parameter: Tensor, accumulator: Tensor) -> None:
+class Accumulator(NamedTuple):
+    total: Tensor  # fp32, of the parameter's shape or of those of its rows that are trained
+    rows: Tensor | None = None  # their ascending numbers, if not all are; only in embeddings and heads
+
+
+def attach_accumulator(parameter: Tensor, accumulator: Accumulator) -> None:
     setattr(parameter, _ATTRIBUTE, accumulator)
 
 
-def accumulator_of(parameter: Tensor | None) -> Tensor | None:
+def accumulator_of(parameter: Tensor | None) -> Accumulator | None:
     return getattr(parameter, _ATTRIBUTE, None)
 
 
@@ -26,27 +33,26 @@ class WeightGradient:
     """Where one backward pass sums the gradient of one weight. Made in the forward pass, which sees the parameter."""
 
     def __init__(self, weight: Tensor) -> None:
-        self._accumulator = accumulator_of(weight)
+        self.accumulator = accumulator_of(weight)
         self._dtype = weight.dtype
 
     def begin(self, weight: Tensor) -> Tensor:
-        if self._accumulator is not None:
-            return self._accumulator
+        if self.accumulator is not None:
+            return self.accumulator.total
         return torch.zeros(weight.shape, dtype=wide_dtype(weight), device=weight.device)
 
     def for_autograd(self, total: Tensor) -> Tensor | None:
-        return None if self._accumulator is not None else total.to(self._dtype)
+        return None if self.accumulator is not None else total.to(self._dtype)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool = False) -> None:
-    """`total += left @ right`, rounded only once, to the type of `total`."""
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, scale: float = 1.0, overwrite: bool = False) -> None:
+    """`total += scale * left @ right`, rounded only once, to the type of `total`."""
     beta = 0 if overwrite else 1
     if total.is_cuda and left.dtype != total.dtype:
-        torch.addmm(total, left, right, beta=beta, out_dtype=total.dtype, out=total)
+        torch.addmm(total, left, right, beta=beta, alpha=scale, out_dtype=total.dtype, out=total)
     elif total.is_cuda or len(right) <= 8 * _CPU_BLOCK:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta)
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta, alpha=scale)
     else:  # for a few rows the CPU adds term after term, which over a vocabulary loses the small probabilities
         blocks = zip(left.split(_CPU_BLOCK, 1), right.split(_CPU_BLOCK), strict=True)
-        total.copy_(
-            sum((widen(first) @ widen(second) for first, second in blocks), total.new_zeros(()) if overwrite else total)
-        )
+        products = (scale * (widen(first) @ widen(second)) for first, second in blocks)
+        total.copy_(sum(products, total.new_zeros(()) if overwrite else total))

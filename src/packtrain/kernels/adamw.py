@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from packtrain.kernels import backend
+from packtrain.kernels.noise import mix
 
 _TWIN_PIECE = 1 << 18  # elements; small enough for the temporaries to stay in cache
-_LOW_32 = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
@@ -86,21 +86,14 @@ def adamw_twin(segments: Sequence[Segment], state: State, step: Coefficients) ->
 
             if kept.dtype == torch.bfloat16:
                 indices = torch.arange(len(weights), device=weights.device) + (segment.first_index + first)
-                bits = _hash((indices + _hash(torch.tensor(segment.key ^ step.noise_key))) & _LOW_32)
-                noises = bits >> 16, bits & 0xFFFF, _hash(bits) >> 16
+                bits = mix(indices + mix(torch.tensor(segment.key ^ step.noise_key)))
+                noises = bits >> 16, bits & 0xFFFF, mix(bits) >> 16
                 results = [_round_stochastically(*pair) for pair in zip(results, noises, strict=True)]
             for stored, result in zip((kept, state.exp_avg[span], state.exp_avg_sq[span]), results, strict=True):
                 stored.copy_(result)
             if state.master is not None:
                 weights.copy_(kept)
-    state.gradient.zero_()
-
-
-def _hash(bits: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser, on int64."""
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B & _LOW_32
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35 & _LOW_32
-    return bits ^ (bits >> 16)
+        segment.view(state.gradient).zero_()
 
 
 def _round_stochastically(values: Tensor, noise: Tensor) -> Tensor:

@@ -71,6 +71,12 @@ def linear_cross_entropy(
     return rows.head.token_loss(rows.hidden, rows.targets, lambda logprobs, _: logprobs.sum() / -divisor)[0]
 
 
+def summed_cross_entropy(hidden: Tensor, logits: Logits, targets: Tensor) -> Tensor:
+    """The same for any recipe of logits, with the targets as they are."""
+    rows = _ScoredRows.select(hidden, logits, targets, -100, 0)
+    return rows.head.token_loss(rows.hidden, rows.targets, lambda logprobs, _: -logprobs.sum())[0]
+
+
 def _is_off(name: str, value: object) -> bool:
     """Cut Cross-Entropy's other features may be named as long as they are not asked for."""
     return name in ("return_lse", "vocab_parallel_options") and not value

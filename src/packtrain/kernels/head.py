@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
-from packtrain.kernels.accumulate import add_product
+from packtrain.kernels.accumulate import Accumulator, add_product
 from packtrain.kernels.backend import wide_dtype
 from packtrain.kernels.logsumexp import Softmax, VocabularyShard, softmax, tiles_for, tilt_for
 from packtrain.kernels.rows import scale_rows
@@ -25,6 +26,7 @@ from packtrain.kernels.tiles import Logits
 
 GPU_SCRATCH_BYTES = 1536 << 20
 CPU_SCRATCH_BYTES = 256 << 20
+_FROZEN_SCRATCH_BYTES = 640 << 20  # large chunks pay by adding to the weight's gradient less often
 _ROW_MULTIPLE = 128
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # the log-probabilities of a span of rows -> their summed loss
@@ -48,7 +50,7 @@ class Head:
         return results
 
     def token_loss(
-        self, hidden: Tensor, targets: Tensor, loss: ChunkLoss, accumulator: Tensor | None = None
+        self, hidden: Tensor, targets: Tensor, loss: ChunkLoss, accumulator: Accumulator | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns a loss that is a sum over rows, and the detached log-probabilities.
 
@@ -73,8 +75,10 @@ class Head:
         rows, width = hidden.shape
         row_bytes = tiles_for(hidden).scratch_bytes_per_row(len(self.logits.weight)) + 12 * width
         row_bytes += self._scratch_width * hidden.element_size() if store else 0
-        budget = self.scratch_bytes or (GPU_SCRATCH_BYTES if hidden.is_cuda else CPU_SCRATCH_BYTES)
-        most = max(budget // row_bytes, 1)
+        budget = GPU_SCRATCH_BYTES if hidden.is_cuda else CPU_SCRATCH_BYTES
+        if not self.logits.weight.requires_grad:
+            budget = min(budget, _FROZEN_SCRATCH_BYTES)
+        most = max((self.scratch_bytes or budget) // row_bytes, 1)
         multiple = _ROW_MULTIPLE if most >= _ROW_MULTIPLE else 1
         count = max(-(-rows // (most - most % multiple)), 1)
         return max(-(-rows // (count * multiple)), 1) * multiple
@@ -110,11 +114,14 @@ def _as_given(hidden: Tensor) -> Iterator[None]:
 class _Gradients:
     """The gradients of the hidden states, the weight and the bias, gathered chunk by chunk."""
 
-    def __init__(self, head: Head, hidden: Tensor, needs: tuple[bool, ...], accumulator: Tensor | None = None) -> None:
+    def __init__(
+        self, head: Head, hidden: Tensor, needs: tuple[bool, ...], accumulator: Accumulator | None = None
+    ) -> None:
         self._head, self._hidden = head, hidden
         weight, wide = head.logits.weight, wide_dtype(hidden)
         self.hidden = torch.empty_like(hidden) if needs[0] else None
-        self.weight = accumulator if needs[1] else None
+        self.weight = accumulator.total if accumulator and needs[1] else None
+        self._rows = accumulator.rows if accumulator else None
         self._weight_is_unset = needs[1] and accumulator is None
         if self._weight_is_unset:
             # Two terms cannot drift, and summing them in the weight's own type saves a large buffer and a pass over it.
@@ -130,10 +137,17 @@ class _Gradients:
             _hidden_gradient(self._head, out, row_scale, self.hidden[span])
         if self.weight is not None:
             scaled = scale_rows(hidden, row_scale, torch.empty_like(hidden))
-            add_product(self.weight, out.T, scaled, overwrite=self._weight_is_unset)
+            add_product(self.weight, _columns(out, self._rows).T, scaled, overwrite=self._weight_is_unset)
             self._weight_is_unset = False
         if self.bias is not None:
             add_product(self.bias[None], row_scale[None].to(out.dtype), out)
+
+
+def _columns(out: Tensor, numbers: Tensor | None) -> Tensor:
+    if numbers is None:
+        return out
+    aligned = functional.pad(numbers, (0, -len(numbers) % 8))  # which keeps the product on its fast kernels
+    return out.index_select(1, aligned)[:, : len(numbers)]
 
 
 def _hidden_gradient(head: Head, out: Tensor, row_scale: Tensor, result: Tensor) -> None:
@@ -143,7 +157,12 @@ def _hidden_gradient(head: Head, out: Tensor, row_scale: Tensor, result: Tensor)
 
 
 def _loss_and_gradients(
-    head: Head, hidden: Tensor, targets: Tensor, loss: ChunkLoss, needs: tuple[bool, ...], accumulator: Tensor | None
+    head: Head,
+    hidden: Tensor,
+    targets: Tensor,
+    loss: ChunkLoss,
+    needs: tuple[bool, ...],
+    accumulator: Accumulator | None,
 ) -> tuple[Tensor, Tensor, _Gradients]:
     logprobs = hidden.new_empty(len(hidden), dtype=wide_dtype(hidden))
     total = logprobs.new_zeros(())
@@ -172,7 +191,7 @@ class _TokenLoss(torch.autograd.Function):
         targets: Tensor,
         head: Head,
         loss: ChunkLoss,
-        accumulator: Tensor | None,
+        accumulator: Accumulator | None,
     ) -> tuple[Tensor, Tensor]:
         ctx.head, ctx.arguments = head, (loss, ctx.needs_input_grad, accumulator)
         total, logprobs, ctx.gradients = _loss_and_gradients(head, hidden, targets, *ctx.arguments)

@@ -1,4 +1,8 @@
-"""The matrix product and the embedding lookup, with gradients that use a weight's accumulator."""
+"""The matrix product and the embedding lookup, with gradients that use a weight's accumulator.
+
+A product is written after its autograd node has saved its tensors. Recomputing a block stops at the last tensor that
+is saved, so the block's last product is not made twice.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +24,11 @@ class Rebuild(NamedTuple):
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, rebuild: Rebuild | None = None) -> Tensor:
     """[tokens, in] -> [tokens, out]. With `rebuild`, `inputs` is not kept for the backward pass."""
     outputs: Tensor = _Linear.apply(inputs, weight, bias, rebuild)
+    with torch.no_grad():
+        if bias is None:
+            torch.mm(inputs, weight.T, out=outputs)
+        else:
+            torch.addmm(bias, inputs, weight.T, out=outputs)
     return outputs
 
 
@@ -29,7 +38,7 @@ class _Linear(torch.autograd.Function):
         ctx.rebuild, kept = rebuild or (None, (inputs,))
         ctx.accumulator = accumulator_of(weight)
         ctx.save_for_backward(weight, *(kept if weight.requires_grad else ()))
-        return functional.linear(inputs, weight, bias)
+        return inputs.new_empty(len(inputs), len(weight))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -41,7 +50,7 @@ class _Linear(torch.autograd.Function):
             if ctx.accumulator is None:
                 grad_weight = grad.T @ inputs
             else:
-                add_product(ctx.accumulator, grad.T, inputs)
+                add_product(ctx.accumulator.total, grad.T, inputs)
         return grad @ weight if needs_inputs else None, grad_weight, grad.sum(0) if needs_bias else None, None
 
 
@@ -63,6 +72,9 @@ class _Embed(torch.autograd.Function):
         tokens, weight = ctx.saved_tensors
         if ctx.padding_id is not None:
             grad = grad.masked_fill((tokens == ctx.padding_id)[:, None], 0)
-        total = ctx.gradient.begin(weight)
+        total, accumulator = ctx.gradient.begin(weight), ctx.gradient.accumulator
+        if accumulator is not None and (rows := accumulator.rows) is not None:
+            places = torch.searchsorted(rows, tokens).clamp_(max=len(rows) - 1)
+            tokens, grad = places, grad.masked_fill((rows[places] != tokens)[:, None], 0)
         total.index_add_(0, tokens, grad.to(total.dtype))
         return None, ctx.gradient.for_autograd(total), None

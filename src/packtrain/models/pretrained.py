@@ -1,28 +1,32 @@
-"""A Hugging Face model folder or Hub name. No file of it is ever unpickled or run."""
+"""A model or an adapter, by folder or Hub name. Nothing of it is unpickled, and its code runs only if asked."""
 
 import copy
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
-from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from packtrain.errors import UsageError, first_line
-from packtrain.models.decoder import Decoder
-from packtrain.models.families import architecture_of, check_family
-from packtrain.models.weights import StoredWeights, load_decoder
-from packtrain.storage import read_json, shard_names, write_json, write_tensors
+from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter
+from packtrain.models.added_tokens import AddedTokens, grow, read_tokens
+from packtrain.models.families import FAMILIES
+from packtrain.models.hub import config_file, fetch, fetch_weights
+from packtrain.models.stock.outline import end_names, outline_of
+from packtrain.storage import read_json, write_json
 
 logger = logging.getLogger(__name__)
-
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
 
 
 @dataclass(frozen=True)
@@ -30,72 +34,62 @@ class Pretrained:
     """All of a model but its weights, which are fetched only once the data is known to be good."""
 
     name: str
+    base: str  # where the config and the weights are: `name`, unless that is an adapter
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     generation: dict[str, Any]  # generation_config.json
+    adapter: StoredAdapter | None
+    added: AddedTokens
+    runs_own_code: bool
 
     @classmethod
-    def open(cls, name: str, chat_template: str | None = None, *, any_family: bool = False) -> Self:
-        """With `any_family`, the model need not be one that the decoder can load."""
-        config_file = _config_file(name)
-        if not any_family:
-            check_family(read_json(config_file).get("model_type"), name)
-        try:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # transformers has no one type for a bad file
-            raise UsageError(f"{config_file} is not valid: {first_line(error)}. Restore it from a copy.") from error
-        if not any_family:
-            architecture_of(config)
-            if dropout := config.attention_dropout:
-                logger.warning("%s sets attention_dropout to %s. packtrain uses no dropout.", name, dropout)
-        tokenizer = _load_tokenizer(name)
+    def open(
+        cls,
+        name: str,
+        *,
+        chat_template: str | None = None,
+        add_tokens: str | None = None,
+        trust_remote_code: bool = False,
+        for_adapter: bool = False,
+    ) -> Self:
+        adapter = StoredAdapter(name) if fetch(name, ADAPTER_CONFIG) else None
+        base = adapter.find_base() if adapter else name
+        config, runs_own_code = _load_config(base, trust_remote_code)
+        has_tokenizer = base == name or fetch(name, "tokenizer_config.json") or fetch(name, "tokenizer.json")
+        tokenizer = _load_tokenizer(name if has_tokenizer else base, trust_remote_code)
         if chat_template is not None:
             tokenizer.chat_template = _read_template(chat_template)
-        generation = _fetch(name, "generation_config.json")
-        return cls(name, config, tokenizer, read_json(generation) if generation else {})
+        added = AddedTokens(_vocabulary(config, adapter, runs_own_code))
+        if add_tokens is not None:
+            added = grow(tokenizer, read_tokens(add_tokens), added.vocabulary, fill=for_adapter or bool(adapter))
+        generation_file = fetch(name, "generation_config.json") or fetch(base, "generation_config.json")
+        generation = read_json(generation_file) if generation_file else {}
+        return cls(name, base, config, tokenizer, generation, adapter, added, runs_own_code)
 
     @property
     def vocabulary(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
+        return self.added.vocabulary
 
     def length_limit(self, max_length: int | None) -> int:
-        context: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        text = self.config.get_text_config()
+        context: int | None = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
         if max_length and context and max_length > context:
+            if not getattr(text, "rope_parameters", None) and getattr(text, "n_positions", None):
+                raise UsageError(f"{self.name} has only {context} positions. Give --max-length {context} or less.")
             logger.warning("--max-length %d exceeds the model's context of %d.", max_length, context)
-        if limit := max_length or context:
+        if (limit := max_length or context) and limit > 0:
             return limit
         raise UsageError(f"{self.name} does not state the length of its context. Give --max-length.")
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Decoder:
-        return load_decoder(self.weights(), self.config, device, dtype)
-
-    def weights(self) -> StoredWeights:
-        return StoredWeights(self.fetch_weights(), self.config)
-
     def fetch_weights(self) -> Path:
-        """Returns the folder that holds them."""
-        weights = _fetch(self.name, "model.safetensors")
-        if weights is None and (weights := _fetch(self.name, "model.safetensors.index.json")):
-            for shard in shard_names(weights):
-                if _fetch(self.name, shard) is None:
-                    raise UsageError(f"{self.name} lacks {shard}, or it could not be downloaded. Get it again.")
-        if weights is None:
-            raise UsageError(
-                f"{self.name} has no model.safetensors, or it could not be downloaded. Pickled weights (.bin) are "
-                "never loaded: if you trust them, convert them with transformers' save_pretrained."
-            )
-        return weights.parent
+        """Returns the folder that holds the base model's."""
+        return fetch_weights(self.base)
 
-    def save(self, folder: Path, tensors: Mapping[str, Tensor], stop_tokens: Iterable[int]) -> None:
-        """Writes a folder that transformers loads. Generation will also end at `stop_tokens`."""
-        write_tensors(folder, "model", tensors)
-        config: Any = copy.deepcopy(self.config)
-        config.dtype = next(iter(tensors.values())).dtype
-        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
-        config.to_json_file(folder / "config.json")
+    def save_tokenizer(self, folder: Path, stop_tokens: Iterable[int] = ()) -> None:
+        """With the settings for generation, which will also end at `stop_tokens`."""
         self.tokenizer.save_pretrained(folder)
-
-        generation = {key: getattr(config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        text = self.config.get_text_config()
+        generation = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         generation |= self.generation
         generation.pop("_from_model_config", None)  # would let config.json override this file
         stops = generation["eos_token_id"]
@@ -105,45 +99,64 @@ class Pretrained:
         write_json(folder / "generation_config.json", generation)
 
 
-def _fetch(name: str, filename: str) -> Path | None:
-    """One of the model's files, or None if it has none of that name."""
-    if Path(name).is_dir():
-        return path if (path := Path(name, filename)).is_file() else None
-    if Path(name).exists() or name.startswith((".", "/")) or name.count("/") > 1:
-        raise UsageError(f"{name} is not a folder. Give a model's folder, or its Hugging Face name as owner/model.")
+def save_config(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    saved: Any = copy.deepcopy(config)
+    for each in (saved, *(getattr(saved, key, None) for key in saved.sub_configs)):
+        if each is not None:
+            each.dtype = dtype
+    if saved.model_type in FAMILIES and not hasattr(saved, "auto_map"):  # a backbone saved alone names another class
+        saved.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[saved.model_type]]
+    saved.to_json_file(folder / "config.json")
+
+
+def _load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool]:
+    """Also returns whether the model's class is its own code."""
+    path = config_file(name)
+    written = read_json(path)
+    kind, classes = written.get("model_type"), written.get("auto_map")
+    has_code = isinstance(classes, dict) and "AutoModelForCausalLM" in classes
+    is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
+    if has_code and not is_known and not trust:
+        raise UsageError(f"{name} comes with Python code of its own. If you trust that code, add --trust-remote-code.")
+    if not has_code and not is_known:
+        raise UsageError(f"{path} has model type {kind!r:.60}, which is not known. Try a newer transformers.")
+    if "transformers_weights" in written:
+        raise UsageError(f"{path} names a weights file of its own. Save the model again with save_pretrained.")
     try:
-        return Path(hf_hub_download(name, filename))
-    except EntryNotFoundError:
-        return None
-    except GatedRepoError as error:
-        raise UsageError(f"{name} is gated. Accept its terms on Hugging Face, then run `hf auth login`.") from error
-    except RepositoryNotFoundError:
-        return None
-    except Exception as error:  # a malformed name, or any failure of the network or the disk
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    except Exception as error:  # transformers has no one type for a bad file
+        raise UsageError(f"{path} is not valid: {first_line(error)}. Restore it from a copy.") from error
+    if config.is_encoder_decoder or not ((has_code and trust) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UsageError(
-            f"The model {name} is not a folder here, and fetching its {filename} failed: {first_line(error)}. "
-            "Check the name and the connection."
-        ) from error
-
-
-def _config_file(name: str) -> Path:
-    if path := _fetch(name, "config.json"):
-        return path
-    if not Path(name).is_dir():
-        raise UsageError(
-            f"The model {name} is neither a folder here nor found on Hugging Face. Check the name and the "
-            "connection, and run `hf auth login` if it is private."
+            f"{name} has model type {kind!r}, and is not a causal language model. Choose one that "
+            "AutoModelForCausalLM loads whole."
         )
-    if Path(name, "run.json").exists():
-        raise UsageError(f"{name} holds an unfinished run. Finish it with --resume, or give one of its checkpoints.")
-    raise UsageError(f"{name} has no config.json. Give the folder of a whole model, as save_pretrained writes it.")
+    if not isinstance(getattr(config.get_text_config(), "vocab_size", None), int):
+        raise UsageError(f"{path} states no vocab_size. Choose a model that reads and writes text tokens.")
+    return config, has_code and trust
 
 
-def _load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+def _vocabulary(config: PreTrainedConfig, adapter: StoredAdapter | None, runs_own_code: bool) -> int:
+    """PEFT stores the embeddings of a resized model whole, and packtrain their new rows."""
+    size = int(config.get_text_config().vocab_size)
+    if adapter is None:
+        return size
+    if adapter.whole:
+        ends = (f"{module}.weight" for module in end_names(outline_of(config, runs_own_code=runs_own_code)))
+        size = next(((*adapter.places[name].shape, size)[0] for name in ends if name in adapter), size)
+    ids = {token for some in adapter.token_ids.values() for token in some}
+    if (stop := max(ids, default=0) + 1) > size and not ids.issuperset(range(size, stop)):
+        raise adapter.error(f"it grows the vocabulary from {size} to {stop}, and lacks some of the new rows")
+    return max(size, stop)
+
+
+def _load_tokenizer(name: str, trust: bool = False) -> PreTrainedTokenizerBase:
     remedy = "Save the model's tokenizer beside it with save_pretrained."
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            remedy = "If you trust its code, add --trust-remote-code."
         raise UsageError(f"The tokenizer of {name} cannot be loaded: {first_line(error)}. {remedy}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers builds an empty one from no files
         raise UsageError(f"{name} has no tokenizer files. {remedy}")
@@ -156,7 +169,7 @@ def _read_template(source: str) -> Any:
             return Path(source).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UsageError(f"--chat-template {source}: {first_line(error)}. Save it as UTF-8 text.") from error
-    if source.endswith(".jinja") or _fetch(source, "tokenizer_config.json") is None:
+    if source.endswith(".jinja") or fetch(source, "tokenizer_config.json") is None:
         raise UsageError(f"--chat-template {source} is neither a file nor a model with a tokenizer. Check the name.")
     if template := _load_tokenizer(source).chat_template:
         return template

@@ -9,30 +9,47 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from packtrain.batch import Batch
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+SHARED_ROTATION, NO_ROTATION = "shared", "none"  # any other rotation is named for a layer type
+
+
+def rope_parameters(config: Any) -> dict[str, dict[str, Any]]:
+    """By rotation."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_type = {name: each for name, each in parameters.items() if isinstance(each, dict)}
+    return by_type or ({SHARED_ROTATION: parameters} if parameters else {})
+
+
+def fixed_up_to(config: Any) -> int | None:
+    """Above this length a sequence's frequencies depend on its length, so its prefix is its own."""
+    limits: list[int] = [
+        rope["original_max_position_embeddings"] if kind == "longrope" else config.max_position_embeddings
+        for rope in rope_parameters(config).values()
+        if (kind := rope.get("rope_type")) in ("dynamic", "longrope")
+    ]
+    return min(limits, default=None)
 
 
 class Rotary:
-    def __init__(self, config: Any, head_dim: int) -> None:
-        self._config, self._head_dim = config, head_dim
-        self._kind = config.rope_parameters["rope_type"]
+    def __init__(self, config: Any, head_dim: int, rotation: str) -> None:
+        self._config, self._head_dim, self._rotation = config, head_dim, rotation
         self._frequencies, self._gain = self._for_length(None)
-        # Above this length a sequence's frequencies depend on its length, so its prefix is its own.
-        self.fixed_up_to: int | None = {
-            "dynamic": config.max_position_embeddings,
-            "longrope": config.rope_parameters.get("original_max_position_embeddings"),
-        }.get(self._kind)
+        self._limit = fixed_up_to(config)
 
     def _for_length(self, length: int | None) -> tuple[Tensor, float]:
         with torch.device("cpu"):
-            if self._kind != "default":
-                return ROPE_INIT_FUNCTIONS[self._kind](self._config, seq_len=length)
+            if self._rotation == NO_ROTATION:
+                return torch.zeros(self._head_dim // 2), 1.0
+            rope = rope_parameters(self._config)[self._rotation]
+            if rope["rope_type"] != "default":
+                layer_type = None if self._rotation == SHARED_ROTATION else self._rotation
+                return ROPE_INIT_FUNCTIONS[rope["rope_type"]](self._config, seq_len=length, layer_type=layer_type)
             exponents = torch.arange(0, self._head_dim, 2, dtype=torch.float32) / self._head_dim
-            return 1.0 / self._config.rope_parameters["rope_theta"] ** exponents, 1.0
+            return 1.0 / rope["rope_theta"] ** exponents, 1.0
 
     def __call__(self, batch: Batch) -> Tensor:
         """[tokens, head_dim] in fp32: the cosines of each token's angles, then their sines."""
         frequencies = self._frequencies = self._frequencies.to(batch.positions.device)
-        if self.fixed_up_to is not None and batch.layout.longest_path > self.fixed_up_to:
+        if self._limit is not None and batch.layout.longest_path > self._limit:
             runs = [self._for_length(run.keys)[0].expand(run.length, -1) for run in batch.layout.runs]
             frequencies = torch.cat(runs).to(batch.positions.device)
         angles = batch.positions[:, None] * frequencies

@@ -1,9 +1,8 @@
-"""Between the decoder's fused parameters and Hugging Face's tensors."""
+"""Fills the decoder's fused parameters from Hugging Face's tensors, or at random."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,96 +11,81 @@ from transformers import PreTrainedConfig
 from packtrain.errors import UsageError
 from packtrain.models.decoder import Decoder
 from packtrain.models.layers import Projection
-from packtrain.storage import TensorFiles
+from packtrain.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
 
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDINGS, _HEAD = f"{Decoder.embedding_name}.weight", f"{Decoder.head_name}.weight"
 
 
-class NamedSlice(NamedTuple):
-    name: str  # Hugging Face's
-    parameter: nn.Parameter
-    rows: slice
-
-
-def named_slices(model: Decoder) -> Iterator[NamedSlice]:
-    """Every tensor of the model's Hugging Face form. A tied head has none."""
-    for path, parameter in model.named_parameters():
-        owner, _, kind = path.rpartition(".")
-        module = model.get_submodule(owner)
-        if not isinstance(module, Projection):
-            yield NamedSlice(path if path == _HEAD else f"model.{path}", parameter, slice(0, len(parameter)))
-            continue
-        first = 0
-        for name, width in module.slices.items():
-            yield NamedSlice(f"model.{owner.rpartition('.')[0]}.{name}.{kind}", parameter, slice(first, first + width))
-            first += width
-
-
-def empty_decoder(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Decoder:
+def _outline(config: PreTrainedConfig) -> Decoder:
     with torch.device("meta"):
-        model = Decoder(config)
-    model.to(dtype).to_empty(device=device)
-    if model.shape.tied:
-        model.lm_head.weight = model.embed_tokens.weight  # `to_empty` unties them
-    return model
+        return Decoder(config)
 
 
 @torch.no_grad()
-def random_decoder(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, seed: int = 0) -> Decoder:
-    model = empty_decoder(config, device, dtype)
-    generator = torch.Generator(device).manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        parameter.normal_(float("norm" in name), 0.02, generator=generator)
+def _materialise(model: Decoder, fill: Callable[[str, Tensor], object], like: Tensor, four_bit: bool) -> Decoder:
+    """A module at a time, so that only one is ever held before it is quantised."""
+    slices: dict[nn.Parameter, list[tuple[str, slice]]] = {}
+    for name, parameter, rows in model.named_slices():
+        slices.setdefault(parameter, []).append((name, rows))
+    for module in model.modules():
+        for kind, outline in list(module.named_parameters(recurse=False)):
+            if module is model.lm_head and model.config.tie_word_embeddings:
+                module.weight = model.embed_tokens.weight
+                continue
+            setattr(module, kind, nn.Parameter(like.new_empty(outline.shape)))
+            for name, rows in slices[outline]:
+                fill(name, module.get_parameter(kind)[rows])
+        if four_bit and isinstance(module, Projection):
+            module.quantise()
     return model
 
 
-class StoredWeights(TensorFiles):
-    """A folder's tensors under the names that `named_slices` gives. Corrects a `config` that ties in error."""
+def random_decoder(config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False) -> Decoder:
+    """`like` gives the device and the type."""
+    generator = torch.Generator(like.device).manual_seed(0)
 
-    def __init__(self, folder: Path, config: PreTrainedConfig) -> None:
-        super().__init__(folder, "model")
-        self.folder = folder
-        # Old exports hold the rotary frequencies, and a backbone saved alone has no prefix.
-        self.places = {
-            name if name.startswith(("model.", "lm_head.")) else f"model.{name}": place
-            for name, place in self.places.items()
-            if not name.endswith("rotary_emb.inv_freq")
-        }
-        if config.tie_word_embeddings and _HEAD in self:
-            self.places.setdefault(_EMBEDDINGS, self.places[_HEAD])
-            if torch.equal(self[_EMBEDDINGS], self[_HEAD]):
-                del self.places[_HEAD]
-            else:
-                logger.warning("%s: config.json ties the head, but the weights differ; it is left untied.", folder)
-                config.tie_word_embeddings = False
+    def fill(name: str, target: Tensor) -> None:
+        target.normal_(float("norm" in name), 0.02, generator=generator)
+
+    return _materialise(_outline(config), fill, like, four_bit)
 
 
-@torch.no_grad()
-def load_decoder(stored: StoredWeights, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Decoder:
-    """Reads one tensor at a time. Every weight must be there, and nothing may be left over."""
-    model = empty_decoder(config, device, dtype)
-    slices = list(named_slices(model))
-    wanted = {name for name, _, _ in slices}
+def load_decoder(folder: Path, config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False) -> Decoder:
+    """Every weight must be there, and nothing may be left over. Corrects a `config` that ties in error."""
+    stored = TensorFiles(folder, "model")
+    # Old exports hold the rotary frequencies, and a backbone saved alone has no prefix.
+    stored.places = {
+        name if name.startswith(("model.", "lm_head.")) else f"model.{name}": place
+        for name, place in stored.places.items()
+        if not name.endswith("rotary_emb.inv_freq")
+    }
+    if config.tie_word_embeddings and _HEAD in stored:
+        stored.places.setdefault(_EMBEDDINGS, stored.places[_HEAD])
+        if stored.are_equal(_EMBEDDINGS, _HEAD):
+            del stored.places[_HEAD]
+        else:
+            logger.warning("%s: config.json ties the head, but the weights differ; it is left untied.", folder)
+            config.tie_word_embeddings = False
+    model = _outline(config)
+    wanted = {each.name for each in model.named_slices()}
     for names, problem in ((wanted - stored.keys(), "lack"), (stored.keys() - wanted, "have an unexpected tensor,")):
         if names:
-            more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-            raise _mismatch(stored.folder, f"the weights {problem} {min(names)}{more}")
-    for name, parameter, rows in slices:
-        tensor, target = stored[name], parameter[rows]
-        if tensor.shape != target.shape or not tensor.is_floating_point():
-            raise _mismatch(
-                stored.folder, f"{name} is {tensor.dtype} {list(tensor.shape)}, not floats {list(target.shape)}"
-            )
-        target.copy_(tensor)
-    return model
+            raise mismatch(folder, f"the weights {problem} {some_of(names)}")
+
+    def fill(name: str, target: Tensor) -> None:
+        shape, dtype, _ = stored.chunked(name)
+        if shape != target.shape or not dtype.is_floating_point:
+            raise mismatch(folder, f"{name} is {dtype} {list(shape)}, not floats {list(target.shape)}")
+        stored.copy_into(target, name)
+
+    return _materialise(model, fill, like, four_bit)
 
 
-def _mismatch(folder: Path, problem: str) -> UsageError:
+def some_of(names: set[str]) -> str:
+    return min(names) + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
+
+
+def mismatch(folder: Path | str, problem: str) -> UsageError:
     return UsageError(f"{folder}: {problem}. Check that config.json and the weights are of the same causal model.")
-
-
-def named_tensors(model: Decoder, whole: dict[nn.Parameter, Tensor]) -> dict[str, Tensor]:
-    """The tensors to save, as views of `whole`, which holds each parameter unsharded."""
-    return {name: whole[parameter][rows] for name, parameter, rows in named_slices(model)}

@@ -53,7 +53,7 @@ def shard(model: Decoder, mesh: DeviceMesh) -> None:
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows, as a plain tensor on the same memory."""
     tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local() if isinstance(tensor, DTensor) else torch.atleast_1d(tensor)
 
 
 def first_local_row(tensor: Tensor) -> int:

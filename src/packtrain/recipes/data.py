@@ -27,7 +27,12 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
     if target:
         sources[0].require("--export", "answers", "pairs")
         check_is_free(target)
-    model = Pretrained.open(options.model, options.chat_template, any_family=True)
+    model = Pretrained.open(
+        options.model,
+        chat_template=options.chat_template,
+        add_tokens=options.add_tokens,
+        trust_remote_code=options.trust_remote_code,
+    )
     encoder = Encoder(model.tokenizer, options, model.length_limit(options.max_length), model.vocabulary)
     prepared = prepare_all(sources, encoder, options)
     corpus = Corpus(prepared, options.seed, options.data_weights)

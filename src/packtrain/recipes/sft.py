@@ -43,8 +43,9 @@ def sft(
 
     sources, eval_sources = open_sources(settings, settings.eval_data)
     sources[0].require("sft", "answers")
-    folder, template = run.model_source(settings)
-    engine = Engine(folder, **subset(settings.model_copy(update={"chat_template": template}), EngineOptions))
+    loading = run.for_loading(settings)
+    engine = Engine(loading.model, **subset(loading, EngineOptions))
+    engine.check_trainable()
     engine.encoder.today = run.started.date()
     prepared = prepare_all(sources, engine.encoder, settings)
     corpus = Corpus(prepared, settings.seed, settings.data_weights, settings.eval_fraction)
@@ -69,6 +70,9 @@ def sft(
         logger.warning(
             "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps
         )
-    logger.info("Training for %d steps in %s on the %s.", plan.total, settings.dtype, device_name(engine.device))
-    with run.claim(settings, summary, plan.total, device_name(engine.device)):
+    trained, place = sum(segment.weights.numel() for segment in engine.gradients.segments), device_name(engine.device)
+    logger.info(
+        "Training %s parameters for %d steps in %s on the %s.", f"{trained:,}", plan.total, settings.dtype, place
+    )
+    with run.claim(settings, summary, plan.total, place):
         return train(Job(engine, CROSS_ENTROPY, plan, eval_sets, settings), run)

@@ -12,7 +12,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from packtrain.errors import UsageError
-from packtrain.storage import TensorFiles, new_folder, read_json, remove_folder, write_json, write_tensors
+from packtrain.storage import new_folder, read_json, remove_folder, write_json
+from packtrain.tensor_files import TensorFiles, write_tensors
 from packtrain.train.engine import Engine
 
 FORMAT_VERSION = 1

@@ -7,6 +7,7 @@ Nothing is divided before the commit, so the way a step is cut into calls, micro
 import logging
 import math
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,16 +25,19 @@ from packtrain.data.packing import collate, pack
 from packtrain.data.sources import read_document
 from packtrain.data.tokens.encoding import Encoder, check_vocabulary
 from packtrain.errors import UsageError
+from packtrain.models.adapters.adapter import check_options
+from packtrain.models.causal import CausalModel, Outputs
 from packtrain.models.decoder import Decoder
-from packtrain.models.pretrained import WEIGHT_FILES, Pretrained
-from packtrain.models.weights import named_tensors
+from packtrain.models.loading import Loaded, is_four_bit, load
+from packtrain.models.pretrained import Pretrained
 from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
-from packtrain.parallel.sharding import Ranks, shard, whole
-from packtrain.storage import new_files
+from packtrain.parallel.sharding import Ranks, shard
+from packtrain.tensor_files import TensorFiles
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order
+from packtrain.train.saving import check_target, save_model
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +64,32 @@ class _Totals:
         return {name: value / (self.count or 1) for name, value in zip(self.sums, values, strict=True)}
 
 
+@dataclass
+class _Shares:
+    """A sequence's part of the objective's count, which weighs what the model adds to that sequence's mean loss."""
+
+    examples: list[Example]
+    objective: Objective
+
+    @cached_property
+    def values(self) -> Tensor:
+        shares: list[float] = []
+        for example in self.examples:
+            each = self.objective.count(example) / (example.num_scored or 1)
+            shares += (each * int((sequence.weights != 0).sum()) for sequence in example.sequences)
+        return torch.tensor(shares)
+
+
+def _sums(outputs: Outputs, batch: Batch, objective: Objective, shares: _Shares) -> dict[str, Tensor]:
+    sums = dict(objective.sums(outputs.logprobs, batch.scored))
+    if outputs.fused_loss is not None:
+        sums["loss"] = outputs.fused_loss
+    if outputs.auxiliary is not None:
+        sums["auxiliary_loss"] = outputs.auxiliary @ shares.values.to(outputs.auxiliary)[batch.scored.sequence_ids]
+        sums["loss"] = sums["loss"] + sums["auxiliary_loss"]
+    return sums
+
+
 class Engine:
     """A model with its optimizer, for writing a training method. Only the four verbs are public.
 
@@ -69,22 +99,31 @@ class Engine:
     """
 
     def __init__(
-        self, model: str | os.PathLike[str] | Decoder, *, mesh: DeviceMesh | None = None, **options: Any
+        self, model: str | os.PathLike[str] | CausalModel, *, mesh: DeviceMesh | None = None, **options: Any
     ) -> None:
         self.options = parse(EngineOptions, options)
         self.ranks = Ranks(mesh)
         self.device = default_device() if mesh is None or mesh.device_type == "cuda" else torch.device("cpu")
-        if isinstance(model, Decoder):
-            self.device = model.norm.weight.device
-            self.model = self._adopt(model)
+        if isinstance(model, CausalModel):
+            self.device, self._is_frozen = model.device, False
+            self.loaded = self._adopt(Loaded(model, None))
         elif isinstance(model, str | os.PathLike):
-            self.pretrained = Pretrained.open(os.fspath(model), self.options.chat_template)
+            self.pretrained = source = Pretrained.open(
+                os.fspath(model),
+                chat_template=self.options.chat_template,
+                add_tokens=self.options.add_tokens,
+                trust_remote_code=self.options.trust_remote_code,
+                for_adapter=self.options.lora_r is not None,
+            )
+            check_options(self.options, source.adapter)
+            self._is_frozen = is_four_bit(source, self.options) and not (source.adapter or self.options.lora_r)
         else:
             raise UsageError(
                 f"The model is a {type(model).__name__}. Save it with save_pretrained, and give the folder."
             )
         self.dtype = compute_dtype(self.options.dtype, self.device)
-        usual = GPU_MICRO_BATCH_TOKENS if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
+        on_gpu = GPU_MICRO_BATCH_TOKENS // (2 if self.options.gradient_checkpointing else 1)
+        usual = on_gpu if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
         self.micro_batch_tokens = self.options.micro_batch_tokens or usual
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
         self._totals = _Totals()
@@ -97,7 +136,7 @@ class Engine:
         for batch in self._micro_batches(checked, split=True):
             real = batch.scored.weights != 0
             found.append(
-                (batch.scored.sequence_ids[batch.scored.sequences[real]].cpu(), self.model(batch)[0][real].cpu())
+                (batch.scored.sequence_ids[batch.scored.sequences[real]].cpu(), self.model(batch).logprobs[real].cpu())
             )
         if not found:
             return []
@@ -108,10 +147,12 @@ class Engine:
         """Adds the examples' gradient to the step. If it fails part-way, the whole step's gradient is discarded."""
         checked = self._checked(examples, training=True)
         self.prepare()
+        self.model.noise.step_key = zlib.crc32(f"{self.options.seed} {self.optimizer.updates}".encode())
+        shares = _Shares(checked, objective)
         try:
             with torch.enable_grad(), fixed_order(self.options.full_determinism):
                 for batch in self._micro_batches(checked, split=objective.per_token):
-                    self._totals.add(self._backward(batch, objective))
+                    self._totals.add(self._backward(batch, objective, shares))
             self._totals.count += sum(map(objective.count, checked))
         except BaseException:
             self._discard()
@@ -141,43 +182,52 @@ class Engine:
         return metrics
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the model and its tokenizer as a folder that transformers loads."""
-        if Path(folder, "run.json").exists():
-            raise UsageError(f"{folder} holds a run, whose model would be overwritten. Choose another folder.")
+        """Writes the model and its tokenizer as a folder that transformers loads, or the adapter for PEFT."""
+        self.check_trainable()
+        check_target(Path(folder), self.loaded)
         self.export(Path(folder))
 
     def export(self, folder: Path) -> None:
-        tensors = named_tensors(self.model, {parameter: whole(parameter) for parameter in self.model.parameters()})
-        if self.ranks.rank == 0:
-            with new_files(folder, superseding=WEIGHT_FILES) as staging:
-                self.pretrained.save(staging, tensors, self.stop_tokens)
+        save_model(folder, self.loaded, self.pretrained, self.stop_tokens, writes=self.ranks.rank == 0)
 
     @torch.no_grad()
     def evaluate(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> dict[str, float]:
         totals, rest = _Totals(), iter(examples)
         while checked := self._checked(islice(rest, _EVALUATED_AT_ONCE)):
             totals.count += sum(map(objective.count, checked))
+            shares = _Shares(checked, objective)
             for batch in self._micro_batches(checked, split=objective.per_token):
-                totals.add(objective.sums(self.model(batch)[0], batch.scored))
+                totals.add(_sums(self.model(batch), batch, objective, shares))
         return totals.means(self.ranks)
 
     def prepare(self) -> None:
         """Loads the weights and allocates the gradients and the optimizer's state."""
         _ = self.optimizer
 
+    def check_trainable(self) -> None:
+        if self._is_frozen:
+            raise UsageError("Weights in 4 bits cannot be trained. Add --lora-r, such as --lora-r 16, for an adapter.")
+
     @cached_property
-    def model(self) -> Decoder:
-        return self._adopt(self.pretrained.load(self.device, self.dtype))
+    def loaded(self) -> Loaded:
+        return self._adopt(load(self.pretrained, self.options, torch.empty(0, device=self.device, dtype=self.dtype)))
+
+    @property
+    def model(self) -> CausalModel:
+        return self.loaded.model
 
     @cached_property
     def gradients(self) -> Gradients:
+        self.check_trainable()
         return Gradients(self.model)
 
     @cached_property
     def optimizer(self) -> AdamW:
         optimizer = AdamW(self.gradients, self.options)
         if self.options.master_weights and hasattr(self, "pretrained"):
-            optimizer.start_masters_from(self.pretrained.weights())
+            optimizer.start_masters_from(
+                self.pretrained.adapter or TensorFiles(self.pretrained.fetch_weights(), "model")
+            )
         return optimizer
 
     @cached_property
@@ -185,11 +235,14 @@ class Engine:
         model = self.pretrained
         return Encoder(model.tokenizer, self.options, model.length_limit(self.options.max_length), model.vocabulary)
 
-    def _adopt(self, model: Decoder) -> Decoder:
-        model.recompute_blocks(self.options.gradient_checkpointing)
+    def _adopt(self, loaded: Loaded) -> Loaded:
+        if self.options.gradient_checkpointing:
+            loaded.model.recompute_blocks()
         if self.ranks.mesh is not None:
-            shard(model, self.ranks.mesh)
-        return model
+            if loaded.adapter is not None or self.options.load_in_4bit or not isinstance(loaded.model, Decoder):
+                raise UsageError("Only a native model without LoRA can be sharded. Leave out the mesh.")
+            shard(loaded.model, self.ranks.mesh)
+        return loaded
 
     def _checked(self, examples: Examples, *, training: bool = False) -> list[Example]:
         if isinstance(examples, Example | Mapping | str):
@@ -200,7 +253,7 @@ class Engine:
             if not isinstance(example, Example):
                 example = self._encoded(example, place, training=training)
             highest = max(int(sequence.tokens.max()) for sequence in example.sequences)
-            check_vocabulary(highest, self.model.shape.vocabulary, place)
+            check_vocabulary(highest, self.model.vocabulary, place)
             checked.append(example if self.model.can_share(example) else example.flattened())
         return checked
 
@@ -222,13 +275,12 @@ class Engine:
         for trees in pack(examples, self.micro_batch_tokens, split=split, ranks=self.ranks.size)[self.ranks.rank]:
             yield collate(trees).to(self.device)
 
-    def _backward(self, batch: Batch, objective: Objective) -> Mapping[str, Tensor]:
+    def _backward(self, batch: Batch, objective: Objective, shares: _Shares) -> Mapping[str, Tensor]:
         def chunk_loss(logprobs: Tensor, span: slice) -> Tensor:
             return objective.sums(logprobs, batch.scored[span])["loss"]
 
-        logprobs, fused_loss = self.model(batch, chunk_loss if objective.per_token else None)
-        sums = objective.sums(logprobs, batch.scored)
-        (sums["loss"] if fused_loss is None else fused_loss).backward()
+        sums = _sums(self.model(batch, chunk_loss if objective.per_token else None), batch, objective, shares)
+        sums["loss"].backward()
         self.gradients.collect()
         return sums
 

@@ -2,15 +2,24 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from packtrain.config import OptimizerOptions
 from packtrain.errors import UsageError
-from packtrain.kernels.adamw import Coefficients, State, adamw
+from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
 from packtrain.train.gradients import Gradients
+
+
+class _Group(NamedTuple):
+    """The segments of one type."""
+
+    segments: list[Segment]
+    state: State
+    apply: Callable[[Coefficients], None]
 
 
 class AdamW:
@@ -18,48 +27,57 @@ class AdamW:
 
     def __init__(self, gradients: Gradients, options: OptimizerOptions) -> None:
         self.updates = 0
-        self._options, self._segments = options, gradients.segments
-        dtype = self._segments[0].weights.dtype
-        master = None
-        if options.master_weights and dtype != torch.float32:
-            dtype, master = torch.float32, torch.zeros_like(gradients.flat)
-            for segment in self._segments:
-                segment.view(master).copy_(segment.weights)
-        exp_avg = torch.zeros_like(gradients.flat, dtype=dtype)
-        self._state = State(gradients.flat, exp_avg, torch.zeros_like(exp_avg), master)
-        self._apply = adamw(self._segments, self._state)
+        self._options = options
+        self._groups: list[_Group] = []
+        # A stock model may keep a few tensors in fp32. Their sums come first, so their state can stop there.
+        for dtype in dict.fromkeys(segment.weights.dtype for segment in gradients.segments):
+            segments = [segment for segment in gradients.segments if segment.weights.dtype == dtype]
+            sums = gradients.flat[: max(segment.start + segment.weights.numel() for segment in segments)]
+            master = None
+            if options.master_weights and dtype != torch.float32:
+                dtype, master = torch.float32, torch.zeros_like(sums)
+                for segment in segments:
+                    segment.view(master).copy_(segment.weights)
+            state = State(sums, torch.zeros_like(sums, dtype=dtype), torch.zeros_like(sums, dtype=dtype), master)
+            self._groups.append(_Group(segments, state, adamw(segments, state)))
 
     def start_masters_from(self, stored: Mapping[str, Tensor]) -> None:
         """The model's files may hold digits that its bf16 copy has lost."""
-        if (master := self._state.master) is not None:
-            for segment in self._segments:
-                held = segment.view(master).view(-1)
-                held.copy_(stored[segment.name].view(-1)[segment.first_index :][: len(held)])
+        for segments, state, _ in self._groups:
+            for segment in segments:
+                if state.master is not None and segment.name in stored:
+                    held = segment.view(state.master).view(-1)
+                    digits = stored[segment.name].view(-1)[segment.first_index :][: len(held)].to(held.device)
+                    held = held[: len(digits)]  # an added token's row is not there, or was started anew
+                    held.copy_(torch.where(digits.to(segment.weights.dtype) == held, digits, held))
 
     def step(self, learning_rate: float, gradient_scale: float) -> None:
         """Updates the weights with the gradient times `gradient_scale`, and clears the gradient."""
         options, number = self._options, self.updates + 1
         noise = hashlib.sha256(f"{options.seed} {number}".encode()).digest()
-        self._apply(
-            Coefficients(
-                gradient_scale=gradient_scale,
-                first_rate=1 - options.adam_beta1,
-                second_rate=1 - options.adam_beta2,
-                step_size=learning_rate / (1 - options.adam_beta1**number),
-                second_correction=1 / math.sqrt(1 - options.adam_beta2**number),
-                eps=options.adam_epsilon,
-                decay=learning_rate * options.weight_decay,
-                noise_key=int.from_bytes(noise[:4], "little") >> 1,
-            )
+        coefficients = Coefficients(
+            gradient_scale=gradient_scale,
+            first_rate=1 - options.adam_beta1,
+            second_rate=1 - options.adam_beta2,
+            step_size=learning_rate / (1 - options.adam_beta1**number),
+            second_correction=1 / math.sqrt(1 - options.adam_beta2**number),
+            eps=options.adam_epsilon,
+            decay=learning_rate * options.weight_decay,
+            noise_key=int.from_bytes(noise[:4], "little") >> 1,
         )
+        for group in self._groups:
+            group.apply(coefficients)
         self.updates = number
 
     def tensors(self) -> dict[str, Tensor]:
         """Views of this rank's state, under Hugging Face's names with a suffix."""
-        buffers = {
-            kind: flat for kind, flat in self._state._asdict().items() if kind != "gradient" and flat is not None
+        return {
+            f"{segment.name}.{kind}": segment.view(flat)
+            for segments, state, _ in self._groups
+            for segment in segments
+            for kind, flat in state._asdict().items()
+            if kind != "gradient" and flat is not None
         }
-        return {f"{s.name}.{kind}": s.view(flat) for s in self._segments for kind, flat in buffers.items()}
 
     def load(self, stored: Mapping[str, Tensor], updates: int, place: str) -> None:
         for name, view in self.tensors().items():

@@ -12,10 +12,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from packtrain.config import LoopOptions, SftOptions, flag, override
+from packtrain.config import LoopOptions, LoraOptions, SftOptions, flag, override
 from packtrain.credentials import HIDDEN
 from packtrain.data.reading.inputs import recorded
 from packtrain.errors import UsageError
+from packtrain.models.card import write_card
 from packtrain.storage import read_json, write_json
 from packtrain.train.checkpoints import Position, checkpoints_in, naming_the_checkpoint_before, read_position
 from packtrain.train.schedule import learning_rate
@@ -26,15 +27,16 @@ FORMAT_VERSION = 1
 # What a run writes. A folder with other things in it, such as a log or a config file, may be used.
 _OUR_FILES = (
     *("metrics.jsonl", "checkpoint-*", "config.json", "generation_config.json", "*.safetensors*", "*model*.bin"),
-    *("tokenizer*.json", "chat_template.jinja"),
+    *("tokenizer*.json", "chat_template.jinja", "adapter_config.json"),
 )
 # Options that a resumed run may change. The data and the run's length are compared by their effect instead.
 _FREE_ON_RESUME = {
     *("output_dir", "save_steps", "save_minutes", "save_total_limit", "eval_data", "eval_steps"),
     *("micro_batch_tokens", "gradient_checkpointing", "data", "chat_template", "max_steps", "num_train_epochs"),
     *("full_determinism", "columns", "encoding", "skip_bad_rows", "cache_dir", "dataset_num_proc"),
+    "trust_remote_code",
 }
-_PATHS, _DATA = ("model", "chat_template", "output_dir", "cache_dir"), ("data", "eval_data")
+_PATHS, _DATA = ("model", "chat_template", "add_tokens", "output_dir", "cache_dir"), ("data", "eval_data")
 
 
 class RunFolder:
@@ -55,6 +57,7 @@ class RunFolder:
         if self._record.get("given_in_python"):
             return f"Continue by calling packtrain.{self._method} again, with resume=True."
         again = "".join(f" {flag(key)} URL" for key in self._with_secrets)
+        again += " --trust-remote-code" if self._record.get("settings", {}).get("trust_remote_code") else ""
         return f"Continue with: packtrain {self._method} --output-dir {shlex.quote(str(self.path))} --resume{again}"
 
     @property
@@ -100,14 +103,18 @@ class RunFolder:
         for key in self._with_secrets:
             if key not in given:
                 raise UsageError(f"{self.path} does not store the secret in its {flag(key)}. Give {flag(key)} again.")
-        return override({k: v for k, v in self._record.get("settings", {}).items() if v is not None}, given)
+        stored = {key: value for key, value in self._record.get("settings", {}).items() if value is not None}
+        stored.pop("trust_remote_code", None)  # a folder must not be able to vouch for its own code
+        return override(stored, given)
 
-    def model_source(self, options: SftOptions) -> tuple[str, str | None]:
-        """The model and the chat template to load. A checkpoint has both, so their originals may be gone."""
+    def for_loading(self, options: SftOptions) -> SftOptions:
+        """A checkpoint has the model, the template, the added tokens and the adapter, so their sources may be gone."""
         if self.checkpoint is None:
-            return options.model, options.chat_template
+            return options
         same = _settings(options)["chat_template"] == self._record["settings"].get("chat_template")
-        return str(self.checkpoint), None if same else options.chat_template
+        held = {"model": str(self.checkpoint), "chat_template": None if same else options.chat_template}
+        held |= {"add_tokens": None} | {key: value for key, value in LoraOptions() if key != "seed"}
+        return options.model_copy(update=held)
 
     def check_continues(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int) -> None:
         """Refuses a change after which the run would not be the one that was started."""
@@ -161,6 +168,27 @@ class RunFolder:
             }
             write_json(self.path / "run.json", self._record)
             yield
+
+    def add_card(self, *, is_adapter: bool) -> None:
+        """A README that is already there may be the user's."""
+        if not (self.path / "README.md").exists():
+            settings = self._record["settings"]
+            write_card(self.path, settings["model"], card_settings(settings), is_adapter=is_adapter)
+
+
+def settings_beside(model: Path) -> dict[str, Any]:
+    """Those of the run whose final model or checkpoint this is, if it is one."""
+    for folder in (model, model.resolve().parent) if (model / "state.json").exists() else (model,):
+        if (folder / "run.json").exists():
+            settings = read_json(folder / "run.json", newest_format=FORMAT_VERSION).get("settings")
+            return settings if isinstance(settings, dict) else {}
+    return {}
+
+
+def card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that shaped the model."""
+    idle = {"model", "output_dir", "cache_dir", "dataset_num_proc", "save_steps", "save_minutes", "save_total_limit"}
+    return {key: value for key, value in settings.items() if key not in idle and value is not None and value != []}
 
 
 def _settings(options: LoopOptions) -> dict[str, Any]:

@@ -5,16 +5,10 @@ import triton
 import triton.language as tl
 
 from packtrain.kernels.adamw import Coefficients, Segment, State
+from packtrain.kernels.triton.noise import mix
 
 _BLOCK = 2048
 _FIELDS = tl.constexpr(7)
-
-
-@triton.jit
-def _hash(bits: tl.tensor) -> tl.tensor:
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)
 
 
 @triton.jit
@@ -60,10 +54,10 @@ def _adamw(
     value -= change + value * tl.where(tl.load(row + 6) != 0, decay, 0.0)
 
     if kept.dtype.element_ty == tl.bfloat16:
-        bits = _hash((tl.load(row + 4) + indices).to(tl.uint32) + _hash((tl.load(row + 5) ^ noise_key).to(tl.uint32)))
+        bits = mix((tl.load(row + 4) + indices).to(tl.uint32) + mix((tl.load(row + 5) ^ noise_key).to(tl.uint32)))
         value = _round_stochastically(value, bits >> 16)
         mean = _round_stochastically(mean, bits & 0xFFFF)
-        square = _round_stochastically(square, _hash(bits) >> 16)
+        square = _round_stochastically(square, mix(bits) >> 16)
     tl.store(kept, value, inside)
     if masters is not None:
         tl.store(weights, value, inside)

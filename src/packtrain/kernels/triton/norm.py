@@ -18,6 +18,7 @@ def _norm_forward(
     summed: tl.tensor,
     normed: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -30,7 +31,8 @@ def _norm_forward(
         tl.store(summed + offsets, values, inside)
     values = values.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(normed + offsets, values * scale * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+    gains = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
+    tl.store(normed + offsets, values * scale * gains, inside)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -43,13 +45,14 @@ def _norm_backward(
     partials: "tl.tensor | None",
     num_rows: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Each program takes many rows, and writes one row of partial sums of the weight's gradient."""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gains = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    gains = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
     grad_gains = tl.zeros((BLOCK,), tl.float32)
     for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
         offsets = tl.cast(row, tl.int64) * WIDTH + columns
@@ -72,13 +75,17 @@ def _launch_options(width: int) -> dict[str, int]:
 
 class AddRmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, offset: float
+    ) -> tuple[Tensor, Tensor]:
         summed = stream = stream.contiguous()
         if update is not None:
             update, summed = update.contiguous(), torch.empty_like(stream)
         normed = torch.empty_like(stream)
-        _norm_forward[(len(stream),)](stream, update, weight, summed, normed, eps, **_launch_options(len(weight)))
-        ctx.eps, ctx.gradient = eps, WeightGradient(weight)
+        _norm_forward[(len(stream),)](
+            stream, update, weight, summed, normed, eps, offset, **_launch_options(len(weight))
+        )
+        ctx.norm, ctx.gradient = (eps, offset), WeightGradient(weight)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(summed, weight)
         return summed, normed
@@ -86,16 +93,16 @@ class AddRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_summed: Tensor | None, grad_normed: Tensor) -> tuple[Tensor | None, ...]:
         summed, weight = ctx.saved_tensors
-        _, needs_update, needs_weight, _ = ctx.needs_input_grad
+        _, needs_update, needs_weight, *_ = ctx.needs_input_grad
         grad = torch.empty_like(summed)
         options = _launch_options(len(weight))
         programs = min(len(summed), backend.card(summed.device).multiprocessors * 32 // options["num_warps"])
         partials = weight.new_empty(programs, len(weight), dtype=torch.float32) if needs_weight else None
         grad_summed = None if grad_summed is None else grad_summed.contiguous()
         _norm_backward[(programs,)](
-            summed, weight, grad_summed, grad_normed.contiguous(), grad, partials, len(summed), ctx.eps, **options
+            summed, weight, grad_summed, grad_normed.contiguous(), grad, partials, len(summed), *ctx.norm, **options
         )
         grad_weight = None
         if partials is not None:
             grad_weight = ctx.gradient.for_autograd(add_rows(ctx.gradient.begin(weight), partials))
-        return grad, grad if needs_update else None, grad_weight, None
+        return grad, grad if needs_update else None, grad_weight, None, None

@@ -36,6 +36,7 @@ def _rotate(
     gain: "tl.tensor | None",
     rotated: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -49,7 +50,7 @@ def _rotate(
     if gain is not None:
         first_gain, second_gain = _load_halves(gain, columns, columns < HALF, HALF)
         scale = _inverse_rms(first, second, eps, HALF)
-        first, second = first * scale * first_gain, second * scale * second_gain
+        first, second = first * scale * (first_gain + OFFSET), second * scale * (second_gain + OFFSET)
     rotated += token * HEADS * 2 * HALF + offsets
     tl.store(rotated, first * cos - second * sin, inside)
     tl.store(rotated + HALF, second * cos + first * sin, inside)
@@ -65,6 +66,7 @@ def _rotate_backward(
     partials: "tl.tensor | None",
     num_tokens: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -87,7 +89,7 @@ def _rotate_backward(
             first, second = first * scale, second * scale
             grad_first_gain += grad_first * first
             grad_second_gain += grad_second * second
-            grad_first, grad_second = grad_first * first_gain, grad_second * second_gain
+            grad_first, grad_second = grad_first * (first_gain + OFFSET), grad_second * (second_gain + OFFSET)
             radial = tl.sum(grad_first * first + grad_second * second, 1, keep_dims=True) / (2 * HALF)
             grad_first, grad_second = scale * (grad_first - first * radial), scale * (grad_second - second * radial)
         tl.store(grad_source + token * STRIDE + offsets, grad_first, inside)
@@ -122,14 +124,15 @@ class SplitAndRotate(torch.autograd.Function):
         query_gain: Tensor | None,
         key_gain: Tensor | None,
         eps: float,
+        offset: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         key_heads = (qkv.shape[1] - query_heads) // 2
-        ctx.heads, ctx.eps, gains = [query_heads, key_heads, key_heads], eps, (query_gain, key_gain)
+        ctx.heads, ctx.norm, gains = [query_heads, key_heads, key_heads], (eps, offset), (query_gain, key_gain)
         qkv, rotation = qkv.contiguous(), rotation.contiguous()
         *parts, values = qkv.split_with_sizes(ctx.heads, 1)
         queries, keys = (part.new_empty(part.shape) for part in parts)
         for part, gain, rotated in zip(parts, gains, (queries, keys), strict=True):
-            _rotate[(len(qkv),)](part, rotation, gain, rotated, eps, **_launch_options(part))
+            _rotate[(len(qkv),)](part, rotation, gain, rotated, eps, offset, **_launch_options(part))
         ctx.gradients = [None if gain is None else WeightGradient(gain) for gain in gains]
         if query_gain is None:  # only the norm's gradient needs the product, so copy the values out and let it go
             ctx.save_for_backward(rotation, None, None, None, None)
@@ -149,10 +152,11 @@ class SplitAndRotate(torch.autograd.Function):
             options = _launch_options(grad_parts[index])
             programs = min(tokens, backend.card(grad_qkv.device).multiprocessors * 16 // options["num_warps"])
             partials = rotation.new_empty(programs, head_dim) if ctx.needs_input_grad[3 + index] else None
+            grad = grads[index].contiguous()
             _rotate_backward[(programs,)](
-                part, rotation, gain, grads[index].contiguous(), grad_parts[index], partials, tokens, ctx.eps, **options
+                part, rotation, gain, grad, grad_parts[index], partials, tokens, *ctx.norm, **options
             )
             grad_gains.append(
                 None if partials is None else gradient.for_autograd(add_rows(gradient.begin(gain), partials))
             )
-        return grad_qkv, None, None, *grad_gains, None
+        return grad_qkv, None, None, *grad_gains, None, None

@@ -15,7 +15,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     """Near 0, where the form with an exponential cancels, the series is accurate to fp32."""
     square = x * x
     series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
@@ -84,7 +84,7 @@ def _exponentiate(
             if bias is not None:
                 products += tl.load(bias + columns, real_columns, 0.0).to(tl.float32)[None, :]
             if softcap is not None:
-                products = _tanh(products / softcap)  # `scale` has the factor of `softcap`
+                products = tanh(products / softcap)  # `scale` has the factor of `softcap`
                 slope = 1 - products * products
             # The tensor cores idle from here on, so each instruction counts, above all before the maximum.
             if RAGGED:

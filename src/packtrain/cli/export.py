@@ -1,0 +1,15 @@
+"""Merge an adapter, cast a model, or turn a checkpoint into a model folder."""
+
+from typing import Any
+
+from packtrain.config import ExportOptions, parse
+
+OPTIONS = ExportOptions
+
+
+def run(given: dict[str, Any]) -> None:
+    options = parse(OPTIONS, given)
+    from packtrain.recipes.export import export
+
+    export(options)
+    print(options.output_dir)

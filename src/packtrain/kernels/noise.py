@@ -1,0 +1,31 @@
+"""Randomness as a hash of where it is used, so that it needs no state and no cut of a step changes it."""
+
+import torch
+from torch import Tensor
+
+from packtrain.kernels import backend
+
+_LOW_32 = 0xFFFFFFFF
+
+
+def mix(bits: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, on int64."""
+    bits = bits & _LOW_32
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B & _LOW_32
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35 & _LOW_32
+    return bits ^ (bits >> 16)
+
+
+def dropout(values: Tensor, row_keys: Tensor, key: int, rate: float) -> Tensor:
+    """values [rows, width], row_keys [rows]. The mask follows from the row's key, the 31-bit `key` and the column.
+
+    The same call on a gradient is its backward pass. The Triton form is not differentiable.
+    """
+    threshold, gain = round(rate * 2**24), 1 / (1 - rate)
+    if backend.uses_triton(values):
+        from packtrain.kernels.triton import noise
+
+        return noise.dropout(values, row_keys, key, threshold, gain)
+    columns = mix(torch.arange(values.shape[1], device=values.device))
+    kept = mix(mix(row_keys + key)[:, None] ^ columns) >> 8 >= threshold
+    return torch.where(kept, backend.widen(values) * gain, 0).to(values.dtype)

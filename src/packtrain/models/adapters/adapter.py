@@ -1,0 +1,196 @@
+"""Turns a loaded model into one that trains an adapter: a new one, or a stored one further."""
+
+import logging
+import math
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from packtrain.config import DEFAULT_LORA_ALPHA, LoraOptions, flag
+from packtrain.errors import UsageError
+from packtrain.models.adapters.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, write_adapter
+from packtrain.models.causal import CausalModel, Site
+from packtrain.models.lora import Lora, Target
+
+logger = logging.getLogger(__name__)
+
+
+class Adapter:
+    """Freezes the model but for LoRA, the modules to save and the rows of trained tokens."""
+
+    def __init__(self, model: CausalModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
+        self._model, self.config = model, config
+        self._embeddings, self._head = f"{model.embedding_name}.weight", f"{model.head_name}.weight"
+        if self._is_tied and config.unties(self._embeddings, self._head):
+            model.untie()
+        model.requires_grad_(False)
+        slices = list(model.base_slices())
+        saved = {parameter.requires_grad_() for name, parameter, _ in slices if config.saves(name)}
+        self._whole = {name for name, parameter, _ in slices if parameter in saved}
+        if fused := {name for name in self._whole if not config.saves(name)} - {self._embeddings, self._head}:
+            raise UsageError(f"{min(fused)} is one product with a module to save. Save both, or put LoRA on them.")
+
+        targets: dict[nn.Module, list[Target]] = {}
+        sites = model.sites()
+        for name, site in sites.items():
+            if rank := ranks.get(name):
+                targets.setdefault(site.holder, []).append(Target(name, site.columns, rank, config.scale(name, rank)))
+        for holder, some in targets.items():
+            model.attach(holder, Lora(sites[some[0].name].inputs, some, model.noise, like))
+        model.noise.rate = config.lora_dropout
+
+    @classmethod
+    @torch.no_grad()
+    def new(cls, model: CausalModel, base: str, options: LoraOptions, like: Tensor) -> "Adapter":
+        assert options.lora_r is not None
+        config = AdapterConfig(
+            base_model_name_or_path=base,
+            r=options.lora_r,
+            lora_alpha=_plain(options.lora_alpha or DEFAULT_LORA_ALPHA),
+            lora_dropout=options.lora_dropout or 0.0,
+            use_rslora=options.use_rslora,
+        )
+        _choose_modules_to_save(model, config, options.lora_modules_to_save)
+        sites = model.sites()
+        chosen = [name for name in _chosen(sites, options.lora_target_modules) if not config.saves(f"{name}.")]
+        if not chosen:
+            raise UsageError("No layer is left for LoRA. Change --lora-target-modules or --lora-modules-to-save.")
+        extra = {"fan_in_fan_out": isinstance(sites[chosen[0]].holder, Conv1D)}
+        config = config.model_copy(update={"target_modules": _shortest_names(model, chosen)} | extra)
+        adapter = cls(model, config, dict.fromkeys(chosen, options.lora_r), like)
+        for name, parameter, rows in model.named_slices():
+            if name.endswith(DOWN):  # as PEFT starts them; B is zero
+                generator = torch.Generator().manual_seed(zlib.crc32(f"{options.seed} {name}".encode()))
+                bound = 1 / math.sqrt(parameter.shape[1])
+                parameter[rows] = torch.empty(parameter[rows].shape).uniform_(-bound, bound, generator=generator)
+        return adapter
+
+    @classmethod
+    @torch.no_grad()
+    def restored(
+        cls, model: CausalModel, stored: StoredAdapter, base: str, options: LoraOptions, like: Tensor
+    ) -> "Adapter":
+        sites = model.sites()
+        if unknown := stored.ranks.keys() - sites.keys():
+            raise stored.error(f"it has LoRA on {min(unknown)}, where packtrain cannot put it")
+        if options.lora_target_modules and set(_chosen(sites, options.lora_target_modules)) != stored.ranks.keys():
+            raise _fixed("lora_target_modules", stored, stored.config.target_modules)
+        dropout = stored.config.lora_dropout if options.lora_dropout is None else options.lora_dropout
+        config = stored.config.model_copy(update={"base_model_name_or_path": base, "lora_dropout": dropout})
+        adapter = cls(model, config, stored.ranks, like)
+        adapter._whole.update(stored.whole)
+        tensors, by_token = adapter._tensors(), model.vocabulary_parameters()
+        for name in (*stored.whole, *(module + kind for module in stored.ranks for kind in (DOWN, UP))):
+            shape, target = stored.places[name].shape, tensors.get(name)
+            if target is not None and name in by_token:
+                target = target[: shape[0]]  # tokens are being added after those
+            if target is None or target.shape != shape:
+                raise stored.error(f"its {name} of shape {list(shape)} has no place in the model")
+            stored.copy_into(target, name)
+        for module, ids in stored.token_ids.items():
+            weight, rows = by_token.get(f"{module}.weight"), stored[module + ROWS]
+            if weight is None or rows.shape[1:] != weight.shape[1:]:
+                raise stored.error(f"its trained tokens in {module} have no place in the model")
+            if adapter._is_tied and ids != stored.token_ids.get(model.embedding_name):
+                raise stored.error("it trains other tokens in the head than in the embeddings that are tied to it")
+            weight[ids] = rows.to(weight)
+            adapter._train_rows(weight, ids)
+        return adapter
+
+    def train_tokens(self, ids: Sequence[int]) -> None:
+        for parameter in self._model.vocabulary_parameters().values():
+            if ids and parameter.ndim > 1:
+                self._train_rows(parameter, ids)
+
+    def _train_rows(self, weight: nn.Parameter, ids: Sequence[int]) -> None:
+        before = self._model.trained_rows.get(weight)
+        if before is not None or not weight.requires_grad:  # or else all its rows are trained
+            rows = {*ids, *([] if before is None else before.tolist())}
+            self._model.trained_rows[weight] = torch.tensor(sorted(rows), device=weight.device)
+            weight.requires_grad_()
+
+    @property
+    def _is_tied(self) -> bool:
+        parameters = self._model.vocabulary_parameters()
+        return parameters[self._embeddings] is parameters.get(self._head)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        slices = (*self._model.base_slices(), *self._model.named_slices())
+        return {name: torch.atleast_1d(parameter.detach())[rows] for name, parameter, rows in slices}
+
+    def save(self, folder: Path) -> None:
+        tensors = {name: each for name, each in self._tensors().items() if name in self._whole or ".lora_" in name}
+        token_ids = {}
+        for name, weight in self._model.vocabulary_parameters().items():
+            if (rows := self._model.trained_rows.get(weight)) is not None:
+                token_ids[name.removesuffix(".weight")] = rows.tolist()
+                tensors[name.removesuffix(".weight") + ROWS] = weight.detach()[rows]
+        write_adapter(folder, self.config.model_copy(update={"trainable_token_indices": token_ids or None}), tensors)
+
+
+def check_options(options: LoraOptions, stored: StoredAdapter | None) -> None:
+    """Needs no weights, so it can refuse before the data is read."""
+    settings = {"lora_r": "r", "lora_modules_to_save": "modules_to_save"} | {k: k for k in ("lora_alpha", "use_rslora")}
+    if stored is not None:
+        for option, key in settings.items():
+            if (given := getattr(options, option)) and given != getattr(stored.config, key):
+                raise _fixed(option, stored, getattr(stored.config, key))
+    elif options.lora_r is None:
+        for option in (*settings, "lora_dropout", "lora_target_modules"):
+            if getattr(options, option):
+                raise UsageError(f"{flag(option)} is for LoRA, which is off. Add --lora-r, such as --lora-r 16.")
+
+
+def _fixed(option: str, stored: StoredAdapter, value: object) -> UsageError:
+    return UsageError(
+        f"{stored.name} is an adapter with {flag(option)} {value!r:.200}. Leave that option out to train it further, "
+        "or merge it with `packtrain export` and start a new one."
+    )
+
+
+def _plain(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def _ends_with(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
+
+
+def _last_parts(names: Iterable[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in names})
+
+
+def _chosen(sites: Mapping[str, Site], endings: Sequence[str]) -> list[str]:
+    used = [name for name, site in sites.items() if site.is_used]
+    if not endings or "all-linear" in endings:
+        return used
+    for ending in endings:
+        if not any(_ends_with(name, ending) for name in used):
+            raise UsageError(
+                f"--lora-target-modules: {ending} is not a layer that can take LoRA. Choose among "
+                f"{', '.join(_last_parts(used))}. To train the embeddings or the head, use --lora-modules-to-save."
+            )
+    return [name for name in used if any(_ends_with(name, ending) for ending in endings)]
+
+
+def _shortest_names(model: CausalModel, chosen: Sequence[str]) -> list[str]:
+    """PEFT matches any module by the end of its name, so short names serve only if they match nothing else."""
+    short, paths = _last_parts(chosen), [*(each.name for each in model.base_slices()), *model.sites()]
+    modules = {".".join(path.split(".")[:stop]) for path in paths for stop in range(1, path.count(".") + 2)}
+    return short if {name for name in modules if name.rpartition(".")[2] in short} == set(chosen) else list(chosen)
+
+
+def _choose_modules_to_save(model: CausalModel, config: AdapterConfig, endings: Sequence[str]) -> None:
+    names = [each.name for each in model.base_slices()]
+    for ending in endings:
+        if not any(f".{ending}." in f".{name}" for name in names):
+            known = _last_parts(name.rpartition(".")[0] for name in names)
+            raise UsageError(f"--lora-modules-to-save: the model has no {ending}. Choose among {', '.join(known)}.")
+    config.modules_to_save = list(endings) or None
+    weights = [(name, each) for name, each in model.vocabulary_parameters().items() if each.ndim > 1]
+    is_tied = len(weights) > 1 and weights[0][1] is weights[1][1]
+    config.ensure_weight_tying = is_tied and any(config.saves(name) for name, _ in weights)

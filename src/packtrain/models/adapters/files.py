@@ -1,0 +1,146 @@
+"""PEFT's two files. A tensor there is a LoRA matrix, the trained rows of some tokens, or a whole replacement."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor
+
+from packtrain.errors import UsageError
+from packtrain.models.hub import config_file, fetch, fetch_weights
+from packtrain.storage import read_json, write_json
+from packtrain.tensor_files import TensorFiles, write_tensors
+
+ADAPTER_CONFIG, ADAPTER_STEM = "adapter_config.json", "adapter_model"
+DOWN, UP, ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+_PREFIX = "base_model.model."
+# Settings that only chose the layers or their first values, which the tensors now show.
+_SPENT = {
+    *("auto_mapping", "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern"),
+    *("layers_to_transform", "megatron_core", "peft_version", "qalora_group_size", "rank_pattern"),
+}
+
+TokenIds = list[Annotated[int, Field(ge=0, lt=2**24)]]
+
+
+class AdapterConfig(BaseModel):
+    """What packtrain implements of PEFT's `LoraConfig`. Any other setting must be off."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    peft_type: Literal["LORA"] = "LORA"
+    task_type: Literal["CAUSAL_LM"] | None = "CAUSAL_LM"
+    base_model_name_or_path: str = Field(min_length=1)
+    revision: Literal["main"] | None = None
+    r: int = Field(8, ge=1)
+    lora_alpha: int | float = 8
+    alpha_pattern: dict[re.Pattern[str], float] = {}
+    use_rslora: bool = False
+    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    bias: Literal["none"] = "none"
+    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True  # the others change the base
+    target_modules: list[str] | str | None = None
+    modules_to_save: list[str] | None = None
+    ensure_weight_tying: bool = False
+    trainable_token_indices: TokenIds | dict[str, TokenIds] | None = None
+
+    def scale(self, module: str, rank: int) -> float:
+        alphas = (alpha for key, alpha in self.alpha_pattern.items() if re.match(rf"(.*\.)?({key.pattern})$", module))
+        return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def saves(self, parameter: str) -> bool:
+        return any(f".{module}." in f".{parameter}" for module in self.modules_to_save or ())
+
+    def unties(self, embeddings: str, head: str) -> bool:
+        """PEFT trains a copy of a module to save, which parts it from the weight that it was tied to."""
+        return not self.ensure_weight_tying and (self.saves(embeddings) or self.saves(head))
+
+
+class StoredAdapter(TensorFiles):
+    """The tensors are named as in the model, without PEFT's wrappers."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.config = name, _read_config(name)
+        self.folder = fetch_weights(name, ADAPTER_STEM)
+        super().__init__(self.folder, ADAPTER_STEM)
+        self.places = {
+            key.removeprefix(_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", "."): place
+            for key, place in self.places.items()
+            if not re.search(r"\.(original_module|modules_to_save)\.", key)  # second copies
+        }
+        self.ranks = {name.removesuffix(DOWN): self._rank(name) for name in self if name.endswith(DOWN)}
+        self.token_ids = {name.removesuffix(ROWS): self._ids(name) for name in self if name.endswith(ROWS)}
+        paired = {module + suffix for module in self.ranks for suffix in (DOWN, UP)}
+        self.whole = [name for name in self if name not in paired and not name.endswith(ROWS)]
+        if stray := next((name for name in self.whole if "lora_" in name), None):
+            raise self.error(f"it has {stray}, and packtrain puts LoRA only on linear layers")
+
+    def error(self, problem: str) -> UsageError:
+        return UsageError(
+            f"The adapter {self.name} cannot be used: {problem}. Check that it belongs to "
+            f"{self.config.base_model_name_or_path}; if so, merge it with PEFT, and give the merged model."
+        )
+
+    def _rank(self, name: str) -> int:
+        down, up = self.places[name].shape, self.places.get(name.removesuffix(DOWN) + UP)
+        if up is None or len(down) != 2 or up.shape[1:] != down[:1] or not down[0]:
+            raise self.error(f"{name} has no fitting lora_B")
+        return down[0]
+
+    def _ids(self, name: str) -> list[int]:
+        ids, module = self.config.trainable_token_indices, name.removesuffix(ROWS)
+        if isinstance(ids, dict):
+            ids = next((some for key, some in ids.items() if f".{module}".endswith(f".{key}")), None)
+        if not ids or self.places[name].shape[:1] != (len(set(ids)),) or len(set(ids)) < len(ids):
+            raise self.error(f"trainable_token_indices does not describe {name}")
+        return ids
+
+    def find_base(self) -> str:
+        """A relative path is tried from the working folder, as PEFT does, and then from the adapter's."""
+        base = self.config.base_model_name_or_path
+        if not Path(base).is_dir() and (self.folder / base).is_dir():
+            base = str(self.folder / base)
+        try:
+            config_file(base)
+        except UsageError as error:
+            raise UsageError(
+                f"{self.name} is an adapter, and its base model is missing. {error} If it has moved, correct "
+                f"base_model_name_or_path in {self.folder / ADAPTER_CONFIG}."
+            ) from error
+        return base
+
+
+def _read_config(name: str) -> AdapterConfig:
+    path = fetch(name, ADAPTER_CONFIG)
+    assert path is not None
+    if any(path.parent.glob("model*.safetensors")):
+        raise UsageError(f"{name} holds both a model and an adapter, which may be merged into it. Move one elsewhere.")
+    written = read_json(path)
+    if not written.get("base_model_name_or_path"):
+        raise UsageError(f"{path} does not name its base model. Set base_model_name_or_path there.")
+    try:
+        config = AdapterConfig.model_validate(written)
+        key = next((key for key, value in (config.model_extra or {}).items() if value and key not in _SPENT), None)
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+    if key is not None:
+        raise UsageError(
+            f"{path} sets {key} to {written[key]!r:.60}, which packtrain does not implement. Merge the adapter with "
+            "PEFT, and give the merged model."
+        )
+    return config
+
+
+def write_adapter(folder: Path, config: AdapterConfig, tensors: Mapping[str, Tensor]) -> None:
+    with_rows = tuple(name.removesuffix(ROWS) for name in tensors if name.endswith(ROWS))
+
+    def key(name: str) -> str:
+        module, _, kind = name.rpartition(".")
+        return _PREFIX + (f"{module}.token_adapter.base_layer.{kind}" if module in with_rows else name)
+
+    write_tensors(folder, ADAPTER_STEM, {key(name): tensor for name, tensor in tensors.items()}, shard=False)
+    written: dict[str, Any] = config.model_dump(mode="json")
+    write_json(folder / ADAPTER_CONFIG, written | {"inference_mode": True})

@@ -1,0 +1,105 @@
+"""New tokens: their file, their ids and the first values of their rows."""
+
+import json
+import logging
+from collections import Counter
+from itertools import count, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tokenizers import AddedToken
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from packtrain.errors import UsageError, first_line
+from packtrain.tensor_files import Chunked
+
+logger = logging.getLogger(__name__)
+
+VOCABULARY_MULTIPLE = 128
+MOST_TOKENS, MOST_BYTES = 1 << 20, 64 << 20
+_SPREAD = 0.1
+
+
+class AddedTokens(NamedTuple):
+    vocabulary: int
+    new: range = range(0)  # the rows that get first values, those of padding included
+    known: tuple[int, ...] = ()  # tokens of the file that the tokenizer already had
+
+    @property
+    def trained(self) -> list[int]:
+        return [*self.known, *self.new]
+
+
+def read_tokens(name: str) -> list[str]:
+    """One token on each line, or a JSON list of them."""
+    try:
+        with Path(name).open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
+        if len(raw) > MOST_BYTES:
+            raise UsageError(f"--add-tokens {name} is larger than {MOST_BYTES >> 20} MiB. Give a list of tokens.")
+        text = raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise UsageError(f"--add-tokens {name}: {error.strerror}. Give a file with a token on each line.") from error
+    except UnicodeError as error:
+        raise UsageError(f"--add-tokens {name}: {first_line(error)}. Save it as UTF-8 text.") from error
+    tokens = _listed(text, name)
+    if not 0 < len(tokens) <= MOST_TOKENS:
+        raise UsageError(f"--add-tokens {name} holds {len(tokens):,} tokens. Give from 1 to {MOST_TOKENS:,}.")
+    token, times = Counter(tokens).most_common(1)[0]
+    if times > 1:
+        raise UsageError(f"--add-tokens {name} has {token!r:.60} {times} times. Keep one, since their order gives ids.")
+    return tokens
+
+
+def _listed(text: str, name: str) -> list[str]:
+    if not (name.lower().endswith(".json") or "".join(text[:200].split()).startswith('["')):
+        return [token for line in text.replace("\r", "\n").split("\n") if (token := line.strip(" \t"))]
+    remedy = 'Write a list such as ["<a>", "<b>"], or a text file with a token on each line.'
+    try:
+        tokens = json.loads(text)
+        json.dumps(tokens, ensure_ascii=False).encode()  # finds half of a surrogate pair
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--add-tokens {name} is not valid JSON: {first_line(error)}. {remedy}") from error
+    if not isinstance(tokens, list) or not all(isinstance(token, str) and token for token in tokens):
+        raise UsageError(f"--add-tokens {name} is not a list of tokens. {remedy}")
+    return tokens
+
+
+def grow(tokenizer: PreTrainedTokenizerBase, tokens: list[str], vocabulary: int, *, fill: bool) -> AddedTokens:
+    """New tokens get the next ids, in order, using the model's spare rows first.
+
+    With `fill`, rows of padding get tokens too: PEFT sizes a grown model by its tokenizer.
+    """
+    ids = tokenizer.get_vocab()
+    first = max(ids.values()) + 1
+    if first > vocabulary:
+        raise UsageError(f"The tokenizer has {first} tokens, and the model only {vocabulary}. Use the model's own.")
+    fresh = [token for token in tokens if token not in ids]
+    stop = first + len(fresh)
+    if stop > vocabulary:
+        stop = vocabulary = -(-stop // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+        taken = ids.keys() | tokens
+        fillers = (name for number in count() if (name := f"<|padding_{number}|>") not in taken)
+        fresh += islice(fillers, stop - first - len(fresh) if fill else 0)
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in fresh])
+    if tokenizer.convert_tokens_to_ids(fresh) != list(range(first, first + len(fresh))):
+        raise UsageError("The tokenizer's ids have gaps, so new tokens would share ids with old ones. Mend it first.")
+    known = tuple(ids[token] for token in tokens if token in ids)
+    logger.info("Added %d tokens from id %d; the vocabulary is %d.", len(tokens) - len(known), first, vocabulary)
+    if known:
+        logger.warning("The tokenizer already has %d of the tokens. They keep their ids, and are trained.", len(known))
+    return AddedTokens(vocabulary, range(first, stop), known)
+
+
+@torch.no_grad()
+def start_rows(values: Tensor, new: range) -> None:
+    """Rows start near the mean of the old ones, so they take almost no probability, and far enough apart to differ."""
+    old = Chunked.of(values[: new.start])
+    mean = sum(old.rows(span).double().sum(0) for span in old.spans()) / new.start
+    variance = sum((old.rows(span) - mean).square().sum(0) for span in old.spans()) / new.start
+    spread = torch.as_tensor(variance).sqrt() * _SPREAD * (values.ndim > 1)  # PEFT starts a bias at the mean
+    fresh, generator = values[new.start : new.stop], torch.Generator().manual_seed(new.start)
+    for span in Chunked.of(fresh).spans():
+        fresh[span] = mean + spread * torch.randn(fresh[span].shape, generator=generator).to(values.device)

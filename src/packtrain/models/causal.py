@@ -1,0 +1,98 @@
+"""What the engine and the adapters need of a model, be it our decoder or a stock one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from packtrain.batch import Batch, Example
+from packtrain.kernels.head import ChunkLoss
+from packtrain.models.lora import Lora, Noise
+
+
+class Outputs(NamedTuple):
+    logprobs: Tensor  # [entries]; detached if there is a `fused_loss`
+    fused_loss: Tensor | None  # the sum of the per-token loss that the model was given
+    auxiliary: Tensor | None = None  # [sequences] what the model itself adds to a sequence's mean loss
+
+
+class NamedSlice(NamedTuple):
+    name: str  # Hugging Face's or PEFT's
+    parameter: nn.Parameter
+    rows: slice
+
+
+class Site(NamedTuple):
+    """Where one of Hugging Face's linear layers is computed."""
+
+    holder: nn.Module
+    inputs: int
+    columns: slice  # of the holder's outputs
+    is_used: bool = True  # by text; a vision tower's layers are not
+
+
+class CausalModel(nn.Module, ABC):
+    embedding_name: str
+    head_name: str
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        self.config, self.noise = config, Noise()
+        self.trained_rows: dict[nn.Parameter, Tensor] = {}  # of the parameters that are trained only in part
+
+    @abstractmethod
+    def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
+        """The scored entries' log-probabilities. A per-token `loss` may be fused into the head."""
+
+    @abstractmethod
+    def can_share(self, example: Example) -> bool:
+        """Whether a prefix has the same hidden states in each of the example's sequences."""
+
+    @abstractmethod
+    def recompute_blocks(self) -> None: ...
+
+    @abstractmethod
+    def sites(self) -> dict[str, Site]:
+        """By module name, the linear layers that can take LoRA. The head is not among them."""
+
+    @abstractmethod
+    def attach(self, holder: nn.Module, lora: Lora) -> None: ...
+
+    @abstractmethod
+    def resize_vocabulary(self, size: int) -> None:
+        """New rows hold anything."""
+
+    @abstractmethod
+    def untie(self) -> None: ...
+
+    @abstractmethod
+    def base_slices(self) -> Iterator[NamedSlice]:
+        """The parameters under Hugging Face's names, a tied one under each of its names."""
+
+    def named_slices(self) -> Iterator[NamedSlice]:
+        """Every part of every parameter, once."""
+        seen = set()
+        for each in self.base_slices():
+            if (place := (id(each.parameter), each.rows.start)) not in seen:
+                seen.add(place)
+                yield each
+        for lora in self.modules():
+            if isinstance(lora, Lora):
+                yield from map(NamedSlice._make, lora.named_slices())
+
+    def vocabulary_parameters(self) -> dict[str, nn.Parameter]:
+        """Those with a row for each token. The embeddings are first."""
+        parameters = {name: parameter for name, parameter, _ in self.base_slices()}
+        names = f"{self.embedding_name}.weight", f"{self.head_name}.weight", f"{self.head_name}.bias"
+        return {name: parameters[name] for name in names if name in parameters}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)

@@ -1,0 +1,41 @@
+"""Frozen weights in bitsandbytes' NF4 with quantised scales, as in the QLoRA paper."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packtrain.errors import UsageError
+
+
+def require_bitsandbytes() -> None:
+    if find_spec("bitsandbytes") is None:
+        raise UsageError("4-bit weights need bitsandbytes. Run: pip install 'packtrain[qlora]'")
+
+
+def stock_settings(dtype: torch.dtype) -> dict[str, Any]:
+    """The same format, as arguments of transformers' `BitsAndBytesConfig`."""
+    settings = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype}
+    return {"load_in_4bit": True} | {f"bnb_4bit_{key}": value for key, value in settings.items()}
+
+
+class FourBitWeight:
+    """Hugging Face's tensors are quantised apart, so they have the values that transformers would give them."""
+
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        from bitsandbytes import functional
+
+        self._dequantise = functional.dequantize_4bit
+        self._parts = [functional.quantize_4bit(part, compress_statistics=True, quant_type="nf4") for part in parts]
+        self._heights, self._inputs, self._dtype = [len(part) for part in parts], parts[0].shape[1], parts[0].dtype
+
+    def __call__(self) -> Tensor:
+        weight = self._parts[0][0].new_empty(sum(self._heights), self._inputs, dtype=self._dtype)
+        for (packed, state), rows in zip(self._parts, weight.split(self._heights), strict=True):
+            if rows.is_cuda:  # only there can it write in place
+                self._dequantise(packed, state, out=rows)
+            else:
+                rows.copy_(self._dequantise(packed, state))
+        return weight

@@ -1,0 +1,223 @@
+"""Finds, on a few tokens, the fastest route by which a stock model gives its own results.
+
+What one token may know of another is read from gradients, which are exactly zero where nothing flows, in any
+precision. Values are compared as well, to within the type's rounding.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from packtrain.batch import Layout, Run
+from packtrain.errors import UsageError, first_line
+from packtrain.kernels.head import Head
+from packtrain.kernels.tiles import Logits
+from packtrain.models.stock.attention import CannotPack, Visible
+from packtrain.models.stock.backbone import Backbone, removing
+from packtrain.models.stock.router import RouterLoss
+
+_LENGTH, _FORK = 9, 4
+
+
+class _Failed(Exception):
+    pass
+
+
+class Checks:
+    def __init__(self, backbone: Backbone, name: str) -> None:
+        self._backbone, self._model, self._route, self._name = backbone, backbone.model, backbone.route, name
+        with self._refusing("it does not show its token embeddings"):
+            weight = self._model.get_input_embeddings().weight
+        self._generator = torch.Generator().manual_seed(0)
+        # Special tokens lie at either end of a vocabulary.
+        tokens = torch.randint(len(weight) // 8, len(weight) // 2 + 1, (2, _LENGTH), generator=self._generator)
+        self._tokens, self._others = tokens.to(weight.device)
+        self._epsilon = torch.finfo(weight.dtype).eps
+        self._same = max(2 * self._epsilon, 1e-3)  # the same arithmetic, perhaps in another order
+        self._close = max(12 * self._epsilon, 1e-3)  # through another attention kernel
+
+    def run(self) -> None:
+        """Fills in the backbone's route, or refuses the model."""
+        with torch.enable_grad(), self._refusing("it fails on plain tokens"):
+            self._check_causal()
+            self._check_loss()
+            if self._route.has_other_loss:
+                self._route.reasons.append("it adds a term to its loss, so each sequence runs alone with full logits")
+                return
+            with self._slower("its logits are computed in full"):
+                self._check_head()
+            with self._slower("each sequence runs alone"):
+                self._check_packing()
+
+    @torch.no_grad()
+    def is_free_of_noise(self) -> bool:
+        """Whether the model runs in its present mode, and draws no random number."""
+        device = self._tokens.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        before = generator.get_state(), torch.get_rng_state()
+        try:
+            self._logits(self._tokens)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return False
+        return all(map(torch.equal, before, (generator.get_state(), torch.get_rng_state())))
+
+    def usage(self) -> tuple[set[nn.Module], set[Tensor]]:
+        """The modules that text runs through, and the parameters that it gives a gradient."""
+        called: set[nn.Module] = set()
+        hooks = [each.register_forward_pre_hook(lambda module, _: called.add(module)) for each in self._model.modules()]
+        with removing(*hooks), torch.enable_grad():
+            pending, seen = [self._logits(self._tokens).grad_fn], set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += (following for following, _ in node.next_functions)
+        return called, {node.variable for node in seen if hasattr(node, "variable")}
+
+    @contextmanager
+    def _refusing(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            problem = str(error) if isinstance(error, _Failed) else f"{problem} ({first_line(error)})"
+            raise UsageError(f"{self._name} cannot be trained: {problem}. Choose another model.") from error
+
+    @contextmanager
+    def _slower(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            reason = f"its code does not allow otherwise ({first_line(error)[:100]})"
+            if isinstance(error, _Failed | CannotPack):
+                reason = str(error)
+            elif Visible.__name__ in str(error):
+                reason = "it does arithmetic on its attention mask"
+            self._route.reasons.append(f"{consequence}, since {reason}")
+
+    def _logits(self, tokens: Tensor, **inputs: Any) -> Tensor:
+        return self._backbone.call(hidden=False, input_ids=tokens[None], **inputs).values
+
+    def _influence(self, compute: Callable[[], Tensor], rows: slice) -> tuple[Tensor, Tensor]:
+        """The result of `compute`, and for each token the size of its embedding's gradient from the result's `rows`."""
+        probes: list[Tensor] = []
+
+        def add_probe(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+            probes.append(torch.zeros_like(embedded, requires_grad=True))
+            return embedded + probes[-1]
+
+        with removing(self._model.get_input_embeddings().register_forward_hook(add_probe)):
+            result = compute()
+        pull = torch.randn(result[rows].shape, generator=self._generator).to(result)
+        (gradient,) = torch.autograd.grad(result[rows], probes[0], pull)
+        return result.detach(), gradient.reshape(len(result), -1).float().norm(dim=1)
+
+    def _check_causal(self) -> None:
+        logits, influence = self._influence(lambda: self._logits(self._tokens), slice(_FORK))
+        if len(logits) != _LENGTH or not (influence.isfinite().all() and influence[:_FORK].all()):
+            raise _Failed("its logits have no usable gradient")
+        if influence[_FORK:].max() > self._same * influence[:_FORK].max() / 10:
+            raise _Failed("later tokens change its predictions for earlier ones, so it is not causal")
+
+    @torch.no_grad()
+    def _check_loss(self) -> None:
+        """Whatever the model adds to the cross-entropy must not depend on the labels."""
+        extras: dict[int, list[float]] = {1: [], 0: []}  # by how far the labels are shifted
+        for labels in (self._tokens, self._others):
+            outputs = self._backbone.own_loss(self._tokens, labels)
+            if getattr(outputs, "loss", None) is None:
+                return
+            logits, loss = outputs.logits[0], outputs.loss.float().item()
+            for shift, found in extras.items():
+                found.append(loss - functional.cross_entropy(logits[: _LENGTH - shift].float(), labels[shift:]).item())
+        rounding = max(abs(loss), 1) * max(torch.finfo(outputs.loss.dtype).eps, 2e-6)
+        noise = rounding if self._epsilon < 1e-4 else max(rounding, abs(extras[1][0]) / 10)
+        if abs(extras[1][0] - extras[1][1]) > noise:
+            if max(map(abs, extras[0])) > rounding:
+                raise _Failed("its own loss is not the cross-entropy of the next token")
+            self._route.shifts_labels = False
+        elif abs(extra := extras[1][1]) > rounding or isinstance(getattr(outputs, "aux_loss", None), Tensor):
+            self._route.router = self._router(outputs, extra, rounding)
+            self._route.has_other_loss = self._route.router is None and abs(extra) > rounding
+
+    def _router(self, outputs: Any, extra: float, rounding: float) -> RouterLoss | None:
+        try:
+            router = RouterLoss(self._model.router_aux_loss_coef, self._model.num_experts_per_tok)
+            logits = [each.flatten(0, -2) for each in outputs.router_logits]
+            balance = router._replace(coefficient=1)(logits, self._tokens.new_tensor([_LENGTH])).item()
+            is_standard = math.isclose(balance, outputs.aux_loss.item(), rel_tol=max(self._epsilon, 1e-5))
+        except (AttributeError, TypeError, RuntimeError):
+            return None
+        explains = math.isclose(balance * router.coefficient, extra, rel_tol=self._same, abs_tol=rounding)
+        return router if is_standard and explains else None
+
+    @torch.no_grad()
+    def _check_head(self) -> None:
+        """Feeds known products through whatever follows the head, to read off its softcap and scale."""
+        head = self._backbone.head
+        if type(head) is not nn.Linear:
+            raise _Failed("its head is not one linear layer")
+        products = torch.linspace(-60, 60, _LENGTH * len(head.weight), device=self._tokens.device).view(_LENGTH, -1)
+        products[0, 0], products[1, 0] = tiny, huge = 2.0**-12, 2.0**20
+        with removing(head.register_forward_hook(lambda *_: products[None].clone())):
+            transformed = self._logits(self._tokens)
+        slope, ceiling = transformed[0, 0].item() / tiny, transformed[1, 0].item()
+        softcap = None if ceiling > slope * huge / 2 else _tidy(ceiling / slope)
+        logits = Logits(head.weight, head.bias, softcap, _tidy(1 / slope))
+        if transformed.shape != products.shape or not torch.allclose(
+            transformed, logits.transform(products)[0], 1e-5, 1e-5
+        ):
+            raise _Failed("it changes them in a way that the fused head lacks")
+
+        hidden, own = self._backbone.call(hidden=True, input_ids=self._tokens[None]).values, self._logits(self._tokens)
+        expected = -functional.cross_entropy(own.float(), self._others, reduction="none")
+        fused, _ = Head(logits).logprobs(hidden.to(head.weight.dtype), self._others)
+        if not (fused - expected).abs().max() <= 4 * self._same * own.abs().max():
+            raise _Failed("the fused head does not match them")
+        self._route.head = logits.softcap, logits.temperature
+
+    def _check_packing(self) -> None:
+        """The batch is a document, a branch from its middle, another document, and the first again."""
+        if not any(getattr(self._model, f"_supports_{name}", False) for name in ("sdpa", "flash_attn", "flex_attn")):
+            raise _Failed("it has attention or recurrence of its own")
+        if getattr(self._model.config.get_text_config(), "attn_temperature_tuning", False):  # only after 8,192 tokens
+            raise _Failed("it scales its queries by their place in the row")
+        backbone, hidden = self._backbone, self._route.head is not None
+        first, second, steps = self._tokens, self._others, torch.arange(_LENGTH, device=self._tokens.device)
+        tokens = torch.cat([first, second[_FORK:], second, first])
+        rows = torch.arange(len(tokens), device=tokens.device)
+        runs = [Run(-1, 0, _LENGTH), Run(0, _FORK, _LENGTH - _FORK), Run(-1, 0, _LENGTH), Run(-1, 0, _LENGTH)]
+        layout = Layout.of(runs, torch.cat([rows[:_LENGTH], rows[:_FORK], rows[_LENGTH:]]), tokens.device)
+        positions = torch.cat([steps, steps[_FORK:], steps, steps])
+
+        def packed() -> Tensor:
+            return backbone.packed(tokens, positions, layout, hidden=hidden).values
+
+        values, influence = self._influence(packed, slice(-_LENGTH, None))
+        if influence[:-_LENGTH].any():
+            raise _Failed("its state would cross from one document to the next")
+        with torch.no_grad():
+            placed = _error(self._logits(first, position_ids=steps[None]), self._logits(first))
+            if not (placed < self._same and _error(values[-_LENGTH:], values[:_LENGTH]) < 2 * self._same):
+                raise _Failed("it does not take its positions as given")
+            if not _error(values, backbone.separate(tokens, layout, hidden=hidden).values) < self._close:
+                raise _Failed("packed documents do not match separate ones")
+        self._route.packs = True
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+def _tidy(number: float) -> float:
+    """Drops the digits that fp32 made up."""
+    return float(f"{number:.7g}")

@@ -1,0 +1,226 @@
+"""A stock transformers model behind the engine's interface."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from packtrain import tensor_files
+from packtrain.batch import Batch, Example
+from packtrain.config import EngineOptions
+from packtrain.errors import UsageError, first_line
+from packtrain.kernels.head import ChunkLoss
+from packtrain.models.causal import CausalModel, NamedSlice, Outputs, Site
+from packtrain.models.four_bit import stock_settings
+from packtrain.models.layers import score_entries
+from packtrain.models.lora import Lora
+from packtrain.models.pretrained import Pretrained
+from packtrain.models.stock.backbone import Backbone
+from packtrain.models.stock.checks import Checks
+from packtrain.models.stock.dropout import dropout_rates
+from packtrain.models.stock.outline import end_names
+from packtrain.models.weights import mismatch, some_of
+
+logger = logging.getLogger(__name__)
+
+_LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "FalconLinear")  # some other subclasses are whole routers
+
+
+class StockModel(CausalModel):
+    def __init__(self, stock: Any, name: str, router_coefficient: float | None = None) -> None:
+        super().__init__(stock.config)
+        self.stock, self._name = stock, name
+        self._backbone = Backbone(stock, stock, self.noise, **_router_arguments(stock, name, router_coefficient))
+        self.route, checks = self._backbone.route, Checks(self._backbone, name)
+        self.embedding_name, self.head_name = end_names(stock)
+        for _, module, attribute in (rates := list(dropout_rates(stock))):
+            setattr(module, attribute, 0.0)
+        stock.train()  # some models take shortcuts otherwise, with no gradient
+        if not checks.is_free_of_noise():
+            stock.eval()
+        checks.run()
+        if router_coefficient and not (self.route.router or self.route.has_other_loss):
+            raise UsageError(f"{name} has no router loss in transformers. Leave out --router-aux-loss-coef.")
+        if rates:
+            logger.warning("%s has dropout in its config. packtrain uses no dropout.", name)
+        for reason in self.route.reasons:
+            logger.warning("%s trains more slowly: %s.", name, reason)
+
+        self._called, self._reached = checks.usage()
+        self._blocks = [each for each in stock.modules() if each in self._called and _is_block(stock, each)]
+        # Which experts a few tokens reach is chance, so all of a block counts. A vision tower is left as it is.
+        self._in_blocks = {module for block in self._blocks for module in block.modules()}
+        used = self._reached | {each for block in self._blocks for each in block.parameters()}
+        for parameter in stock.parameters():
+            parameter.data = parameter.data.contiguous()
+            if parameter not in used:
+                parameter.requires_grad_(False)
+
+    def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
+        backbone, scored, logits = self._backbone, batch.scored, self._backbone.logits()
+        if backbone.can_pack(batch.layout.longest_path):
+            rows = backbone.packed(batch.tokens, batch.positions, batch.layout, hidden=logits is not None)
+        else:
+            rows = backbone.separate(batch.tokens, batch.layout, hidden=logits is not None)
+        auxiliary = rows.other_loss
+        if self.route.router is not None:
+            auxiliary = self.route.router(rows.router_logits, batch.layout.query_offsets.diff())
+        if auxiliary is not None:
+            auxiliary = auxiliary[: len(scored.sequence_ids)]  # filler comes last
+        values = rows.values.index_select(0, scored.rows)
+        if logits is None:
+            return Outputs(-functional.cross_entropy(values.float(), scored.targets, reduction="none"), None, auxiliary)
+        return Outputs(*score_entries(values.to(logits.weight.dtype), logits, scored, loss), auxiliary)
+
+    def can_share(self, example: Example) -> bool:
+        return self._backbone.can_pack(example.longest) and self.route.router is None
+
+    def recompute_blocks(self) -> None:
+        if not self._blocks:
+            logger.warning("%s does not show its blocks, so --gradient-checkpointing has no effect.", self._name)
+        for block in self._blocks:
+            block.forward = partial(self._recomputed, block.forward)
+
+    def _recomputed(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        row_keys = self.noise.row_keys
+
+        def run(*arguments: Any) -> Any:
+            self.noise.row_keys = row_keys  # by the backward pass, another sequence has run
+            return forward(*arguments, **keywords)
+
+        return checkpoint(run, *arguments, use_reentrant=False) if torch.is_grad_enabled() else run(*arguments)
+
+    def sites(self) -> dict[str, Site]:
+        sites = {}
+        for name, module in self.stock.named_modules():
+            if type(module).__name__ not in _LINEAR_CLASSES or name == self.head_name:
+                continue
+            if module not in self._called and module.weight in self._reached:
+                continue  # the model reads its weight without calling it, and would pass its LoRA by
+            inputs, outputs = (
+                (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
+            )
+            sites[name] = Site(module, inputs, slice(0, outputs), module in self._called or module in self._in_blocks)
+        return sites
+
+    def attach(self, holder: nn.Module, lora: Lora) -> None:
+        def add_update(_: nn.Module, arguments: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+            inputs = arguments[0].reshape(-1, arguments[0].shape[-1]).to(lora.down.dtype)
+            update: Tensor = lora(inputs, outputs.shape[-1], None)
+            return outputs + update.view(outputs.shape).to(outputs.dtype)
+
+        holder.lora = lora
+        holder.register_forward_hook(add_update)
+
+    def resize_vocabulary(self, size: int) -> None:
+        before = {name: each.shape for name, each in self.stock.state_dict().items()}
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            self.stock.resize_token_embeddings(size, mean_resizing=False)
+        ours = self.vocabulary_parameters()
+        changed = {each.data_ptr() for name, each in self.stock.state_dict().items() if each.shape != before[name]}
+        if len(ours) < 2 or changed != {each.data_ptr() for each in ours.values()}:
+            raise UsageError(f"{self._name} keeps its tokens in unusual tensors, so none can be added to it.")
+
+    def untie(self) -> None:
+        self._backbone.head.weight = nn.Parameter(self._backbone.head.weight.detach().clone())
+
+    def base_slices(self) -> Iterator[NamedSlice]:
+        embeddings = f"{self.embedding_name}.weight"
+        parameters = dict(self.stock.named_parameters(remove_duplicate=False))
+        for name, parameter in ({embeddings: parameters[embeddings]} | parameters).items():
+            if ".lora." not in name:
+                yield NamedSlice(name, parameter, slice(0, len(torch.atleast_1d(parameter))))
+
+    def save(self, folder: Path) -> None:
+        """transformers turns fused experts and renamed tensors back into the form in which they are published."""
+        try:
+            with _quiet():
+                self.stock.save_pretrained(folder, max_shard_size=tensor_files.SHARD_BYTES)
+        except SafetensorError as error:  # its own type for a full disk
+            raise OSError(f"{folder}: {first_line(error)}") from error
+        for path in folder.glob("*.safetensors"):
+            path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files private, whatever the umask
+
+
+def _is_block(stock: Any, module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in (stock._no_split_modules or ())
+
+
+def _router_arguments(stock: Any, name: str, coefficient: float | None) -> dict[str, Any]:
+    text = stock.config.get_text_config()
+    if coefficient is None:
+        stated = getattr(stock, "router_aux_loss_coef", 0)
+        if stated and not getattr(text, "output_router_logits", True):
+            logger.warning(
+                "%s turns its router loss off (output_router_logits). --router-aux-loss-coef %s turns it on.",
+                name,
+                stated,
+            )
+        return {}
+    if coefficient and not hasattr(stock, "router_aux_loss_coef"):
+        raise UsageError(f"{name} has no router loss that can be set. Leave out --router-aux-loss-coef.")
+    stock.router_aux_loss_coef = coefficient
+    return {"output_router_logits": coefficient > 0} if hasattr(text, "output_router_logits") else {}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What transformers would print about the weights, packtrain says itself."""
+    level, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+        if has_bars:
+            transformers.logging.enable_progress_bar()
+
+
+def load_stock(source: Pretrained, config: Any, options: EngineOptions, like: Tensor) -> StockModel:
+    tensor_files.TensorFiles(source.fetch_weights(), "model")  # names a damaged file
+    # A config may name kernels to download and run. SDPA ignores a softcap.
+    has_softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    config._attn_implementation, config._experts_implementation = "eager" if has_softcap else None, None
+    quantised = {}
+    if hasattr(config, "quantization_config"):
+        config.quantization_config["bnb_4bit_compute_dtype"] = str(like.dtype).removeprefix("torch.")
+    elif options.load_in_4bit:
+        quantised["quantization_config"] = BitsAndBytesConfig(**stock_settings(like.dtype))
+    with _quiet():
+        try:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                source.base,
+                config=config,
+                dtype=like.dtype,
+                device_map=like.device,
+                use_safetensors=True,
+                trust_remote_code=source.runs_own_code,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **quantised,
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise mismatch(source.base, f"transformers cannot load it ({first_line(error)})") from error
+        stock, report = loaded
+        if names := set(report["missing_keys"]):
+            raise mismatch(source.base, f"the weights lack {some_of(names)}")
+        if names := {name for name, *_ in report["mismatched_keys"]}:
+            raise mismatch(source.base, f"{some_of(names)} has another shape than the config says")
+        if names := set(report["unexpected_keys"]):
+            logger.warning("%s: the model has no use for %s, which will not be saved.", source.base, some_of(names))
+        stock.generation_config = transformers.GenerationConfig()  # ours is saved; it would refuse to save some
+        return StockModel(stock, source.base, options.router_aux_loss_coef)

@@ -1,0 +1,25 @@
+"""A stock model's structure, which needs no weights."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+from packtrain.errors import UsageError, first_line
+
+
+def outline_of(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
+    config = copy.deepcopy(config)
+    config._attn_implementation, config._experts_implementation = "eager", None  # it may name kernels to download
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=runs_own_code)
+    except Exception as error:
+        raise UsageError(f"{config.name_or_path}: {first_line(error)}. Check its config.json.") from error
+
+
+def end_names(model: Any) -> tuple[str, str]:
+    """The module names of the embeddings and of the head, which is empty if the model does not show one."""
+    names = {module: name for name, module in reversed(list(model.named_modules()))}
+    return names[model.get_input_embeddings()], names.get(model.get_output_embeddings(), "")

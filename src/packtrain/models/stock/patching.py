@@ -1,0 +1,172 @@
+"""Packed attention and the fused loss for one stock model, in someone else's loop."""
+
+import inspect
+import logging
+from functools import wraps
+from itertools import pairwise
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+
+from packtrain.batch import Layout, Run
+from packtrain.errors import UsageError
+from packtrain.kernels.cross_entropy import summed_cross_entropy
+from packtrain.models.stock.backbone import Backbone, Rows
+from packtrain.models.stock.checks import Checks
+from packtrain.models.stock.dropout import dropout_rates
+
+logger = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_IGNORED_LABEL = -100
+_UNDERSTOOD = {
+    *("input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "num_items_in_batch"),
+    *("use_cache", "return_dict"),
+}
+_IMPLIED_BY_POSITIONS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+
+
+def patch(model: Model) -> Model:
+    """Gives this instance packed attention and the fused loss, and returns it. It may be wrapped by PEFT.
+
+    Padding is not computed, and where `position_ids` start again a document starts. A call with `labels` while
+    gradients are on returns the loss and no logits. Other calls on plain rows, generation among them, are unchanged.
+    """
+    stock: Any = next((each for each in getattr(model, "modules", list)() if isinstance(each, PreTrainedModel)), None)
+    if stock is None or stock.config.is_encoder_decoder or stock.get_output_embeddings() is None:
+        raise UsageError(f"patch takes a causal language model of transformers, not a {type(model).__name__}.")
+    if hasattr(stock, "packtrain_patch"):
+        return model
+    name, backbone = type(stock).__name__, Backbone(stock, stock.forward)
+    modes = [(module, module.training) for module in stock.modules()]
+    try:
+        stock.eval()
+        Checks(backbone, name).run()
+    finally:
+        for module, mode in modes:
+            module.training = mode
+    if backbone.route.has_other_loss or not backbone.route.shifts_labels:
+        raise UsageError(f"{name} computes its loss in a way of its own. Train it unpatched, or with packtrain.sft.")
+    for reason in backbone.route.reasons:
+        logger.warning("%s gains less from the patch: %s.", name, reason)
+
+    @wraps(type(stock).forward)  # the Trainer reads the signature
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return self.packtrain_patch(*arguments, **keywords)
+
+    stock.packtrain_patch, stock.forward = _Patch(backbone), MethodType(forward, stock)
+    return model
+
+
+class _Documents(NamedTuple):
+    """The tokens that are not padding, laid end to end."""
+
+    places: Tensor  # [tokens] in the flattened batch
+    positions: Tensor  # [tokens]
+    layout: Layout
+    share_rows: bool  # whether a row holds several
+    has_gaps: bool  # whether padding lies inside one
+
+    @classmethod
+    def find(cls, tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> "_Documents":
+        width = tokens.shape[1]
+        places = (torch.ones_like(tokens) if mask is None else mask).flatten().nonzero()[:, 0]
+        steps = places % width if positions is None else positions.expand_as(tokens).flatten()[places]
+        same_row = (places // width).diff() == 0
+        restarts = same_row & (steps.diff() != 1) & (positions is not None)
+        starts = [0, *((~same_row | restarts).nonzero()[:, 0] + 1).tolist(), len(places)]
+        runs = [Run(-1, 0, stop - start) for start, stop in pairwise(starts)]
+        has_gaps = bool((same_row & ~restarts & (places.diff() != 1)).any())
+        return cls(places, steps, Layout.of(runs, None, tokens.device), bool(restarts.any()), has_gaps)
+
+
+class _Patch:
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone = backbone
+        self._names = list(inspect.signature(type(backbone.model).forward).parameters)[1:]
+        paths = (path for path, _, _ in dropout_rates(backbone.model) if "lora_" not in path)
+        self._drops_attention = any("attn" in path or "attention" in path for path in paths)
+        self._warned: set[str] = set()
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(self._names, arguments, strict=False)) | keywords
+        inputs = {name: value for name, value in given.items() if value is not None}
+        labels, positions = inputs.get("shift_labels", inputs.get("labels")), inputs.get("position_ids")
+        trains = labels is not None and torch.is_grad_enabled()
+        if (trains or positions is not None) and self._understands(inputs, warn=trains):
+            documents = _Documents.find(inputs["input_ids"], inputs.get("attention_mask"), positions)
+            if len(documents.places) and (trains or documents.share_rows):
+                if labels is not None and "shift_labels" not in inputs:
+                    labels = functional.pad(labels[:, 1:], (0, 1), value=_IGNORED_LABEL)
+                return self._run(inputs, documents, labels, fuse=trains)
+        return self._backbone.forward(*arguments, **keywords)
+
+    def _understands(self, inputs: dict[str, Any], *, warn: bool) -> bool:
+        known = _UNDERSTOOD | _IMPLIED_BY_POSITIONS if "position_ids" in inputs else _UNDERSTOOD
+        others = {name for name, value in inputs.items() if name not in known and value is not False}
+        others |= {name for name in ("input_ids", "attention_mask", "position_ids") if not _is_matrix(inputs, name)}
+        others |= {"return_dict"} if inputs.get("return_dict") is False else set()
+        if warn and others - self._warned:
+            logger.warning("A call with this %s runs unpatched.", " and ".join(sorted(others)))
+            self._warned |= others
+        return not others
+
+    def _run(self, inputs: dict[str, Any], documents: _Documents, labels: Tensor | None, *, fuse: bool) -> Any:
+        backbone, tokens = self._backbone, inputs["input_ids"]
+        logits = backbone.logits() if fuse else None
+        targets = None if labels is None else labels.to(tokens.device).flatten()
+        rows, places = self._rows(inputs, documents, targets, hidden=logits is not None)
+        loss = balance = None
+        if (router := backbone.route.router) is not None:  # over the whole batch, as transformers takes it
+            balance = router._replace(coefficient=1)(rows.router_logits, tokens.new_tensor([len(documents.places)]))[0]
+        if targets is not None:
+            if logits is None:
+                loss = functional.cross_entropy(rows.values.float(), targets[places], reduction="sum")
+            else:
+                loss = summed_cross_entropy(rows.values, logits, targets[places])
+            count = inputs.get("num_items_in_batch", (targets != _IGNORED_LABEL).sum().clamp(min=1))
+            loss = loss / torch.as_tensor(count, device=loss.device)
+            if router is not None and balance is not None:
+                loss = loss + router.coefficient * balance
+        spread = None
+        if logits is None:
+            spread = rows.values.new_zeros(tokens.numel(), rows.values.shape[1]).index_copy(0, places, rows.values)
+            spread = spread.view(*tokens.shape, -1)
+        results: dict[str, Any] = {"loss": loss, "aux_loss": balance, "logits": spread}
+        return MoeCausalLMOutputWithPast(**results)
+
+    def _rows(
+        self, inputs: dict[str, Any], documents: _Documents, targets: Tensor | None, *, hidden: bool
+    ) -> tuple[Rows, Tensor]:
+        """The rows that were computed, and their places in the flattened batch."""
+        backbone, places, layout = self._backbone, documents.places, documents.layout
+        tokens = inputs["input_ids"].flatten()
+        scored = torch.zeros_like(tokens) if targets is None else targets != _IGNORED_LABEL
+        needs_padding = documents.has_gaps or bool(scored.sum() != scored[places].sum())
+        can_pack = backbone.can_pack(
+            max(layout.longest_path, inputs["input_ids"].shape[1] * (not documents.share_rows))
+        )
+        if can_pack and not needs_padding and not (self._drops_attention and backbone.model.training):
+            return backbone.packed(tokens[places], documents.positions, layout, hidden=hidden), places
+        if not documents.share_rows:
+            as_given = {
+                name: inputs[name] for name in ("input_ids", "attention_mask", "position_ids") if name in inputs
+            }
+            rows = backbone.call(hidden=hidden, **as_given)
+            real = tuple(each[places] for each in rows.router_logits)
+            return rows._replace(router_logits=real), torch.arange(len(tokens), device=tokens.device)
+        if needs_padding:
+            raise UsageError("A packed row has padding inside a document, or a label after padding. Set it to -100.")
+        return backbone.separate(tokens[places], layout, hidden=hidden), places
+
+
+def _is_matrix(inputs: dict[str, Any], name: str) -> bool:
+    if name not in inputs:
+        return name != "input_ids"
+    return isinstance(inputs[name], Tensor) and inputs[name].ndim == 2

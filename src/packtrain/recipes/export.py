@@ -1,0 +1,92 @@
+"""A run, a checkpoint or an adapter as a plain model folder."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packtrain.config import ExportOptions
+from packtrain.errors import TrainingError, UsageError, first_line
+from packtrain.models.adapters.merging import merged
+from packtrain.models.card import write_card
+from packtrain.models.pretrained import Pretrained, save_config
+from packtrain.storage import new_folder
+from packtrain.tensor_files import Chunked, TensorFiles, write_tensors
+from packtrain.train.checkpoints import checkpoints_in
+from packtrain.train.placement import dtype_name
+from packtrain.train.run import card_settings, settings_beside
+
+logger = logging.getLogger(__name__)
+
+
+def export(options: ExportOptions) -> None:
+    target = Path(options.output_dir)
+    if target.parts[:1] and target.parts[0].endswith(":"):
+        raise UsageError(f"{target} looks like a URL. Give --output-dir a local folder.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{target} exists, and is not an empty folder. Choose another --output-dir.")
+    name = _newest_model_in(options.run)
+    source, settings = Pretrained.open(name, trust_remote_code=options.trust_remote_code), settings_beside(Path(name))
+    if hasattr(source.config, "quantization_config"):
+        raise UsageError(
+            f"{source.base} is quantised, and cannot be merged into or cast. Give the unquantised model instead: for "
+            "an adapter, as base_model_name_or_path in its adapter_config.json."
+        )
+    files = TensorFiles(weights := source.fetch_weights(), "model")
+    if source.adapter is None:
+        tensors, config = {name: files.chunked(name) for name in files}, source.config
+    else:
+        tensors, config = merged(source, files)
+    if not tensors:
+        raise UsageError(f"{weights} holds no tensors. Restore it from a copy.")
+    stored = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype
+    dtype = _dtype(options.dtype, stored, settings)
+    # A tensor that is stored wider than the rest, such as a router's bias, is so for a reason.
+    tensors = {
+        name: _cast(name, each, dtype, keep=each.dtype.itemsize > stored.itemsize) for name, each in tensors.items()
+    }
+
+    facts = card_settings(settings) | {"exported_from": Path(name).resolve().name, "exported_dtype": dtype_name(dtype)}
+    if source.adapter is not None:
+        facts["merged_adapter"] = source.adapter.config.model_dump(include={"r", "lora_alpha", "use_rslora"})
+    try:
+        with new_folder(target.resolve()) as folder:
+            write_tensors(folder, "model", tensors)
+            save_config(folder, config, dtype)
+            source.save_tokenizer(folder)
+            for code in weights.glob("*.py") if hasattr(config, "auto_map") else ():
+                shutil.copyfile(code, folder / code.name)
+            base = source.base if source.adapter else settings.get("model", source.base)
+            write_card(folder, str(base), facts, is_adapter=False)
+    except OSError as error:
+        raise TrainingError(f"Writing {target} failed: {first_line(error)}. Is the disk full?") from error
+
+
+def _newest_model_in(name: str) -> str:
+    folder = Path(name)
+    if any(folder.glob("*.safetensors")) or not (checkpoints := checkpoints_in(folder)):
+        return name
+    logger.warning("%s has not finished, so its newest checkpoint is exported: %s.", name, checkpoints[-1].name)
+    return str(checkpoints[-1])
+
+
+def _dtype(name: str, stored: torch.dtype, settings: dict[str, Any]) -> torch.dtype:
+    """Merging into a narrower type than the run's would round away part of what it learnt."""
+    if name == "auto":
+        return torch.float32 if settings.get("dtype") == "float32" else stored
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _cast(name: str, tensor: Chunked, dtype: torch.dtype, *, keep: bool) -> Chunked:
+    def rows(span: slice) -> Tensor:
+        values = tensor.rows(span)
+        cast = values.to(dtype)
+        if dtype == torch.float16 and (cast.isinf() & values.isfinite()).any():
+            raise UsageError(f"{name} has values beyond the range of float16. Use --dtype bfloat16.")
+        return cast
+
+    return tensor if keep or not tensor.dtype.is_floating_point else Chunked(tensor.shape, dtype, rows)

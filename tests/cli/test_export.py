@@ -1,0 +1,73 @@
+"""`packtrain export`. Merging is tested with the adapters."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from packtrain import tensor_files
+from tests.support import oracle, tiny
+
+TRAIN = "sft --model MODEL --data chats.jsonl --output-dir run --max-steps 2 --save-steps 1 --learning-rate 0.01"
+
+
+def facts_of(folder):
+    card = ModelCard.load(Path(folder, "README.md"))
+    return card.data, json.loads(card.text.split("```")[1].removeprefix("json"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_checkpoint_becomes_a_model_in_shards_of_any_type(run, monkeypatch, model_folder, dtype):
+    assert run(TRAIN)[0] == 0
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(tensor_files, "CHUNK_ELEMENTS", 500)
+    assert run(f"export run/checkpoint-1 --output-dir out --dtype {dtype}")[:2] == (0, "out\n")
+
+    assert len(list(Path("out").glob("model-*.safetensors"))) >= 4
+    assert not [path for path in Path("out").iterdir() if path.name.startswith(("optimizer", "state"))]
+    expected = oracle.load("run/checkpoint-1", dtype).state_dict()
+    torch.testing.assert_close(oracle.load("out", "auto").state_dict(), expected, rtol=0, atol=0)
+    assert AutoTokenizer.from_pretrained("out").chat_template == tiny.CHATML
+    _, facts = facts_of("out")
+    assert (facts["base_model"], facts["learning_rate"], facts["exported_dtype"]) == (str(model_folder), 0.01, dtype)
+
+
+def test_the_cards_of_an_adapter_and_its_merge_name_the_base_and_the_settings(run, model_folder):
+    assert run(f"{TRAIN} --lora-r 2")[0] == 0
+    assert run("export run --output-dir out")[0] == 0
+    for folder, library in (("run", "peft"), ("out", "transformers")):
+        header, facts = facts_of(folder)
+        assert (header.library_name, facts["base_model"], facts["lora_r"]) == (library, str(model_folder), 2)
+    assert not list(Path("out").glob("adapter*"))
+
+
+def test_an_unfinished_run_gives_its_newest_checkpoint(run):
+    assert run(TRAIN)[0] == 0
+    for name in ("model.safetensors", "config.json"):
+        Path("run", name).unlink()
+    status, _, errors = run("export run --output-dir out")
+    assert status == 0
+    assert "newest checkpoint is exported: checkpoint-2" in errors
+    torch.testing.assert_close(load_file("out/model.safetensors"), load_file("run/checkpoint-2/model.safetensors"))
+
+
+def test_a_refused_export_overwrites_and_leaves_nothing(run, model_folder):
+    shutil.copytree(model_folder, "large")
+    tensors = {name: 1e6 * each for name, each in load_file("large/model.safetensors").items()}
+    save_file(tensors, "large/model.safetensors")
+    before = set(Path().rglob("*"))
+    for line, message in (
+        ("export MODEL --output-dir large", "is not an empty folder"),
+        ("export large --output-dir out --dtype float16", "beyond the range of float16"),
+        ("export ./nothing --output-dir out", "is not a folder"),
+        ("export MODEL --output-dir s3://bucket/out", "looks like a URL"),
+    ):
+        status, _, errors = run(line)
+        assert status == 2
+        assert message in errors
+    assert set(Path().rglob("*")) == before

@@ -1,0 +1,33 @@
+"""QLoRA equals PEFT on the weights as transformers and bitsandbytes quantise them."""
+
+import pytest
+
+from packtrain import Engine, UsageError
+from packtrain.cli.main import main
+from tests.support import adapters, oracle, shrinking, tiny
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("llama", {"gradient_checkpointing": True}), ("qwen2", {"lora_target_modules": "v_proj"}), ("olmo2", {})],
+)
+def test_a_step_equals_peft_on_the_rounded_weights(tmp_path, model_type, options):
+    base, examples = shrinking.save_model(tmp_path / "base", model_type), tiny.documents([30, 7])
+    engine = adapters.trained(base, tmp_path / "adapter", load_in_4bit=True, **options)
+    actual = oracle.engine_loss_and_gradients(engine, examples)
+    assert oracle.error(actual[0], adapters.loss_and_gradients(adapters.load(tmp_path / "adapter"), examples)[0]) > 1e-3
+    adapters.round_to_4_bits(base)
+    oracle.assert_same_step(actual, adapters.loss_and_gradients(adapters.load(tmp_path / "adapter"), examples))
+
+
+def test_a_model_that_was_saved_in_4_bits_takes_an_adapter_but_no_merge(tmp_path, capsys):
+    plain, examples = shrinking.save_model(tmp_path / "plain", "llama"), tiny.documents([30])
+    adapters.quantised(plain).save_pretrained(tmp_path / "small")
+    tiny.tokenizer().save_pretrained(tmp_path / "small")
+    engine = adapters.trained(tmp_path / "small", tmp_path / "adapter")
+    expected = adapters.trained(plain, tmp_path / "other", load_in_4bit=True).logprobs(examples)[0]
+    assert oracle.error(engine.logprobs(examples)[0], expected) < 1e-3
+    with pytest.raises(UsageError, match="Add --lora-r"):
+        Engine(tmp_path / "small").prepare()
+    assert main(["export", str(tmp_path / "adapter"), "--output-dir", str(tmp_path / "merged")]) == 2
+    assert "Give the unquantised model" in capsys.readouterr().err

@@ -1,0 +1,61 @@
+"""PEFT as the reference for adapters."""
+
+import peft
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from packtrain import Engine
+from tests.support import oracle, tiny
+
+
+def load(folder, dtype=torch.float32):
+    options = {"dtype": dtype, "attn_implementation": "eager", "is_trainable": True}
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(folder, **options).eval()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)  # PEFT widens an adapter to fp32
+    return model
+
+
+def loss_and_gradients(model, examples):
+    """Under packtrain's names."""
+    loss, gradients = oracle.loss_and_gradients(model, examples)
+
+    def plain(name):
+        return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
+
+    return loss, {plain(name): gradient for name, gradient in gradients.items()}
+
+
+def trained(base, folder, examples=None, **options):
+    """An engine whose adapter has moved well away from its start, and is saved in `folder`."""
+    engine = Engine(base, **{"dtype": "float32", "lora_r": 4, "learning_rate": 0.01, "max_length": 512} | options)
+    for _ in range(3):
+        engine.forward_backward(examples or tiny.documents([20, 9]))
+        engine.step()
+    engine.save(folder)
+    return engine
+
+
+def made_by_peft(model, folder, **settings):
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 4} | settings))
+    generator = torch.Generator().manual_seed(1)
+    for parameter in wrapped.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
+    wrapped.save_pretrained(folder)
+    return wrapped.eval()
+
+
+def quantised(folder, dtype=torch.float32):
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=settings)
+
+
+@torch.no_grad()
+def round_to_4_bits(folder, dtype=torch.float32):
+    model = oracle.load(folder, dtype)
+    for name, weight in quantised(folder, dtype).named_parameters():
+        if hasattr(weight, "quant_state"):
+            model.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state).cpu()
+    model.save_pretrained(folder)

@@ -1,0 +1,16 @@
+"""The standard for a step in bf16 on a GPU."""
+
+import torch
+
+from tests.support import oracle
+
+
+def assert_as_accurate_as_eager(actual, folder, examples, reference=oracle):
+    """Against fp64, each gradient's error is at most twice that of transformers in bf16."""
+    exact, eager = (
+        reference.loss_and_gradients(reference.load(folder, dtype).cuda(), examples)
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    assert oracle.error(actual[0], exact[0]) < 2e-3
+    for name, truth in exact[1].items():
+        assert oracle.error(actual[1][name], truth) <= 2 * oracle.error(eager[1][name], truth), name
