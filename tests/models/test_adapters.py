@@ -81,6 +81,7 @@ def with_new_tokens():
     return [Example.of((tokens, np.ones(40)))]
 
 
+@pytest.mark.filterwarnings("error:Found .* adapter keys")
 @pytest.mark.parametrize("saved", [[], ["embed_tokens"]])
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "starcoder2", "phi"])  # phi's head has a bias
@@ -88,6 +89,10 @@ def test_added_tokens_train_under_lora_and_survive_merging(tmp_path, family, tie
     base, old = base_model(tmp_path / "base", family, tie_word_embeddings=tied), len(tiny.tokenizer())
     (tmp_path / "tokens.txt").write_text("\n".join(NEW_TOKENS))
     options = {"add_tokens": tmp_path / "tokens.txt", "lora_modules_to_save": saved}
+    if family == "phi" and tied and saved:
+        with pytest.raises(UsageError, match="tied head without its bias"):
+            Engine(base, lora_r=4, **options).prepare()
+        return
     before = Engine(base, dtype="float32", lora_r=4, **options).model.vocabulary_parameters()
     engine = adapters.trained(base, tmp_path / "adapter", with_new_tokens(), **options)
 

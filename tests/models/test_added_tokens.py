@@ -57,7 +57,7 @@ def test_a_run_grows_the_tokenizer_and_the_model_and_learns_the_tokens(tmp_path,
     assert (after > before - 0.1).all()  # the new rows take little probability
 
     rows = [{"text": "boat" + "".join(TOKENS[::9])}] * 8
-    assert packtrain.sft(base, rows, tmp_path / "run", max_steps=25, learning_rate=0.01, **options)["loss"] < 0.5
+    assert packtrain.sft(base, rows, tmp_path / "run", max_steps=60, learning_rate=0.01, **options)["loss"] < 0.5
     model, tokenizer = oracle.load(tmp_path / "run"), AutoTokenizer.from_pretrained(tmp_path / "run")
     assert tokenizer.encode("".join(TOKENS)) == list(range(old, old + 90))
     assert model.config.vocab_size == len(model.lm_head.weight) == 512

@@ -43,7 +43,11 @@ def loss_and_gradients(model, examples):
         loss = (loss + added_loss(model, tokens) * int((weights != 0).sum())) / count
         loss.backward()
         total += loss.item()
-    return total, {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    names = {}  # a tied weight goes by the name of the embeddings
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.grad is not None and (parameter not in names or name.endswith("word_embeddings.weight")):
+            names[parameter] = name
+    return total, {name: parameter.grad for parameter, name in names.items()}
 
 
 def engine_loss_and_gradients(engine, examples, *objective, count=None):

@@ -99,7 +99,7 @@ def start_rows(values: Tensor, new: range) -> None:
     old = Chunked.of(values[: new.start])
     mean = sum(old.rows(span).double().sum(0) for span in old.spans()) / new.start
     variance = sum((old.rows(span) - mean).square().sum(0) for span in old.spans()) / new.start
-    spread = torch.as_tensor(variance).sqrt() * _SPREAD * (values.ndim > 1)  # PEFT starts a bias at the mean
+    spread = torch.as_tensor(variance).sqrt() * _SPREAD * (values.ndim > 1)  # a bias starts at the mean
     fresh, generator = values[new.start : new.stop], torch.Generator().manual_seed(new.start)
     for span in Chunked.of(fresh).spans():
         fresh[span] = mean + spread * torch.randn(fresh[span].shape, generator=generator).to(values.device)

@@ -90,6 +90,11 @@ class CausalModel(nn.Module, ABC):
         return {name: parameters[name] for name in names if name in parameters}
 
     @property
+    def is_tied(self) -> bool:
+        parameters = self.vocabulary_parameters()
+        return parameters[f"{self.embedding_name}.weight"] is parameters.get(f"{self.head_name}.weight")
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 

@@ -46,6 +46,8 @@ def load(source: Pretrained, options: EngineOptions, like: Tensor) -> Loaded:
     if source.vocabulary != old:
         model.resize_vocabulary(source.vocabulary)
         _start(model, range(old, source.vocabulary))
+        if model.is_tied and (bias := model.vocabulary_parameters().get(f"{model.head_name}.bias")) is not None:
+            bias.data[old:] = 0  # as PEFT will load it; an untied head's starts at the mean
     adapter = None
     if source.adapter is not None:
         adapter = Adapter.restored(model, source.adapter, base, options, like)

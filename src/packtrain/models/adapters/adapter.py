@@ -24,14 +24,14 @@ class Adapter:
 
     def __init__(self, model: CausalModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
         self._model, self.config = model, config
-        self._embeddings, self._head = f"{model.embedding_name}.weight", f"{model.head_name}.weight"
-        if self._is_tied and config.unties(self._embeddings, self._head):
+        ends = f"{model.embedding_name}.weight", f"{model.head_name}.weight"
+        if model.is_tied and config.unties(*ends):
             model.untie()
         model.requires_grad_(False)
         slices = list(model.base_slices())
         saved = {parameter.requires_grad_() for name, parameter, _ in slices if config.saves(name)}
         self._whole = {name for name, parameter, _ in slices if parameter in saved}
-        if fused := {name for name in self._whole if not config.saves(name)} - {self._embeddings, self._head}:
+        if fused := {name for name in self._whole if not config.saves(name)} - set(ends):
             raise UsageError(f"{min(fused)} is one product with a module to save. Save both, or put LoRA on them.")
 
         targets: dict[nn.Module, list[Target]] = {}
@@ -95,7 +95,7 @@ class Adapter:
             weight, rows = by_token.get(f"{module}.weight"), stored[module + ROWS]
             if weight is None or rows.shape[1:] != weight.shape[1:]:
                 raise stored.error(f"its trained tokens in {module} have no place in the model")
-            if adapter._is_tied and ids != stored.token_ids.get(model.embedding_name):
+            if model.is_tied and ids != stored.token_ids.get(model.embedding_name):
                 raise stored.error("it trains other tokens in the head than in the embeddings that are tied to it")
             weight[ids] = rows.to(weight)
             adapter._train_rows(weight, ids)
@@ -113,20 +113,15 @@ class Adapter:
             self._model.trained_rows[weight] = torch.tensor(sorted(rows), device=weight.device)
             weight.requires_grad_()
 
-    @property
-    def _is_tied(self) -> bool:
-        parameters = self._model.vocabulary_parameters()
-        return parameters[self._embeddings] is parameters.get(self._head)
-
     def _tensors(self) -> dict[str, Tensor]:
         slices = (*self._model.base_slices(), *self._model.named_slices())
         return {name: torch.atleast_1d(parameter.detach())[rows] for name, parameter, rows in slices}
 
     def save(self, folder: Path) -> None:
         tensors = {name: each for name, each in self._tensors().items() if name in self._whole or ".lora_" in name}
-        token_ids = {}
+        token_ids, unsaved = {}, dict(self._model.trained_rows)
         for name, weight in self._model.vocabulary_parameters().items():
-            if (rows := self._model.trained_rows.get(weight)) is not None:
+            if (rows := unsaved.pop(weight, None)) is not None:  # PEFT ties a head's rows by itself
                 token_ids[name.removesuffix(".weight")] = rows.tolist()
                 tensors[name.removesuffix(".weight") + ROWS] = weight.detach()[rows]
         write_adapter(folder, self.config.model_copy(update={"trainable_token_indices": token_ids or None}), tensors)
@@ -192,5 +187,9 @@ def _choose_modules_to_save(model: CausalModel, config: AdapterConfig, endings: 
             raise UsageError(f"--lora-modules-to-save: the model has no {ending}. Choose among {', '.join(known)}.")
     config.modules_to_save = list(endings) or None
     weights = [(name, each) for name, each in model.vocabulary_parameters().items() if each.ndim > 1]
-    is_tied = len(weights) > 1 and weights[0][1] is weights[1][1]
-    config.ensure_weight_tying = is_tied and any(config.saves(name) for name, _ in weights)
+    config.ensure_weight_tying = model.is_tied and any(config.saves(name) for name, _ in weights)
+    if config.ensure_weight_tying and len(weights) < len(model.vocabulary_parameters()):
+        raise UsageError(
+            "--lora-modules-to-save: PEFT would load this model's tied head without its bias. Leave out the "
+            "embeddings and the head; --add-tokens trains its rows without them."
+        )

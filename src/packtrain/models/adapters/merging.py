@@ -28,7 +28,7 @@ def merged(source: Pretrained, files: TensorFiles) -> tuple[dict[str, Chunked], 
 
     stored_ends = [keys[name] for name in (embeddings, head) if name in keys]
     is_tied = outline.get_input_embeddings().weight is getattr(outline.get_output_embeddings(), "weight", None)
-    is_tied = is_tied and bool(stored_ends) and files.are_equal(stored_ends[0], stored_ends[-1])
+    is_tied = was_tied = is_tied and bool(stored_ends) and files.are_equal(stored_ends[0], stored_ends[-1])
     if is_tied:
         base |= dict.fromkeys((embeddings, head), files.chunked(stored_ends[0]))
         if adapter.config.unties(embeddings, head):
@@ -45,7 +45,9 @@ def merged(source: Pretrained, files: TensorFiles) -> tuple[dict[str, Chunked], 
         base[name] = stored._replace(dtype=base[name].dtype)
     if source.vocabulary != config.get_text_config().vocab_size:
         config.get_text_config().vocab_size = source.vocabulary
-        base |= {name: _resized(base[name], source.vocabulary) for name in (embeddings, head, bias) if name in base}
+        for name in base.keys() & {embeddings, head, bias}:
+            filler = base[name].rows(slice(None)).double().mean().item() if name == bias and not was_tied else 0.0
+            base[name] = _resized(base[name], source.vocabulary, filler)
     for module in adapter.token_ids:
         base[f"{module}.weight"] = _with_rows(base[f"{module}.weight"], adapter, module)
     for module in adapter.ranks:
@@ -71,12 +73,11 @@ def _keys_in_files(outline: Any, files: TensorFiles) -> dict[str, str]:
     return keys
 
 
-def _resized(tensor: Chunked, height: int) -> Chunked:
-    """A bias goes on with its mean, as in training. A weight's new rows are all in the adapter."""
+def _resized(tensor: Chunked, height: int, filler: float) -> Chunked:
+    """A bias goes on with `filler`, as in training. A weight's new rows are all in the adapter."""
 
     def rows(span: slice) -> Tensor:
-        filler = tensor.rows(slice(None)).double().mean().item() if len(tensor.shape) == 1 else 0
-        result, old = torch.full((span.stop - span.start, *tensor.shape[1:]), float(filler)), tensor.rows(span)
+        result, old = torch.full((span.stop - span.start, *tensor.shape[1:]), filler), tensor.rows(span)
         result[: len(old)] = old
         return result
 
