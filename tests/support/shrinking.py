@@ -14,7 +14,7 @@ MOST_PARAMETERS = 30_000_000
 _SIZES = {
     VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
     64: "hidden_size n_embd d_model embed_dim emb_dim dim word_embed_proj_dim embedding_size embedding_dim lru_width "
-    "attention_hidden_size input_embedding_size output_embedding_size d_embed",
+    "attention_hidden_size input_embedding_size output_embedding_size d_embed hidden_size_global",
     96: "intermediate_size n_inner ffn_dim d_ff dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size d_inner dim_ff "
     "intermediate_size_mlp dense_intermediate_size feed_forward_size mlp_intermediate_size block_ff_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
@@ -39,13 +39,19 @@ SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
 LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 _NEVER_UNSET = {"head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok", "n_shared_experts"}
 _NO_ROUTER_LOSS = {"output_router_logits": False}  # transformers fails with it
-_GEMMA_LAYERS = {"per_layer_config": None, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+_GEMMA_LAYERS = {
+    "per_layer_config": {2: {"head_dim": 32}},
+    "layer_types": ["sliding_attention"] * 2 + ["full_attention"],
+}
 _GEMMA_3N = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
     "num_kv_shared_layers": 1,
     "intermediate_size": [96] * LAYERS,
 }
-_QWEN_4 = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_QWEN_4 = {
+    f"indexer_{name}": size
+    for name, size in {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": WINDOW, "compress_ratio": 4}.items()
+}
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention", "conv"]}
 SPECIAL = {
     **dict.fromkeys(("doge", "granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared"), _NO_ROUTER_LOSS),
@@ -53,10 +59,15 @@ SPECIAL = {
     **{name: {"text_config": _GEMMA_LAYERS} for name in ("gemma4", "gemma4_unified")},
     "gemma3n_text": _GEMMA_3N,
     "bamba": {"attn_layer_indices": [1], "z_loss_coefficient": 0.01},
+    "blt": {"encoder_hash_byte_group_vocab": 101},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
     "falcon_h1": {"mamba_d_ssm": 128},
     "lfm2": _CONVOLUTIONS,
     "lfm2_moe": _CONVOLUTIONS,
     "mamba2": {"num_heads": 8},
+    "qwen4_exp": {"text_config": _QWEN_4},
+    "qwen4_exp_text": _QWEN_4,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * LAYERS},
     "xmod": {"default_language": "en_XX"},
     "zamba": {
@@ -113,6 +124,7 @@ def model(model_type, **overrides):
         size = kind(config).num_parameters()
     if size > MOST_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
+    torch.manual_seed(0)
     return tiny.randomised(kind(config))
 
 
