@@ -1,0 +1,70 @@
+"""Peak memory of `packtrain export` on a model of four shards. Needs 23 GB of temporary disk. See docs/performance.md."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+LAYERS, RANK = 12, 16
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_model(folder):
+    """Llama-3.1-8B with fewer layers, and an adapter for it."""
+    import torch
+    import transformers
+
+    from packtrain.bench.workloads import WORKLOADS
+    from packtrain.models.adapters.files import DOWN, UP, AdapterConfig, write_adapter
+    from packtrain.tensor_files import Chunked, write_tensors
+
+    def random(*shape):
+        return Chunked(shape, torch.bfloat16, lambda span: 0.02 * torch.randn(span.stop - span.start, *shape[1:]))
+
+    config = transformers.AutoConfig.for_model(**WORKLOADS["lora8b"].shape | {"num_hidden_layers": LAYERS})
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).state_dict().items()}
+    config.save_pretrained(folder / "base")
+    transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder / "base")
+    write_tensors(folder / "base", "model", {name: random(*shape) for name, shape in shapes.items()})
+
+    lora = {}
+    for name, shape in shapes.items():
+        if (module := name.removesuffix(".weight")).endswith("_proj"):
+            lora |= {module + DOWN: random(RANK, shape[1]), module + UP: random(shape[0], RANK)}
+    (folder / "adapter").mkdir()
+    write_adapter(folder / "adapter", AdapterConfig(base_model_name_or_path=str(folder / "base"), r=RANK), lora)
+    print(f"largest tensor: {2 * max(shape.numel() for shape in shapes.values()) / 2**20:,.0f} MiB", flush=True)
+
+
+def peak_mebibytes(*arguments):
+    """Resident, so the pages of mapped files count."""
+    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{arguments} failed")
+    return usage.ru_maxrss / 1024
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run([sys.executable, __file__, scratch], check=True)  # a child's peak starts at its parent's
+        idle, out = peak_mebibytes("-c", "import packtrain.recipes.export"), Path(scratch, "out")
+        print(f"idle process: {idle:,.0f} MiB")
+        for source, dtype in (("adapter", "bfloat16"), ("base", "float16"), ("adapter", "float32")):
+            started, flags = time.perf_counter(), ["--output-dir", out, "--dtype", dtype]
+            peak = peak_mebibytes("-m", "packtrain", "export", Path(scratch, source), *flags)
+            sizes = [path.stat().st_size for path in out.glob("*.safetensors")]
+            print(
+                f"{source} to {dtype}: {len(sizes)} shards, {sum(sizes) / 1e9:.1f} GB, the largest {max(sizes) / 1e9:.2f} GB;"
+                f" {peak - idle:,.0f} MiB above idle, {time.perf_counter() - started:.0f} s",
+                flush=True,
+            )
+            shutil.rmtree(out)
+
+
+if __name__ == "__main__":
+    write_model(Path(sys.argv[1])) if sys.argv[1:] else main()
