@@ -1,4 +1,4 @@
-"""Peak memory of `packtrain export` on a model of four shards. Needs 23 GB of temporary disk. See docs/performance.md."""
+"""Peak memory of `packtrain export` on a model of four shards, with 23 GB of scratch. See docs/performance.md."""
 
 import os
 import shutil
@@ -59,8 +59,9 @@ def main():
             peak = peak_mebibytes("-m", "packtrain", "export", Path(scratch, source), *flags)
             sizes = [path.stat().st_size for path in out.glob("*.safetensors")]
             print(
-                f"{source} to {dtype}: {len(sizes)} shards, {sum(sizes) / 1e9:.1f} GB, the largest {max(sizes) / 1e9:.2f} GB;"
-                f" {peak - idle:,.0f} MiB above idle, {time.perf_counter() - started:.0f} s",
+                f"{source} to {dtype}: {len(sizes)} shards, {sum(sizes) / 1e9:.1f} GB, "
+                f"the largest {max(sizes) / 1e9:.2f} GB; {peak - idle:,.0f} MiB above idle, "
+                f"{time.perf_counter() - started:.0f} s",
                 flush=True,
             )
             shutil.rmtree(out)

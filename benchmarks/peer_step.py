@@ -6,6 +6,7 @@ Each peer is at its best: no trainer around it, batches already on the card, fus
 import json
 import os
 import sys
+from pathlib import Path
 
 if sys.argv[2].startswith("unsloth"):
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
@@ -80,7 +81,7 @@ def trl_peer(layers):
 
 def unsloth_peer(checkpointing):
     folder = f"random-{sys.argv[1]}"
-    if not os.path.exists(folder):
+    if not Path(folder).exists():
         random_model().save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(os.environ["TOKENIZER"]).save_pretrained(folder)
         torch.cuda.empty_cache()

@@ -20,6 +20,7 @@ from packtrain.kernels.gated import gated
 from packtrain.kernels.noise import dropout
 from packtrain.kernels.norm import add_rms_norm
 from packtrain.kernels.rotary import split_and_rotate
+from packtrain.models.four_bit import FourBitWeight
 
 
 def compile_only(capability):
@@ -54,6 +55,7 @@ def launch_everything():
     backward(*add_rms_norm(zeros(4, 8192), None, zeros(8192), 1e-6))
     backward(gated(zeros(4, 6144)), gated(zeros(4, 6144), "gelu_tanh"))
     dropout(hidden, targets, 5, 0.1)
+    FourBitWeight([weight.detach()])()
     for head_dim in (128, 256):
         heads = [zeros(4, count, head_dim) for count in (8, 4, 4)]
         backward(packed_attention(*heads, Layout.of([Run(-1, 0, 4)]), Scoring(0.1, 2, 50.0)))

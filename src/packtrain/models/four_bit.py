@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from packtrain.errors import UsageError
+from packtrain.kernels.nf4 import dequantise
 
 
 def require_bitsandbytes() -> None:
@@ -27,15 +28,11 @@ class FourBitWeight:
     def __init__(self, parts: Sequence[Tensor]) -> None:
         from bitsandbytes import functional
 
-        self._dequantise = functional.dequantize_4bit
         self._parts = [functional.quantize_4bit(part, compress_statistics=True, quant_type="nf4") for part in parts]
         self._heights, self._inputs, self._dtype = [len(part) for part in parts], parts[0].shape[1], parts[0].dtype
 
     def __call__(self) -> Tensor:
         weight = self._parts[0][0].new_empty(sum(self._heights), self._inputs, dtype=self._dtype)
         for (packed, state), rows in zip(self._parts, weight.split(self._heights), strict=True):
-            if rows.is_cuda:  # only there can it write in place
-                self._dequantise(packed, state, out=rows)
-            else:
-                rows.copy_(self._dequantise(packed, state))
+            dequantise(packed, state, rows)
         return weight

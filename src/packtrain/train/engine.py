@@ -20,7 +20,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from packtrain.batch import Batch, Example
-from packtrain.config import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS, EngineOptions, parse
+from packtrain.config import (
+    CPU_MICRO_BATCH_TOKENS,
+    GPU_MICRO_BATCH_TOKENS,
+    RECOMPUTED_MICRO_BATCH_TOKENS,
+    EngineOptions,
+    parse,
+)
 from packtrain.data.packing import collate, pack
 from packtrain.data.sources import read_document
 from packtrain.data.tokens.encoding import Encoder, check_vocabulary
@@ -122,7 +128,7 @@ class Engine:
                 f"The model is a {type(model).__name__}. Save it with save_pretrained, and give the folder."
             )
         self.dtype = compute_dtype(self.options.dtype, self.device)
-        on_gpu = GPU_MICRO_BATCH_TOKENS // (2 if self.options.gradient_checkpointing else 1)
+        on_gpu = RECOMPUTED_MICRO_BATCH_TOKENS if self.options.gradient_checkpointing else GPU_MICRO_BATCH_TOKENS
         usual = on_gpu if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
         self.micro_batch_tokens = self.options.micro_batch_tokens or usual
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with

@@ -35,7 +35,8 @@ class Checks:
             weight = self._model.get_input_embeddings().weight
         self._generator = torch.Generator().manual_seed(0)
         # Special tokens lie at either end of a vocabulary.
-        tokens = torch.randint(len(weight) // 8, len(weight) // 2 + 1, (2, _LENGTH), generator=self._generator)
+        ordinary = len(weight) // 8, len(weight) // 2 + 1
+        tokens = torch.randint(*ordinary, (2, _LENGTH), generator=self._generator, device="cpu")
         self._tokens, self._others = tokens.to(weight.device)
         self._epsilon = torch.finfo(weight.dtype).eps
         self._same = max(2 * self._epsilon, 1e-3)  # the same arithmetic, perhaps in another order
@@ -117,7 +118,7 @@ class Checks:
 
         with removing(self._model.get_input_embeddings().register_forward_hook(add_probe)):
             result = compute()
-        pull = torch.randn(result[rows].shape, generator=self._generator).to(result)
+        pull = torch.randn(result[rows].shape, generator=self._generator, device="cpu").to(result)
         (gradient,) = torch.autograd.grad(result[rows], probes[0], pull)
         return result.detach(), gradient.reshape(len(result), -1).float().norm(dim=1)
 

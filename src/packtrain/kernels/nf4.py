@@ -1,0 +1,19 @@
+"""bitsandbytes' NF4 with quantised scales, back to floats. Its own route takes three launches and much Python."""
+
+from typing import Any
+
+from torch import Tensor
+
+from packtrain.kernels import backend
+
+
+def dequantise(packed: Tensor, state: Any, out: Tensor) -> None:
+    """`packed` and `state` are what `quantize_4bit` returned. `out` is contiguous."""
+    if backend.uses_triton(out):
+        from packtrain.kernels.triton import nf4
+
+        nf4.dequantise(packed, state, out)
+    else:
+        from bitsandbytes.functional import dequantize_4bit
+
+        out.copy_(dequantize_4bit(packed, state))
