@@ -27,11 +27,10 @@ class Size(NamedTuple):
     most_words: int
     utterances: int
     row: int
-    learning_rate: float
 
 
-SMALL = Size("HuggingFaceTB/SmolLM2-135M", 64, 2, 3, 2000, 256, 1e-3)
-FULL = Size("Qwen/Qwen3-0.6B", 32_768, 12, 60, 4000, 4096, 3e-4)
+SMALL = Size("HuggingFaceTB/SmolLM2-135M", codes=64, codes_per_word=2, most_words=2, utterances=720, row=64)
+FULL = Size("Qwen/Qwen3-0.6B", codes=32_768, codes_per_word=12, most_words=60, utterances=4000, row=4096)
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 START, LEVELS, SILENCE = "<speech>", 5, 0
 
@@ -74,6 +73,7 @@ def main():
     parser.add_argument("--full", action="store_true")
     parser.add_argument("--model", help="another model's name or folder")
     options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     size, folder = FULL if options.full else SMALL, options.folder
     model, tokens, shards = options.model or size.model, folder / "tokens.txt", folder / "shards"
     if folder.exists():
@@ -83,9 +83,9 @@ def main():
     write_data(folder, size)
     flags = ["--model", model, "--add-tokens", tokens, "--max-length", str(size.row), "--export", shards]
     subprocess.run([sys.executable, "-m", "packtrain", "data", "--data", folder / "speech.jsonl", *flags], check=True)
-    settings = {"batch_size": 2, "num_train_epochs": 1, "learning_rate": size.learning_rate, "warmup_steps": 0.1}
+    settings = {"batch_size": 2, "num_train_epochs": 1, "learning_rate": 3e-4, "warmup_steps": 0.1}
     packtrain.sft(model, shards, folder / "run", add_tokens=tokens, max_length=size.row, **settings)
-    speak(folder / "run", utterance(["four", "two", "seven"], pitch=3, rate=1, size=size))
+    speak(folder / "run", utterance(["four", "two"], pitch=3, rate=1, size=size))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""SmolLM2's real weights."""
+"""Real weights."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import packtrain
 from packtrain import Engine, Example
 from tests.support import oracle
-from tests.support.real import ROOT, SMOL, public_file
+from tests.support.real import GPT2, ROOT, SMOL, public_file
 from tests.support.runs import metrics_of
 
 pytestmark = pytest.mark.slow
@@ -59,6 +59,28 @@ def test_the_demo_changes_the_reply(tmp_path):
     before, after = result.stdout.split("After")
     assert "Wick" not in before
     assert "Wick" in after
+
+
+def test_the_speech_example_learns_its_codec(tmp_path):
+    command = [sys.executable, ROOT / "examples/speech_tokens.py", tmp_path / "speech"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    codec, model = (line.split()[1] for line in result.stdout.splitlines()[-2:])
+    assert model == codec
+
+
+def test_gpt2_is_exact_on_the_fallback_and_learns(tmp_path):
+    rows = [{"text": f"The keeper of light number {number} is called Wick Bramblefoot."} for number in range(4)]
+    engine = Engine(GPT2, dtype="float32")
+    examples = engine._checked(rows)
+    expected = oracle.loss_and_gradients(oracle.load(GPT2), examples)
+    oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples), expected)
+    assert engine.model.route.reasons == []
+
+    packtrain.sft(GPT2, rows, tmp_path, num_train_epochs=8, learning_rate=3e-4)
+    prompt = AutoTokenizer.from_pretrained(tmp_path)("The keeper of light number 7 is", return_tensors="pt")
+    tokens = oracle.load(tmp_path).generate(**prompt, max_new_tokens=8, do_sample=False)
+    assert "Wick Bramblefoot" in AutoTokenizer.from_pretrained(tmp_path).decode(tokens[0])
 
 
 def test_after_fetch_a_host_with_no_network_can_train(tmp_path):

@@ -1,10 +1,11 @@
-"""The real model and the public data that some tests use."""
+"""The real models and the public data that some tests use."""
 
 from pathlib import Path
 
 import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 ROOT = Path(__file__).parents[2]
 
 

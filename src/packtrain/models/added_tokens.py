@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 VOCABULARY_MULTIPLE = 128
 MOST_TOKENS, MOST_BYTES = 1 << 20, 64 << 20
-_SPREAD = 0.1
+# Of the old rows' spread. At 0.1 SmolLM2 is slow to tell new tokens apart; from 0.5 they take probability from text.
+_SPREAD = 0.3
 
 
 class AddedTokens(NamedTuple):
