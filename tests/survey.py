@@ -1,13 +1,16 @@
 """Sorts every causal model type of transformers by how packtrain trains it: python -m tests.survey [TYPE ...]
 
 Each is built small, with peaked logits, and a step's loss and gradients are compared with a plain loop's in fp32.
+What packtrain saves must load in transformers again.
 """
 
 import sys
 import tempfile
 import warnings
 from collections import Counter
+from pathlib import Path
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -37,7 +40,9 @@ def classify(model_type, folder):
         return REFUSED, str(error).replace(str(folder), "it")
     try:
         oracle.assert_same_step(actual, expected)
-    except AssertionError as error:
+        engine.save(saved := Path(folder, "saved"))
+        torch.testing.assert_close(oracle.load(saved).state_dict(), reference.state_dict(), rtol=0, atol=0)
+    except Exception as error:
         return WRONG, str(error)
     if isinstance(engine.model, Decoder):
         return NATIVE, ""

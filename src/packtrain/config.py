@@ -336,7 +336,7 @@ class ExportOptions(TrustOptions):
     output_dir: Name
     """a new folder for the model"""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """the weights' type; auto keeps it, but merges an adapter that was trained in float32 in that"""
+    """the weights' type; auto keeps it, but merges the adapter of a float32 run in float32"""
 
 
 class WorkloadOptions(Options):

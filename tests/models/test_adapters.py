@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import packtrain
 from packtrain import Engine, Example, UsageError
@@ -56,6 +56,7 @@ def assert_means_the_same_everywhere(expected, adapter, some):
         ("gpt_neox", {"gradient_checkpointing": True}),
         ("mixtral", {}),
         ("lfm2", {}),
+        ("mamba", {}),
     ],
 )
 def test_gradients_equal_pefts_and_the_adapter_loads_and_merges(tmp_path, family, options):
@@ -186,6 +187,7 @@ def test_what_packtrain_lacks_of_peft_is_refused(model_folder, tmp_path, setting
         ({"lora_r": 4, "lora_modules_to_save": "q_proj"}, "one product with a module to save"),
         ({"lora_alpha": 8}, "--lora-alpha is for LoRA, which is off"),
         ({"load_in_4bit": True}, "Add --lora-r"),
+        ({"load_in_4bit": True, "lora_r": 4, "lora_modules_to_save": "down_proj"}, "down_proj is in 4 bits"),
     ],
 )
 def test_options_that_would_train_something_else_are_refused(model_folder, options, message):
@@ -206,6 +208,21 @@ def test_a_stored_adapter_keeps_its_shape_and_needs_its_base(model_folder, tmp_p
         Engine(tmp_path / "adapter").prepare()
     assert main(["export", str(tmp_path / "adapter"), "--output-dir", str(tmp_path / "merged")]) == 2
     assert not (tmp_path / "merged").exists()
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("tokenizer", "has no tokenizer"), ("lm_head", "lacks the rows"), ("base_model", "has no LoRA")],
+)
+def test_an_incomplete_adapter_is_refused(model_folder, tmp_path, lost, message):
+    (tmp_path / "tokens.txt").write_text("<one>")
+    adapters.trained(model_folder, folder := tmp_path / "adapter", add_tokens=tmp_path / "tokens.txt")
+    for path in folder.glob(f"{lost}*"):
+        path.unlink()
+    path = folder / "adapter_model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(path).items() if lost not in name}, path)
+    with pytest.raises(UsageError, match=message):
+        Engine(folder)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])

@@ -10,7 +10,7 @@ import packtrain
 from packtrain import Engine, UsageError
 from packtrain.models import added_tokens
 from packtrain.models.added_tokens import read_tokens
-from tests.support import oracle, shrinking, tiny
+from tests.support import adapters, oracle, shrinking, tiny
 
 TOKENS = [f"<code_{number}>" for number in range(90)]
 
@@ -72,3 +72,22 @@ def test_spare_rows_are_used_first_and_known_tokens_keep_their_ids(model_folder,
     assert engine.model.vocabulary == tiny.VOCABULARY
     assert engine.model.trained_rows[engine.model.lm_head.weight].tolist() == [2, old, old + 1]
     assert "already has 1 of the tokens" in caplog.text
+
+
+def test_a_token_without_a_row_gets_one(tmp_path):
+    old, tokenizer = len(tiny.tokenizer()), tiny.tokenizer()
+    base = tiny.save_model(tmp_path / "base", "gemma3_text", vocab_size=old)
+    tokenizer.add_tokens(["<image_soft_token>"])
+    tokenizer.save_pretrained(base)
+    (tmp_path / "tokens.txt").write_text("<a>")
+    rows = [{"text": "boat<a><image_soft_token>"}]
+    engine = adapters.trained(base, tmp_path / "adapter", rows, add_tokens=tmp_path / "tokens.txt")
+    assert engine.pretrained.tokenizer.encode("<image_soft_token><a>") == [old, old + 1]
+    assert torch.equal(Engine(tmp_path / "adapter", dtype="float32").logprobs(rows)[0], engine.logprobs(rows)[0])
+
+
+def test_a_model_that_keeps_its_last_state_grows_too(tmp_path, chats_file):
+    base = shrinking.save_model(tmp_path / "base", "recurrent_gemma")
+    (tmp_path / "tokens.txt").write_text("\n".join(TOKENS))
+    packtrain.sft(base, chats_file, tmp_path / "run", add_tokens=tmp_path / "tokens.txt", max_steps=2, max_length=256)
+    assert oracle.load(tmp_path / "run").config.vocab_size == 512

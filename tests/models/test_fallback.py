@@ -5,11 +5,13 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import packtrain
 from packtrain import Engine, UsageError
+from packtrain.cli.main import main
 from packtrain.models.stock.model import StockModel
-from tests.support import oracle, shrinking, tiny
+from tests.support import adapters, oracle, shrinking, tiny
 from tests.support.runs import metrics_of, repeatable_metrics_of
 from tests.survey import examples
 
@@ -105,8 +107,11 @@ def test_a_run_learns_resumes_exactly_and_loads_in_transformers(tmp_path, chats_
     assert after == before
 
 
-def test_positions_that_a_model_lacks_are_refused(tmp_path, chats_file):
-    base = shrinking.save_model(tmp_path / "base", "gpt2")
+@pytest.mark.parametrize("model_type", ["gpt2", "opt"])
+def test_positions_that_a_model_lacks_are_refused(tmp_path, chats_file, model_type):
+    base = shrinking.save_model(tmp_path / "base", model_type)
+    with pytest.raises(UsageError, match="Example 2 has 513 tokens"):
+        Engine(base).logprobs(tiny.documents([512, 513]))
     with pytest.raises(UsageError, match="has only 512 positions"):
         packtrain.sft(base, chats_file, tmp_path / "run", max_length=513)
 
@@ -149,3 +154,42 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch, chats_f
     assert type(reference).__name__ == "OwnModel"
     actual = Engine(tmp_path / "run", dtype="float32", trust_remote_code=True).logprobs(examples())
     assert oracle.error(torch.cat(actual), oracle.logprobs(reference, examples())) < 1e-5
+
+
+def save_with_vision(folder, model_type):
+    config = shrinking.small_config(model_type)
+    if model_type == "mllama":
+        config.text_config.cross_attention_layers = [1]
+        config.vision_config.update({"num_global_layers": 1, "intermediate_layers_indices": [0], "image_size": 28})
+        config.vision_config.vision_output_dim = 128
+    tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": 28}')
+    return folder
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", "mllama"])
+def test_a_vision_tower_is_kept_or_its_loss_is_said(tmp_path, caplog, model_type):
+    base = save_with_vision(tmp_path / "base", model_type)
+    if model_type == "mllama":
+        with pytest.raises(UsageError, match=r"could not load the text part.*Add --lora-r"):
+            Engine(base).prepare()
+    else:
+        assert_exact(base)
+        assert ("Only the text part" in caplog.text) == (model_type == "qwen3_5")
+
+    expected = torch.cat(adapters.trained(base, tmp_path / "adapter").logprobs(examples()))
+    assert main(["export", str(tmp_path / "adapter"), "--output-dir", str(merged := tmp_path / "merged")]) == 0
+    assert load_file(merged / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    assert json.loads((merged / "preprocessor_config.json").read_text()) == {"size": 28}
+    assert oracle.error(oracle.logprobs(oracle.load(merged), examples()), expected) < 1e-5
+
+
+def test_master_weights_start_from_the_files_digits_under_older_names(tmp_path):
+    stored = load_file(shrinking.save_model(tmp_path, "gpt2") / "model.safetensors")
+    stored = {name: each.clone() for name, each in stored.items()}
+    save_file(
+        {name.removeprefix("transformer."): each for name, each in stored.items()}, tmp_path / "model.safetensors"
+    )
+    masters = Engine(tmp_path, dtype="bfloat16", master_weights=True).optimizer.tensors()
+    assert all(torch.equal(masters[f"{name}.master"].cpu(), each) for name, each in stored.items())

@@ -1,7 +1,9 @@
 """`packtrain.patch` in other people's loops."""
 
 import copy
+import pickle
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -12,7 +14,7 @@ from packtrain import UsageError
 from tests.support import oracle, shrinking, tiny
 
 LENGTHS = [40, 5, 17, 31, 2, 28, 9, 33]
-NO_DROPOUT = {"gpt2": dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)}
+NO_DROPOUT = {"gpt2": dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0), "opt": {"dropout": 0.0}}
 
 
 def stock(model_type):
@@ -113,11 +115,12 @@ def test_nothing_else_changes(tmp_path):
     torch.testing.assert_close(oracle.load(tmp_path).state_dict(), stock("llama").state_dict())
 
 
-def test_a_copy_trains_its_own_weights():
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_patched_and_trains_its_own_weights(duplicate):
     model = packtrain.patch(stock("llama"))
     expected = step(model, padded(rows()))
     model.zero_grad()
-    oracle.assert_same_step(step(copy.deepcopy(model), padded(rows())), expected)
+    oracle.assert_same_step(step(duplicate(model), transformers.DataCollatorWithFlattening()(rows())), expected)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
@@ -125,6 +128,35 @@ def test_a_call_that_it_does_not_know_runs_unpatched_with_a_warning(caplog):
     outputs = packtrain.patch(stock("llama"))(**padded(rows()), output_hidden_states=True)
     assert len(outputs.hidden_states) == shrinking.LAYERS + 1
     assert "output_hidden_states runs unpatched" in caplog.text
+    with torch.no_grad():
+        packtrain.patch(stock("llama"))(**transformers.DataCollatorWithFlattening()(rows()), output_hidden_states=True)
+    assert "documents in a row may see each other" in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["opt", "gpt2"])
+def test_positions_are_the_models_own(model_type):
+    left = padded(rows(), "left")
+    jumping = padded(rows()[:1]) | {"position_ids": torch.arange(40)[None] + 15 * (torch.arange(40) > 5)}
+    for batch in (left, jumping):
+        oracle.assert_same_step(step(packtrain.patch(stock(model_type)), batch), step(stock(model_type), batch))
+
+
+def test_a_loss_that_is_changed_afterwards_is_not_ignored():
+    model = packtrain.patch(shrinking.model("mixtral", output_router_logits=False))
+    model.config.output_router_logits = True
+    with pytest.raises(UsageError, match="output_router_logits changed after it was patched"):
+        model(**padded(rows()))
+
+
+def test_it_outlasts_accelerates_wrapping():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # it is one for the whole process
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        model = accelerator.prepare(packtrain.patch(stock("llama")))
+        assert model(**padded(rows())).logits is None
+        assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**padded(rows())).logits is None
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_what_is_no_causal_model_is_refused():

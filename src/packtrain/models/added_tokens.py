@@ -75,10 +75,10 @@ def grow(tokenizer: PreTrainedTokenizerBase, tokens: list[str], vocabulary: int,
     """
     ids = tokenizer.get_vocab()
     first = max(ids.values()) + 1
-    if first > vocabulary:
+    if set(range(vocabulary, first)) - tokenizer.added_tokens_decoder.keys():  # Gemma 3 1B has no row for one
         raise UsageError(f"The tokenizer has {first} tokens, and the model only {vocabulary}. Use the model's own.")
     fresh = [token for token in tokens if token not in ids]
-    stop = first + len(fresh)
+    first_row, stop = min(first, vocabulary), first + len(fresh)
     if stop > vocabulary:
         stop = vocabulary = -(-stop // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
         taken = ids.keys() | tokens
@@ -91,7 +91,7 @@ def grow(tokenizer: PreTrainedTokenizerBase, tokens: list[str], vocabulary: int,
     logger.info("Added %d tokens from id %d; the vocabulary is %d.", len(tokens) - len(known), first, vocabulary)
     if known:
         logger.warning("The tokenizer already has %d of the tokens. They keep their ids, and are trained.", len(known))
-    return AddedTokens(vocabulary, range(first, stop), known)
+    return AddedTokens(vocabulary, range(first_row, stop), known)
 
 
 @torch.no_grad()

@@ -31,7 +31,7 @@ class Site(NamedTuple):
     holder: nn.Module
     inputs: int
     columns: slice  # of the holder's outputs
-    is_used: bool = True  # by text; a vision tower's layers are not
+    is_offered: bool = True  # to a new adapter; a vision tower's layers are not
 
 
 class CausalModel(nn.Module, ABC):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from packtrain.config import EngineOptions
 from packtrain.errors import UsageError
@@ -15,8 +16,10 @@ from packtrain.models.causal import CausalModel
 from packtrain.models.families import FAMILIES, unimplemented_setting
 from packtrain.models.four_bit import require_bitsandbytes
 from packtrain.models.pretrained import Pretrained
-from packtrain.models.stock.model import load_stock
+from packtrain.models.stock.model import StockModel, load_stock
+from packtrain.models.stock.outline import keys_in_files, outline_of
 from packtrain.models.weights import load_decoder
+from packtrain.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +29,37 @@ class Loaded(NamedTuple):
     adapter: Adapter | None
 
 
-def is_four_bit(source: Pretrained, options: EngineOptions) -> bool:
+def why_frozen(source: Pretrained, options: EngineOptions) -> str | None:
+    """Why the model can be scored but not trained."""
+    four_bit = _is_four_bit(source, options)
+    if source.adapter is not None or options.lora_r is not None:
+        return None
+    if four_bit:
+        return "Weights in 4 bits cannot be trained"
+    if _text_part(source) not in (None, *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        return f"transformers could not load the text part of {source.base} again once it was trained and saved"
+    return None
+
+
+def _text_part(source: Pretrained) -> str | None:
+    """Its model type, if transformers loads only that part as a causal model."""
+    if source.runs_own_code or source.config.get_text_config() is source.config:
+        return None
+    kind: str = outline_of(source.config, runs_own_code=False).config.model_type
+    return None if kind == source.config.model_type else kind
+
+
+def stored_tensors(source: Pretrained, model: CausalModel) -> TensorFiles:
+    """The trained weights as their files hold them, under the model's names."""
+    if source.adapter is not None:
+        return source.adapter
+    files = TensorFiles(source.fetch_weights(), "model")
+    if isinstance(model, StockModel):
+        files.places = {name: files.places[key] for name, key in keys_in_files(model.stock, files).items()}
+    return files
+
+
+def _is_four_bit(source: Pretrained, options: EngineOptions) -> bool:
     """Refuses other quantised formats, which have no gradient that can be trusted."""
     settings = getattr(source.config, "quantization_config", None)
     if settings is not None and not (isinstance(settings, dict) and settings.get("load_in_4bit")):
@@ -53,6 +86,8 @@ def load(source: Pretrained, options: EngineOptions, like: Tensor) -> Loaded:
         adapter = Adapter.restored(model, source.adapter, base, options, like)
     elif options.lora_r is not None:
         adapter = Adapter.new(model, base, options, like)
+    elif _text_part(source):
+        logger.warning("Only the text part of %s is loaded and saved. LoRA and export keep the rest.", source.base)
     _start(model, source.added.new, biases=adapter is None)  # PEFT's format has no place for rows of a bias
     if adapter is not None:
         adapter.train_tokens(source.added.trained)

@@ -28,6 +28,8 @@ from packtrain.storage import read_json, write_json
 
 logger = logging.getLogger(__name__)
 
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
 
 @dataclass(frozen=True)
 class Pretrained:
@@ -38,6 +40,7 @@ class Pretrained:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     generation: dict[str, Any]  # generation_config.json
+    processors: dict[str, dict[str, Any]]  # by file name, the settings for a model's images or sound
     adapter: StoredAdapter | None
     added: AddedTokens
     runs_own_code: bool
@@ -60,24 +63,27 @@ class Pretrained:
         if chat_template is not None:
             tokenizer.chat_template = _read_template(chat_template)
         added = AddedTokens(_vocabulary(config, adapter, runs_own_code))
+        if adapter is not None:
+            _check_tokens(adapter, config, None if has_tokenizer else len(tokenizer), added.vocabulary)
         if add_tokens is not None:
             added = grow(tokenizer, read_tokens(add_tokens), added.vocabulary, fill=for_adapter or bool(adapter))
         generation_file = fetch(name, "generation_config.json") or fetch(base, "generation_config.json")
         generation = read_json(generation_file) if generation_file else {}
-        return cls(name, base, config, tokenizer, generation, adapter, added, runs_own_code)
+        files = (fetch(base, each) for each in _PROCESSOR_FILES if config.get_text_config() is not config)
+        processors = {path.name: read_json(path) for path in files if path}
+        return cls(name, base, config, tokenizer, generation, processors, adapter, added, runs_own_code)
 
     @property
     def vocabulary(self) -> int:
         return self.added.vocabulary
 
     def length_limit(self, max_length: int | None) -> int:
-        text = self.config.get_text_config()
-        context: int | None = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        context = _context(self.config)
         if max_length and context and max_length > context:
-            if not getattr(text, "rope_parameters", None) and getattr(text, "n_positions", None):
+            if position_limit(self.config):
                 raise UsageError(f"{self.name} has only {context} positions. Give --max-length {context} or less.")
             logger.warning("--max-length %d exceeds the model's context of %d.", max_length, context)
-        if (limit := max_length or context) and limit > 0:
+        if limit := max_length or context:
             return limit
         raise UsageError(f"{self.name} does not state the length of its context. Give --max-length.")
 
@@ -88,6 +94,8 @@ class Pretrained:
     def save_tokenizer(self, folder: Path, stop_tokens: Iterable[int] = ()) -> None:
         """With the settings for generation, which will also end at `stop_tokens`."""
         self.tokenizer.save_pretrained(folder)
+        for name, settings in self.processors.items():
+            write_json(folder / name, settings)
         text = self.config.get_text_config()
         generation = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         generation |= self.generation
@@ -97,6 +105,17 @@ class Pretrained:
         if added := [token for token in sorted(stop_tokens) if token not in stops]:
             generation["eos_token_id"] = stops + added
         write_json(folder / "generation_config.json", generation)
+
+
+def _context(config: PreTrainedConfig) -> int | None:
+    text = config.get_text_config()
+    lengths = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    """Rotary positions go on past the context. Others may be rows of a table."""
+    return None if getattr(config.get_text_config(), "rope_parameters", None) else _context(config)
 
 
 def save_config(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> None:
@@ -148,6 +167,19 @@ def _vocabulary(config: PreTrainedConfig, adapter: StoredAdapter | None, runs_ow
     if (stop := max(ids, default=0) + 1) > size and not ids.issuperset(range(size, stop)):
         raise adapter.error(f"it grows the vocabulary from {size} to {stop}, and lacks some of the new rows")
     return max(size, stop)
+
+
+def _check_tokens(adapter: StoredAdapter, config: Any, base_tokens: int | None, vocabulary: int) -> None:
+    """`base_tokens` is the size of the base model's tokenizer, if the adapter has none of its own."""
+    listed, text = adapter.config.trainable_token_indices, config.get_text_config()
+    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+    if listed and len(adapter.token_ids) < (len(listed) if isinstance(listed, dict) and not is_tied else 1):
+        raise adapter.error("it lacks the rows of some of its trainable_token_indices")
+    highest = max((token for some in adapter.token_ids.values() for token in some), default=0)
+    if base_tokens is not None and (highest >= base_tokens or vocabulary > max(text.vocab_size, base_tokens)):
+        raise UsageError(
+            f"{adapter.name} adds tokens, and has no tokenizer. Put the one it was trained with beside it."
+        )
 
 
 def _load_tokenizer(name: str, trust: bool = False) -> PreTrainedTokenizerBase:

@@ -40,9 +40,9 @@ def export(options: ExportOptions) -> None:
         tensors, config = {name: files.chunked(name) for name in files}, source.config
     else:
         tensors, config = merged(source, files)
-    if not tensors:
-        raise UsageError(f"{weights} holds no tensors. Restore it from a copy.")
-    stored = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype
+    if not (floats := [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]):
+        raise UsageError(f"{weights} holds no weights. Restore it from a copy.")
+    stored = max(floats, key=lambda tensor: tensor.nbytes).dtype
     dtype = _dtype(options.dtype, stored, settings)
     # A tensor that is stored wider than the rest, such as a router's bias, is so for a reason.
     tensors = {

@@ -35,7 +35,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def save_checkpoint(folder: Path, engine: Engine, position: Position, keep: int | None) -> None:
     with new_folder(folder / f"checkpoint-{position.step}") as staging:
-        engine.export(staging)
+        engine.write(staging)
         write_tensors(staging, "optimizer", engine.optimizer.tensors())
         write_json(staging / "state.json", {"format_version": FORMAT_VERSION, **asdict(position)})
     for old in checkpoints_in(folder)[:-keep] if keep else ():

@@ -34,12 +34,11 @@ from packtrain.errors import UsageError
 from packtrain.models.adapters.adapter import check_options
 from packtrain.models.causal import CausalModel, Outputs
 from packtrain.models.decoder import Decoder
-from packtrain.models.loading import Loaded, is_four_bit, load
-from packtrain.models.pretrained import Pretrained
+from packtrain.models.loading import Loaded, load, stored_tensors, why_frozen
+from packtrain.models.pretrained import Pretrained, position_limit
 from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
 from packtrain.parallel.sharding import Ranks, shard
-from packtrain.tensor_files import TensorFiles
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order
@@ -110,8 +109,9 @@ class Engine:
         self.options = parse(EngineOptions, options)
         self.ranks = Ranks(mesh)
         self.device = default_device() if mesh is None or mesh.device_type == "cuda" else torch.device("cpu")
+        self._why_frozen = None
         if isinstance(model, CausalModel):
-            self.device, self._is_frozen = model.device, False
+            self.device = model.device
             self.loaded = self._adopt(Loaded(model, None))
         elif isinstance(model, str | os.PathLike):
             self.pretrained = source = Pretrained.open(
@@ -122,7 +122,7 @@ class Engine:
                 for_adapter=self.options.lora_r is not None,
             )
             check_options(self.options, source.adapter)
-            self._is_frozen = is_four_bit(source, self.options) and not (source.adapter or self.options.lora_r)
+            self._why_frozen = why_frozen(source, self.options)
         else:
             raise UsageError(
                 f"The model is a {type(model).__name__}. Save it with save_pretrained, and give the folder."
@@ -191,9 +191,9 @@ class Engine:
         """Writes the model and its tokenizer as a folder that transformers loads, or the adapter for PEFT."""
         self.check_trainable()
         check_target(Path(folder), self.loaded)
-        self.export(Path(folder))
+        self.write(Path(folder))
 
-    def export(self, folder: Path) -> None:
+    def write(self, folder: Path) -> None:
         save_model(folder, self.loaded, self.pretrained, self.stop_tokens, writes=self.ranks.rank == 0)
 
     @torch.no_grad()
@@ -211,8 +211,8 @@ class Engine:
         _ = self.optimizer
 
     def check_trainable(self) -> None:
-        if self._is_frozen:
-            raise UsageError("Weights in 4 bits cannot be trained. Add --lora-r, such as --lora-r 16, for an adapter.")
+        if self._why_frozen:
+            raise UsageError(f"{self._why_frozen}. Add --lora-r, such as --lora-r 16, for an adapter.")
 
     @cached_property
     def loaded(self) -> Loaded:
@@ -231,9 +231,7 @@ class Engine:
     def optimizer(self) -> AdamW:
         optimizer = AdamW(self.gradients, self.options)
         if self.options.master_weights and hasattr(self, "pretrained"):
-            optimizer.start_masters_from(
-                self.pretrained.adapter or TensorFiles(self.pretrained.fetch_weights(), "model")
-            )
+            optimizer.start_masters_from(stored_tensors(self.pretrained, self.model))
         return optimizer
 
     @cached_property
@@ -253,13 +251,15 @@ class Engine:
     def _checked(self, examples: Examples, *, training: bool = False) -> list[Example]:
         if isinstance(examples, Example | Mapping | str):
             raise UsageError("Give the engine a list of examples, even for one.")
-        checked = []
+        checked, positions = [], position_limit(self.model.config)
         for number, example in enumerate(examples, 1):
             place = f"Example {number}"
             if not isinstance(example, Example):
                 example = self._encoded(example, place, training=training)
             highest = max(int(sequence.tokens.max()) for sequence in example.sequences)
             check_vocabulary(highest, self.model.vocabulary, place)
+            if positions and example.longest > positions:
+                raise UsageError(f"{place} has {example.longest} tokens, and the model {positions} positions. Cut it.")
             checked.append(example if self.model.can_share(example) else example.flattened())
         return checked
 

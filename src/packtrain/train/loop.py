@@ -62,7 +62,7 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
                 ledger.save()
                 raise Interrupted(ledger.how_to_resume(), stop.signal_number)
         ledger.check_progress()  # also when a resumed run has no step left
-        engine.export(run.path)
+        engine.write(run.path)
         run.add_card(is_adapter=engine.loaded.adapter is not None)
     return ledger.metrics.last
 

@@ -1,6 +1,5 @@
 """Turns a loaded model into one that trains an adapter: a new one, or a stored one further."""
 
-import logging
 import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,8 +15,6 @@ from packtrain.models.adapters.files import DOWN, ROWS, UP, AdapterConfig, Store
 from packtrain.models.causal import CausalModel, Site
 from packtrain.models.lora import Lora, Target
 
-logger = logging.getLogger(__name__)
-
 
 class Adapter:
     """Freezes the model but for LoRA, the modules to save and the rows of trained tokens."""
@@ -28,14 +25,16 @@ class Adapter:
         if model.is_tied and config.unties(*ends):
             model.untie()
         model.requires_grad_(False)
-        slices = list(model.base_slices())
+        slices, sites = list(model.base_slices()), model.sites()
+        floats = {name for name, parameter, _ in slices if parameter.is_floating_point()}
+        if rounded := [name for name in sites if config.saves(f"{name}.") and f"{name}.weight" not in floats]:
+            raise UsageError(f"{rounded[0]} is in 4 bits, and cannot be a module to save. Put LoRA on it instead.")
         saved = {parameter.requires_grad_() for name, parameter, _ in slices if config.saves(name)}
         self._whole = {name for name, parameter, _ in slices if parameter in saved}
         if fused := {name for name in self._whole if not config.saves(name)} - set(ends):
             raise UsageError(f"{min(fused)} is one product with a module to save. Save both, or put LoRA on them.")
 
         targets: dict[nn.Module, list[Target]] = {}
-        sites = model.sites()
         for name, site in sites.items():
             if rank := ranks.get(name):
                 targets.setdefault(site.holder, []).append(Target(name, site.columns, rank, config.scale(name, rank)))
@@ -160,7 +159,7 @@ def _last_parts(names: Iterable[str]) -> list[str]:
 
 
 def _chosen(sites: Mapping[str, Site], endings: Sequence[str]) -> list[str]:
-    used = [name for name, site in sites.items() if site.is_used]
+    used = [name for name, site in sites.items() if site.is_offered]
     if not endings or "all-linear" in endings:
         return used
     for ending in endings:
@@ -180,7 +179,7 @@ def _shortest_names(model: CausalModel, chosen: Sequence[str]) -> list[str]:
 
 
 def _choose_modules_to_save(model: CausalModel, config: AdapterConfig, endings: Sequence[str]) -> None:
-    names = [each.name for each in model.base_slices()]
+    names = [*(each.name for each in model.base_slices()), *(f"{name}.weight" for name in model.sites())]
     for ending in endings:
         if not any(f".{ending}." in f".{name}" for name in names):
             known = _last_parts(name.rpartition(".")[0] for name in names)

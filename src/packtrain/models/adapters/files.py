@@ -77,6 +77,8 @@ class StoredAdapter(TensorFiles):
         self.whole = [name for name in self if name not in paired and not name.endswith(ROWS)]
         if stray := next((name for name in self.whole if "lora_" in name), None):
             raise self.error(f"it has {stray}, and packtrain puts LoRA only on linear layers")
+        if not self.ranks:
+            raise self.error("it has no LoRA on a linear layer")
 
     def error(self, problem: str) -> UsageError:
         return UsageError(

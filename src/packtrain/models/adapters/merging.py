@@ -1,18 +1,15 @@
 """A base model's files with an adapter folded in, a few rows at a time."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from packtrain.models.adapters.files import DOWN, ROWS, UP, StoredAdapter
 from packtrain.models.pretrained import Pretrained
-from packtrain.models.stock.outline import end_names, outline_of
+from packtrain.models.stock.outline import end_names, keys_in_files, outline_of
 from packtrain.tensor_files import Chunked, TensorFiles
 
 
@@ -21,26 +18,27 @@ def merged(source: Pretrained, files: TensorFiles) -> tuple[dict[str, Chunked], 
     adapter, config = source.adapter, copy.deepcopy(source.config)
     assert adapter is not None
     outline = outline_of(config, runs_own_code=source.runs_own_code)
-    keys = _keys_in_files(outline, files)
+    keys = keys_in_files(outline, files)
     base = {name: files.chunked(key) for name, key in keys.items()}
     embedding_name, head_name = end_names(outline)
     embeddings, head, bias = f"{embedding_name}.weight", f"{head_name}.weight", f"{head_name}.bias"
 
     stored_ends = [keys[name] for name in (embeddings, head) if name in keys]
-    is_tied = outline.get_input_embeddings().weight is getattr(outline.get_output_embeddings(), "weight", None)
-    is_tied = was_tied = is_tied and bool(stored_ends) and files.are_equal(stored_ends[0], stored_ends[-1])
-    if is_tied:
+    config_ties = outline.get_input_embeddings().weight is getattr(outline.get_output_embeddings(), "weight", None)
+    was_tied = config_ties and bool(stored_ends) and files.are_equal(stored_ends[0], stored_ends[-1])
+    stays_tied = was_tied and not adapter.config.unties(embeddings, head)
+    if was_tied:
         base |= dict.fromkeys((embeddings, head), files.chunked(stored_ends[0]))
-        if adapter.config.unties(embeddings, head):
-            keys, is_tied = {embeddings: embeddings, head: head} | keys, False
+        if not stays_tied:
+            keys = {embeddings: embeddings, head: head} | keys
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
 
     for name in (*adapter.whole, *(f"{module}.weight" for module in (*adapter.ranks, *adapter.token_ids))):
         if name not in base:
             raise adapter.error(f"the base model's files have no tensor that is just {name}")
     for name in adapter.whole:
-        stored, by_token = adapter.chunked(name), name in (embeddings, head, bias)
-        if stored.shape[by_token:] != base[name].shape[by_token:]:
+        stored, first_fixed = adapter.chunked(name), 1 if name in (embeddings, head, bias) else 0
+        if stored.shape[first_fixed:] != base[name].shape[first_fixed:]:
             raise adapter.error(f"its {name} of shape {list(stored.shape)} has no place in the model")
         base[name] = stored._replace(dtype=base[name].dtype)
     if source.vocabulary != config.get_text_config().vocab_size:
@@ -53,24 +51,9 @@ def merged(source: Pretrained, files: TensorFiles) -> tuple[dict[str, Chunked], 
     for module in adapter.ranks:
         transposed = isinstance(outline.get_submodule(module), Conv1D)
         base[f"{module}.weight"] = _with_lora(base[f"{module}.weight"], adapter, module, transposed=transposed)
-    if is_tied:
+    if stays_tied:
         base[head] = base[embeddings]
     return {key: files.chunked(key) for key in files} | {key: base[name] for name, key in keys.items()}, config
-
-
-def _keys_in_files(outline: Any, files: TensorFiles) -> dict[str, str]:
-    """By the model's name for it, each tensor that transformers loads as it is, neither fused nor split."""
-    transforms, state = get_model_conversion_mapping(outline), outline.state_dict()
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    keys = {}
-    for key in files:
-        name, converter = rename_source_key(key, renamings, converters, outline.base_model_prefix, state)
-        if name not in state and key in state:
-            keys[key] = key
-        elif converter is None and name in state:
-            keys[name] = key
-    return keys
 
 
 def _resized(tensor: Chunked, height: int, filler: float) -> Chunked:

@@ -56,7 +56,7 @@ def _describe_mask(
     """A real window is far longer than any check at loading, so the mask's rule is asked about distant places."""
     reach = local_size or 1 << 20
     queries = torch.tensor([reach, 2 * reach + 1, 3 * reach - 1])[:, None]
-    distances = torch.tensor([-1, 0, 1, reach // 2, reach - 1, reach])
+    distances = torch.tensor([-1, 0, 1, reach // 2, reach - 1, reach])  # back to a key; both edges, from both sides
     expected = (distances >= 0) & (distances < (local_size or reach + 1))
     first = torch.zeros((), dtype=torch.int64)
     is_plain = bool((mask_function(first, first, queries, queries - distances) == expected).all())

@@ -69,6 +69,16 @@ class Checks:
             return False
         return all(map(torch.equal, before, (generator.get_state(), torch.get_rng_state())))
 
+    @torch.no_grad()
+    def counts_padding(self) -> bool:
+        """Whether a row without positions gives the same as with its columns for them. OPT skips left padding."""
+        steps = torch.arange(_LENGTH, device=self._tokens.device)[None]
+        mask = (steps >= _FORK).long()
+        own, by_column = (
+            self._logits(self._tokens, attention_mask=mask, **each) for each in ({}, {"position_ids": steps})
+        )
+        return _error(own[_FORK:], by_column[_FORK:]) < self._same
+
     def usage(self) -> tuple[set[nn.Module], set[Tensor]]:
         """The modules that text runs through, and the parameters that it gives a gradient."""
         called: set[nn.Module] = set()
@@ -79,6 +89,8 @@ class Checks:
             if (node := pending.pop()) is not None and node not in seen:
                 seen.add(node)
                 pending += (following for following, _ in node.next_functions)
+        with torch.no_grad():
+            self._logits(self._tokens)  # a model may keep its last state, and with it that graph
         return called, {node.variable for node in seen if hasattr(node, "variable")}
 
     @contextmanager
@@ -131,7 +143,7 @@ class Checks:
 
     @torch.no_grad()
     def _check_loss(self) -> None:
-        """Whatever the model adds to the cross-entropy must not depend on the labels."""
+        """Whatever the model adds to the cross-entropy must not depend on the labels, so two sets are tried."""
         extras: dict[int, list[float]] = {1: [], 0: []}  # by how far the labels are shifted
         for labels in (self._tokens, self._others):
             outputs = self._backbone.own_loss(self._tokens, labels)
@@ -141,6 +153,7 @@ class Checks:
             for shift, found in extras.items():
                 found.append(loss - functional.cross_entropy(logits[: _LENGTH - shift].float(), labels[shift:]).item())
         rounding = max(abs(loss), 1) * max(torch.finfo(outputs.loss.dtype).eps, 2e-6)
+        # In half precision two runs may choose other experts, which moves a router's loss.
         noise = rounding if self._epsilon < 1e-4 else max(rounding, abs(extras[1][0]) / 10)
         if abs(extras[1][0] - extras[1][1]) > noise:
             if max(map(abs, extras[0])) > rounding:

@@ -35,6 +35,7 @@ from packtrain.models.weights import mismatch, some_of
 logger = logging.getLogger(__name__)
 
 _LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "FalconLinear")  # some other subclasses are whole routers
+_MAMBA_TYPES = {"falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h"}
 
 
 class StockModel(CausalModel):
@@ -111,7 +112,9 @@ class StockModel(CausalModel):
             inputs, outputs = (
                 (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
             )
-            sites[name] = Site(module, inputs, slice(0, outputs), module in self._called or module in self._in_blocks)
+            is_used = module in self._called or module in self._in_blocks
+            peft_refuses = self.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj")
+            sites[name] = Site(module, inputs, slice(0, outputs), is_used and not peft_refuses)
         return sites
 
     def attach(self, holder: nn.Module, lora: Lora) -> None:

@@ -1,10 +1,13 @@
 """A stock model's structure, which needs no weights."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from packtrain.errors import UsageError, first_line
 
@@ -23,3 +26,18 @@ def end_names(model: Any) -> tuple[str, str]:
     """The module names of the embeddings and of the head, which is empty if the model does not show one."""
     names = {module: name for name, module in reversed(list(model.named_modules()))}
     return names[model.get_input_embeddings()], names.get(model.get_output_embeddings(), "")
+
+
+def keys_in_files(outline: Any, files: Iterable[str]) -> dict[str, str]:
+    """By the model's name for it, each tensor that transformers loads as it is, neither fused nor split."""
+    transforms, state = get_model_conversion_mapping(outline), outline.state_dict()
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    keys = {}
+    for key in files:
+        name, converter = rename_source_key(key, renamings, converters, outline.base_model_prefix, state)
+        if name not in state and key in state:
+            keys[key] = key
+        elif converter is None and name in state:
+            keys[name] = key
+    return keys

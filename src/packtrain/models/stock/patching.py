@@ -2,9 +2,7 @@
 
 import inspect
 import logging
-from functools import wraps
 from itertools import pairwise
-from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -47,7 +45,9 @@ def patch(model: Model) -> Model:
     modes = [(module, module.training) for module in stock.modules()]
     try:
         stock.eval()
-        Checks(backbone, name).run()
+        checks = Checks(backbone, name)
+        checks.run()
+        counts_padding = backbone.route.packs and checks.counts_padding()
     finally:
         for module, mode in modes:
             module.training = mode
@@ -55,12 +55,7 @@ def patch(model: Model) -> Model:
         raise UsageError(f"{name} computes its loss in a way of its own. Train it unpatched, or with packtrain.sft.")
     for reason in backbone.route.reasons:
         logger.warning("%s gains less from the patch: %s.", name, reason)
-
-    @wraps(type(stock).forward)  # the Trainer reads the signature
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        return self.packtrain_patch(*arguments, **keywords)
-
-    stock.packtrain_patch, stock.forward = _Patch(backbone), MethodType(forward, stock)
+    stock.packtrain_patch = stock.forward = _Patch(backbone, counts_padding)
     return model
 
 
@@ -72,6 +67,7 @@ class _Documents(NamedTuple):
     layout: Layout
     share_rows: bool  # whether a row holds several
     has_gaps: bool  # whether padding lies inside one
+    start_late: bool  # whether one has padding before it and no positions given
 
     @classmethod
     def find(cls, tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> "_Documents":
@@ -79,27 +75,38 @@ class _Documents(NamedTuple):
         places = (torch.ones_like(tokens) if mask is None else mask).flatten().nonzero()[:, 0]
         steps = places % width if positions is None else positions.expand_as(tokens).flatten()[places]
         same_row = (places // width).diff() == 0
-        restarts = same_row & (steps.diff() != 1) & (positions is not None)
+        restarts = same_row & (steps.diff() != 1 if mask is None else steps.diff() <= 0)  # any jump, as transformers
         starts = [0, *((~same_row | restarts).nonzero()[:, 0] + 1).tolist(), len(places)]
         runs = [Run(-1, 0, stop - start) for start, stop in pairwise(starts)]
         has_gaps = bool((same_row & ~restarts & (places.diff() != 1)).any())
-        return cls(places, steps, Layout.of(runs, None, tokens.device), bool(restarts.any()), has_gaps)
+        start_late = positions is None and len(places) > 0 and bool(steps[starts[:-1]].any())
+        return cls(places, steps, Layout.of(runs, None, tokens.device), bool(restarts.any()), has_gaps, start_late)
 
 
 class _Patch:
-    def __init__(self, backbone: Backbone) -> None:
-        self._backbone = backbone
-        self._names = list(inspect.signature(type(backbone.model).forward).parameters)[1:]
+    """The model's new `forward`. As a method it would not survive pickling."""
+
+    def __init__(self, backbone: Backbone, counts_padding: bool) -> None:
+        self._backbone, self._counts_padding, self._checked = backbone, counts_padding, _loss_settings(backbone.model)
+        self._names = list(self.__signature__.parameters)
         paths = (path for path, _, _ in dropout_rates(backbone.model) if "lora_" not in path)
         self._drops_attention = any("attn" in path or "attention" in path for path in paths)
         self._warned: set[str] = set()
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """The Trainer reads it."""
+        model = self._backbone.model
+        return inspect.signature(type(model).forward.__get__(model))
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if arguments and arguments[0] is self._backbone.model:  # accelerate may bind it as a method
+            arguments = arguments[1:]
         given = dict(zip(self._names, arguments, strict=False)) | keywords
         inputs = {name: value for name, value in given.items() if value is not None}
         labels, positions = inputs.get("shift_labels", inputs.get("labels")), inputs.get("position_ids")
         trains = labels is not None and torch.is_grad_enabled()
-        if (trains or positions is not None) and self._understands(inputs, warn=trains):
+        if (trains or positions is not None) and self._understands(inputs, trains=trains):
             documents = _Documents.find(inputs["input_ids"], inputs.get("attention_mask"), positions)
             if len(documents.places) and (trains or documents.share_rows):
                 if labels is not None and "shift_labels" not in inputs:
@@ -107,18 +114,25 @@ class _Patch:
                 return self._run(inputs, documents, labels, fuse=trains)
         return self._backbone.forward(*arguments, **keywords)
 
-    def _understands(self, inputs: dict[str, Any], *, warn: bool) -> bool:
+    def _understands(self, inputs: dict[str, Any], *, trains: bool) -> bool:
         known = _UNDERSTOOD | _IMPLIED_BY_POSITIONS if "position_ids" in inputs else _UNDERSTOOD
-        others = {name for name, value in inputs.items() if name not in known and value is not False}
+        others = {name for name, value in inputs.items() if name not in known and not _is_off(value)}
         others |= {name for name in ("input_ids", "attention_mask", "position_ids") if not _is_matrix(inputs, name)}
         others |= {"return_dict"} if inputs.get("return_dict") is False else set()
-        if warn and others - self._warned:
-            logger.warning("A call with this %s runs unpatched.", " and ".join(sorted(others)))
-            self._warned |= others
+        if others:
+            message = f"A call with this {' and '.join(sorted(others))} runs unpatched"
+            packed = "attention_mask" not in inputs and _is_matrix(inputs, "position_ids") and "position_ids" in inputs
+            if packed := packed and bool((inputs["position_ids"].diff() <= 0).any()):
+                message += ", so the documents in a row may see each other"
+            if (trains or packed) and message not in self._warned:
+                logger.warning("%s.", message)
+                self._warned.add(message)
         return not others
 
     def _run(self, inputs: dict[str, Any], documents: _Documents, labels: Tensor | None, *, fuse: bool) -> Any:
         backbone, tokens = self._backbone, inputs["input_ids"]
+        if changed := [key for key, value in _loss_settings(backbone.model).items() if value != self._checked[key]]:
+            raise UsageError(f"The model's {changed[0]} changed after it was patched. Set it before.")
         logits = backbone.logits() if fuse else None
         targets = None if labels is None else labels.to(tokens.device).flatten()
         rows, places = self._rows(inputs, documents, targets, hidden=logits is not None)
@@ -152,6 +166,7 @@ class _Patch:
         can_pack = backbone.can_pack(
             max(layout.longest_path, inputs["input_ids"].shape[1] * (not documents.share_rows))
         )
+        can_pack &= self._counts_padding or not documents.start_late
         if can_pack and not needs_padding and not (self._drops_attention and backbone.model.training):
             return backbone.packed(tokens[places], documents.positions, layout, hidden=hidden), places
         if not documents.share_rows:
@@ -164,6 +179,19 @@ class _Patch:
         if needs_padding:
             raise UsageError("A packed row has padding inside a document, or a label after padding. Set it to -100.")
         return backbone.separate(tokens[places], layout, hidden=hidden), places
+
+
+def _loss_settings(model: Any) -> dict[str, Any]:
+    """What the checks' findings about the loss rest on."""
+    return {
+        "loss_function": vars(model).get("_loss_function"),
+        "output_router_logits": getattr(model.config.get_text_config(), "output_router_logits", None),
+        "router_aux_loss_coef": getattr(model, "router_aux_loss_coef", None),
+    }
+
+
+def _is_off(value: object) -> bool:
+    return isinstance(value, int) and not value
 
 
 def _is_matrix(inputs: dict[str, Any], name: str) -> bool:
