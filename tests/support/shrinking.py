@@ -61,7 +61,7 @@ SPECIAL = {
     "bamba": {"attn_layer_indices": [1], "z_loss_coefficient": 0.01},
     "blt": {"encoder_hash_byte_group_vocab": 101},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}, "output_router_logits": False},
     "falcon_h1": {"mamba_d_ssm": 128},
     "lfm2": _CONVOLUTIONS,
     "lfm2_moe": _CONVOLUTIONS,

@@ -27,6 +27,9 @@ from packtrain.models.rotary import Rotary, fixed_up_to
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # the block's index, queries, keys, values
 
+# A block draws nothing from torch's generators, and saving their state costs the host time.
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
 
 def _norm(shape: Architecture, width: int | None = None) -> RmsNorm:
     return RmsNorm(width or shape.hidden, shape.norm_eps, shape.norm_offset)
@@ -82,7 +85,7 @@ class Block(nn.Module):
 
     def forward(self, stream: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
         if self.recompute and torch.is_grad_enabled():
-            outputs: Tensor = checkpoint(self._compute, stream, rotation, attend, use_reentrant=False)
+            outputs: Tensor = _recomputed(self._compute, stream, rotation, attend)
             return outputs
         return self._compute(stream, rotation, attend)
 

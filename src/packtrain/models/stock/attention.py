@@ -20,6 +20,7 @@ from packtrain.kernels.attention import Scoring, packed_attention
 
 _NAME = "packtrain"
 _LAYOUT, _ROUTED = "packtrain_layout", "packtrain_routed"
+_IMPLEMENTATION = "_attn_implementation_internal"
 
 
 class CannotPack(Exception):
@@ -39,14 +40,13 @@ def packed_attention_in(configs: Iterable[Any], layout: Layout) -> Iterator[None
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _describe_mask)
     before = [(config, config._attn_implementation) for config in configs if not hasattr(config, _LAYOUT)]
-    for config, _ in before:
-        setattr(config, _LAYOUT, layout)
-        config._attn_implementation = {"": _NAME}  # this form leaves its sub-configs alone
+    for config, _ in before:  # past the setter, which would reach into sub-configs, and which a model may override
+        vars(config).update({_LAYOUT: layout, _IMPLEMENTATION: _NAME})
     try:
         yield
     finally:
         for config, name in before:
-            config._attn_implementation = {"": name}
+            vars(config)[_IMPLEMENTATION] = name
             delattr(config, _LAYOUT)
 
 
