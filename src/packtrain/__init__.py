@@ -11,10 +11,21 @@ if TYPE_CHECKING:
     from packtrain.kernels.cross_entropy import linear_cross_entropy, token_logprobs
     from packtrain.models.stock.patching import patch
     from packtrain.objectives import Objective
+    from packtrain.recipes.dpo import dpo
     from packtrain.recipes.sft import sft
     from packtrain.train.engine import Engine
 
-__all__ = ["Engine", "Example", "Objective", "UsageError", "linear_cross_entropy", "patch", "sft", "token_logprobs"]
+__all__ = [
+    "Engine",
+    "Example",
+    "Objective",
+    "UsageError",
+    "dpo",
+    "linear_cross_entropy",
+    "patch",
+    "sft",
+    "token_logprobs",
+]
 
 # Imported on first use, so that `packtrain --help` does not wait for torch.
 _MODULES = {
@@ -22,6 +33,7 @@ _MODULES = {
     "Example": "batch",
     "Objective": "objectives",
     "UsageError": "errors",
+    "dpo": "recipes.dpo",
     "linear_cross_entropy": "kernels.cross_entropy",
     "patch": "models.stock.patching",
     "sft": "recipes.sft",

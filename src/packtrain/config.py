@@ -6,7 +6,7 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -288,8 +288,86 @@ class LoopOptions(RunOptions, StepOptions, EvalOptions, EngineOptions):
     pass
 
 
-class SftOptions(ModelOptions, DataOptions, LoopOptions):
+class TrainingOptions(ModelOptions, DataOptions, LoopOptions):
     pass
+
+
+class SftOptions(TrainingOptions):
+    pass
+
+
+LossType = Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down", "simpo", "orpo", "sft", "kto"]
+_REFERENCE_FREE = {"simpo", "orpo", "sft"}
+_USED_BY = {
+    "label_smoothing": {"sigmoid", "robust", "simpo"},
+    "simpo_gamma": {"simpo"},
+    "desirable_weight": {"kto"},
+    "undesirable_weight": {"kto"},
+    "ref_model": set(get_args(LossType)) - _REFERENCE_FREE,
+}
+
+
+class PreferenceOptions(Options):
+    """preference loss"""
+
+    loss_type: Annotated[list[LossType], BeforeValidator(_comma_separated), Field(min_length=1)] = ["sigmoid"]
+    """sigmoid, hinge, ipo, robust, apo_zero, apo_down, simpo, orpo or kto; several add up, as in sigmoid,sft"""
+    loss_weights: Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(_comma_separated)] = []
+    """one for each loss (default: all 1)"""
+    beta: float = Field(0.1, gt=0)
+    """the scale of the rewards; a higher one keeps the model nearer the reference"""
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    """the share of pairs believed to be the wrong way round, for sigmoid, robust and simpo"""
+    simpo_gamma: float = 0.5
+    """simpo's target margin"""
+    desirable_weight: float = Field(1.0, ge=0)
+    """kto's weight for rows labelled true"""
+    undesirable_weight: float = Field(1.0, ge=0)
+    """kto's weight for rows labelled false"""
+    ref_model: Name | None = None
+    """the reference, with the same tokenizer (default: the model as it starts)"""
+
+    @model_validator(mode="after")
+    def _check_losses(self) -> Self:
+        if self.is_unpaired and len(self.loss_type) > 1:
+            raise ValueError("kto takes labelled rows and the other losses take pairs; give --loss-type kto alone")
+        if self.loss_weights and len(self.loss_weights) != len(self.loss_type):
+            raise ValueError("give --loss-weights one weight for each loss in --loss-type")
+        for key, users in _USED_BY.items():
+            if getattr(self, key) != PreferenceOptions.model_fields[key].default and users.isdisjoint(self.loss_type):
+                raise ValueError(f"{flag(key)} has no effect on --loss-type {','.join(self.loss_type)}; leave it out")
+        return self
+
+    @property
+    def weighted_losses(self) -> list[tuple[str, float]]:
+        return list(zip(self.loss_type, self.loss_weights or [1.0] * len(self.loss_type), strict=True))
+
+    @property
+    def is_unpaired(self) -> bool:
+        return "kto" in self.loss_type
+
+    @property
+    def needs_reference(self) -> bool:
+        return not _REFERENCE_FREE.issuperset(self.loss_type)
+
+
+class DpoOptions(TrainingOptions, PreferenceOptions):
+    """optimizer"""
+
+    learning_rate: float = Field(1e-6, ge=0)
+    """AdamW's highest learning rate"""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _judge_the_last_answer(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A chat's label is about its last answer."""
+        return {"train_on": "last"} | values if "kto" in str(values.get("loss_type")) else values
+
+    @model_validator(mode="after")
+    def _check_scored(self) -> Self:
+        if self.train_on == "all":
+            raise ValueError("a preference is between answers, so --train-on cannot be all; leave it out")
+        return self
 
 
 class ScoreOptions(ModelOptions, DataOptions, TrustOptions, EncodingOptions, ComputeOptions, FourBitOptions):
@@ -391,6 +469,8 @@ _TRL_ADVICE = {
     "dataset_text_field": "Use --columns text=NAME.",
     "assistant_only_loss": "That is the default; see --train-on.",
     "completion_only_loss": "That is the default; see --train-on.",
+    "precompute_ref_log_probs": "That is always done.",
+    "rpo_alpha": "Use --loss-type sigmoid,sft with --loss-weights.",
     "use_peft": "Give --lora-r, such as --lora-r 16.",
     "load_in_8bit": "Only --load-in-4bit is offered.",
     "resume_from_checkpoint": "Use --resume.",

@@ -98,7 +98,10 @@ def test_held_out_rows_are_apart_from_the_rest_with_all_their_parts(parts, seed)
     mixed = corpus_of(
         [tuple(numbered([2], row) * count) for row, count in enumerate(parts)], seed=seed, held_fraction=0.3
     )
-    held, (step,) = numbers(chain(*mixed.held_out)), steps_of(mixed, batch_size=99, num_train_epochs=1)
+    held, (step,) = (
+        numbers(store[index] for store, index in mixed.held_out),
+        steps_of(mixed, batch_size=99, num_train_epochs=1),
+    )
     assert len(set(held)) == round(0.3 * len(parts))
     assert not set(held) & set(numbers(step.examples))
     assert Counter(held + numbers(step.examples)) == dict(enumerate(parts))

@@ -145,7 +145,7 @@ def test_an_adapter_made_by_peft_trains_on(tmp_path, family, overrides, settings
 
     engine.forward_backward(examples())
     engine.step()
-    assert engine.evaluate(examples())["loss"] < loss
+    assert oracle.engine_loss_and_gradients(engine, examples())[0] < loss
     engine.save(tmp_path / "ours")
     assert_means_the_same_everywhere(torch.cat(engine.logprobs(examples())), tmp_path / "ours", examples())
 

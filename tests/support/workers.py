@@ -8,6 +8,7 @@ from packtrain import Engine
 from packtrain.kernels.head import Head
 from packtrain.kernels.logsumexp import VocabularyShard
 from packtrain.kernels.tiles import Logits
+from packtrain.train.engine import Lesson
 
 
 def split_vocabulary(rank, hidden, weight, targets):
@@ -25,7 +26,11 @@ def take_steps(engine, steps, folder):
         engine.forward_backward(examples)
         metrics.append(engine.step())
     engine.save(folder)
-    return {"metrics": metrics, "logprobs": torch.cat(engine.logprobs(steps[0])), "eval": engine.evaluate(steps[0])}
+    return {
+        "metrics": metrics,
+        "logprobs": torch.cat(engine.logprobs(steps[0])),
+        "eval": engine.evaluate([Lesson(steps[0])]),
+    }
 
 
 def sharded_steps(rank, jobs, steps):

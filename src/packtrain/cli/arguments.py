@@ -67,7 +67,7 @@ def _parser(command: str, description: str, schema: type[Options]) -> Parser:
             )
             continue
         if not field.is_required() and field.default not in (None, []):
-            text += f" (default: {field.default})"
+            text += f" (default: {','.join(field.default) if isinstance(field.default, list) else field.default})"
         is_list = name.endswith("data") or get_origin(field.annotation) is list
         several = {"action": "extend", "nargs": "+"} if is_list else {}
         groups[title].add_argument(flag(key), metavar=_metavar(name, field), help=text, **several)
@@ -77,11 +77,11 @@ def _parser(command: str, description: str, schema: type[Options]) -> Parser:
 def _fields(schema: type[Options]) -> list[tuple[str, FieldInfo]]:
     """In the order of the schema's bases, which put the common options first."""
     names = [name for base in (*schema.__mro__[1:], schema) for name in vars(base).get("__annotations__", ())]
-    return [(name, schema.model_fields[name]) for name in names if name in schema.model_fields]
+    return [(name, schema.model_fields[name]) for name in dict.fromkeys(names) if name in schema.model_fields]
 
 
 def _metavar(name: str, field: FieldInfo) -> str:
     for kind in (field.annotation, *get_args(field.annotation)):
-        if get_origin(kind) is Literal:
+        if get_origin(kind) is Literal and get_origin(field.annotation) is not list:
             return "{" + ",".join(get_args(kind)) + "}"
     return name.rpartition("_")[2].upper()

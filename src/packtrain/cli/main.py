@@ -5,14 +5,14 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from packtrain.cli import bench, data, export, fetch, score, sft
+from packtrain.cli import bench, data, dpo, export, fetch, score, sft
 from packtrain.cli.arguments import read_arguments
 from packtrain.credentials import load_env_file, redacted
 from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
 from packtrain.terminal import say, silence
 from packtrain.version import __version__
 
-_COMMANDS = {"sft": sft, "data": data, "score": score, "export": export, "fetch": fetch, "bench": bench}
+_COMMANDS = {"sft": sft, "dpo": dpo, "data": data, "score": score, "export": export, "fetch": fetch, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packtrain.batch import Example
 from packtrain.config import DataOptions
-from packtrain.data.preparation import Prepared, prepare
+from packtrain.data.preparation import Labels, Prepared, prepare
 from packtrain.data.shuffle import shuffled
 from packtrain.data.sources import Source
-from packtrain.data.store import Store
+from packtrain.data.store import Place, Store
 from packtrain.data.tally import Tally, reasons_in
 from packtrain.data.tokens.encoding import Encoder
 from packtrain.errors import UsageError
@@ -29,14 +28,16 @@ BLOCK = 2**16  # of an epoch's positions, worked out at once
 Indices = NDArray[np.int64]
 
 
-def prepare_all(sources: Sequence[Source], encoder: Encoder, options: DataOptions) -> list[Prepared]:
+def prepare_all(
+    sources: Sequence[Source], encoder: Encoder, options: DataOptions, *, labels: Labels = "drop false"
+) -> list[Prepared]:
     """Refuses a source with no row left."""
     if len(sources) > 100:  # a shell's glob; each keeps its tables open
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     prepared = []
     for source in sources:
-        prepared.append(each := prepare(source, encoder, options))
+        prepared.append(each := prepare(source, encoder, options, labels=labels))
         if not len(each.store):
             reasons = reasons_in(each.summary)
             remedy = (
@@ -57,6 +58,23 @@ def summary_of(prepared: Sequence[Prepared]) -> dict[str, Any]:
     fingerprint = hashlib.sha256("".join(each.summary["fingerprint"] for each in prepared).encode()).hexdigest()
     sources = [{"name": each.name, **each.summary} for each in prepared]
     return total.summary() | {"fingerprint": fingerprint, "sources": sources}
+
+
+class Selection:
+    """The places of some examples."""
+
+    def __init__(self, parts: Iterable[tuple[Store, Indices | range]]) -> None:
+        self._parts = list(parts)
+
+    @classmethod
+    def of_all(cls, stores: Iterable[Store]) -> "Selection":
+        return cls((store, range(len(store))) for store in stores)
+
+    def __len__(self) -> int:
+        return sum(len(indices) for _, indices in self._parts)
+
+    def __iter__(self) -> Iterator[Place]:
+        return ((store, int(index)) for store, indices in self._parts for index in indices)
 
 
 class Corpus:
@@ -84,10 +102,10 @@ class Corpus:
         return int(self._ends[-1])
 
     @property
-    def held_out(self) -> list[Iterable[Example]]:
-        return [_Selection(store, held) for store, held in zip(self.stores, self._held, strict=True) if len(held)]
+    def held_out(self) -> Selection:
+        return Selection(zip(self.stores, self._held, strict=True))
 
-    def places(self, epoch: int, start: int, end: int) -> Iterator[tuple[Store, int]]:
+    def places(self, epoch: int, start: int, end: int) -> Iterator[Place]:
         """Where the examples at these positions of the epoch lie."""
         for block in range(start // BLOCK, (end - 1) // BLOCK + 1):
             span = slice(max(start - block * BLOCK, 0), end - block * BLOCK)
@@ -114,14 +132,6 @@ class Corpus:
                 drawn = shuffled((epoch * draws + drawn) % count, count, "source", self._seed, source)
             slots[sources == source] = drawn + (held - np.arange(len(held))).searchsorted(drawn, "right")
         return sources, slots
-
-
-class _Selection:
-    def __init__(self, store: Store, indices: Indices) -> None:
-        self._store, self._indices = store, indices
-
-    def __iter__(self) -> Iterator[Example]:
-        return map(self._store.__getitem__, self._indices)
 
 
 def _held_out(prepared: Prepared, fraction: float, seed: int) -> Indices:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 from packtrain.config import DataOptions
 from packtrain.data.cache import cache_folder, cached
@@ -17,6 +17,7 @@ from packtrain.progress import Bar
 
 TASK_ROWS, _TASK_SIZE = 512, 2**20
 
+Labels = Literal["drop false", "keep", "require"]
 _Task = list[ShapedRow | RowError]
 
 
@@ -26,9 +27,9 @@ class Prepared(NamedTuple):
     summary: dict[str, Any]
 
 
-def prepare(source: Source, encoder: Encoder, options: DataOptions, *, keep_undesirable: bool = False) -> Prepared:
+def prepare(source: Source, encoder: Encoder, options: DataOptions, *, labels: Labels = "drop false") -> Prepared:
     identity = source.input.identity()
-    encode = partial(_encode, encoder, options.skip_bad_rows, keep_undesirable)
+    encode = partial(_encode, encoder, options.skip_bad_rows, labels)
 
     def build(files: Mapping[str, BinaryIO]) -> dict[str, Any]:
         writer, tally = StoreWriter(files), Tally()
@@ -45,7 +46,7 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, *, keep_unde
         dropped = {reason: tally.dropped[reason] for reason in writer.reasons}  # the order is the store's
         return tally.summary() | {"dropped": dropped, "fingerprint": writer.fingerprint}
 
-    settings = options.columns, options.encoding, options.skip_bad_rows, keep_undesirable
+    settings = options.columns, options.encoding, options.skip_bad_rows, labels
     store, summary = cached(
         cache_folder(options.cache_dir), identity and repr((identity, encoder.identity, settings)), build
     )
@@ -66,7 +67,7 @@ def _tasks(rows: Iterable[ShapedRow | RowError]) -> Iterator[_Task]:
         yield task
 
 
-def _encode(encoder: Encoder, skip_bad_rows: bool, keep_undesirable: bool, task: _Task) -> tuple[Chunk, Tally]:
+def _encode(encoder: Encoder, skip_bad_rows: bool, labels: Labels, task: _Task) -> tuple[Chunk, Tally]:
     tally = Tally()
 
     def drafted(each: ShapedRow | RowError) -> Draft | Encoded:
@@ -75,7 +76,9 @@ def _encode(encoder: Encoder, skip_bad_rows: bool, keep_undesirable: bool, task:
                 raise each
             tally.shapes.add(each.shape.name)
             document = each.shape.read(each.row)
-            if not (document.desirable or keep_undesirable):
+            if labels == "require" and not document.is_labelled:
+                raise RowError(f"{document.place} has no label. Label it true or false.")
+            if labels == "drop false" and not document.desirable:
                 return Encoded(dropped="labelled false")
             draft = encoder.draft(document)
         except RowError as error:

@@ -10,13 +10,22 @@ from typing import NamedTuple
 from packtrain.batch import Example
 from packtrain.config import StepOptions
 from packtrain.data.corpus import Corpus
+from packtrain.data.store import Place
 
 DEFAULT_BATCH_SIZE = 8
 
 
 class Step(NamedTuple):
-    examples: list[Example]
+    places: list[Place]
     epoch: float  # how many have passed after this step
+
+    @property
+    def examples(self) -> list[Example]:
+        return [store[index] for store, index in self.places]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(int(store.sizes(index)) for store, index in self.places)
 
 
 class StepPlan:
@@ -42,7 +51,7 @@ class StepPlan:
         epoch = bisect.bisect_left(self._epoch_starts, number) - 1
         starts, done = self._starts(epoch), number - self._epoch_starts[epoch]
         places = self._corpus.places(epoch, starts[done - 1], starts[done] if done < len(starts) else len(self._corpus))
-        return Step([store[index] for store, index in places], epoch + done / len(starts))
+        return Step(list(places), epoch + done / len(starts))
 
     def _find_starts(self, epoch: int) -> Sequence[int]:
         """The position in the epoch at which each step starts."""

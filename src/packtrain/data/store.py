@@ -2,7 +2,7 @@
 
 tokens     int32   every sequence, end to end; a token that is not scored is stored as its complement
 sequences  int64   (end in tokens, parent, start): the sequence's run in its example's tree
-examples   int64   (end in sequences, tokens to compute, sequences on a pair's rejected side)
+examples   int64   (end in sequences, tokens to compute, sequences on a pair's rejected side or LABELLED_FALSE)
 rows       int64   (end in examples, fate): one for each row read, also a dropped one
 """
 
@@ -100,7 +100,7 @@ class Store:
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
 
-    def sizes(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+    def sizes(self, indices: NDArray[np.int64] | int) -> NDArray[np.int64]:
         """The tokens to compute for each of these examples."""
         return self._examples[:, 1][indices]
 
@@ -116,6 +116,9 @@ class Store:
             return Encoded(dropped=self._reasons[fate])
         examples = tuple(map(self.__getitem__, indices))
         return Encoded(examples, cut=bool(fate == _CUT), rejected=self.rejected(indices[0]))
+
+
+Place = tuple[Store, int]  # of an example
 
 
 def _span(table: NDArray[np.int64], index: int) -> range:

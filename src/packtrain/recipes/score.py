@@ -23,7 +23,7 @@ def score(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     sources, _ = open_sources(options)
     sources[0].require("score", "answers", "pairs")
     engine = Engine(options.model, **subset(options, EngineOptions))
-    stores = [prepare(source, engine.encoder, options, keep_undesirable=True).store for source in sources]
+    stores = [prepare(source, engine.encoder, options, labels="keep").store for source in sources]
     rows = (store.row(index) for store in stores for index in range(store.num_rows))
     while some := list(islice(rows, _ROWS_AT_ONCE)):
         logprobs = iter(engine.logprobs([example for row in some for example in row.examples]))
@@ -39,7 +39,7 @@ def _result(row: Encoded, parts: list[Tensor]) -> dict[str, Any]:
     if not math.isfinite(logprobs.sum()):
         return {"dropped": "the model's log-probability is not finite"}
     result = total(logprobs)
-    if row.rejected:
+    if row.rejected > 0:
         chosen = sum(np.count_nonzero(weights) for _, weights in row.examples[0].sequences[: -row.rejected])
         result = {"chosen": total(logprobs[:chosen]), "rejected": total(logprobs[chosen:])}
     return result | ({"cut": True} if row.cut else {})

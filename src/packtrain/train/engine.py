@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -48,7 +48,21 @@ logger = logging.getLogger(__name__)
 
 Examples = Iterable[Example | Mapping[str, Any]]
 
-_EVALUATED_AT_ONCE = 1024
+Item = TypeVar("Item")
+
+_EXAMPLES_AT_ONCE = 1024
+
+
+class Lesson(NamedTuple):
+    examples: Examples
+    objective: Objective = CROSS_ENTROPY
+
+
+def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """As many examples as are held in memory at once."""
+    rest = iter(items)
+    while group := list(islice(rest, _EXAMPLES_AT_ONCE)):
+        yield group
 
 
 @dataclass
@@ -134,12 +148,16 @@ class Engine:
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
         self._totals = _Totals()
 
-    @torch.no_grad()
     def logprobs(self, examples: Examples) -> list[Tensor]:
         """For each example, the log-probabilities of its scored tokens, sequence after sequence, on the CPU."""
+        return self.logprobs_of(examples, split=True)
+
+    @torch.no_grad()
+    def logprobs_of(self, examples: Examples, *, split: bool) -> list[Tensor]:
+        """Without `split` they are packed as for an objective that sees whole examples."""
         checked = self._checked(examples)
         found: list[tuple[Tensor, Tensor]] = []
-        for batch in self._micro_batches(checked, split=True):
+        for batch in self._micro_batches(checked, split=split):
             real = batch.scored.weights != 0
             found.append(
                 (batch.scored.sequence_ids[batch.scored.sequences[real]].cpu(), self.model(batch).logprobs[real].cpu())
@@ -197,13 +215,14 @@ class Engine:
         save_model(folder, self.loaded, self.pretrained, self.stop_tokens, writes=self.ranks.rank == 0)
 
     @torch.no_grad()
-    def evaluate(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> dict[str, float]:
-        totals, rest = _Totals(), iter(examples)
-        while checked := self._checked(islice(rest, _EVALUATED_AT_ONCE)):
-            totals.count += sum(map(objective.count, checked))
-            shares = _Shares(checked, objective)
-            for batch in self._micro_batches(checked, split=objective.per_token):
-                totals.add(_sums(self.model(batch), batch, objective, shares))
+    def evaluate(self, lessons: Iterable[Lesson]) -> dict[str, float]:
+        totals = _Totals()
+        for examples, objective in lessons:
+            for checked in map(self._checked, in_groups(examples) if objective.per_token else [examples]):
+                totals.count += sum(map(objective.count, checked))
+                shares = _Shares(checked, objective)
+                for batch in self._micro_batches(checked, split=objective.per_token):
+                    totals.add(_sums(self.model(batch), batch, objective, shares))
         return totals.means(self.ranks)
 
     def prepare(self) -> None:

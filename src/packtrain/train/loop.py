@@ -2,20 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import NamedTuple
 
 import torch
 
-from packtrain.batch import Example
 from packtrain.config import LoopOptions
+from packtrain.data.corpus import Selection
 from packtrain.data.steps import StepPlan
+from packtrain.data.store import Place
 from packtrain.errors import Interrupted, TrainingError, first_line
-from packtrain.objectives import Objective
 from packtrain.train.checkpoints import Position, save_checkpoint
-from packtrain.train.engine import Engine
+from packtrain.train.engine import Engine, Lesson
 from packtrain.train.metrics import MetricsFile
 from packtrain.train.progress import Progress
 from packtrain.train.run import RunFolder
@@ -26,30 +25,34 @@ logger = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 10
 
+Lessons = Callable[[Iterable[Place]], Iterable[Lesson]]  # for a whole step or evaluation, which it may go through twice
+
 
 class Job(NamedTuple):
     engine: Engine
-    objective: Objective
+    lessons: Lessons
     plan: StepPlan
-    eval_sets: Sequence[Iterable[Example]]  # evaluated together
+    evaluated: Selection
     options: LoopOptions
+    store_state: Callable[[], None]  # writes what the method needs to resume
 
 
 def train(job: Job, run: RunFolder) -> dict[str, float | None]:
     """Takes the steps after the run's last checkpoint, saves the model, and returns the last step's metrics."""
-    engine, objective, plan, eval_sets, options = job
+    engine, lessons, plan, evaluated, options, store_state = job
     ledger = _Ledger(job, run)
     with StopRequest() as stop, Progress(plan.total) as progress, ledger.saving_on_failure():
+        store_state()
         for number in range(ledger.position.step + 1, plan.total + 1):
-            examples, epoch = plan[number]
-            rate = learning_rate(options, number, plan.total)
-            engine.forward_backward(examples, objective)
-            metrics = {"step": number, **engine.step(rate), "learning_rate": rate, "epoch": epoch}
-            metrics |= ledger.advance(examples, skipped="skipped" in metrics)
+            step, rate = plan[number], learning_rate(options, number, plan.total)
+            for lesson in lessons(step.places):
+                engine.forward_backward(*lesson)
+            metrics = {"step": number, **engine.step(rate), "learning_rate": rate, "epoch": step.epoch}
+            metrics |= ledger.advance(step.num_tokens, skipped="skipped" in metrics)
             try:
-                if eval_sets and _evaluation_is_due(options, number, epoch, plan.total):
+                if evaluated and _evaluation_is_due(options, number, step.epoch, plan.total):
                     with ledger.off_the_clock():
-                        evaluation = engine.evaluate(chain.from_iterable(eval_sets), objective)
+                        evaluation = engine.evaluate(lessons(evaluated))
                     metrics |= {f"eval_{name}": value for name, value in evaluation.items()}
             finally:  # the step was taken, even if its evaluation fails
                 ledger.metrics.append(metrics)
@@ -80,8 +83,8 @@ class _Ledger:
         self.metrics = MetricsFile(run.path / "metrics.jsonl", run.position.step)
         self._saved_at = self._step_started = time.perf_counter()
 
-    def advance(self, examples: Sequence[Example], *, skipped: bool) -> dict[str, float]:
-        now, tokens = time.perf_counter(), sum(example.num_tokens for example in examples)
+    def advance(self, tokens: int, *, skipped: bool) -> dict[str, float]:
+        now = time.perf_counter()
         speed, self._step_started = tokens / (now - self._step_started), now
         updates = self._job.engine.optimizer.updates
         skips = self.position.skips_in_a_row + 1 if skipped else 0

@@ -19,7 +19,8 @@ class Progress(Bar):
         first_step, first_time = self._first = self._first or (step, now)
         if "eval_loss" in metrics:
             self._evaluation = f"  eval loss {metrics['eval_loss']:.4f}"
-        text = f"loss {metrics['loss']:.4f}{self._evaluation}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        accuracy = f"  accuracy {metrics['rewards/accuracies']:.2f}" if "rewards/accuracies" in metrics else ""
+        text = f"loss {metrics['loss']:.4f}{accuracy}{self._evaluation}  {metrics['tokens_per_second']:,.0f} tokens/s"
         if step > first_step:
             text += f"  {timedelta(seconds=round((now - first_time) / (step - first_step) * (total - step)))} left"
         self.update(step / total, f"step {step}/{total}  {text}", notable=step == total or "eval_loss" in metrics)

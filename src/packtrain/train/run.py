@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from packtrain.config import LoopOptions, LoraOptions, SftOptions, flag, override
+from packtrain.config import LoopOptions, LoraOptions, TrainingOptions, flag, override
 from packtrain.credentials import HIDDEN
 from packtrain.data.reading.inputs import recorded
 from packtrain.errors import UsageError
@@ -36,7 +36,8 @@ _FREE_ON_RESUME = {
     *("full_determinism", "columns", "encoding", "skip_bad_rows", "cache_dir", "dataset_num_proc"),
     "trust_remote_code",
 }
-_PATHS, _DATA = ("model", "chat_template", "add_tokens", "output_dir", "cache_dir"), ("data", "eval_data")
+_PATHS = ("model", "ref_model", "chat_template", "add_tokens", "output_dir", "cache_dir")
+_DATA = ("data", "eval_data")
 
 
 class RunFolder:
@@ -107,7 +108,7 @@ class RunFolder:
         stored.pop("trust_remote_code", None)  # a folder must not be able to vouch for its own code
         return override(stored, given)
 
-    def for_loading(self, options: SftOptions) -> SftOptions:
+    def for_loading(self, options: TrainingOptions) -> TrainingOptions:
         """A checkpoint has the model, the template, the added tokens and the adapter, so their sources may be gone."""
         if self.checkpoint is None:
             return options

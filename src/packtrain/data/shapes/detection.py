@@ -27,7 +27,8 @@ def detect_shape(rows: Sequence[Row], columns: Sequence[Column], name: str) -> S
     shape = replace(sample.shape(), columns=sample.columns)
     if shape.kind == "answers":
         labels = tuple(each for each in names.LABELS if sample.holds_verdicts(each, shape))
-        shape = replace(shape, name=shape.name + " with labels" * any(map(sample.values.get, labels)), labels=labels)
+        is_labelled = any(map(sample.values.get, labels))
+        shape = replace(shape, name=shape.name + " with labels" * is_labelled, labels=labels, is_labelled=is_labelled)
     if not sample.deciding:  # a later row with such a column is of another shape, and must not be read as half of one
         unseen = {"answers": names.SIDES, "prompts": names.SIDES + names.ANSWERS, "pairs": ()}[shape.kind]
         unseen += (*names.CHATS, *names.ANSWERS) if shape.prompt == "text" else ()

@@ -61,6 +61,7 @@ class Document(NamedTuple):
     desirable: bool = True  # False for a row labelled as a bad answer
     is_prompt: bool = False  # it has no answer, and the model is to write one
     unread_within: Collection[str] = ()  # fields of its turns that mean nothing here
+    is_labelled: bool = False
 
 
 def empty_answers(side: Content) -> int:

@@ -27,6 +27,7 @@ class Shape:
     labels: tuple[str, ...] = ()  # columns that may say whether the answer is good
     columns: tuple[Column, ...] = ()
     passed_over: tuple[str, ...] = ()  # columns that would have made it another shape
+    is_labelled: bool = False  # whether its first rows have any of `labels`
 
     def read(self, row: Row) -> Document:
         fields = Fields(mapped(row, self.columns), row.place)
@@ -41,8 +42,11 @@ class Shape:
             sides = self._texts(fields) if self.raw else self._chats(fields)
         # A document's weight is a score, not a verdict on an answer.
         verdicts = self.labels if self.prompt == "text" else self.labels + WEIGHTS[:2]
-        desirable = False not in map(fields.flag, verdicts)
-        return Document(sides, row.place, fields.unread, desirable, self.kind == "prompts", fields.unread_within)
+        flags = set(map(fields.flag, verdicts)) - {None}
+        is_prompt = self.kind == "prompts"
+        return Document(
+            sides, row.place, fields.unread, False not in flags, is_prompt, fields.unread_within, bool(flags)
+        )
 
     def _document(self, fields: Fields) -> str:
         is_null = "text" not in fields and any(str(key).strip().lower() == "text" for key in fields.written)

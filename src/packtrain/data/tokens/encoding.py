@@ -24,12 +24,15 @@ from packtrain.errors import UsageError
 _Sequence = tuple[NDArray[Any], NDArray[np.bool_]]  # tokens, and which are scored
 
 
+LABELLED_FALSE = -1
+
+
 class Encoded(NamedTuple):
     examples: tuple[Example, ...] = ()  # several for a document that was split
     dropped: str | None = None  # why there is no example
     cut: bool = False  # it lost scored tokens to the length limit
     split: bool = False  # a document of it was longer than the limit
-    rejected: int = 0  # how many of a pair's sequences, counted from the last, are its rejected side
+    rejected: int = 0  # how many of a pair's sequences, counted from the last, are its rejected side; or LABELLED_FALSE
     stops: frozenset[int | str] = frozenset()  # what it teaches the model to end with: tokens, or else plain text
 
 
@@ -85,6 +88,8 @@ class Encoder:
             highest = max((ids.max() for side in trees for tree in side for ids, _ in tree if len(ids)), default=0)
             check_vocabulary(highest, self._vocabulary, document.place)
             encoded = self._pair(trees, document) if len(trees) == 2 else self._single(trees[0], sides[0], document)
+            if len(trees) == 1 and not document.desirable:
+                encoded = encoded._replace(rejected=LABELLED_FALSE)
             yield encoded._replace(stops=self._stops(sides)) if encoded.examples else encoded
 
     def _draft_side(self, side: Content, document: Document) -> list[Rendering] | Text | Tokens:

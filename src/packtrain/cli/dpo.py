@@ -1,0 +1,16 @@
+"""Train a model on preference pairs, or on answers labelled good or bad."""
+
+from typing import Any
+
+from packtrain.config import DpoOptions, parse
+
+OPTIONS = DpoOptions
+
+
+def run(given: dict[str, Any]) -> None:
+    if "resume" not in given:  # then nothing can come from a run folder, so mistakes need not wait for torch
+        parse(OPTIONS, given)
+    from packtrain.recipes.dpo import dpo
+
+    dpo(**given)
+    print(given["output_dir"])

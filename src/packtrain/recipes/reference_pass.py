@@ -1,0 +1,108 @@
+"""Finds or computes the reference for every example that a run will meet, with one model in memory at a time."""
+
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from packtrain.config import DpoOptions, EngineOptions, LoraOptions, subset
+from packtrain.data.cache import cache_folder
+from packtrain.data.judgements import chosen_sequences, mismatched
+from packtrain.data.store import Place
+from packtrain.errors import UsageError
+from packtrain.objectives.comparison import Judged
+from packtrain.progress import Bar
+from packtrain.recipes.training import Training
+from packtrain.train.engine import Engine, in_groups
+from packtrain.train.reference import Reference, identity_of
+
+logger = logging.getLogger(__name__)
+
+
+def judged_at(place: Place) -> Judged:
+    store, index = place
+    return Judged(example := store[index], chosen_sequences(store, index, example))
+
+
+def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
+    """`folder` is where a resumed run has its own."""
+    settings, reference = training.settings, Reference(training.prepared)
+    if training.run.checkpoint:
+        reference.load(folder)
+        if not any(_missing(training, reference)):
+            return reference
+    with _reference_engine(training) as engine:
+        identity = identity_of(engine)
+        if training.run.checkpoint and identity != reference.identity:
+            raise UsageError(
+                f"{engine.pretrained.name} has changed since it gave {training.run.path} its reference, and that lacks "
+                "some of these examples. Restore the model, or keep the run's length and evaluation data."
+            )
+        reference.identity = identity
+        kind = engine.device.type, settings.is_unpaired and settings.max_length
+        reference.use_cache(cache_folder(settings.cache_dir) / "references", kind)
+        done, total = 0, len({place for places in _missing(training, reference) for place in places})
+        logger.info("Reference: %s.", f"scoring {total:,} examples" if total else "found in the cache")
+        with Bar(quiet_seconds=2) as bar:
+            for places in _missing(training, reference):
+                for place, values in zip(places, _scored(engine, places, settings), strict=True):
+                    reference[place] = values
+                done += len(set(places))
+                bar.update(done / total, f"reference: {done:,} of {total:,} examples")
+    return reference
+
+
+def _missing(training: Training[DpoOptions], reference: Reference) -> Iterator[list[Place]]:
+    """Step by step, as they will be trained. The same packing has the same rounding, so the first margins are 0."""
+    steps = (training.plan[number].places for number in range(training.run.position.step + 1, training.plan.total + 1))
+    for number, places in enumerate(chain(in_groups(training.evaluation), steps)):
+        if number % 1024 == 0 and reference.is_complete:
+            return
+        if missing := reference.missing(places):
+            yield missing
+
+
+def _scored(engine: Engine, places: Sequence[Place], settings: DpoOptions) -> list[list[float]]:
+    """For a pair its sides; for a labelled row, itself and its mismatched row."""
+    judged = list(map(judged_at, places))
+    own = engine.logprobs_of([each.example for each in judged], split=False)
+    parts: Sequence[Sequence[torch.Tensor]]
+    if settings.is_unpaired:
+        assert settings.max_length is not None
+        parts = list(
+            zip(own, engine.logprobs([mismatched(*place, settings.max_length) for place in places]), strict=True)
+        )
+    else:
+        parts = [logprobs.split(list(each.tokens)) for logprobs, each in zip(own, judged, strict=True)]
+    sums = [[part.double().sum().item() for part in both] for both in parts]
+    if not np.isfinite(sums).all():
+        raise UsageError(f"{engine.pretrained.name} gives log-probabilities that are not finite. Check its weights.")
+    return sums
+
+
+@contextmanager
+def _reference_engine(training: Training[DpoOptions]) -> Iterator[Engine]:
+    """A new run's own model is its reference. Any other is loaded before that one, and freed."""
+    settings = training.settings
+    if settings.ref_model is None and not training.run.checkpoint:
+        yield training.engine
+        return
+    options = subset(settings, EngineOptions) | {"chat_template": None}
+    if settings.ref_model is not None:
+        options |= dict(LoraOptions()) | {"router_aux_loss_coef": None}
+    engine = Engine(settings.ref_model or settings.model, **options)
+    ours, theirs = (each.pretrained.tokenizer.get_vocab() for each in (training.engine, engine))
+    # Rows of padding have names only under LoRA.
+    if other := next((t for t, id_ in ours.items() if theirs.get(t) != id_ and not t.startswith("<|padding_")), None):
+        raise UsageError(
+            f"{engine.pretrained.name} has another tokenizer, as for {other!r:.40}. Choose another --ref-model."
+        )
+    yield engine
+    vars(engine).pop("loaded", None)
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,81 @@
+"""What every training command does around its own data and objective."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from packtrain.config import EngineOptions, RunOptions, TrainingOptions, parse, subset
+from packtrain.data.corpus import Corpus, Selection, prepare_all, summary_of
+from packtrain.data.preparation import Labels
+from packtrain.data.sources import open_sources
+from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
+from packtrain.errors import UsageError
+from packtrain.train.checkpoints import naming_the_checkpoint_before, restore_optimizer
+from packtrain.train.engine import Engine
+from packtrain.train.loop import Job, Lessons, train
+from packtrain.train.placement import device_name, dtype_name
+from packtrain.train.run import RunFolder
+
+logger = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+Data = Location | Iterable[Mapping[str, Any]]
+Settings = TypeVar("Settings", bound=TrainingOptions)
+
+
+class Training(Generic[Settings]):
+    """Three stages, from the cheapest checks to the dearest. Only the last writes to the run folder."""
+
+    def __init__(self, method: str, schema: type[Settings], named: Sequence[Any], options: Mapping[str, Any]) -> None:
+        """Reads the options and the first rows. `named` are the model, the data and the output folder, or None."""
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise UsageError(f"{method} trains in one process, and this is one of several. Start it without torchrun.")
+        keys = "model", "data", "output_dir"
+        given = {key: value for key, value in zip(keys, named, strict=True) if value is not None} | dict(options)
+        where = parse(RunOptions, {key: given[key] for key in ("output_dir", "resume") if key in given})
+        self.run = RunFolder(where.output_dir, method, resume=where.resume)
+        self.settings = parse(schema, self.run.with_stored(given))
+        self.sources, self._eval_sources = open_sources(self.settings, self.settings.eval_data)
+
+    def prepare(self, *, labels: Labels = "drop false") -> None:
+        """Tokenises the data and plans the steps. It loads no weights."""
+        settings, loading = self.settings, self.run.for_loading(self.settings)
+        self.engine = engine = Engine(loading.model, **subset(loading, EngineOptions))
+        engine.check_trainable()
+        engine.encoder.today = self.run.started.date()
+        trained = prepare_all(self.sources, engine.encoder, settings, labels=labels)
+        corpus = Corpus(trained, settings.seed, settings.data_weights, settings.eval_fraction)
+        evaluated = prepare_all(self._eval_sources, engine.encoder, settings, labels=labels)
+        self.evaluation = corpus.held_out or Selection.of_all(each.store for each in evaluated)
+        self.prepared, self.plan, self._summary = (
+            [*trained, *evaluated],
+            StepPlan(corpus, settings),
+            summary_of(trained),
+        )
+        engine.stop_tokens.update(self._summary["stop_tokens"])
+        resolved = {
+            "dtype": dtype_name(engine.dtype),
+            "max_length": engine.encoder.max_length,
+            "micro_batch_tokens": engine.micro_batch_tokens,
+            "batch_size": None if settings.batch_tokens else settings.batch_size or DEFAULT_BATCH_SIZE,
+        }
+        self.settings = settings.model_copy(update=resolved)
+        self.run.check_continues(self.settings, self._summary, self.plan.total)
+        if settings.warmup_steps >= self.plan.total:
+            logger.warning(
+                "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps
+            )
+
+    def train(self, lessons: Lessons, store_state: Callable[[], None] = lambda: None) -> dict[str, float | None]:
+        """`store_state` writes what else a resumed run needs, before the first step."""
+        engine, run, settings, steps = self.engine, self.run, self.settings, self.plan.total
+        with naming_the_checkpoint_before(run.checkpoint):
+            engine.prepare()
+            if run.checkpoint:
+                restore_optimizer(run.checkpoint, engine, run.position)
+                logger.info("Resuming after step %d.", run.position.step)
+        size, place = sum(segment.weights.numel() for segment in engine.gradients.segments), device_name(engine.device)
+        logger.info("Training %s parameters for %d steps in %s on the %s.", f"{size:,}", steps, settings.dtype, place)
+        with run.claim(settings, self._summary, steps, place):
+            return train(Job(engine, lessons, self.plan, self.evaluation, settings, store_state), run)
