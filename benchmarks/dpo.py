@@ -49,7 +49,8 @@ def write_inputs(options, folder):
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     rows = list(file_pairs(options.data, tokenizer) if options.data else long_prompt_pairs(tokenizer))
-    rows = rows[: BATCH_SIZE if options.tiny else len(rows) // BATCH_SIZE * BATCH_SIZE]
+    rows = sorted(rows, key=lambda row: len(str(row)))[:BATCH_SIZE] if options.tiny else rows
+    rows = rows[: len(rows) // BATCH_SIZE * BATCH_SIZE]
     (folder / "pairs.json").write_text(json.dumps(rows))
     return len(rows)
 
@@ -92,10 +93,12 @@ def time_trl(folder, rows, settings):
             torch.get_device_module().synchronize()
             ends.append(time.perf_counter())
 
-    settings = settings | {"gradient_checkpointing": False, "use_cpu": not torch.cuda.is_available()}
+    on_gpu = torch.cuda.is_available()
+    settings = settings | {"gradient_checkpointing": False, "use_cpu": not on_gpu, "bf16": on_gpu}
     settings |= {"per_device_train_batch_size": BATCH_SIZE, "num_train_epochs": 2, "max_length": MAX_LENGTH}
     arguments = trl.DPOConfig(str(folder / "trl"), report_to="none", save_strategy="no", disable_tqdm=True, **settings)
-    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(folder / "model") for _ in range(2))
+    load, dtype = transformers.AutoModelForCausalLM.from_pretrained, torch.bfloat16 if on_gpu else torch.float32
+    policy, reference = (load(folder / "model", dtype=dtype) for _ in range(2))
     data = datasets.Dataset.from_list(rows)
     trl.DPOTrainer(policy, reference, args=arguments, train_dataset=data, callbacks=[Clock]).train()
     return ends[1] - ends[0], "with no recomputation"
@@ -119,7 +122,8 @@ def main():
     parser.add_argument("--time", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.time:
-        return time_one(options.time[0], Path(options.time[1]))
+        time_one(options.time[0], Path(options.time[1]))
+        return
     with tempfile.TemporaryDirectory() as folder:
         print(f"{write_inputs(options, Path(folder))} pairs", flush=True)
         for name in ("packtrain", *options.peers):

@@ -91,6 +91,19 @@ class Example:
         return sum(int(np.count_nonzero(sequence.weights)) for sequence in self.sequences)
 
 
+class Judged(NamedTuple):
+    """A pair, or a labelled row, whose sequences are all of one side."""
+
+    example: Example
+    chosen: int  # how many of its sequences, from the first, are the chosen side
+
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """Those scored on each side."""
+        chosen = sum(int(np.count_nonzero(weights)) for _, weights in self.example.sequences[: self.chosen])
+        return chosen, self.example.num_scored - chosen
+
+
 def _checked(tokens: ArrayLike, weights: ArrayLike) -> TokenSequence:
     ids, scores = np.asarray(tokens), np.array(weights, dtype=np.float32)
     if ids.ndim != 1 or not ids.size or ids.shape != scores.shape:

@@ -299,6 +299,7 @@ class SftOptions(TrainingOptions):
 LossType = Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down", "simpo", "orpo", "sft", "kto"]
 _REFERENCE_FREE = {"simpo", "orpo", "sft"}
 _USED_BY = {
+    "beta": set(get_args(LossType)) - {"sft"},
     "label_smoothing": {"sigmoid", "robust", "simpo"},
     "simpo_gamma": {"simpo"},
     "desirable_weight": {"kto"},
@@ -311,7 +312,7 @@ class PreferenceOptions(Options):
     """preference loss"""
 
     loss_type: Annotated[list[LossType], BeforeValidator(_comma_separated), Field(min_length=1)] = ["sigmoid"]
-    """sigmoid, hinge, ipo, robust, apo_zero, apo_down, simpo, orpo or kto; several add up, as in sigmoid,sft"""
+    """sigmoid, hinge, ipo, robust, apo_zero, apo_down, simpo, orpo, sft or kto; several add up, as in sigmoid,sft"""
     loss_weights: Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(_comma_separated)] = []
     """one for each loss (default: all 1)"""
     beta: float = Field(0.1, gt=0)
@@ -333,6 +334,8 @@ class PreferenceOptions(Options):
             raise ValueError("kto takes labelled rows and the other losses take pairs; give --loss-type kto alone")
         if self.loss_weights and len(self.loss_weights) != len(self.loss_type):
             raise ValueError("give --loss-weights one weight for each loss in --loss-type")
+        if self.loss_weights and not any(self.loss_weights):
+            raise ValueError("--loss-weights are all 0, which would train nothing; raise one")
         for key, users in _USED_BY.items():
             if getattr(self, key) != PreferenceOptions.model_fields[key].default and users.isdisjoint(self.loss_type):
                 raise ValueError(f"{flag(key)} has no effect on --loss-type {','.join(self.loss_type)}; leave it out")
@@ -359,9 +362,9 @@ class DpoOptions(TrainingOptions, PreferenceOptions):
 
     @model_validator(mode="before")
     @classmethod
-    def _judge_the_last_answer(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """A chat's label is about its last answer."""
-        return {"train_on": "last"} | values if "kto" in str(values.get("loss_type")) else values
+    def _without_dropout(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Not even a stored adapter's: the reference has none, so it would read as a preference."""
+        return {"lora_dropout": 0.0} | values
 
     @model_validator(mode="after")
     def _check_scored(self) -> Self:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -136,6 +137,15 @@ class TensorFiles(Mapping[str, Tensor]):
     def are_equal(self, first: str, second: str) -> bool:
         one, other = self.chunked(first), self.chunked(second)
         return one.shape == other.shape and all(torch.equal(one.rows(span), other.rows(span)) for span in one.spans())
+
+    def fingerprint(self) -> str:
+        """Reads every file whole. Runs store it, so the same files must give the same one in every release."""
+        digest = xxhash.xxh3_128()
+        for path in sorted({place.path for place in self.places.values()}):
+            with path.open("rb") as file:
+                while block := file.read(1 << 22):
+                    digest.update(block)
+        return digest.hexdigest()
 
     def __getitem__(self, name: str) -> Tensor:
         place = self.places[name]

@@ -11,7 +11,7 @@ import packtrain
 from packtrain import Engine, UsageError
 from packtrain.cli.main import main
 from packtrain.train import engine as engine_module
-from tests.support import oracle, preferences, shrinking, tiny
+from tests.support import adapters, oracle, preferences, shrinking, tiny
 from tests.support.runs import metrics_of, repeatable_metrics_of
 
 ROWS = preferences.pairs(12)
@@ -77,7 +77,10 @@ def test_the_reference_is_computed_again_only_when_it_would_differ(base, tmp_pat
     (tmp_path / "other.jinja").write_text("boat " + tiny.CHATML)
     assert computes(chats)
     assert computes(chats, chat_template=tmp_path / "other.jinja")
-    shutil.copy(preferences.nudged(base, tmp_path / "nudged") / "model.safetensors", base)
+    (base / "model.safetensors").rename(base / "weights.safetensors")
+    (base / "model.safetensors.index.json").write_text('{"metadata": {}, "weight_map": {"any": "weights.safetensors"}}')
+    assert not computes()
+    shutil.copy(tmp_path / "0" / "model.safetensors", base / "weights.safetensors")
     assert computes()
 
 
@@ -155,12 +158,41 @@ def test_a_side_of_several_turns_is_one_sum(base, tmp_path, monkeypatch):
     assert metrics["logps/chosen"] == pytest.approx(expected.item(), 1e-5)
 
 
-def test_a_chats_label_is_about_its_last_answer(base, tmp_path, monkeypatch):
-    rows = [row | {"label": False} for row in tiny.chats(4)]
+def test_a_label_is_about_the_whole_last_reply_and_a_weight_of_0_is_no_label(base, tmp_path, monkeypatch):
+    roles = ["user", "assistant", "user", "assistant", "tool", "assistant"]
+    turns = [{"role": role, "content": word} for role, word in zip(roles, tiny.WORDS, strict=False)]
+    rows = [{"messages": turns, "label": False}, {"messages": turns[:2], "label": True, "weight": 0}]
     metrics, _ = preferences.first_step(monkeypatch, base, rows, tmp_path / "run", loss_type="kto")
-    expected = torch.cat(Engine(base, train_on="last").logprobs(rows)).sum() / 4
-    assert metrics["logps/rejected"] == pytest.approx(expected.item(), 1e-5)
+    whole, first = (each.sum() for each in Engine(base).logprobs([{"messages": turns}, {"messages": turns[:2]}]))
+    assert metrics["logps/rejected"] == pytest.approx((whole - first).item(), 1e-5)
     assert "logps/chosen" not in metrics
+
+
+def test_a_stored_adapters_dropout_is_off(base, tmp_path):
+    adapters.trained(base, tmp_path / "adapter", lora_dropout=0.3)
+    last = packtrain.dpo(tmp_path / "adapter", ROWS, tmp_path / "run", max_steps=1, dtype="float32")
+    assert last["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize("damage", [lambda old: old[:-3], lambda old: b"x" * len(old), lambda old: old[8:]])
+def test_a_damaged_cache_is_computed_again(base, tmp_path, scored, damage):
+    packtrain.dpo(base, ROWS, tmp_path / "first", batch_size=12, max_steps=1)
+    (entry,) = (tmp_path / "cache" / "references").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    last = packtrain.dpo(base, ROWS, tmp_path / "second", batch_size=12, max_steps=1)
+    assert last["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_a_resumed_run_needs_its_adapters_base_but_not_its_reference(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    other = preferences.nudged(base, tmp_path / "other")
+    options = FAST | {"ref_model": "other", "lora_r": 2, "resume": True}
+    packtrain.dpo(base, ROWS, "run", max_steps=3, **options)
+    other.rename("moved")
+    packtrain.dpo(base, ROWS, "run", max_steps=4, **options)
+    shutil.copy("moved/model.safetensors", base)
+    with pytest.raises(UsageError, match="have changed since run was started"):
+        packtrain.dpo(base, ROWS, "run", max_steps=5, **options)
 
 
 def test_pairs_that_the_limit_spoils_are_dropped_and_counted(base, tmp_path, capsys):
@@ -180,7 +212,7 @@ def test_pairs_that_the_limit_spoils_are_dropped_and_counted(base, tmp_path, cap
         (tiny.chats(2), {}, "no pairs. dpo takes chosen and rejected columns.*preferred_output"),
         (preferences.labelled(3), {}, "add --loss-type kto"),
         (ROWS, {"loss_type": "kto"}, "labelled true or false. Leave out --loss-type"),
-        (tiny.chats(2), {"loss_type": "kto"}, "Add a label column"),
+        (tiny.chats(2), {"loss_type": "kto"}, "Give a label column"),
         ([*preferences.labelled(2), {"prompt": "a", "completion": " boat"}], {"loss_type": "kto"}, "3 has no label"),
         (ROWS, {"loss_type": "kto,sft"}, "--loss-type kto alone"),
         (ROWS, {"loss_type": "dpo"}, "--loss-type cannot be 'dpo'"),

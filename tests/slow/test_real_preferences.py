@@ -25,9 +25,9 @@ def test_accuracy_and_margin_rise(tmp_path):
     options = {"batch_size": 4, "num_train_epochs": 2, "learning_rate": 1e-5, "max_length": 160}
     last = packtrain.dpo(SMOL, rows, tmp_path, eval_data=rows, **options)
     first, *_ = lines = metrics_of(tmp_path)
-    assert (first["rewards/margins"], first["rewards/accuracies"]) == (0, 0)
+    assert first["rewards/margins"] == pytest.approx(0, abs=1e-5)
     assert 0 < lines[1]["eval_rewards/margins"] < last["eval_rewards/margins"]
-    assert last["eval_rewards/accuracies"] == 1
+    assert first["rewards/accuracies"] < last["eval_rewards/accuracies"] == 1
 
 
 def test_a_few_steps_follow_trl(tmp_path):

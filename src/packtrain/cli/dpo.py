@@ -1,4 +1,4 @@
-"""Train a model on preference pairs, or on answers labelled good or bad."""
+"""Train on preference pairs or labelled answers."""
 
 from typing import Any
 

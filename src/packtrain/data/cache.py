@@ -51,7 +51,7 @@ def cached(folder: Path, identity: str | None, build: Build) -> tuple[Store, Sum
             with _tables(lambda _: tempfile.TemporaryFile(dir=folder)) as files:
                 summary = build(files)
                 return Store(files, list(summary["dropped"])), summary
-        entry = folder / hashlib.sha256(os.fsencode(identity) + _code_identity()).hexdigest()[:32]
+        entry = folder / hashlib.sha256(os.fsencode(identity) + code_identity()).hexdigest()[:32]
         if found := _opened(entry):
             return found
         with _turn_to_build(entry):
@@ -67,7 +67,7 @@ def cached(folder: Path, identity: str | None, build: Build) -> tuple[Store, Sum
 
 
 @cache
-def _code_identity() -> bytes:
+def code_identity() -> bytes:
     """Any change to the code that makes the tokens starts new entries, so the cache needs no migrations."""
     digest = hashlib.sha256(repr([version(name) for name in ("transformers", "tokenizers", "jinja2")]).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from packtrain.batch import Example
-from packtrain.data.store import Store
+from packtrain.batch import Example, Judged
+from packtrain.data.store import Place, Store
 from packtrain.data.tokens.encoding import LABELLED_FALSE
 
 
-def chosen_sequences(store: Store, index: int, example: Example) -> int:
-    rejected = store.rejected(index)
-    return 0 if rejected == LABELLED_FALSE else len(example.sequences) - rejected
+def judged_at(place: Place) -> Judged:
+    store, index = place
+    example, rejected = store[index], store.rejected(index)
+    return Judged(example, 0 if rejected == LABELLED_FALSE else len(example.sequences) - rejected)
 
 
 def mismatched(store: Store, index: int, max_length: int) -> Example:

@@ -76,8 +76,12 @@ def _encode(encoder: Encoder, skip_bad_rows: bool, labels: Labels, task: _Task) 
                 raise each
             tally.shapes.add(each.shape.name)
             document = each.shape.read(each.row)
-            if labels == "require" and not document.is_labelled:
-                raise RowError(f"{document.place} has no label. Label it true or false.")
+            if labels == "require":
+                if document.is_excluded:
+                    return Encoded(dropped="its weight is 0")
+                if document.label is None:
+                    raise RowError(f"{document.place} has no label. Label it true or false.")
+                document = document.with_last_reply_only()  # which is what a chat's label is about
             if labels == "drop false" and not document.desirable:
                 return Encoded(dropped="labelled false")
             draft = encoder.draft(document)

@@ -52,8 +52,7 @@ class Source:
         target = "completion" if self.shape.prompt else "text" if self.shape.raw else "messages"
         side = f"{target}={self.shape.answers[0]}" if self.shape.answers else None
         remedy = f"To take the preferred side alone, add --columns {side}" if side else "Give data with single answers"
-        remedy = f"`packtrain dpo` trains on them. {remedy}"
-        raise UsageError(f"{self.name} holds preference pairs, which {job} does not take. {remedy}.")
+        raise UsageError(f"{self.name} holds preference pairs, which {job} does not take. {remedy}, or use dpo.")
 
     def rows(self) -> Iterator[ShapedRow | RowError]:
         """Each file has a shape of its own, but pairs, prompts and answers do not mix."""

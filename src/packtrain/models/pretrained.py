@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +26,7 @@ from packtrain.models.families import FAMILIES
 from packtrain.models.hub import config_file, fetch, fetch_weights
 from packtrain.models.stock.outline import end_names, outline_of
 from packtrain.storage import read_json, write_json
+from packtrain.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +92,10 @@ class Pretrained:
     def fetch_weights(self) -> Path:
         """Returns the folder that holds the base model's."""
         return fetch_weights(self.base)
+
+    @cached_property
+    def base_fingerprint(self) -> str:
+        return TensorFiles(self.fetch_weights(), "model").fingerprint()
 
     def save_tokenizer(self, folder: Path, stop_tokens: Iterable[int] = ()) -> None:
         """With the settings for generation, which will also end at `stop_tokens`."""

@@ -8,23 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from packtrain.batch import Example, Scored
+from packtrain.batch import Judged, Scored
 from packtrain.config import PreferenceOptions
 from packtrain.objectives import Objective
 from packtrain.objectives.preference import LOSSES, Side, Sides
-
-
-class Judged(NamedTuple):
-    """A pair, or a labelled row, whose sequences are all of one side."""
-
-    example: Example
-    chosen: int  # how many of its sequences, from the first, are the chosen side
-
-    @property
-    def tokens(self) -> tuple[int, int]:
-        """Those scored on each side."""
-        chosen = sum(int(np.count_nonzero(weights)) for _, weights in self.example.sequences[: self.chosen])
-        return chosen, self.example.num_scored - chosen
 
 
 class Statistics(NamedTuple):

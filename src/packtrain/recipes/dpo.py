@@ -1,23 +1,20 @@
 """Preference training on pairs, or with KTO on labelled rows."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from packtrain.config import DpoOptions
-from packtrain.data.judgements import mismatched
+from packtrain.data.judgements import judged_at, mismatched
 from packtrain.data.sources import Source
 from packtrain.data.store import Place
 from packtrain.errors import UsageError
 from packtrain.objectives.comparison import Statistics, comparison
-from packtrain.recipes.reference_pass import judged_at, reference_for
+from packtrain.recipes.reference_pass import reference_for
 from packtrain.recipes.training import Data, Location, Training
 from packtrain.train.engine import Engine, Lesson, in_groups
 from packtrain.train.reference import Reference
-
-logger = logging.getLogger(__name__)
 
 _PAIR_SHAPES = (
     "chosen and rejected columns, as text or messages, after an optional prompt, conversations or instruction column; "
@@ -50,7 +47,11 @@ def dpo(
 def _check_shape(source: Source, is_unpaired: bool) -> None:
     shape = source.shape
     if is_unpaired and not shape.is_labelled:
-        remedy = "Leave out --loss-type" if shape.kind == "pairs" else "Add a label column, or --columns label=NAME"
+        remedy = (
+            "Leave out --loss-type"
+            if shape.kind == "pairs"
+            else "Give a label column with no other values, or map one with --columns label=NAME"
+        )
         raise UsageError(f"{source.name} holds {shape.name}, and kto needs answers labelled true or false. {remedy}.")
     if not is_unpaired and shape.kind != "pairs":
         remedy = "For its labels, add --loss-type kto" if shape.is_labelled else "--columns maps other names to those"

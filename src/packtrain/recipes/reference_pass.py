@@ -12,21 +12,16 @@ import torch
 
 from packtrain.config import DpoOptions, EngineOptions, LoraOptions, subset
 from packtrain.data.cache import cache_folder
-from packtrain.data.judgements import chosen_sequences, mismatched
+from packtrain.data.judgements import judged_at, mismatched
 from packtrain.data.store import Place
 from packtrain.errors import UsageError
-from packtrain.objectives.comparison import Judged
+from packtrain.models.pretrained import position_limit
 from packtrain.progress import Bar
 from packtrain.recipes.training import Training
 from packtrain.train.engine import Engine, in_groups
 from packtrain.train.reference import Reference, identity_of
 
 logger = logging.getLogger(__name__)
-
-
-def judged_at(place: Place) -> Judged:
-    store, index = place
-    return Judged(example := store[index], chosen_sequences(store, index, example))
 
 
 def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
@@ -44,31 +39,31 @@ def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
                 "some of these examples. Restore the model, or keep the run's length and evaluation data."
             )
         reference.identity = identity
-        kind = engine.device.type, settings.is_unpaired and settings.max_length
-        reference.use_cache(cache_folder(settings.cache_dir) / "references", kind)
-        done, total = 0, len({place for places in _missing(training, reference) for place in places})
-        logger.info("Reference: %s.", f"scoring {total:,} examples" if total else "found in the cache")
+        mismatched_length = settings.max_length if settings.is_unpaired else None
+        reference.use_cache(cache_folder(settings.cache_dir) / "references", (engine.device.type, mismatched_length))
+        done, most = 0, reference.num_missing
         with Bar(quiet_seconds=2) as bar:
-            for places in _missing(training, reference):
+            for share_of_run, places in _missing(training, reference):
                 for place, values in zip(places, _scored(engine, places, settings), strict=True):
                     reference[place] = values
                 done += len(set(places))
-                bar.update(done / total, f"reference: {done:,} of {total:,} examples")
+                bar.update(share := max(share_of_run, done / most), f"{share:.0%}  reference: {done:,} examples")
+    logger.info("Reference: %s.", f"scored {done:,} examples" if done else "found in the cache")
     return reference
 
 
-def _missing(training: Training[DpoOptions], reference: Reference) -> Iterator[list[Place]]:
+def _missing(training: Training[DpoOptions], reference: Reference) -> Iterator[tuple[float, list[Place]]]:
     """Step by step, as they will be trained. The same packing has the same rounding, so the first margins are 0."""
-    steps = (training.plan[number].places for number in range(training.run.position.step + 1, training.plan.total + 1))
-    for number, places in enumerate(chain(in_groups(training.evaluation), steps)):
-        if number % 1024 == 0 and reference.is_complete:
+    plan, evaluated = training.plan, ((0.0, places) for places in in_groups(training.evaluation))
+    steps = ((step / plan.total, plan[step].places) for step in range(training.run.position.step + 1, plan.total + 1))
+    for number, (share, places) in enumerate(chain(evaluated, steps)):
+        if number % 1024 == 0 and not reference.num_missing:
             return
         if missing := reference.missing(places):
-            yield missing
+            yield share, missing
 
 
 def _scored(engine: Engine, places: Sequence[Place], settings: DpoOptions) -> list[list[float]]:
-    """For a pair its sides; for a labelled row, itself and its mismatched row."""
     judged = list(map(judged_at, places))
     own = engine.logprobs_of([each.example for each in judged], split=False)
     parts: Sequence[Sequence[torch.Tensor]]
@@ -102,6 +97,8 @@ def _reference_engine(training: Training[DpoOptions]) -> Iterator[Engine]:
         raise UsageError(
             f"{engine.pretrained.name} has another tokenizer, as for {other!r:.40}. Choose another --ref-model."
         )
+    if (positions := position_limit(engine.pretrained.config)) and positions < training.engine.encoder.max_length:
+        raise UsageError(f"{engine.pretrained.name} has only {positions} positions. Give --max-length {positions}.")
     yield engine
     vars(engine).pop("loaded", None)
     gc.collect()

@@ -62,6 +62,8 @@ class Training(Generic[Settings]):
         }
         self.settings = settings.model_copy(update=resolved)
         self.run.check_continues(self.settings, self._summary, self.plan.total)
+        if (source := engine.pretrained).adapter is not None or settings.lora_r is not None:
+            self.run.check_base(source.base, source.base_fingerprint)
         if settings.warmup_steps >= self.plan.total:
             logger.warning(
                 "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 
+from packtrain.data.cache import code_identity
 from packtrain.data.preparation import Prepared
 from packtrain.data.store import Place
 from packtrain.errors import UsageError, first_line
+from packtrain.models.adapters.files import ADAPTER_CONFIG
 from packtrain.storage import new_files, read_json, write_json
 from packtrain.tensor_files import TensorFiles, write_tensors
 from packtrain.train.engine import Engine
@@ -20,26 +21,30 @@ from packtrain.version import __version__
 
 FORMAT_VERSION = 1
 
-_MODEL_FILES = ("model*.safetensors*", "adapter_model.safetensors", "config.json", "adapter_config.json", "*.py")
-
 
 def identity_of(engine: Engine) -> str:
     """Covers what decides the engine's log-probabilities before it trains. It reads the weights, and loads none."""
-    source, options = engine.pretrained, engine.options
-    digest = xxhash.xxh3_128(repr((engine.dtype, options.load_in_4bit, source.runs_own_code)).encode())
-    new_rows = source.added.new and (source.added.new, options.lora_r is None)  # LoRA starts their biases otherwise
-    digest.update(repr((source.vocabulary, new_rows or None)).encode())
-    for folder in (source.fetch_weights(), *([source.adapter.folder] if source.adapter is not None else [])):
-        for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern)):
-            if path.suffix != ".py" or source.runs_own_code:
-                with path.open("rb") as file:
-                    while block := file.read(1 << 22):
-                        digest.update(block)
-    return digest.hexdigest()
+    source, options, folder = engine.pretrained, engine.options, engine.pretrained.fetch_weights()
+    files = [folder / "config.json", *(sorted(folder.glob("*.py")) if source.runs_own_code else ())]
+    parts: list[object] = [source.base_fingerprint, engine.dtype, options.load_in_4bit, source.vocabulary]
+    if source.adapter is not None:
+        parts.append(source.adapter.fingerprint())
+        files.append(source.adapter.folder / ADAPTER_CONFIG)
+    if source.added.new:
+        parts += source.added.new, options.lora_r is None  # LoRA starts their biases otherwise
+    return hashlib.sha256(repr([*parts, *(path.read_bytes() for path in files)]).encode()).hexdigest()
+
+
+def _check_words(rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    """[examples, 2] -> [examples]"""
+    return rows[:, 0] * 0x2545F4914F6CDD1D + rows[:, 1] * 0x5851F42D4C957F2D + 1
 
 
 class Reference:
-    """A table holds the complement of each float's bits, so the zeros of a new file read as NaN: not yet computed."""
+    """For a pair, its sides. For a labelled row, itself and its mismatched row.
+
+    A table holds the complement of each float's bits, so zeros read as NaN: not yet computed.
+    """
 
     def __init__(self, prepared: Sequence[Prepared]) -> None:
         self._fingerprints = {each.store: each.summary["fingerprint"] for each in prepared}
@@ -54,26 +59,33 @@ class Reference:
 
     def __setitem__(self, place: Place, values: Sequence[float]) -> None:
         store, index = place
-        for tables in filter(None, (self._tables, self._cached)):
-            tables[self._fingerprints[store]][index] = ~np.array(values, np.float64).view(np.int64)
+        name, row = self._fingerprints[store], ~np.array([values], np.float64).view(np.int64)
+        self._tables[name][index] = row[0]
+        self._cached[name][index] = np.append(row, _check_words(row))
 
     def missing(self, places: Iterable[Place]) -> list[Place]:
         return [place for place in places if not self._tables[self._fingerprints[place[0]]][place[1]].all()]
 
     @property
-    def is_complete(self) -> bool:
-        return all(table.all() for table in self._tables.values())
+    def num_missing(self) -> int:
+        return sum(len(table) - int(table.all(1).sum()) for table in self._tables.values())
 
     def use_cache(self, folder: Path, settings: object) -> None:
-        """Takes what is there, and adds each new value at once, so a killed pass loses nothing."""
+        """Takes what is there, and adds each new value at once, so a killed pass loses nothing.
+
+        A row there has a third word, which a torn or damaged one does not match.
+        """
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for name, table in self._tables.items():
-                key = hashlib.sha256(repr((__version__, self.identity, name, settings)).encode()).hexdigest()[:32]
+                key = hashlib.sha256(
+                    repr((__version__, code_identity(), self.identity, name, settings)).encode()
+                ).hexdigest()[:32]
                 with (folder / key).open("ab") as file:
-                    os.posix_fallocate(file.fileno(), 0, table.nbytes)  # a full disk would kill a writer to a mapping
-                self._cached[name] = np.memmap(folder / key, np.int64, "r+", shape=table.shape)
-                np.copyto(table, self._cached[name], where=table == 0)
+                    os.posix_fallocate(file.fileno(), 0, 24 * len(table))  # a full disk would kill a mapping's writer
+                cached = self._cached[name] = np.memmap(folder / key, np.int64, "r+", shape=(len(table), 3))
+                is_sound = _check_words(cached[:, :2]) == cached[:, 2]
+                np.copyto(table, cached[:, :2], where=is_sound[:, None] & (table == 0))
         except OSError as error:
             raise UsageError(
                 f"The cache in {folder} cannot be used: {first_line(error)}. Free some space, or set --cache-dir."

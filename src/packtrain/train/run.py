@@ -45,6 +45,7 @@ class RunFolder:
         """Only looks: nothing is written before `claim`."""
         self.path, self._method = Path(path), method
         self._record = self._read_record(resume)
+        self._base: dict[str, str] = {}
         self.checkpoint = next(reversed(checkpoints_in(self.path)), None) if self._record else None
         with naming_the_checkpoint_before(self.checkpoint):
             self.position = read_position(self.checkpoint) if self.checkpoint else Position()
@@ -106,7 +107,9 @@ class RunFolder:
                 raise UsageError(f"{self.path} does not store the secret in its {flag(key)}. Give {flag(key)} again.")
         stored = {key: value for key, value in self._record.get("settings", {}).items() if value is not None}
         stored.pop("trust_remote_code", None)  # a folder must not be able to vouch for its own code
-        return override(stored, given)
+        paths = (key for key in _PATHS if isinstance(given.get(key), str | os.PathLike) and key != "output_dir")
+        repeated = {key for key in paths if os.path.realpath(given[key]) == stored.get(key)}  # it may be gone by now
+        return override(stored, {key: value for key, value in given.items() if key not in repeated})
 
     def for_loading(self, options: TrainingOptions) -> TrainingOptions:
         """A checkpoint has the model, the template, the added tokens and the adapter, so their sources may be gone."""
@@ -139,6 +142,15 @@ class RunFolder:
                 f"{total_steps} begins (--max-steps, --num-train-epochs). {remedy}"
             )
 
+    def check_base(self, name: str, fingerprint: str) -> None:
+        """An adapter's checkpoints do not hold the weights that it was trained on."""
+        if self.checkpoint and self._record.get("base_fingerprint", fingerprint) != fingerprint:
+            raise UsageError(
+                f"The weights of {name} have changed since {self.path} was started. Restore them, or to train on "
+                f"the new ones, start a run with --model {self.checkpoint}."
+            )
+        self._base = {"base_fingerprint": fingerprint}
+
     @contextmanager
     def claim(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int, device: str) -> Iterator[None]:
         """Creates the folder and `run.json`, and keeps other jobs out meanwhile."""
@@ -163,6 +175,7 @@ class RunFolder:
                     key for key, value in options if key in _DATA and value is not None and settings[key] is None
                 ],
                 "data": data,
+                **self._base,
                 "total_steps": total_steps,
                 "device": device,
                 "versions": _versions(),

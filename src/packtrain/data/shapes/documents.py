@@ -58,10 +58,22 @@ class Document(NamedTuple):
     sides: tuple[Content, ...]  # one, or a pair's chosen and rejected
     place: str
     columns: Mapping[str, Any]  # those that the shape does not use, for reward functions
-    desirable: bool = True  # False for a row labelled as a bad answer
+    label: bool | None = None  # whether its answer is good, if it says
     is_prompt: bool = False  # it has no answer, and the model is to write one
     unread_within: Collection[str] = ()  # fields of its turns that mean nothing here
-    is_labelled: bool = False
+    is_excluded: bool = False  # by a weight of 0
+
+    @property
+    def desirable(self) -> bool:
+        return self.label is not False and not self.is_excluded
+
+    def with_last_reply_only(self) -> "Document":
+        """The turns up to the last user's become context."""
+        if not isinstance(chat := self.sides[0], Chat):
+            return self
+        last = max((index for index, turn in enumerate(chat.turns) if turn.role == "user"), default=0)
+        earlier = (turn._replace(trained=False) for turn in chat.turns[:last])
+        return self._replace(sides=(chat._replace(turns=(*earlier, *chat.turns[last:])),))
 
 
 def empty_answers(side: Content) -> int:

@@ -40,13 +40,11 @@ class Shape:
         else:
             refuse_unread(fields, MEDIA, "packtrain trains on text; add --columns {}= to ignore that column")
             sides = self._texts(fields) if self.raw else self._chats(fields)
+        flags = set(map(fields.flag, self.labels)) - {None}
         # A document's weight is a score, not a verdict on an answer.
-        verdicts = self.labels if self.prompt == "text" else self.labels + WEIGHTS[:2]
-        flags = set(map(fields.flag, verdicts)) - {None}
-        is_prompt = self.kind == "prompts"
-        return Document(
-            sides, row.place, fields.unread, False not in flags, is_prompt, fields.unread_within, bool(flags)
-        )
+        is_excluded = self.prompt != "text" and False in map(fields.flag, WEIGHTS[:2])
+        label, is_prompt = all(flags) if flags else None, self.kind == "prompts"
+        return Document(sides, row.place, fields.unread, label, is_prompt, fields.unread_within, is_excluded)
 
     def _document(self, fields: Fields) -> str:
         is_null = "text" not in fields and any(str(key).strip().lower() == "text" for key in fields.written)

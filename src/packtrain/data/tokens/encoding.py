@@ -88,7 +88,7 @@ class Encoder:
             highest = max((ids.max() for side in trees for tree in side for ids, _ in tree if len(ids)), default=0)
             check_vocabulary(highest, self._vocabulary, document.place)
             encoded = self._pair(trees, document) if len(trees) == 2 else self._single(trees[0], sides[0], document)
-            if len(trees) == 1 and not document.desirable:
+            if len(trees) == 1 and document.label is False:
                 encoded = encoded._replace(rejected=LABELLED_FALSE)
             yield encoded._replace(stops=self._stops(sides)) if encoded.examples else encoded
 
