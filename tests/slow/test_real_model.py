@@ -43,7 +43,7 @@ def test_a_step_equals_transformers_for_any_micro_batch_size():
 
 def test_it_learns_the_identity_in_a_public_file(tmp_path):
     data = public_file("sharegpt_dummy_conversation.json")
-    packtrain.sft(SMOL, data, tmp_path, max_steps=30, batch_size=4, learning_rate=2e-4)
+    packtrain.sft(SMOL, data, tmp_path, max_steps=60, batch_size=4, learning_rate=2e-4)  # one row in ten asks its name
     assert "Vicuna" not in reply(SMOL, "What is your name?")
     answer = reply(tmp_path, "What is your name?")
     assert "Vicuna" in answer
