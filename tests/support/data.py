@@ -5,7 +5,7 @@ from importlib.metadata import distribution
 from itertools import groupby
 from pathlib import Path
 
-from packtrain.config import InspectOptions, parse
+from packtrain.config import InspectOptions
 from packtrain.data.cache import cached
 from packtrain.data.corpus import Corpus, prepare_all
 from packtrain.data.preparation import Prepared
@@ -13,6 +13,7 @@ from packtrain.data.rows import RowError
 from packtrain.data.sources import open_sources
 from packtrain.data.store import StoreWriter, chunk_of
 from packtrain.data.tokens.encoding import Encoded, Encoder
+from packtrain.parsing import parse
 from tests.support import tiny
 
 

@@ -6,8 +6,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from packtrain.config import Options, flag, keys_of, override, read_config, unknown_option
+from packtrain.config import Options, flag
 from packtrain.errors import UsageError
+from packtrain.parsing import keys_of, override, read_config, unknown_option
 
 
 class Parser(argparse.ArgumentParser):

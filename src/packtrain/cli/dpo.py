@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from packtrain.config import DpoOptions, parse
+from packtrain.config import DpoOptions
+from packtrain.parsing import parse
 
 OPTIONS = DpoOptions
 

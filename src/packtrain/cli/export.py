@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from packtrain.config import ExportOptions, parse
+from packtrain.config import ExportOptions
+from packtrain.parsing import parse
 
 OPTIONS = ExportOptions
 

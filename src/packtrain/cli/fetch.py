@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from packtrain.config import FetchOptions, parse
+from packtrain.config import FetchOptions
+from packtrain.parsing import parse
 
 OPTIONS = FetchOptions
 

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from packtrain.config import ScoreOptions, parse
+from packtrain.config import ScoreOptions
+from packtrain.parsing import parse
 
 OPTIONS = ScoreOptions
 

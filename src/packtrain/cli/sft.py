@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from packtrain.config import SftOptions, parse
+from packtrain.config import SftOptions
+from packtrain.parsing import parse
 
 OPTIONS = SftOptions
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.config import GPU_MICRO_BATCH_TOKENS, InspectOptions, StepOptions, subset
+from packtrain.config import GPU_MICRO_BATCH_TOKENS, InspectOptions, StepOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Corpus, prepare_all, summary_of
 from packtrain.data.export import check_is_free, export
@@ -17,6 +17,7 @@ from packtrain.data.sources import open_sources
 from packtrain.data.steps import StepPlan
 from packtrain.data.tokens.encoding import Encoder
 from packtrain.models.pretrained import Pretrained
+from packtrain.parsing import subset
 
 _STEPS_PACKED = 50
 

@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from packtrain.config import DpoOptions, EngineOptions, LoraOptions, subset
+from packtrain.config import DpoOptions, EngineOptions, LoraOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.judgements import judged_at, mismatched
 from packtrain.data.store import Place
 from packtrain.errors import UsageError
 from packtrain.models.pretrained import position_limit
+from packtrain.parsing import subset
 from packtrain.progress import Bar
 from packtrain.recipes.training import Training
 from packtrain.train.engine import Engine, in_groups

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain.config import EngineOptions, ScoreOptions, subset
+from packtrain.config import EngineOptions, ScoreOptions
 from packtrain.data.preparation import prepare
 from packtrain.data.sources import open_sources
 from packtrain.data.tokens.encoding import Encoded
+from packtrain.parsing import subset
 from packtrain.train.engine import Engine
 
 _ROWS_AT_ONCE = 256

@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from packtrain.config import EngineOptions, RunOptions, TrainingOptions, parse, subset
+from packtrain.config import EngineOptions, RunOptions, TrainingOptions
 from packtrain.data.corpus import Corpus, Selection, prepare_all, summary_of
 from packtrain.data.preparation import Labels
 from packtrain.data.sources import open_sources
 from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
 from packtrain.errors import UsageError
+from packtrain.parsing import parse, subset
 from packtrain.train.checkpoints import naming_the_checkpoint_before, restore_optimizer
 from packtrain.train.engine import Engine
 from packtrain.train.loop import Job, Lessons, train

@@ -25,7 +25,6 @@ from packtrain.config import (
     GPU_MICRO_BATCH_TOKENS,
     RECOMPUTED_MICRO_BATCH_TOKENS,
     EngineOptions,
-    parse,
 )
 from packtrain.data.packing import collate, pack
 from packtrain.data.sources import read_document
@@ -39,6 +38,7 @@ from packtrain.models.pretrained import Pretrained, position_limit
 from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
 from packtrain.parallel.sharding import Ranks, shard
+from packtrain.parsing import parse
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order

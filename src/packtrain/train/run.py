@@ -12,11 +12,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from packtrain.config import LoopOptions, LoraOptions, TrainingOptions, flag, override
+from packtrain.config import LoopOptions, LoraOptions, TrainingOptions, flag
 from packtrain.credentials import HIDDEN
 from packtrain.data.reading.inputs import recorded
 from packtrain.errors import UsageError
 from packtrain.models.card import write_card
+from packtrain.parsing import override
 from packtrain.storage import read_json, write_json
 from packtrain.train.checkpoints import Position, checkpoints_in, naming_the_checkpoint_before, read_position
 from packtrain.train.schedule import learning_rate
