@@ -48,6 +48,7 @@ Names = Annotated[list[Annotated[str, AfterValidator(str.strip)]], BeforeValidat
 Steps = Annotated[float, AfterValidator(_whole_or_share)]
 Data = Annotated[Any, BeforeValidator(_data_paths)]  # a location or from Python any iterable of rows, or a list of them
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+Recompute = Literal["nothing", "cheap", "blocks"]
 
 GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048
 # Whoever recomputes is short of memory. Exactly half would leave a few tokens of a round step for a pass of their own.
@@ -139,8 +140,31 @@ class FourBitOptions(Options):
 class MemoryOptions(Options):
     """speed and memory"""
 
+    recompute: Recompute = "cheap"
+    """what the backward pass makes again rather than keep: nothing, cheap activations, or whole blocks"""
     gradient_checkpointing: bool = False
-    """recompute each block in the backward pass, to save memory"""
+    """TRL's name for --recompute blocks"""
+    head_scratch_mib: int | None = Field(None, ge=1)
+    """the most memory for the output head's temporaries; less is slower (default: up to 1536; 256 on the CPU)"""
+
+    @model_validator(mode="after")
+    def _check_level(self) -> Self:
+        if self.gradient_checkpointing and self.recompute == "nothing":
+            raise ValueError("--gradient-checkpointing means --recompute blocks; give only one of the two")
+        return self
+
+    @property
+    def recomputed(self) -> Recompute:
+        return "blocks" if self.gradient_checkpointing else self.recompute
+
+
+class SpeedOptions(Options):
+    """speed and memory"""
+
+    cuda_graphs: bool = True
+    """on a GPU, replay the blocks' kernels from CUDA graphs; never changes the result"""
+    fp8: bool = False
+    """multiply in 8-bit floats in the blocks' linear layers, which is approximate; needs an Ada or Hopper card"""
 
 
 class SeedOptions(Options):
@@ -274,6 +298,7 @@ class EngineOptions(
     VocabularyOptions,
     ComputeOptions,
     MemoryOptions,
+    SpeedOptions,
     FourBitOptions,
 ):
     pass
@@ -413,21 +438,6 @@ class ExportOptions(TrustOptions):
     """a new folder for the model"""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """the weights' type; auto keeps it, but merges the adapter of a float32 run in float32"""
-
-
-class WorkloadOptions(Options):
-    """workload"""
-
-    workload: Literal["auto", "notebook", "lora8b", "tiny"] = "auto"
-    """the model's shape and the step's size; auto is notebook on a GPU, and tiny on the CPU"""
-    only: Literal["step", "loss"] | None = None
-    """time only whole steps, or only the loss"""
-    equal_rows: bool = False
-    """use documents of one length instead of log-normal lengths"""
-
-
-class BenchOptions(WorkloadOptions, ComputeOptions, MemoryOptions, FourBitOptions, JsonOptions):
-    pass
 
 
 def flag(key: str) -> str:

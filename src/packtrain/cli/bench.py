@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from packtrain.config import BenchOptions, EngineOptions
+from packtrain.bench.options import BenchOptions
+from packtrain.config import EngineOptions
 from packtrain.parsing import parse, subset
 
 OPTIONS = BenchOptions

@@ -35,7 +35,7 @@ _FREE_ON_RESUME = {
     *("output_dir", "save_steps", "save_minutes", "save_total_limit", "eval_data", "eval_steps"),
     *("micro_batch_tokens", "gradient_checkpointing", "data", "chat_template", "max_steps", "num_train_epochs"),
     *("full_determinism", "columns", "encoding", "skip_bad_rows", "cache_dir", "dataset_num_proc"),
-    "trust_remote_code",
+    *("trust_remote_code", "recompute", "head_scratch_mib", "cuda_graphs"),
 }
 _PATHS = ("model", "ref_model", "chat_template", "add_tokens", "output_dir", "cache_dir")
 _DATA = ("data", "eval_data")
