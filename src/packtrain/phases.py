@@ -11,6 +11,6 @@ def phase(name: str) -> Iterator[None]:
     """An NVTX range once CUDA is in use, and an annotation while torch's profiler runs."""
     with (
         torch.cuda.nvtx.range(name) if torch.cuda.is_initialized() else nullcontext(),
-        torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext(),
+        torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else nullcontext(),
     ):
         yield

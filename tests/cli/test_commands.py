@@ -103,6 +103,12 @@ def test_a_base_model_takes_a_template_from_a_file_or_a_model(run, tmp_path):
         (SFT.replace("chats", "\x1b[2J"), "\\x1b[2J.jsonl"),
         ("score --model MODEL --data bad.jsonl", "bad.jsonl, line 2"),
         ("bench --workload huge", "--workload cannot be 'huge'"),
+        ("bench --strategies default,fastest", "cannot have 'fastest'; choose among default, no-graphs"),
+        ("bench --strategies default --fp8", "--fp8 times that one setting"),
+        ("bench --workload tiny --load-in-4bit", "needs a workload with LoRA"),
+        ("profile --trace nowhere/trace.json", "in a folder that exists"),
+        ("profile --nsys --trace trace.json", "leave out --trace"),
+        ("profile --model .", "has no config.json"),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_status_2_and_changes_nothing(run, tmp_path, model_folder, line, message):
@@ -153,15 +159,32 @@ def test_a_mixed_run_resumes_from_another_folder_as_if_unbroken(run, tmp_path, m
     assert repeatable_metrics_of(tmp_path / "out") == repeatable_metrics_of(tmp_path / "unbroken")
 
 
-def test_bench_reports_the_step_and_the_loss(run):
-    report = json.loads(run("bench --workload tiny --json")[1])
-    assert report["step"]["tokens_per_second"] == pytest.approx(512_000 / report["step"]["milliseconds"])
-    assert report["loss"]["ratio"] == report["loss"]["milliseconds"] / report["loss"]["products_milliseconds"]
-    assert "three bare products" in run("bench --workload tiny --only loss")[1]
+def test_bench_reports_each_strategy_and_the_loss(run):
+    report = json.loads(run("bench --workload tiny --strategies default,recompute-blocks --price-per-hour 2 --json")[1])
+    default, recomputed = report["steps"].values()
+    assert default["tokens_per_second"] == pytest.approx(512_000 / default["milliseconds"])
+    assert recomputed["relative_throughput"] == pytest.approx(default["milliseconds"] / recomputed["milliseconds"])
+    assert default["dollars_per_million_tokens"] == pytest.approx(2e6 / 3600 / default["tokens_per_second"])
+    assert "three bare products" in run("bench --workload tiny --only loss --head-scratch-mib 1")[1]
+
+
+def test_bench_times_only_the_setting_that_flags_give(run):
+    _, _, heading, row = run("bench --workload tiny --only step --gradient-checkpointing")[1].splitlines()
+    assert (heading.split()[:2], row.split()[:3]) == (["strategy", "throughput"], ["as", "given", "1.00x"])
+
+
+def test_profile_sorts_a_step_of_any_models_shape_by_kind_and_writes_its_trace(run):
+    report = json.loads(run("profile --workload tiny --model MODEL --steps 2 --top 3 --trace trace.json --json")[1])
+    assert len(report["top"]) == 3
+    assert all(report["kinds"][kind] > 0 for kind in ("products", "attention", "other kernels"))
+    assert [event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]].count("step") >= 2
+    assert "attention" in run("profile --workload tiny --steps 1 --top 0")[1]
+    Path("config.json").write_text('{"model_type": "gpt2"}')
+    assert "model_type 'gpt2', which packtrain's own decoder lacks" in run("profile --model .")[2]
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], *([name, "--help"] for name in ("sft", "data", "score", "fetch", "bench"))]
+    "arguments", [["--help"], *([name, "--help"] for name in ("sft", "data", "score", "fetch", "bench", "profile"))]
 )
 def test_help_does_not_import_torch(arguments):
     result = subprocess.run(

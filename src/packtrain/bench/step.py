@@ -1,10 +1,14 @@
 """Whole optimizer steps through the engine: packing, transfer, forward, backward, clipping and AdamW."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from packtrain.batch import Example
+from packtrain.bench.flops import share_of_peak
+from packtrain.bench.memory import release_memory
 from packtrain.bench.timing import time_steps
 from packtrain.bench.workloads import Workload
 from packtrain.config import LoraOptions
@@ -16,12 +20,9 @@ from packtrain.train.engine import Engine
 from packtrain.train.placement import compute_dtype, default_device
 
 
-def bench_step(workload: Workload, *, equal: bool, dtype: str = "auto", **options: Any) -> dict[str, Any]:
-    device = default_device()
-    like, four_bit = (
-        torch.empty(0, device=device, dtype=compute_dtype(dtype, device)),
-        options.get("load_in_4bit", False),
-    )
+def random_engine(workload: Workload, *, dtype: str = "auto", **options: Any) -> Engine:
+    device, four_bit = default_device(), options.get("load_in_4bit", False)
+    like = torch.empty(0, device=device, dtype=compute_dtype(dtype, device))
     if four_bit:
         if workload.lora_r is None:
             raise UsageError("--load-in-4bit needs a workload with LoRA. Add --workload lora8b.")
@@ -29,13 +30,26 @@ def bench_step(workload: Workload, *, equal: bool, dtype: str = "auto", **option
     model = random_decoder(workload.config(), like, four_bit=four_bit)
     if workload.lora_r is not None:
         Adapter.new(model, "random weights", LoraOptions(lora_r=workload.lora_r), like)
-    engine = Engine(model, dtype=dtype, **options)
+    return Engine(model, dtype=dtype, **options)
 
-    def step(examples: list[Example]) -> None:
-        engine.forward_backward(examples)
-        if "skipped" in engine.step():
-            raise RuntimeError("A benchmark step was not finite, so its time would mean nothing.")
 
-    result = time_steps(step, workload.batches(equal=equal), device)
-    speed = 1000 * workload.tokens / result["milliseconds"]
-    return {**result, "tokens_per_second": speed, "micro_batch_tokens": engine.micro_batch_tokens}
+def take_step(engine: Engine, examples: Sequence[Example]) -> None:
+    engine.forward_backward(examples)
+    if "skipped" in engine.step():
+        raise RuntimeError("A benchmark step was not finite, so its time would mean nothing.")
+
+
+def time_engine(engine: Engine, batches: Sequence[Sequence[Example]], passes: int = 2) -> dict[str, Any]:
+    result = time_steps(partial(take_step, engine), batches, engine.device, passes)
+    tokens = sum(example.num_tokens for batch in batches for example in batch) / len(batches)
+    return result | {
+        "tokens_per_second": 1000 * tokens / result["milliseconds"],
+        "share_of_peak": share_of_peak(engine, batches, result["milliseconds"]),
+        "micro_batch_tokens": engine.micro_batch_tokens,
+    }
+
+
+def bench_step(workload: Workload, *, equal: bool, **options: Any) -> dict[str, Any]:
+    """With an engine of its own, made once any earlier one is gone from the card."""
+    release_memory(default_device())
+    return time_engine(random_engine(workload, **options), workload.batches(equal=equal), workload.passes)

@@ -1,4 +1,4 @@
-"""Clocks and memory readings that wait for the device."""
+"""Clocks that wait for the device."""
 
 import statistics
 import time
@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+
+from packtrain.bench.memory import peak_memory, reset_peak_memory
 
 Step = TypeVar("Step")
 
@@ -31,8 +33,10 @@ def median_milliseconds(works: Sequence[Callable[[], object]], device: torch.dev
     return [1000 * statistics.median(times) for times in zip(*rounds[2:], strict=True)]
 
 
-def time_steps(step: Callable[[Step], object], batches: Sequence[Step], device: torch.device) -> dict[str, Any]:
-    """One pass over `batches` to warm up, then the faster of two timed passes."""
+def time_steps(
+    step: Callable[[Step], object], batches: Sequence[Step], device: torch.device, passes: int = 2
+) -> dict[str, Any]:
+    """One pass over `batches` to warm up, then the fastest of some timed passes."""
 
     def take(some: Sequence[Step]) -> None:
         for batch in some:
@@ -40,13 +44,6 @@ def time_steps(step: Callable[[Step], object], batches: Sequence[Step], device: 
 
     first = seconds(lambda: take(batches[:1]), device)
     take(batches[1:])
-    on_gpu = device.type == "cuda"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    elapsed = min(seconds(lambda: take(batches), device) for _ in range(2))
-    return {
-        "milliseconds": 1000 * elapsed / len(batches),
-        "first_step_seconds": first,
-        "peak_allocated_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
-        "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
-    }
+    reset_peak_memory(device)
+    elapsed = min(seconds(lambda: take(batches), device) for _ in range(passes))
+    return {"milliseconds": 1000 * elapsed / len(batches), "first_step_seconds": first, **peak_memory(device)}

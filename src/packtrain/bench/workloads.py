@@ -1,13 +1,18 @@
 """Model shapes and changing batches. Weights and tokens are random: time depends only on sizes."""
 
+import copy
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
 
 from packtrain.batch import Example
+from packtrain.errors import UsageError, first_line
+from packtrain.models.families import FAMILIES, unimplemented_setting
+from packtrain.models.hub import config_file
+from packtrain.storage import read_json
 
 
 @dataclass(frozen=True)
@@ -15,16 +20,33 @@ class Workload:
     shape: dict[str, Any]
     tokens: int  # in a step
     steps: int
-    median_length: int
+    median_length: int | None  # None for documents that are always of one length
     equal_length: int
     lora_r: int | None = None  # on every projection
+    passes: int = 2  # over the steps, timed; slow steps vary too little to need a second
 
     def config(self) -> PreTrainedConfig:
-        return AutoConfig.for_model(**self.shape)
+        return AutoConfig.for_model(**copy.deepcopy(self.shape))  # it writes into nested settings
+
+    def shaped_like(self, model: str) -> Self:
+        """The same steps, for the model of that name or folder."""
+        path = config_file(model)
+        shaped = replace(self, shape=read_json(path))
+        obstacle: str | None = f"model_type {shaped.shape.get('model_type')!r:.60}"
+        if shaped.shape.get("model_type") in list(FAMILIES):
+            try:
+                obstacle = unimplemented_setting(shaped.config())
+            except Exception as error:  # transformers has no one type for a bad setting
+                raise UsageError(f"{path} is not valid: {first_line(error)}. Restore it from a copy.") from error
+        if obstacle:
+            raise UsageError(
+                f"{model} has {obstacle}, which packtrain's own decoder lacks. Choose a plain {', '.join(FAMILIES)}."
+            )
+        return shaped
 
     def lengths(self, *, equal: bool) -> list[list[int]]:
         """The documents of each step: log-normal lengths that fill two rows of half a step, or all the same."""
-        if equal:
+        if equal or self.median_length is None:
             return [[self.equal_length] * (self.tokens // self.equal_length)] * self.steps
         generator, rows = np.random.default_rng(0), []
         for _ in range(2 * self.steps):
@@ -35,7 +57,7 @@ class Workload:
         return [first + second for first, second in zip(rows[::2], rows[1::2], strict=True)]
 
     def batches(self, *, equal: bool) -> list[list[Example]]:
-        generator, vocabulary = np.random.default_rng(1), self.shape["vocab_size"]
+        generator, vocabulary = np.random.default_rng(1), self.config().vocab_size
         return [
             [Example.of((generator.integers(vocabulary, size=length), np.ones(length))) for length in step]
             for step in self.lengths(equal=equal)
@@ -64,11 +86,20 @@ _LLAMA_8B = _shape(128_256, 4096, 32, 32, 128) | {
     "max_position_embeddings": 8192,
 }
 
+# Qwen3-0.6B with its vocabulary grown for speech tokens
+_NOTEBOOK = _shape(184_448, 1024, 28, 16, 128)
+
 WORKLOADS = {
-    # Qwen3-0.6B with its vocabulary grown for speech tokens
-    "notebook": Workload(
-        _shape(184_448, 1024, 28, 16, 128), tokens=8192, steps=24, median_length=400, equal_length=512
-    ),
-    "lora8b": Workload(_LLAMA_8B, tokens=8192, steps=12, median_length=400, equal_length=512, lora_r=16),
+    "notebook": Workload(_NOTEBOOK, tokens=8192, steps=24, median_length=400, equal_length=512),
+    "lora8b": Workload(_LLAMA_8B, tokens=8192, steps=8, median_length=400, equal_length=512, lora_r=16, passes=1),
+    "long": Workload(_NOTEBOOK, tokens=32_768, steps=3, median_length=None, equal_length=32_768, passes=1),
+    "short": Workload(_NOTEBOOK, tokens=1024, steps=48, median_length=400, equal_length=512),
     "tiny": Workload(_shape(2048, 64, 2, 4, 16), tokens=512, steps=4, median_length=50, equal_length=64),
 }
+
+
+def chosen_workload(name: str, model: str | None, *, on_gpu: bool) -> tuple[str, Workload]:
+    """With its title."""
+    if name == "auto":
+        name = "notebook" if on_gpu else "tiny"
+    return (f"{name} with {model}", WORKLOADS[name].shaped_like(model)) if model else (name, WORKLOADS[name])

@@ -1,9 +1,10 @@
-"""Time a training step and the loss on this machine, with random weights."""
+"""Time a training step under each strategy, and the loss, on this machine with random weights."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
-from packtrain.bench.options import BenchOptions
+from packtrain.bench.options import STRATEGIES, BenchOptions
 from packtrain.config import EngineOptions
 from packtrain.parsing import parse, subset
 
@@ -13,42 +14,71 @@ OPTIONS = BenchOptions
 def run(given: dict[str, Any]) -> None:
     options = parse(OPTIONS, given)
     report = _measure(options)
-    print(json.dumps(report) if options.json_output else _table(report))
+    print(json.dumps(report) if options.json_output else "\n".join(_table(report)))
 
 
 def _measure(options: BenchOptions) -> dict[str, Any]:
     from packtrain.bench.loss import LossProblem
+    from packtrain.bench.memory import release_memory
     from packtrain.bench.step import bench_step
-    from packtrain.bench.workloads import WORKLOADS
+    from packtrain.bench.strategies import bench_strategies, compared
+    from packtrain.bench.workloads import chosen_workload
     from packtrain.train.placement import compute_dtype, default_device, device_name, dtype_name
 
     device = default_device()
     dtype = compute_dtype(options.dtype, device)
-    name = options.workload if options.workload != "auto" else "notebook" if device.type == "cuda" else "tiny"
-    workload = WORKLOADS[name]
+    name, workload = chosen_workload(options.workload, options.model, on_gpu=device.type == "cuda")
     report: dict[str, Any] = {"workload": name, "tokens": workload.tokens}
     report |= {"device": device_name(device), "dtype": dtype_name(dtype)}
     if options.only != "loss":
-        report["step"] = bench_step(workload, equal=options.equal_rows, **subset(options, EngineOptions))
+        settings = subset(options, EngineOptions) | {"equal": options.equal_rows}
+        if options.strategy_flags:
+            results = {"as given": bench_step(workload, **settings)}
+        else:
+            results = dict(bench_strategies(workload, options.strategies or list(STRATEGIES), **settings))
+        report["steps"] = compared(results, options.price_per_hour)
     if options.only != "step":
-        sizes = workload.tokens, workload.shape["hidden_size"], workload.shape["vocab_size"]
-        report["loss"] = LossProblem(*sizes, device, dtype).measure()
+        release_memory(device)
+        config = workload.config()
+        problem = LossProblem(workload.tokens, config.hidden_size, config.vocab_size, device, dtype)
+        report["loss"] = {"default": problem.measure()}
     return report
 
 
-def _table(report: dict[str, Any]) -> str:
-    def memory(size: int | None, what: str) -> str:
-        return f", {size / 2**30:.2f} GiB {what}" if size else ""
+def _table(report: dict[str, Any]) -> Iterator[str]:
+    yield "{workload}: {tokens:,} tokens a step in {dtype} on the {device}".format_map(report)
+    if "steps" in report:
+        yield ""
+        yield from _columns("strategy", report["steps"], _STEP_COLUMNS)
+    if "loss" in report:
+        yield ""
+        yield from _columns("the loss alone", report["loss"], _LOSS_COLUMNS)
 
-    lines = ["{workload}: {tokens:,} tokens a step in {dtype} on the {device}".format_map(report)]
-    if step := report.get("step"):
-        lines.append(
-            f"step {step['milliseconds']:9.1f} ms   {step['tokens_per_second']:,.0f} tokens/s"
-            f"{memory(step['peak_allocated_bytes'], 'at the peak')}, first step {step['first_step_seconds']:.1f} s"
-        )
-    if loss := report.get("loss"):
-        lines.append(
-            f"loss {loss['milliseconds']:9.1f} ms   {loss['ratio']:.2f} times its three bare products"
-            f"{memory(loss['scratch_bytes'], 'of scratch')}"
-        )
-    return "\n".join(lines)
+
+_STEP_COLUMNS = {  # a result's key: the column's title, its unit and its format
+    "relative_throughput": ("throughput", 1, "{:.2f}x"),
+    "milliseconds": ("ms", 1, "{:.1f}"),
+    "tokens_per_second": ("tokens/s", 1, "{:,.0f}"),
+    "peak_allocated_bytes": ("peak GiB", 2**30, "{:.2f}"),
+    "share_of_peak": ("of bf16 peak", 1, "{:.1%}"),
+    "dollars_per_million_tokens": ("$/M tokens", 1, "{:.4f}"),
+    "first_step_seconds": ("first step", 1, "{:.1f} s"),
+}
+_LOSS_COLUMNS = {
+    "milliseconds": ("ms", 1, "{:.1f}"),
+    "ratio": ("of three bare products", 1, "{:.2f}x"),
+    "scratch_bytes": ("scratch MiB", 2**20, "{:,.0f}"),
+}
+
+
+def _columns(title: str, rows: dict[str, dict[str, Any]], columns: dict[str, tuple[str, int, str]]) -> Iterator[str]:
+    """Leaves out those that this machine has no figure for."""
+
+    def cell(text: str, heading: str) -> str:
+        return text.rjust(max(len(heading), 7) + 2)
+
+    shown = {key: column for key, column in columns.items() if any(row.get(key) is not None for row in rows.values())}
+    yield title.ljust(18) + "".join(cell(heading, heading) for heading, _, _ in shown.values())
+    for name, row in rows.items():
+        cells = (cell(form.format(row[key] / unit), heading) for key, (heading, unit, form) in shown.items())
+        yield name.ljust(18) + (f"  {row['skipped']}" if "skipped" in row else "".join(cells))

@@ -5,14 +5,23 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from packtrain.cli import bench, data, dpo, export, fetch, score, sft
+from packtrain.cli import bench, data, dpo, export, fetch, profile, score, sft
 from packtrain.cli.arguments import read_arguments
 from packtrain.credentials import load_env_file, redacted
 from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
 from packtrain.terminal import say, silence
 from packtrain.version import __version__
 
-_COMMANDS = {"sft": sft, "dpo": dpo, "data": data, "score": score, "export": export, "fetch": fetch, "bench": bench}
+_COMMANDS = {
+    "sft": sft,
+    "dpo": dpo,
+    "data": data,
+    "score": score,
+    "export": export,
+    "fetch": fetch,
+    "bench": bench,
+    "profile": profile,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -48,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    listing = "".join(f"\n  {name:<7}{module.__doc__}" for name, module in _COMMANDS.items())
+    listing = "".join(f"\n  {name:<9}{module.__doc__}" for name, module in _COMMANDS.items())
     name = arguments[0] if arguments else ""
     if name in ("-h", "--help"):
         print(
