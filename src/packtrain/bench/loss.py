@@ -1,6 +1,7 @@
 """A linear cross-entropy, forward and backward, against the three matrix products that it cannot avoid."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from packtrain.bench.timing import median_milliseconds
 from packtrain.kernels.cross_entropy import linear_cross_entropy
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+Loss = Callable[..., Tensor]  # of the hidden states, the weight and the targets
 
 
 class LossProblem:
@@ -34,8 +35,10 @@ class LossProblem:
         torch.mm(self._logits, self.weight)
         torch.mm(self._logits.T, self.hidden)
 
-    def measure(self, loss: Loss = linear_cross_entropy) -> dict[str, Any]:
-        """`scratch_bytes` is the most that a call allocates beyond the two gradients."""
+    def measure(self, loss: Loss = linear_cross_entropy, scratch_bytes: int | None = None) -> dict[str, Any]:
+        """Hands `loss` the budget, if any. The result's scratch is what a call allocates beyond the two gradients."""
+        if scratch_bytes is not None:
+            loss = partial(loss, scratch_bytes=scratch_bytes)
         device = self.hidden.device
         own, floor = median_milliseconds([lambda: self.gradients(loss), self._bare_products], device)
         scratch = None

@@ -31,13 +31,16 @@ def token_logprobs(
     temperature: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
+    scratch_bytes: int | None = None,
 ) -> TokenLogprobs:
     """Each target's log-probability and each position's entropy under `softmax(logits / temperature)`.
 
     hidden [..., hidden], weight [vocabulary, hidden], targets [...]. Both results are differentiable, in fp32, of
     the targets' shape, and 0 where the target is `ignore_index`. The logits are never stored.
     """
-    rows = _ScoredRows.select(hidden, Logits(weight, bias, softcap, temperature), targets, ignore_index, 0)
+    rows = _ScoredRows.select(
+        hidden, Logits(weight, bias, softcap, temperature), targets, ignore_index, 0, scratch_bytes
+    )
     logprobs, entropy = rows.head.logprobs(rows.hidden, rows.targets, entropy=True)
     assert entropy is not None
     return TokenLogprobs(rows.spread(logprobs), rows.spread(entropy))
@@ -52,6 +55,8 @@ def linear_cross_entropy(
     softcap: float | None = None,
     reduction: str = "mean",
     shift: bool | int = 0,
+    *,
+    scratch_bytes: int | None = None,
     **tuning: object,
 ) -> Tensor:
     """`cross_entropy(e @ c.T + bias, targets)` in fp32 without storing the logits, with Cut Cross-Entropy's arguments.
@@ -64,7 +69,7 @@ def linear_cross_entropy(
         raise TypeError(f"linear_cross_entropy() does not support the argument {unknown[0]!r}")
     if reduction not in ("mean", "sum", "none"):
         raise UsageError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
-    rows = _ScoredRows.select(e, Logits(c, bias, softcap), targets, ignore_index, int(shift))
+    rows = _ScoredRows.select(e, Logits(c, bias, softcap), targets, ignore_index, int(shift), scratch_bytes)
     if reduction == "none":
         return rows.spread(-rows.head.logprobs(rows.hidden, rows.targets)[0])
     divisor = max(len(rows.targets), 1) if reduction == "mean" else 1
@@ -73,7 +78,7 @@ def linear_cross_entropy(
 
 def summed_cross_entropy(hidden: Tensor, logits: Logits, targets: Tensor) -> Tensor:
     """The same for any recipe of logits, with the targets as they are."""
-    rows = _ScoredRows.select(hidden, logits, targets, -100, 0)
+    rows = _ScoredRows.select(hidden, logits, targets, -100, 0, None)
     return rows.head.token_loss(rows.hidden, rows.targets, lambda logprobs, _: -logprobs.sum())[0]
 
 
@@ -91,7 +96,9 @@ class _ScoredRows:
     places: Tensor | None  # [scored] in the flattened `shape`; None if every position is scored
 
     @classmethod
-    def select(cls, hidden: Tensor, logits: Logits, targets: Tensor, ignore_index: int, shift: int) -> "_ScoredRows":
+    def select(
+        cls, hidden: Tensor, logits: Logits, targets: Tensor, ignore_index: int, shift: int, scratch_bytes: int | None
+    ) -> "_ScoredRows":
         _check_arguments(hidden, logits, targets, shift)
         if shift:
             hidden, targets = hidden[..., :-shift, :], targets[..., shift:]
@@ -112,7 +119,7 @@ class _ScoredRows:
         dtype = _compute_dtype(hidden, logits.weight)
         softcap = None if logits.softcap is None else float(logits.softcap)
         logits = Logits(logits.weight.to(dtype), logits.bias, softcap, float(logits.temperature))
-        return cls(Head(logits), hidden.to(dtype), targets, shape, places)
+        return cls(Head(logits, scratch_bytes=scratch_bytes), hidden.to(dtype), targets, shape, places)
 
     def spread(self, values: Tensor) -> Tensor:
         if self.places is not None:
