@@ -165,7 +165,8 @@ def test_bench_reports_each_strategy_and_the_loss(run):
     assert default["tokens_per_second"] == pytest.approx(512_000 / default["milliseconds"])
     assert recomputed["relative_throughput"] == pytest.approx(default["milliseconds"] / recomputed["milliseconds"])
     assert default["dollars_per_million_tokens"] == pytest.approx(2e6 / 3600 / default["tokens_per_second"])
-    assert "three bare products" in run("bench --workload tiny --only loss --head-scratch-mib 1")[1]
+    assert list(report["loss"]) == ["within 1536 MiB", "within 400 MiB", "within 128 MiB"]
+    assert "three bare products\nwithin 1 MiB" in run("bench --workload tiny --only loss --head-scratch-mib 1")[1]
 
 
 def test_bench_times_only_the_setting_that_flags_give(run):

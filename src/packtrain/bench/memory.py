@@ -17,10 +17,8 @@ def peak_memory(device: torch.device) -> dict[str, int | None]:
     # The allocator sees a graph's temporaries as free, though every replay uses them and nothing else can.
     pools = (segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) != (0, 0))
     held_by_graphs = sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
-    return {
-        "peak_allocated_bytes": torch.cuda.max_memory_allocated() + held_by_graphs,
-        "peak_reserved_bytes": torch.cuda.max_memory_reserved(),
-    }
+    allocated, reserved = torch.cuda.max_memory_allocated() + held_by_graphs, torch.cuda.max_memory_reserved()
+    return {"peak_allocated_bytes": min(allocated, reserved), "peak_reserved_bytes": reserved}
 
 
 def release_memory(device: torch.device) -> None:

@@ -24,6 +24,7 @@ STRATEGIES: dict[str, dict[str, Any]] = {
     "fp8": {"fp8": True},
     "4bit": {"load_in_4bit": True},
 }
+SCRATCH_BUDGETS_MIB = (1536, 400, 128)  # at which the loss is timed
 _STRATEGY_KEYS = {"gradient_checkpointing"}.union(*STRATEGIES.values())
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from packtrain.bench.options import STRATEGIES, BenchOptions
+from packtrain.bench.options import SCRATCH_BUDGETS_MIB, STRATEGIES, BenchOptions
 from packtrain.config import EngineOptions
 from packtrain.parsing import parse, subset
 
@@ -41,7 +41,8 @@ def _measure(options: BenchOptions) -> dict[str, Any]:
         release_memory(device)
         config = workload.config()
         problem = LossProblem(workload.tokens, config.hidden_size, config.vocab_size, device, dtype)
-        report["loss"] = {"default": problem.measure()}
+        budgets = [options.head_scratch_mib] if options.head_scratch_mib else SCRATCH_BUDGETS_MIB
+        report["loss"] = {f"within {each} MiB": problem.measure(scratch_bytes=each << 20) for each in budgets}
     return report
 
 
