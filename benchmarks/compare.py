@@ -1,109 +1,161 @@
-"""Times packtrain beside its peers on one GPU, each in a process of its own. See docs/performance.md."""
+"""Times packtrain beside its peers on one GPU. See docs/performance.md."""
 
 import argparse
 import json
 import os
-import subprocess
+import signal
 import sys
 import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
+from plan import COMPARISONS, ON_REQUEST, is_own
+from turns import Contender
+
 HERE = Path(__file__).resolve().parent
-SCRATCH = tempfile.TemporaryDirectory()  # Unsloth writes into the working folder, and loads its model from there
-# packtrain's flags, and the peers on the same batches. Unsloth pads, so it gets rows of one length, its best case.
-STEPS = {
-    "changing batches": ([], ["trl+compile", "trl+liger"]),
-    "equal rows": (["--equal-rows"], ["unsloth"]),
+STARTUP_SECONDS = 300
+_FIGURES = {  # a result's key: its unit and its format
+    "milliseconds": (1, "{:8.1f} ms"),
+    "pairs_per_second": (1, "{:.1f} pairs/s"),
+    "ratio": (1, "{:.2f} x its products"),
+    "scratch_bytes": (2**20, "{:,.0f} MiB of scratch"),
+    "hidden_error": (1, "errors {:.1e}"),
+    "weight_error": (1, "{:.1e}"),
+    "peak_allocated_bytes": (2**30, "{:.2f} GiB allocated"),
+    "peak_reserved_bytes": (2**30, "{:.2f} reserved"),
+    "share_of_peak": (1, "{:.1%} of peak"),
+    "first_step_seconds": (1, "first step {:.1f} s"),
+    "reference_seconds": (1, "reference {:.2f} s"),
+    "cold_pairs_per_second": (1, "cold {:.1f} pairs/s"),
+    "share_of_tokens_saved": (1, "{:.1%} of tokens saved"),
+    "first_loss": (1, "first loss {:.5f}"),
 }
-LORA_STEPS = {
-    "equal rows, recomputed": (["--equal-rows", "--gradient-checkpointing"], ["unsloth+checkpointing"]),
-    "changing batches, recomputed": (["--gradient-checkpointing"], []),
-    "changing batches, recomputed, in 4 bits": (["--gradient-checkpointing", "--load-in-4bit"], []),
-}
 
 
-def run(arguments, extra_path=None, **variables):
-    """The JSON on the last line of a contender's output, or why it failed."""
-    paths = [extra_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in paths if p)}
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=SCRATCH.name, env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
-        return {"failed": done.stderr[-1500:]}
-    return json.loads(done.stdout.splitlines()[-1])
+def chosen_rows(comparison, options):
+    def is_chosen(name):
+        if is_own(name):
+            return options.fp8 or "fp8" not in name
+        return (comparison.kind, name) not in ON_REQUEST if options.peers is None else name in options.peers
+
+    return [{"group": g, "name": name} for g, names in comparison.groups.items() for name in names if is_chosen(name)]
 
 
-def time_step(name, flags, options):
-    if name == "packtrain":
-        return run(["-m", "packtrain", "bench", "--workload", options.workload, "--only", "step", "--json", *flags])
-    path = options.unsloth_path if name.startswith("unsloth") else options.peer_path
-    return run([HERE / "peer_step.py", options.workload, name], path, TOKENIZER=options.tokenizer)
+def processes(comparison, rows):
+    """Each one's script and rows. A peer patches transformers, so it needs a process of its own."""
+    if comparison.kind == "loss":
+        return [("peer_loss.py", rows)]
+    own = (f"own_{comparison.kind}.py", [row for row in rows if is_own(row["name"])])
+    return [own, *((f"peer_{comparison.kind}.py", [row]) for row in rows if not is_own(row["name"]))]
 
 
-def compare_steps(options):
-    results = {}
-    for batches, (flags, peers) in (STEPS | (LORA_STEPS if options.workload == "lora8b" else {})).items():
-        print(f"\n{options.workload} step, {batches}")
-        for name in ("packtrain", *(peer for peer in peers if peer in options.peers)):
-            result = time_step(name, flags, options)
-            step = results.setdefault(batches, {})[name] = result.get("step", result)
-            if "failed" in step:
-                print(f"  {name} failed: {step['failed']}", flush=True)
-                continue
-            allocated, reserved = (step[f"peak_{kind}_bytes"] / 2**30 for kind in ("allocated", "reserved"))
-            print(
-                f"  {name:<22}{step['milliseconds']:7.1f} ms  {allocated:5.1f} GiB allocated, {reserved:.1f} reserved"
-                f"  first step {step['first_step_seconds']:.1f} s",
-                flush=True,
-            )
-    return results
+def start(options, scratch, cleanup):
+    """Returns the processes that write input files, and each comparison's contenders."""
+    inherited = [str(Path(each).resolve()) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+
+    def launch(script, job, extra_path):
+        path = [str(extra_path.resolve()), *inherited] if extra_path else inherited
+        process = Contender(HERE / script, job, Path(tempfile.mkdtemp(dir=scratch), "work"), path)
+        cleanup.callback(process.stop)
+        return process
+
+    writers, contenders = {}, {}
+    for title in dict.fromkeys(options.comparisons or COMPARISONS):
+        comparison = COMPARISONS[title]
+        rows, inputs = chosen_rows(comparison, options), title if comparison.kind == "dpo" else comparison.workload
+        job = {"workload": comparison.workload, "tiny": options.tiny, "inputs": str(scratch / inputs)}
+        if inputs not in writers and (comparison.kind == "dpo" or any("unsloth" in row["name"] for row in rows)):
+            pairs = {"dpo": str(options.dpo_data), "dpo-long-prompts": "generated"}.get(title)
+            writers[inputs] = launch("inputs.py", job | {"tokenizer": options.tokenizer, "pairs": pairs}, None)
+        for script, some in processes(comparison, rows):
+            extra_path = options.unsloth_path if "unsloth" in some[0]["name"] else options.peer_path
+            contenders.setdefault(title, []).append(launch(script, job | {"rows": some}, extra_path))
+    return writers, contenders
 
 
-def compare_losses(options):
-    results = run([HERE / "peer_loss.py"], options.peer_path)
-    if "failed" in results:
-        print(f"\nthe loss comparison failed: {results['failed']}")
-        return results
-    for shape, contenders in results.items():
-        print(f"\nloss alone, {shape}")
-        for name, loss in contenders.items():
-            if "failed" in loss:
-                print(f"  {name} failed: {loss['failed']}")
-                continue
-            print(
-                f"  {name:<20}{loss['milliseconds']:7.2f} ms"
-                f"  {loss['ratio']:.2f} x {loss['products_milliseconds']:.2f} ms"
-                f"  {loss['scratch_bytes'] / 2**20:6.0f} MiB of scratch"
-                f"  error {loss['hidden_error']:.1e}, {loss['weight_error']:.1e}"
-            )
-    return results
+def add_ratios(group):
+    timed = {name: result for name, result in group.items() if "failed" not in result}
+    if peers := [name for name in timed if not is_own(name)]:
+        fastest = min(peers, key=lambda name: timed[name]["milliseconds"])
+        for result in timed.values():
+            result |= {"fastest_peer": fastest, "speedup": timed[fastest]["milliseconds"] / result["milliseconds"]}
+
+
+def describe(result):
+    if "failed" in result:
+        return f"failed: {result['failed']}"
+    known = (key for key in _FIGURES if result.get(key) is not None)
+    return "  ".join(_FIGURES[key][1].format(result[key] / _FIGURES[key][0]) for key in known)
+
+
+def compare(options, scratch, cleanup):
+    """Returns the results by comparison, group and name."""
+    started, report = time.monotonic(), {}
+
+    def say(line):
+        print(f"{time.monotonic() - started:4.0f} s  {line}", flush=True)
+
+    writers, contenders = start(options, scratch, cleanup)
+    for name, writer in writers.items():
+        if failure := writer.wait_until_ready(started + STARTUP_SECONDS):
+            say(f"The files for {name} were not written. {failure}")
+        writer.stop()
+    for contender in (each for some in contenders.values() for each in some):
+        contender.wait_until_ready(started + STARTUP_SECONDS)
+    for title, some in contenders.items():
+        say(title)
+        groups = report[title] = {}
+        for row, result in (each for contender in some for each in contender.take_turn(options.patience)):
+            say(f"  {row['group']:<18} {row['name']:<30}{describe(result)}")
+            groups.setdefault(row["group"], {})[row["name"]] = result
+            add_ratios(groups[row["group"]])
+            if options.output:
+                options.output.write_text(json.dumps(report, indent=2))
+        for group, results in groups.items():
+            for name, result in results.items():
+                if is_own(name) and "speedup" in result:
+                    peer, device = result["fastest_peer"], result["device"]
+                    say(f"  {group}: {name} has {result['speedup']:.3f} times the speed of {peer} on the {device}")
+    return report
+
+
+def read_options():
+    names = {name for each in COMPARISONS.values() for some in each.groups.values() for name in some}
+    peers = sorted(name for name in names if not is_own(name))
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("comparisons", nargs="*", metavar="WORKLOAD", help=f"some of {', '.join(COMPARISONS)} (default: all)")
+    add("--peers", nargs="*", choices=peers, metavar="PEER", help=f"only these, or none, of {', '.join(peers)}")
+    add("--no-fp8", dest="fp8", action="store_false", help="leave out packtrain's FP8 rows")
+    add("--peer-path", type=Path, help="a folder with TRL, Liger and Cut Cross-Entropy, if they are not installed")
+    add("--unsloth-path", type=Path, help="a folder with Unsloth and the older TRL that it needs")
+    add("--dpo-data", type=Path, help="for dpo: ShareGPT pairs in a JSON list, such as dpo_en_demo.json")
+    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for dpo and Unsloth; a name or a folder")
+    add("--patience", type=float, default=120, help="seconds to wait for one result (default: %(default)s)")
+    add("--tiny", action="store_true", help="tiny models, to try the scripts, even on a CPU")
+    add("--output", type=Path, help="a JSON file, written again after each result")
+    options = parser.parse_args()
+    if unknown := set(options.comparisons) - COMPARISONS.keys():
+        parser.error(f"there is no workload {min(unknown)}; choose among {', '.join(COMPARISONS)}")
+    if "dpo" in (options.comparisons or COMPARISONS):
+        if not (options.dpo_data and options.dpo_data.is_file()):
+            parser.error("dpo needs pairs; give --dpo-data a file, or name the other workloads")
+        options.dpo_data = options.dpo_data.resolve()
+    if options.output and (options.output.is_dir() or not options.output.parent.is_dir()):
+        parser.error("give --output a file's name, in a folder that exists")
+    if Path(options.tokenizer).exists():
+        options.tokenizer = str(Path(options.tokenizer).resolve())
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["step", "loss"])
-    parser.add_argument("--workload", choices=["notebook", "lora8b"], default="notebook", help="for whole steps")
-    peers = [name for _, names in (STEPS | LORA_STEPS).values() for name in names]
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="the peers for whole steps")
-    parser.add_argument("--peer-path", help="a folder with TRL, Liger and Cut Cross-Entropy, if they are not installed")
-    parser.add_argument("--unsloth-path", help="a folder with Unsloth and the older TRL that it needs")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="any; Unsloth needs one")
-    parser.add_argument("--output", type=Path, help="also write the results to this JSON file")
-    options = parser.parse_args()
-    if Path(options.tokenizer).exists():
-        options.tokenizer = str(Path(options.tokenizer).resolve())
-
-    report = {"device": run(["-c", "import json, torch; print(json.dumps(torch.cuda.get_device_name()))"])}
-    if not isinstance(report["device"], str):
-        sys.exit("The comparison needs a CUDA card. `packtrain bench` also runs on the CPU.")
-    print(report["device"])
-    if options.only != "step":
-        report["loss"] = compare_losses(options)
-    if options.only != "loss":
-        report["step"] = compare_steps(options)
-    if options.output:
-        options.output.write_text(json.dumps(report, indent=2))
+    options = read_options()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no contender is left on the card
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ExitStack() as cleanup:
+        report = compare(options, Path(scratch), cleanup)
+    results = (result for groups in report.values() for group in groups.values() for result in group.values())
+    sys.exit(any("failed" in result for result in results))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""Times the output product with cross-entropy, forward and backward, for packtrain and each peer."""
+"""Times the output product with cross-entropy, forward and backward, for compare.py: packtrain's and each peer's."""
 
-import json
+from contextlib import suppress
+from functools import lru_cache, partial
+from importlib import import_module
 
 import torch
+from plan import LOSS_SHAPES, is_own
+from setting import DEVICE, JOB, WORKLOAD, serve
 from torch.nn import functional
 
 from packtrain import linear_cross_entropy
 from packtrain.bench.loss import LossProblem
-
-TOKENS, SHAPES = 8192, [(1024, 184_448), (4096, 128_256)]
 
 
 def eager(hidden, weight, targets):
@@ -34,37 +36,35 @@ def trl(hidden, weight, targets):
     return -ChunkedLogProbFunction.apply(hidden, weight, None, targets, 1.0, chunk, None, 1.0, ())[0].mean()
 
 
-LOSSES = {
-    "packtrain": linear_cross_entropy,
+PEERS = {
     "eager": eager,
     "torch.compile": torch.compile(eager, dynamic=False),
     "trl": trl,
-    "liger, default": liger,
-    "cut cross-entropy": cut_cross_entropy,
+    "liger": liger,
+    "cce": cut_cross_entropy,
 }
 
 
-def measure(problem, loss, exact):
+@lru_cache(maxsize=1)
+def problem_of(shape):
+    """With its gradients in fp32."""
+    width, vocabulary = (size // 64 if JOB["tiny"] else size for size in LOSS_SHAPES[shape])
+    problem = LossProblem(WORKLOAD.tokens, width, vocabulary, DEVICE, torch.bfloat16)
+    wide = [each.float().requires_grad_() for each in (problem.hidden, problem.weight)]
+    return problem, torch.autograd.grad(eager(*wide, problem.targets), wide)
+
+
+def measure(row):
+    (problem, exact), name = problem_of(row["group"]), row["name"]
+    loss = partial(linear_cross_entropy, scratch_bytes=int(name.split("+")[1]) << 20) if is_own(name) else PEERS[name]
     errors = [
         float((ours - truth).norm() / truth.norm()) for ours, truth in zip(problem.gradients(loss), exact, strict=True)
     ]
     return problem.measure(loss) | dict(zip(("hidden_error", "weight_error"), errors, strict=True))
 
 
-def main():
-    report = {}
-    for width, vocabulary in SHAPES:
-        problem = LossProblem(TOKENS, width, vocabulary, torch.device("cuda"), torch.bfloat16)
-        wide = [each.float().requires_grad_() for each in (problem.hidden, problem.weight)]
-        exact = torch.autograd.grad(eager(*wide, problem.targets), wide)
-        results = report[f"hidden {width:,}, vocabulary {vocabulary:,}"] = {}
-        for name, loss in LOSSES.items():
-            try:
-                results[name] = measure(problem, loss, exact)
-            except ImportError as error:
-                results[name] = {"failed": str(error)}
-    print(json.dumps(report))
-
-
 if __name__ == "__main__":
-    main()
+    for module in ("cut_cross_entropy", "liger_kernel.transformers.functional", "trl.trainer.utils"):
+        with suppress(Exception):  # only that peer's rows will fail
+            import_module(module)
+    serve(measure)

@@ -1,34 +1,33 @@
-"""Times one peer's optimizer steps: peer_step.py WORKLOAD trl+compile | trl+liger | unsloth | unsloth+checkpointing.
+"""Times one peer's optimizer steps for compare.py.
 
 Each peer is at its best: no trainer around it, batches already on the card, fused AdamW.
 """
 
-import json
 import os
-import sys
+from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 
-if sys.argv[2].startswith("unsloth"):
+from turns import read_job
+
+if read_job()["rows"][0]["name"].startswith("unsloth"):
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
     import unsloth  # it patches transformers, so it must come first
 
 import torch
 import transformers
+from setting import DEVICE, JOB, ON_GPU, WORKLOAD, serve
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from packtrain.bench.timing import time_steps
-from packtrain.bench.workloads import WORKLOADS
 
-WORKLOAD, DEVICE = WORKLOADS[sys.argv[1]], torch.device("cuda")
+IS_ONE_DOCUMENT = WORKLOAD.equal_length == WORKLOAD.tokens
+LIBRARY, _, VARIANT = JOB["rows"][0]["name"].partition("+")
 LORA = {
     "r": WORKLOAD.lora_r,
     "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
 }
-
-
-def random_model(**options):
-    with DEVICE:
-        return transformers.AutoModelForCausalLM.from_config(WORKLOAD.config(), dtype=torch.bfloat16, **options)
 
 
 def documents(*, equal):
@@ -37,7 +36,7 @@ def documents(*, equal):
 
 
 def padding_free_attention(module, query, key, value, attention_mask, *, offsets, longest, **_):
-    """The flash kernel that packtrain uses too. transformers has no route of its own to it."""
+    """torch's flash kernel for ragged batches. transformers has no route of its own to it."""
     flat = [heads.squeeze(0).transpose(0, 1) for heads in (query, key, value)]
     grouped = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
     return varlen_attn(*flat, offsets, offsets, longest, longest, window_size=(-1, 0), **grouped).unsqueeze(0), None
@@ -65,7 +64,11 @@ def trl_peer(layers):
         apply = getattr(liger, f"apply_liger_kernel_to_{WORKLOAD.shape['model_type']}")
         apply(fused_linear_cross_entropy=False)  # TRL's head is the faster
     transformers.AttentionInterface.register("padding_free", padding_free_attention)
-    model = random_model(attn_implementation="padding_free").train()
+    options = {"attn_implementation": "padding_free" if ON_GPU and not IS_ONE_DOCUMENT else "sdpa"}
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(
+            WORKLOAD.config(), dtype=torch.bfloat16, **options
+        ).train()
     add_fused_lm_head(model)
     blocks = model.model.layers
     if WORKLOAD.lora_r:
@@ -80,37 +83,46 @@ def trl_peer(layers):
 
 
 def unsloth_peer(checkpointing):
-    folder = f"random-{sys.argv[1]}"
-    if not Path(folder).exists():
-        random_model().save_pretrained(folder)
-        transformers.AutoTokenizer.from_pretrained(os.environ["TOKENIZER"]).save_pretrained(folder)
-        torch.cuda.empty_cache()
+    folder, longest = str(Path(JOB["inputs"], "model")), max(4096, WORKLOAD.equal_length)
     recompute = {"use_gradient_checkpointing": "unsloth" if checkpointing else False}
     options = {"dtype": torch.bfloat16, "load_in_4bit": False, "full_finetuning": not WORKLOAD.lora_r}
-    model, _ = unsloth.FastLanguageModel.from_pretrained(folder, 4096, **options, **recompute)
+    model, _ = unsloth.FastLanguageModel.from_pretrained(folder, longest, **options, **recompute)
     if WORKLOAD.lora_r:
         model = unsloth.FastLanguageModel.get_peft_model(model, **LORA, **recompute)
     model.for_training(**recompute)
     return model, [dict.fromkeys(("input_ids", "labels"), torch.stack(rows)) for rows in documents(equal=True)]
 
 
-def main(peer):
-    library, _, variant = peer.partition("+")
-    model, batches = unsloth_peer(variant) if library == "unsloth" else trl_peer(variant)
+def import_ahead():
+    """What would otherwise be imported on the card's time."""
+    family = WORKLOAD.shape["model_type"]
+    modules = {"trl.trainer.utils": LIBRARY == "trl", "peft": WORKLOAD.lora_r}
+    modules |= {"torch._inductor.compile_fx": VARIANT == "compile", "liger_kernel.transformers": VARIANT == "liger"}
+    modules |= {f"transformers.models.{family}.modeling_{family}": LIBRARY == "trl"}
+    for module, is_needed in modules.items():
+        if is_needed:
+            import_module(module)
+
+
+def measure(_):
+    model, batches = unsloth_peer(VARIANT) if LIBRARY == "unsloth" else trl_peer(VARIANT)
     model.config.use_cache = False
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-5, weight_decay=0, fused=True)
 
     def step(batch):
-        with torch.autocast("cuda", torch.bfloat16, enabled=library == "unsloth"):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=LIBRARY == "unsloth"):
             loss = model(**batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    print(json.dumps(time_steps(step, batches, DEVICE)))
+    fastest_first = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    with sdpa_kernel(fastest_first, set_priority=True) if IS_ONE_DOCUMENT else nullcontext():
+        return time_steps(step, batches, DEVICE, WORKLOAD.passes)
 
 
 if __name__ == "__main__":
-    main(sys.argv[2])
+    import_ahead()
+    serve(measure)

@@ -1,0 +1,84 @@
+"""Times `packtrain dpo` for compare.py: an epoch and a whole reference pass, first cold and then warm.
+
+Loading, tokenising and saving are not timed, as for TRL.
+"""
+
+import json
+import time
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from plan import own_options
+from setting import DEVICE, EPOCHS, JOB, LONGEST_PAIR, PAIRS_IN_A_STEP, serve
+
+from packtrain.bench.memory import peak_memory, release_memory, reset_peak_memory
+from packtrain.bench.timing import seconds
+from packtrain.data.corpus import summary_of
+from packtrain.recipes import dpo as recipe
+from packtrain.recipes.reference_pass import reference_for
+
+
+class TrainedError(Exception):
+    """Ends the run before it saves."""
+
+
+class Watch:
+    """Notes when the real command starts its reference pass, and when it ends each epoch."""
+
+    def __init__(self):
+        self.times, self.losses = [], []
+
+    def reference_for(self, training, folder):
+        self.training, self._step = training, training.engine.step
+        training.engine.step = self.step
+        _ = training.engine.model
+        self._note_time()
+        return reference_for(training, folder)
+
+    def step(self, *arguments, **options):
+        metrics, epoch = self._step(*arguments, **options), self.training.plan.total // EPOCHS
+        if "skipped" in metrics:
+            raise RuntimeError("A step was not finite, so its time would mean nothing.")
+        self.losses.append(metrics["loss"])
+        if len(self.losses) % epoch == 0:
+            self._note_time()
+            if len(self.losses) == EPOCHS * epoch:
+                raise TrainedError
+            reset_peak_memory(DEVICE)
+        return metrics
+
+    def _note_time(self):
+        torch.get_device_module(DEVICE).synchronize()
+        self.times.append(time.perf_counter())
+
+
+def measure(row):
+    release_memory(DEVICE)
+    inputs, folder, watch = Path(JOB["inputs"]), Path(row["name"]).resolve(), Watch()
+    rows = json.loads((inputs / "pairs.json").read_text())["rows"]
+    options = {"batch_size": PAIRS_IN_A_STEP, "num_train_epochs": EPOCHS, "max_length": LONGEST_PAIR}
+    options |= {"cache_dir": folder / "cache", **own_options(row["name"])}
+    with patch.object(recipe, "reference_for", watch.reference_for), suppress(TrainedError):
+        recipe.dpo(inputs / "model", rows, folder / "run", **options)
+    training, (cold, *warm) = watch.training, (end - start for start, end in pairwise(watch.times))
+    training.settings = training.settings.model_copy(update={"cache_dir": str(folder / "empty cache")})
+    reference = seconds(lambda: reference_for(training, folder / "reference"), DEVICE)
+    data = summary_of(training.prepared)
+    speed = data["rows_kept"] / (min(warm) + reference)
+    return {
+        "milliseconds": 1000 * PAIRS_IN_A_STEP / speed,
+        "pairs": data["rows_kept"],
+        "pairs_per_second": speed,
+        "reference_seconds": reference,
+        "cold_pairs_per_second": data["rows_kept"] / cold,
+        "share_of_tokens_saved": data["shared_tokens"] / (data["shared_tokens"] + data["tokens"]),
+        "first_loss": float(watch.losses[0]),
+        **peak_memory(DEVICE),
+    }
+
+
+if __name__ == "__main__":
+    serve(measure)

@@ -1,0 +1,57 @@
+"""What is compared with what. The rows of a group see the same batches."""
+
+from typing import NamedTuple
+
+from packtrain.bench.options import SCRATCH_BUDGETS_MIB
+
+
+class Comparison(NamedTuple):
+    kind: str  # step, dpo or loss
+    workload: str  # its name among packtrain's, whose model it uses
+    groups: dict[str, list[str]]
+
+
+# The engine's options, by the words in the name of one of packtrain's rows.
+OWN_OPTIONS = {
+    "packtrain": {},
+    "fp8": {"fp8": True},
+    "recomputing": {"recompute": "blocks"},
+    "4bit": {"load_in_4bit": True},
+}
+CHANGING, EQUAL = "changing batches", "equal rows"  # Unsloth pads, so rows of one length are its best case
+LOSS_SHAPES = {f"hidden {h:,}, vocabulary {v:,}": (h, v) for h, v in [(1024, 184_448), (4096, 128_256)]}
+
+_OWN = ["packtrain", "packtrain+fp8"]
+_RECOMPUTING = ["packtrain+recomputing", "packtrain+recomputing+fp8"]
+_STEPS = {CHANGING: [*_OWN, "trl+compile", "trl+liger"], EQUAL: [*_OWN, "unsloth"]}
+_LOSSES = [*(f"packtrain+{budget}" for budget in SCRATCH_BUDGETS_MIB), "torch.compile", "trl", "liger", "cce", "eager"]
+
+COMPARISONS = {
+    "notebook": Comparison("step", "notebook", _STEPS),
+    "lora8b": Comparison("step", "lora8b", _STEPS),
+    "lora8b-recomputed": Comparison(
+        "step",
+        "lora8b",
+        {
+            EQUAL: [*_RECOMPUTING, "unsloth+checkpointing"],
+            CHANGING: ["packtrain+recomputing", "packtrain+recomputing+4bit"],
+        },
+    ),
+    "long": Comparison("step", "long", {"one document": [*_OWN, "trl+compile", "unsloth"]}),
+    "short": Comparison("step", "short", _STEPS),
+    "dpo": Comparison(
+        "dpo", "notebook", {"real pairs": [*_OWN, "trl+liger", "trl+liger+grouped", "trl+liger+grouped+precomputed"]}
+    ),
+    "dpo-long-prompts": Comparison("dpo", "notebook", {"long prompts": [*_OWN, "trl+liger"]}),
+    "loss": Comparison("loss", "notebook", dict.fromkeys(LOSS_SHAPES, _LOSSES)),
+}
+# Each is a slower form of another peer in its comparison, so it runs only when asked for by name.
+ON_REQUEST = {("step", "trl+liger"), ("dpo", "trl+liger+grouped")}
+
+
+def is_own(name):
+    return name.startswith("packtrain")
+
+
+def own_options(name):
+    return {key: value for word in name.split("+") for key, value in OWN_OPTIONS[word].items()}

@@ -1,0 +1,24 @@
+"""What every contender makes of its job."""
+
+import sys
+from dataclasses import replace
+
+import torch
+import turns
+
+from packtrain.bench.workloads import WORKLOADS
+
+JOB, ON_GPU = turns.read_job(), torch.cuda.is_available()
+DEVICE, WORKLOAD = torch.device("cuda" if ON_GPU else "cpu"), WORKLOADS[JOB["workload"]]
+PAIRS_IN_A_STEP, LONGEST_PAIR = 8, 2200
+EPOCHS = 3  # the first warms up, and the faster of the others counts: a new shuffle can still bring a new shape
+
+if JOB["tiny"]:
+    one_document = {} if WORKLOAD.median_length else {"median_length": None, "equal_length": WORKLOADS["tiny"].tokens}
+    WORKLOAD = replace(WORKLOADS["tiny"], lora_r=WORKLOAD.lora_r, **one_document)
+elif not ON_GPU:
+    sys.exit("The comparison needs a CUDA card. Add --tiny to try it without one.")
+
+
+def serve(measure):
+    turns.serve(JOB, lambda row: measure(row) | {"device": torch.cuda.get_device_name() if ON_GPU else "CPU"})
