@@ -13,7 +13,7 @@ KINDS = ("products", "attention", "other kernels", "head", "optimizer")
 
 _PHASES = {"batch", "forward", "head", "backward", "optimizer"}
 _KIND_BY_NAME = {  # attention is first, since its kernels' names hold CUTLASS's types
-    "attention": re.compile(r"flash|cudnn|sdpa|fmha|scaled_dot_product|^_attend|^_capped", re.IGNORECASE),
+    "attention": re.compile(r"flash|cudnn|sdpa|fmha|scaled_dot_product|^_attend", re.IGNORECASE),
     "products": re.compile(
         r"nvjet|gemm|gemv|cutlass|xmma|splitk|^_product|^_low_rank|^aten::(b?mm|addmm|matmul|linear)", re.IGNORECASE
     ),
