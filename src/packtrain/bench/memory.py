@@ -22,10 +22,9 @@ def peak_memory(device: torch.device) -> dict[str, int | None]:
 
 
 def release_memory(device: torch.device) -> None:
-    """Gives back what a dropped engine held, so that it does not count against the next. No CUDA graph may be alive."""
+    """Gives back what a dropped engine held, so that it does not count against the next."""
     gc.collect()
     gc.collect()  # the first one's finalisers can let go of further cycles
     if device.type == "cuda":
         torch.cuda.synchronize()
-        torch._C._cuda_clearCublasWorkspaces()  # one for each stream ever used, and they can pin a graph's pool
         torch.cuda.empty_cache()

@@ -52,4 +52,7 @@ def time_engine(engine: Engine, batches: Sequence[Sequence[Example]], passes: in
 def bench_step(workload: Workload, *, equal: bool, **options: Any) -> dict[str, Any]:
     """With an engine of its own, made once any earlier one is gone from the card."""
     release_memory(default_device())
-    return time_engine(random_engine(workload, **options), workload.batches(equal=equal), workload.passes)
+    engine = random_engine(workload, **options)
+    # A micro-batch larger than any before drops the CUDA graphs, so some are captured again in the first timed pass.
+    sizes_vary = not equal and workload.median_length and workload.tokens > engine.micro_batch_tokens
+    return time_engine(engine, workload.batches(equal=equal), max(workload.passes, 2 if sizes_vary else 1))

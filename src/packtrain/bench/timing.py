@@ -1,5 +1,6 @@
 """Clocks that wait for the device."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ def median_milliseconds(works: Sequence[Callable[[], object]], device: torch.dev
 def time_steps(
     step: Callable[[Step], object], batches: Sequence[Step], device: torch.device, passes: int = 2
 ) -> dict[str, Any]:
-    """One pass over `batches` to warm up, then the fastest of some timed passes."""
+    """One pass over `batches` to warm up, then the fastest of some timed passes. The memory is the last one's."""
 
     def take(some: Sequence[Step]) -> None:
         for batch in some:
@@ -44,6 +45,8 @@ def time_steps(
 
     first = seconds(lambda: take(batches[:1]), device)
     take(batches[1:])
-    reset_peak_memory(device)
-    elapsed = min(seconds(lambda: take(batches), device) for _ in range(passes))
+    elapsed = math.inf
+    for _ in range(passes):
+        reset_peak_memory(device)
+        elapsed = min(elapsed, seconds(lambda: take(batches), device))
     return {"milliseconds": 1000 * elapsed / len(batches), "first_step_seconds": first, **peak_memory(device)}
