@@ -6,8 +6,9 @@ first answer, and a run for the second answer that forks from it. A batch lays t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -144,22 +145,33 @@ class Scored:
         return sums.index_add(0, self.sequences, values * self.weights)[:-1]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """Which keys each query sees: run i has the queries and keys between offsets i and i + 1."""
+    """Runs laid end to end, which decide the keys that each query sees. It stays on the host."""
 
     runs: tuple[Run, ...]
-    query_offsets: Tensor  # [runs + 1] int32
-    key_offsets: Tensor  # [runs + 1] int32
-    key_rows: Tensor | None  # [keys] every run's path from its root; None when nothing is shared
-    longest_run: int
-    longest_path: int
 
-    @classmethod
-    def of(cls, runs: Sequence[Run], key_rows: Tensor | None = None, device: torch.device | None = None) -> Self:
-        lengths, keys = [run.length for run in runs], [run.keys for run in runs]
-        offsets = (torch.from_numpy(np.cumsum([0, *each], dtype=np.int32)).to(device) for each in (lengths, keys))
-        return cls(tuple(runs), next(offsets), next(offsets), key_rows, max(lengths), max(keys))
+    @cached_property
+    def paths(self) -> list[NDArray[np.int64]]:
+        """For each run, the rows of its whole sequence."""
+        paths: list[NDArray[np.int64]] = []
+        first = 0
+        for parent, start, length in self.runs:
+            own = np.arange(first, first + length)
+            paths.append(own if parent < 0 else np.concatenate([paths[parent][:start], own]))
+            first += length
+        return paths
+
+    @cached_property
+    def key_rows(self) -> Tensor | None:
+        """The paths of the runs that have queries, end to end. None when nothing is shared."""
+        if all(run.keys == run.length for run in self.runs):
+            return None
+        return torch.from_numpy(np.concatenate([p[: run.keys] for p, run in zip(self.paths, self.runs, strict=True)]))
+
+    @cached_property
+    def longest_path(self) -> int:
+        return max(run.keys for run in self.runs)
 
 
 @dataclass(frozen=True)
@@ -170,15 +182,10 @@ class Batch:
     scored: Scored
 
     def to(self, device: torch.device) -> "Batch":
-        moved: Batch = self if device.type == "cpu" else _moved(self, device)
-        return moved
+        scored = Scored(*(sent(getattr(self.scored, field.name), device) for field in fields(Scored)))
+        return Batch(sent(self.tokens, device), sent(self.positions, device), self.layout, scored)
 
 
-def _moved(holder: Any, device: torch.device) -> Any:
-    values = {field.name: getattr(holder, field.name) for field in fields(holder)}
-    for name, value in values.items():
-        if isinstance(value, Tensor):
-            values[name] = value.pin_memory().to(device, non_blocking=True)  # so the host does not wait for the card
-        elif is_dataclass(value):
-            values[name] = _moved(value, device)
-    return replace(holder, **values)
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host does not wait for the card."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,10 +1,11 @@
 from collections import Counter
+from itertools import accumulate
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import Example
-from packtrain.data.packing import KEYS_PER_TOKEN, Capacity, Tree, collate, pack
+from packtrain.data.packing import KEYS_PER_TOKEN, Tree, collate, pack
 from tests.support import tiny
 
 # Three token ids make shared prefixes, repeats and nested forks common.
@@ -19,7 +20,8 @@ def predictions(batch):
     """(sequence, the tokens that attention shows its row, target, weight), from the batch's tensors alone."""
     layout, scored, contexts = batch.layout, batch.scored, {}
     key_rows = list(range(len(batch.tokens))) if layout.key_rows is None else layout.key_rows.tolist()
-    queries, keys = layout.query_offsets.tolist(), layout.key_offsets.tolist()
+    queries = [0, *accumulate(run.length for run in layout.runs)]
+    keys = [0, *accumulate(run.keys for run in layout.runs)]
     for run in range(len(queries) - 1):
         for row in range(queries[run], queries[run + 1]):
             contexts[row] = key_rows[keys[run] : keys[run + 1] - (queries[run + 1] - 1 - row)]
@@ -39,11 +41,11 @@ def test_every_prediction_is_made_once_from_its_own_context(examples, budget, sp
     assert len({len(plan) for plan in plans}) == 1
     made = Counter()
     for trees in (trees for plan in plans for trees in plan):
-        batch = collate(trees, Capacity(80, 64, 300, 512) if padded else None)
+        batch = collate(trees, 16 if padded else 1)
         made.update(predictions(batch))
         if padded:
-            sizes = batch.tokens, batch.layout.runs, batch.layout.key_rows, batch.scored.rows
-            assert tuple(map(len, sizes)) == (80, 64, 300, 512)
+            real = sum(tree.example.num_tokens for tree in trees)
+            assert len(batch.tokens) == sum(run.length for run in batch.layout.runs) == max(-(-real // 16), 1) * 16
         elif len(batch.tokens) > budget:
             assert len(trees) == 1
             assert not split or len(trees[0].example.sequences) == 1

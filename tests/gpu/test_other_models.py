@@ -9,7 +9,7 @@ import packtrain
 from packtrain import Engine, Example
 from packtrain.cli.main import main
 from tests.support import adapters, oracle, shrinking, tiny
-from tests.support.bf16 import assert_as_accurate_as_eager
+from tests.support.bf16 import ATTENTION, assert_as_accurate_as_eager
 
 pytestmark = pytest.mark.gpu
 
@@ -98,7 +98,7 @@ def test_a_patched_model_under_autocast_runs_flash_attention_and_the_fused_loss(
         loss.backward()
         torch.cuda.synchronize()
     launched = " ".join(event.key for event in profile.key_averages())
-    assert "flash_bwd" in launched
+    assert ATTENTION in launched
     assert "_exponentiate" in launched
     actual = loss.item(), {name: each.grad for name, each in model.named_parameters()}
     assert_as_accurate_as_eager(actual, folder, [Example.of((row, np.ones(len(row)))) for row in rows])

@@ -14,7 +14,7 @@ from packtrain.kernels.gated import gated
 from packtrain.kernels.head import Head
 from packtrain.kernels.tiles import Logits
 from tests.support import oracle, tiny
-from tests.support.bf16 import assert_as_accurate_as_eager
+from tests.support.bf16 import ATTENTION, assert_as_accurate_as_eager
 from tests.support.runs import metrics_of
 
 pytestmark = pytest.mark.gpu
@@ -48,14 +48,18 @@ def bf16_model(folder, family):
 @pytest.mark.parametrize("family", MODELS)
 def test_a_step_equals_transformers_to_bf16_rounding(tmp_path, family):
     folder, examples = bf16_model(tmp_path, family), [*tiny.documents([2, 300, 77]), tiny.tree(90, [40, 1, 130])]
-    for options in ({}, {"micro_batch_tokens": 100, "gradient_checkpointing": True}):
+    for options in (
+        {},
+        {"cuda_graphs": False, "recompute": "nothing"},
+        {"micro_batch_tokens": 100, "gradient_checkpointing": True},
+    ):
         actual = oracle.engine_loss_and_gradients(Engine(folder, **options), examples)
         assert_as_accurate_as_eager(actual, folder, examples)
 
 
 def test_a_tree_equals_its_separate_sequences_with_the_trunk_computed_once(tmp_path):
     folder, tree, rows = bf16_model(tmp_path, "qwen3"), tiny.tree(200, [70, 33]), []
-    engine = Engine(folder)
+    engine = Engine(folder, cuda_graphs=False)
     engine.model.layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     separate = [Example.of(sequence) for sequence in tree.sequences]
     shared = oracle.engine_loss_and_gradients(engine, [tree])
@@ -77,7 +81,7 @@ def test_a_step_runs_the_tuned_kernels_and_never_waits_in_its_gradient_phase(tmp
         engine.step()
         torch.cuda.synchronize()
     launched = " ".join(event.key for event in profile.key_averages())
-    for kernel in ("flash_fwd", "flash_bwd", "_exponentiate", "_norm_backward", "_rotate", "_gated_forward", "_adamw"):
+    for kernel in (ATTENTION, "_exponentiate", "_norm_backward", "_rotate", "_gated_forward", "_adamw"):
         assert kernel in launched
 
 
@@ -102,7 +106,7 @@ def test_adamw_equals_its_twin_when_the_whole_card_is_busy():
     for build in (adamw, lambda *arguments: partial(adamw_twin, *arguments)):
         values, mean, square = (each.bfloat16() for each in (weights, 0 * weights, 0 * weights))
         build([Segment("w", values, 0, 0, True)], State(gradient.clone(), mean, square, None))(
-            Coefficients(1.0, 0.1, 0.001, 0.1, 30.0, 1e-8, 0.0, 7)
+            Coefficients(torch.ones((), device="cuda"), 0.1, 0.001, 0.1, 30.0, 1e-8, 0.0, 7)
         )
         results.append(torch.stack([values, mean, square]))
     torch.testing.assert_close(*results, rtol=2**-7, atol=1e-6)
@@ -138,7 +142,7 @@ def test_an_activation_with_more_than_2_to_the_31_elements():
     needs_memory(8)
     gate_up = torch.randn(2**21 + 64, 1040, device="cuda", dtype=torch.bfloat16)
     gate, up = gate_up[-64:].double().chunk(2, 1)
-    assert oracle.error(gated(gate_up)[-64:], torch.nn.functional.silu(gate) * up) < 5e-3
+    assert oracle.error(gated(gate_up, "silu")[-64:], torch.nn.functional.silu(gate) * up) < 5e-3
 
 
 def test_pairs_are_scored_after_workers_were_forked_beside_the_card(tmp_path, capsys):

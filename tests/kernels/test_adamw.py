@@ -3,6 +3,7 @@ import torch
 
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw, adamw_twin
 from tests.support.oracle import error
+from tests.support.routes import ON_GPU
 
 
 def setup(route, sizes, dtype, *, master=False, value=None):
@@ -18,7 +19,15 @@ def setup(route, sizes, dtype, *, master=False, value=None):
 
 def coefficients(step, rate, decay=0.0, scale=1.0):
     corrections = rate / (1 - 0.9**step), (1 - 0.999**step) ** -0.5
-    return Coefficients(scale, 0.1, 0.001, *corrections, 1e-8, rate * decay, step * 7919)
+    return Coefficients(
+        torch.tensor(scale, device="cuda" if ON_GPU else "cpu"),
+        0.1,
+        0.001,
+        *corrections,
+        1e-8,
+        rate * decay,
+        step * 7919,
+    )
 
 
 @pytest.mark.parametrize("sizes", [(4104, 16), (2051, 3, 1)])
@@ -72,3 +81,12 @@ def test_rounding_noise_follows_the_name_and_index_however_the_tensor_is_cut(rou
     adamw(parts, state)(coefficients(1, 1e-3, decay=0.1))
     for ours, theirs in zip((weights, *state[1:3]), (whole.weights, *whole_state[1:3]), strict=True):
         assert (ours != theirs).sum() <= (0 if route.name == "twin" else 3)  # fp32 can differ in its last bit
+
+
+def test_a_scale_of_nan_only_clears_the_gradient(route):
+    segments, state = setup(route, (4104, 16), route.dtype)
+    before = [each.clone() for each in (segments[0].weights, state.exp_avg, state.exp_avg_sq)]
+    state.gradient.fill_(torch.inf)
+    adamw(segments, state)(coefficients(1, 0.01, decay=0.1, scale=torch.nan))
+    assert all(map(torch.equal, before, (segments[0].weights, state.exp_avg, state.exp_avg_sq)))
+    assert not state.gradient.any()

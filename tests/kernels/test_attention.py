@@ -1,12 +1,19 @@
+from itertools import product
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from packtrain import Example
-from packtrain.data.packing import Capacity, Tree, collate
+from packtrain.data.packing import Tree, collate
 from packtrain.kernels import attention
-from packtrain.kernels.attention import Scoring
+from packtrain.kernels.attention import twin
+from packtrain.kernels.attention.contract import Scoring
+from packtrain.kernels.attention.gathered import Gathered
+from packtrain.kernels.attention.links import Linked, _Links
 from tests.support import tiny
-from tests.support.routes import Route
+from tests.support.routes import ON_GPU, Route
 
 
 def visibility(examples, window):
@@ -26,14 +33,14 @@ CASES = {
 }
 
 
-def check(route, case, capacity, scoring, *, with_sinks=False, head_dim=32):
+def check(route, case, multiple, scoring, *, with_sinks=False, heads=(6, 2), head_dim=32):
     examples = CASES[case]
-    batch = collate([Tree(example, 0) for example in examples], capacity).to(torch.device(route.device))
+    batch = collate([Tree(example, 0) for example in examples], multiple).to(torch.device(route.device))
     mask = visibility(examples, scoring.window).to(route.device)
     real = len(mask)
 
     def dense(queries, keys, values, sinks):
-        keys, values = (each[:real].repeat_interleave(3, 1) for each in (keys, values))
+        keys, values = (each[:real].repeat_interleave(heads[0] // heads[1], 1) for each in (keys, values))
         scores = torch.einsum("qhd,khd->hqk", queries[:real], keys) * scoring.scale
         if scoring.softcap:
             scores = (scores / scoring.softcap).tanh() * scoring.softcap
@@ -46,52 +53,88 @@ def check(route, case, capacity, scoring, *, with_sinks=False, head_dim=32):
     def ours(queries, keys, values, sinks):
         return attention.packed_attention(queries, keys, values, batch.layout, scoring, sinks)[:real]
 
-    inputs = [route.normal(len(batch.tokens), heads, head_dim, seed=seed) for seed, heads in enumerate((6, 2, 2))]
-    inputs.append(route.normal(6, seed=3, scale=2) if with_sinks else None)
+    inputs = [route.normal(len(batch.tokens), heads[min(seed, 1)], head_dim, seed=seed) for seed in range(3)]
+    inputs.append(route.normal(heads[0], seed=3, scale=2) if with_sinks else None)
     if case == "single tokens":  # queries and keys have no gradient to compare
         assert torch.allclose(ours(*inputs), dense(*inputs))
     else:
         route.check(ours, dense, *inputs)
 
 
-FILLED = Capacity(256, 12, 600, 512)
-TORCH_ROUTES = ["twin", pytest.param("flash", marks=pytest.mark.gpu)]
+FILLED = 256
+KERNELS = ["twin", "triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("flash", "cudnn"))]
 
 
-@pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(attention, "_TWIN_QUERY_BLOCK", 32)
+@pytest.fixture(params=KERNELS)
+def kernel(request, monkeypatch):
+    """Forces one kernel, whichever would be the fastest."""
+    name = request.param
+    if name == "cudnn":
+        pytest.importorskip("cudnn")
+    plans = {
+        "twin": lambda layout, *_: twin.Twin(layout.runs),
+        "triton": Linked.plan,
+        "flash": lambda layout, sizes, _: Gathered.plan(layout, sizes, with_cudnn=False),
+        "cudnn": lambda layout, sizes, _: Gathered.plan(layout, sizes, with_cudnn=True),
+    }
+    monkeypatch.setattr(attention, "_planned", plans[name])
+    monkeypatch.setattr(twin, "_QUERY_BLOCK", 32)
+    return Route("hopper" if name == "triton" else name).select(monkeypatch)
 
 
-@pytest.mark.parametrize("window", [None, 3, 50])
-@pytest.mark.parametrize("capacity", [None, FILLED])
+@pytest.mark.parametrize(("multiple", "window"), [(1, None), (FILLED, None), (1, 3), (FILLED, 50)])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", TORCH_ROUTES)
-def test_equals_a_dense_mask(name, case, capacity, window):
-    check(Route(name), case, capacity, Scoring(0.21, window))
+def test_equals_a_dense_mask(kernel, case, multiple, window):
+    if window and kernel.name == "cudnn":
+        pytest.skip("cuDNN is not given windows")
+    check(kernel, case, multiple, Scoring(0.21, window))
 
 
-@pytest.mark.parametrize("name", TORCH_ROUTES)
-def test_sinks_take_their_share(name):
-    check(Route(name), "trees", None, Scoring(0.21, 50), with_sinks=True)
+def test_sinks_take_their_share(kernel):
+    check(kernel, "trees", 1, Scoring(0.21), with_sinks=True)
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(4, 1), (4, 2), (2, 2)])
+def test_heads_that_share_keys_share_a_block(kernel, heads, key_heads):
+    check(kernel, "trees", 1, Scoring(0.21), heads=(heads, key_heads), head_dim=128 if ON_GPU else 24)
 
 
 @pytest.mark.parametrize(
-    ("case", "capacity", "window", "with_sinks"),
+    ("case", "multiple", "window", "with_sinks"),
     [
-        ("documents", None, None, False),
-        ("documents", None, 3, True),
-        ("single tokens", None, None, False),
+        ("documents", 1, None, False),
+        ("documents", 1, 3, True),
+        ("single tokens", 1, None, False),
         ("trees", FILLED, 50, False),
-        ("nested", None, None, False),
+        ("nested", 1, None, False),
     ],
 )
-def test_a_softcap_equals_a_dense_mask(route, case, capacity, window, with_sinks):
-    check(route, case, capacity, Scoring(0.6, window, softcap=3.0), with_sinks=with_sinks, head_dim=24)
+def test_a_softcap_equals_a_dense_mask(route, case, multiple, window, with_sinks):
+    check(route, case, multiple, Scoring(0.6, window, softcap=3.0), with_sinks=with_sinks, head_dim=24)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("head_dim", [128, 256])
 @pytest.mark.parametrize("name", ["ampere", "hopper"])
 def test_a_softcap_at_gemmas_sizes(name, head_dim, monkeypatch):
-    check(Route(name).select(monkeypatch), "trees", None, Scoring(1.0, 50, softcap=50.0), head_dim=head_dim)
+    check(Route(name).select(monkeypatch), "trees", 1, Scoring(1.0, 50, softcap=50.0), head_dim=head_dim)
+
+
+def tree_of(sequences):
+    return Example.of(*((tokens, [1] * len(tokens)) for tokens in sequences))
+
+
+SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=9), min_size=1, max_size=7)
+
+
+@given(st.lists(SEQUENCES.map(tree_of), min_size=1, max_size=3), st.integers(1, 4))
+def test_the_links_of_any_forest_show_each_visible_key_once_from_both_sides(examples, size):
+    links, expected = _Links(collate([Tree(each, 0) for each in examples]).layout.runs), visibility(examples, None)
+    for of_queries, (blocks, table) in ((True, links.of_queries(size)), (False, links.of_keys(size))):
+        seen = torch.zeros_like(expected, dtype=torch.int64)
+        for first, stop, first_link, stop_link in blocks:
+            for start, other_stop, lag, key_stop in table[first_link:stop_link]:
+                sides = range(first, stop), range(start, other_stop)
+                for query, key in product(*(sides if of_queries else reversed(sides))):
+                    seen[query, key] += bool(key <= query - lag and key < key_stop)
+        assert torch.equal(seen, expected.long())

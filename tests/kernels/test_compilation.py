@@ -19,8 +19,8 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, in
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
 
     source = "".join(path.read_text() for path in (ROOT / "src/packtrain/kernels/triton").glob("*.py"))
-    assert {kernel["name"] for kernel in kernels} == set(
-        re.findall(r"^ +(_[a-z_]+)\[(?:\(|_grid)", source, re.MULTILINE)
-    )
+    launched = set(re.findall(r"@triton.jit.*\ndef (_\w+)\((?=[\s\S]*?(?:\1\[|\(\1,))", source))
+    hoppers_own = {"_product", "_quantise", "_transpose"}
+    assert {kernel["name"] for kernel in kernels} == (launched if capability == 90 else launched - hoppers_own)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
     assert all(kernel[instruction] for kernel in kernels if kernel["name"] == "_exponentiate")

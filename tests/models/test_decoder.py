@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain import Engine, Example
-from packtrain.data.packing import Capacity, Tree, collate
+from packtrain.data.packing import Tree, collate
 from packtrain.kernels import head
 from packtrain.models.decoder import Decoder
 from tests.support import oracle, tiny
@@ -96,8 +96,8 @@ def test_editing_one_document_leaves_the_next_ones_logprobs_alone(model_folder):
 def test_filler_changes_nothing(model_folder):
     engine, trees = Engine(model_folder, dtype="float32"), [Tree(tiny.tree(9, [4, 11]), 0)]
     results = []
-    for capacity in (None, Capacity(tokens=64, runs=8, keys=128, scored=64)):
-        batch = collate(trees, capacity).to(engine.device)
+    for multiple in (1, 64):
+        batch = collate(trees, multiple).to(engine.device)
         loss = batch.scored.sequence_sums(engine.model(batch)[0]).square().sum()
         results.append([loss, *torch.autograd.grad(loss, list(engine.model.parameters()))])
     assert max(map(oracle.error, *results)) < 1e-5
@@ -125,14 +125,28 @@ def test_the_full_logits_never_exist_and_the_head_sees_only_scored_rows(tmp_path
     assert 20_000 < largest.elements < rows[0] * 20_000 / 8
 
 
-def test_recomputed_blocks_keep_only_their_input(model_folder):
-    def kept(recompute):
-        engine, sizes = Engine(model_folder, dtype="float32", gradient_checkpointing=recompute), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.shape) or t, lambda t: t):
-            engine.forward_backward(tiny.documents([101]))
-        return sum(shape.numel() for shape in sizes if shape[:1] == (101,))
+def test_each_level_of_recomputation_keeps_less_and_gives_the_same_step(tmp_path):
+    folder, documents = tiny.save_model(tmp_path, "qwen3"), tiny.documents([101])
 
-    assert kept(True) < kept(False) / 4
+    def run(level):
+        engine, saved = Engine(folder, dtype="float32", recompute=level), []
+        engine.model.layers[0].register_forward_hook(lambda _, __, out: saved.extend(out.grad_fn.saved_tensors))
+        step = oracle.engine_loss_and_gradients(engine, documents)
+        return sum(each.numel() for each in saved if each is not None), step
+
+    kept, steps = zip(*map(run, ["nothing", "cheap", "blocks"]), strict=True)
+    assert 0.75 * kept[0] > kept[1] > 4 * kept[2]
+    assert kept[2] == 101 * Engine(folder).model.shape.hidden
+    for step in steps[1:]:
+        oracle.assert_same_step(step, steps[0], 1e-6)
+
+
+def test_a_second_backward_pass_is_refused_since_the_first_overwrites_its_tensors(model_folder):
+    engine = Engine(model_folder, dtype="float32")
+    loss = engine.model(collate([Tree(tiny.tree(9, [4, 11]), 0)]).to(engine.device)).logprobs.sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match=r"only once|inplace"):
+        loss.backward()
 
 
 class Products(TorchDispatchMode):

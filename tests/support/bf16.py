@@ -4,6 +4,9 @@ import torch
 
 from tests.support import oracle
 
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+ATTENTION = "_attend_key_gradient" if ON_HOPPER else "flash_bwd"  # a kernel of its backward pass
+
 
 def assert_as_accurate_as_eager(actual, folder, examples, reference=oracle):
     """Against fp64, each gradient's error is at most twice that of transformers in bf16."""

@@ -13,14 +13,14 @@ from triton.backends.compiler import GPUTarget
 
 from packtrain import linear_cross_entropy, token_logprobs
 from packtrain.batch import Layout, Run
-from packtrain.kernels import backend
+from packtrain.kernels import backend, fp8
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
-from packtrain.kernels.attention import Scoring, packed_attention
-from packtrain.kernels.gated import gated
+from packtrain.kernels.attention import packed_attention
+from packtrain.kernels.attention.contract import Scoring
 from packtrain.kernels.noise import dropout
-from packtrain.kernels.norm import add_rms_norm
-from packtrain.kernels.rotary import split_and_rotate
+from packtrain.kernels.product import LowRank, fp8_product, product
 from packtrain.models.four_bit import FourBitWeight
+from tests.support import by_hand
 
 
 def compile_only(capability):
@@ -32,6 +32,7 @@ def compile_only(capability):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = run
+    torch.testing.assert_close = lambda *_: None  # of results that nothing has written
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
@@ -39,6 +40,19 @@ def compile_only(capability):
     backend.uses_triton = lambda tensor: True
     backend.card = lambda device: backend.Card(capability // 10, 132)
     return compiled
+
+
+def launch_hoppers_own(zeros, backward):
+    for window in (None, 2):
+        heads = [zeros(4, count, 128) for count in (8, 4, 4)]
+        backward(packed_attention(*heads, Layout((Run(-1, 0, 4),)), Scoring(0.1, window)))
+    rows, weight, low = (zeros(*shape).detach() for shape in ((128 * 132, 256), (256, 256), (128 * 132, 64)))
+    values, scales = fp8.quantised(weight, torch.ones(256))
+    for source in (weight, values):
+        fp8.transposed(source, scales, weight)
+    for right, low_right in ((weight, weight[:64]), (weight.T, weight[:, :64].contiguous().T)):
+        product(rows, right, LowRank(low, low_right))
+        fp8_product(fp8.quantised(rows), values.T, scales, torch.bfloat16, LowRank(low, low_right))
 
 
 def launch_everything():
@@ -51,20 +65,22 @@ def launch_everything():
     hidden, weight, targets = zeros(256, 1024), zeros(512, 1024), torch.zeros(256, dtype=torch.int64)
     backward(linear_cross_entropy(hidden, weight, targets))
     backward(*token_logprobs(hidden, weight, targets, zeros(512), softcap=30))
-    backward(*add_rms_norm(hidden, hidden, zeros(1024), 1e-6))
-    backward(*add_rms_norm(zeros(4, 8192), None, zeros(8192), 1e-6))
-    backward(gated(zeros(4, 6144)), gated(zeros(4, 6144), "gelu_tanh"))
+    backward(*by_hand.norm(hidden, hidden, zeros(1024), 1e-6))
+    backward(*by_hand.norm(zeros(4, 8192), None, zeros(8192), 1e-6))
+    backward(by_hand.gate(zeros(4, 6144), "silu"), by_hand.gate(zeros(4, 6144), "gelu_tanh"))
     dropout(hidden, targets, 5, 0.1)
     FourBitWeight([weight.detach()])()
     for head_dim in (128, 256):
         heads = [zeros(4, count, head_dim) for count in (8, 4, 4)]
-        backward(packed_attention(*heads, Layout.of([Run(-1, 0, 4)]), Scoring(0.1, 2, 50.0)))
+        backward(packed_attention(*heads, Layout((Run(-1, 0, 4),)), Scoring(0.1, 2, 50.0)))
+    if backend.card(None).generation == 9:
+        launch_hoppers_own(zeros, backward)
     for gain in (None, zeros(128)):
-        backward(*split_and_rotate(zeros(4, 32, 128), torch.zeros(4, 128), 16, gain, gain, 1e-6))
+        backward(*by_hand.rotated(zeros(4, 32, 128), torch.zeros(4, 128), 16, gain, gain, 1e-6))
     weights = zeros(4096).detach()
     for moments, master in ((weights, None), (weights.float(), weights.float())):
         state = State(weights.float(), moments, moments, master)
-        adamw([Segment("w", weights, 0, 0, True)], state)(Coefficients(*[0.5] * 7, 5))
+        adamw([Segment("w", weights, 0, 0, True)], state)(Coefficients(torch.ones(()), *[0.5] * 6, 5))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """Cuts a step's examples into micro-batches, and lays each out as a batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from packtrain.batch import Batch, Example, Layout, Run, Scored, TokenSequence
 
@@ -19,15 +18,6 @@ class Tree(NamedTuple):
 
     example: Example
     first_sequence: int  # counted over all the step's examples
-
-
-class Capacity(NamedTuple):
-    """Sizes to pad a batch to. The filler is a run of its own, so leave room for one run, token and key more."""
-
-    tokens: int
-    runs: int
-    keys: int  # ignored unless above `tokens`, which makes the batch gather its keys
-    scored: int
 
 
 def pack(examples: Sequence[Example], max_tokens: int, *, split: bool, ranks: int = 1) -> list[list[list[Tree]]]:
@@ -82,61 +72,30 @@ def _first_fit(trees: Sequence[Tree], max_tokens: int) -> list[list[Tree]]:
     return micro_batches
 
 
-def collate(trees: Sequence[Tree], capacity: Capacity | None = None) -> Batch:
-    """Targets are shifted here, inside each sequence. With no trees, the batch is one token of filler."""
-    columns: dict[str, list[NDArray[Any]]] = {
-        name: [] for name in ("tokens", "positions", "key_rows", "rows", "targets", "weights", "sequences")
-    }
+def collate(trees: Sequence[Tree], multiple: int = 1) -> Batch:
+    """Targets are shifted here, inside each sequence.
 
-    def add(**values: NDArray[Any]) -> None:
-        for name, value in values.items():
-            columns[name].append(value)
-
+    A run of unscored filler rounds the tokens up to `multiple`. A batch with no trees is all filler.
+    """
     runs: list[Run] = []
+    sequences: list[TokenSequence] = []
     sequence_ids: list[int] = []
-    num_rows = 0
-    for (tokens, weights), run, path, sequence_id in _paths(trees):
-        scored = np.flatnonzero(weights)
-        add(tokens=tokens[run.start :], positions=np.arange(run.start, len(tokens)), key_rows=path[: run.keys])
-        add(rows=path[scored - 1], targets=tokens[scored], weights=weights[scored])
-        add(sequences=np.full(len(scored), len(runs)))
-        runs.append(run)
-        sequence_ids.append(sequence_id)
-        num_rows += run.length
-
-    if capacity := capacity or (None if trees else Capacity(1, 1, 1, 1)):
-        spare_tokens = capacity.tokens - num_rows
-        spare_keys = max(capacity.keys, capacity.tokens) - sum(run.keys for run in runs)
-        spare_entries = capacity.scored - sum(map(len, columns["rows"]))
-        if spare_tokens < 1 or spare_keys < spare_tokens or spare_entries < 0 or len(runs) >= capacity.runs:
-            raise ValueError(f"The batch and its filler do not fit in {capacity}.")
-        blank = np.zeros(spare_entries, np.int64)
-        add(tokens=np.zeros(spare_tokens, np.int64), positions=np.zeros(spare_tokens, np.int64))
-        add(key_rows=num_rows + np.arange(spare_keys) % spare_tokens)
-        add(rows=blank + num_rows, targets=blank, weights=blank, sequences=blank + len(runs))
-        runs.append(Run(-1, spare_keys - spare_tokens, spare_tokens))
-        runs += [Run(-1, 0, 0)] * (capacity.runs - len(runs))
-
-    def joined(name: str, dtype: type[np.generic] = np.int64) -> Tensor:
-        return torch.from_numpy(np.concatenate(columns[name], dtype=dtype))
-
-    layout = Layout.of(runs, joined("key_rows") if any(run.keys > run.length for run in runs) else None)
-    ids = torch.tensor(sequence_ids, dtype=torch.int64)
-    entries = Scored(joined("rows"), joined("targets"), joined("weights", np.float32), joined("sequences"), ids)
-    return Batch(joined("tokens"), joined("positions"), layout, entries)
-
-
-def _paths(trees: Sequence[Tree]) -> Iterator[tuple[TokenSequence, Run, NDArray[np.int64], int]]:
-    """Each sequence with its run in the batch, the batch's row for each of its tokens, and its number in the step."""
-    paths: list[NDArray[np.int64]] = []
-    num_rows = 0
     for example, first_sequence in trees:
-        first_run = len(paths)
-        for index, (sequence, run) in enumerate(zip(example.sequences, example.runs, strict=True)):
-            path = np.arange(num_rows, num_rows + run.length)
-            if run.parent >= 0:
-                run = run._replace(parent=first_run + run.parent)
-                path = np.concatenate([paths[run.parent][: run.start], path])
-            paths.append(path)
-            num_rows += run.length
-            yield sequence, run, path, first_sequence + index
+        first_run = len(runs)
+        runs += (run if run.parent < 0 else run._replace(parent=first_run + run.parent) for run in example.runs)
+        sequences += example.sequences
+        sequence_ids += range(first_sequence, first_sequence + len(example.runs))
+    if spare := -sum(run.length for run in runs) % multiple if trees else multiple:
+        runs.append(Run(-1, 0, spare))
+        sequences.append(TokenSequence(np.zeros(spare, np.int32), np.zeros(spare, np.float32)))
+
+    layout = Layout(tuple(runs))
+    columns: list[tuple[NDArray[Any], ...]] = []
+    for number, ((tokens, weights), run, path) in enumerate(zip(sequences, runs, layout.paths, strict=True)):
+        scored = np.flatnonzero(weights) if trees else np.zeros(1, np.int64)  # the head takes part on every rank
+        own = tokens[run.start :], np.arange(run.start, len(tokens))
+        columns.append((*own, path[scored - 1], tokens[scored], weights[scored], np.full(len(scored), number)))
+    types = np.int64, np.int64, np.int64, np.int64, np.float32, np.int64
+    joined = (np.concatenate(each, dtype=kind) for each, kind in zip(zip(*columns, strict=True), types, strict=True))
+    ids, positions, *entries = map(torch.from_numpy, (*joined, np.array(sequence_ids, np.int64)))
+    return Batch(ids, positions, layout, Scored(*entries))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packtrain.kernels.backend import wide_dtype, widen
+from packtrain.kernels.backend import widen
 
 _CPU_BLOCK = 1024
 _ATTRIBUTE = "packtrain_accumulator"
@@ -27,22 +27,6 @@ def attach_accumulator(parameter: Tensor, accumulator: Accumulator) -> None:
 
 def accumulator_of(parameter: Tensor | None) -> Accumulator | None:
     return getattr(parameter, _ATTRIBUTE, None)
-
-
-class WeightGradient:
-    """Where one backward pass sums the gradient of one weight. Made in the forward pass, which sees the parameter."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self.accumulator = accumulator_of(weight)
-        self._dtype = weight.dtype
-
-    def begin(self, weight: Tensor) -> Tensor:
-        if self.accumulator is not None:
-            return self.accumulator.total
-        return torch.zeros(weight.shape, dtype=wide_dtype(weight), device=weight.device)
-
-    def for_autograd(self, total: Tensor) -> Tensor | None:
-        return None if self.accumulator is not None else total.to(self._dtype)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, *, scale: float = 1.0, overwrite: bool = False) -> None:

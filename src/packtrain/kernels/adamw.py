@@ -49,7 +49,7 @@ class State(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    gradient_scale: float
+    gradient_scale: Tensor  # an fp32 scalar on the device; NaN only clears the gradient
     first_rate: float  # 1 - beta1
     second_rate: float  # 1 - beta2
     step_size: float  # the learning rate over the first moment's bias correction
@@ -70,6 +70,9 @@ def adamw(segments: Sequence[Segment], state: State) -> Callable[[Coefficients],
 
 @torch.no_grad()
 def adamw_twin(segments: Sequence[Segment], state: State, step: Coefficients) -> None:
+    if step.gradient_scale.isnan():
+        state.gradient.zero_()
+        return
     for segment in segments:
         for first in range(0, segment.weights.numel(), _TWIN_PIECE):
             weights = segment.weights.view(-1)[first : first + _TWIN_PIECE]

@@ -33,6 +33,10 @@ def is_tuned(device: torch.device, dtype: torch.dtype) -> bool:
     return card(device).generation >= 8
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 @cache
 def _triton_can_build() -> bool:
     found = find_spec("triton") is not None and any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang")))

@@ -1,27 +1,58 @@
-"""RMS normalisation, fused with the residual addition before it."""
+"""RMS normalisation, fused with the residual addition before it. Rows are contiguous."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from packtrain.kernels import backend
+from packtrain.kernels.backend import widen
 
 
-def add_rms_norm(
-    stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
-) -> tuple[Tensor, Tensor]:
-    """Returns `stream + update` and its normalised form, both [tokens, hidden]. The gain is `weight + offset`.
+class Gain(NamedTuple):
+    """A norm multiplies by `weight + offset`."""
 
-    Go on from the returned stream even with no update: its gradient is then added inside the norm's own kernel.
-    """
+    weight: Tensor
+    eps: float
+    offset: float = 0.0
+
+
+def add_norm(stream: Tensor, update: Tensor | None, gain: Gain) -> tuple[Tensor, Tensor]:
+    """Returns `stream + update` and its normalised form, both [tokens, hidden]."""
     if backend.uses_triton(stream):
-        from packtrain.kernels.triton.norm import AddRmsNorm
+        from packtrain.kernels.triton import norm
 
-        outputs: tuple[Tensor, Tensor] = AddRmsNorm.apply(stream, update, weight, eps, offset)
-        return outputs
+        return norm.add_norm(stream, update, gain)
     if update is not None:
         stream = stream + update
-    return stream, rms_norm_twin(backend.widen(stream), weight, eps, offset).to(stream.dtype)
+    return stream, norm_twin(widen(stream), gain).to(stream.dtype)
 
 
-def rms_norm_twin(values: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps) * (backend.widen(weight) + offset)
+def norm_backward(
+    stream: Tensor, gain: Gain, grad_normed: Tensor, grad_stream: Tensor | None, total: Tensor | None, *, remake: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The stream's whole gradient, and with `remake` its normalised form. Adds the weight's gradient to `total`."""
+    if backend.uses_triton(stream):
+        from packtrain.kernels.triton import norm
+
+        return norm.norm_backward(stream, gain, grad_normed, grad_stream, total, remake)
+    grad = norm_backward_twin(widen(stream), gain, widen(grad_normed), total)
+    normed = add_norm(stream, None, gain)[1] if remake else None
+    return (grad if grad_stream is None else grad + grad_stream).to(stream.dtype), normed
+
+
+def _inverse_rms(values: Tensor, gain: Gain) -> Tensor:
+    return torch.rsqrt(values.square().mean(-1, keepdim=True) + gain.eps)
+
+
+def norm_twin(values: Tensor, gain: Gain) -> Tensor:
+    return values * _inverse_rms(values, gain) * (widen(gain.weight) + gain.offset)
+
+
+def norm_backward_twin(values: Tensor, gain: Gain, grad: Tensor, total: Tensor | None) -> Tensor:
+    scale = _inverse_rms(values, gain)
+    unit = values * scale
+    if total is not None:
+        total += (grad * unit).flatten(0, -2).sum(0)
+    grad = grad * (widen(gain.weight) + gain.offset)
+    return scale * (grad - unit * (grad * unit).mean(-1, keepdim=True))

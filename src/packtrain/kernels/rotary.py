@@ -1,42 +1,56 @@
-"""From the fused QKV product to attention's inputs: the split, the optional QK-norm and the rotary embedding."""
+"""From the fused QKV product to attention's inputs: the optional QK-norm and the rotary embedding.
+
+qkv is [tokens, query_heads + 2 * key_heads, head_dim]. A rotation is [tokens, head_dim] in fp32: the cosines of a
+token's angles, and then their sines.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from packtrain.kernels import backend
-from packtrain.kernels.norm import rms_norm_twin
+from packtrain.kernels.attention.contract import Heads
+from packtrain.kernels.backend import widen
+from packtrain.kernels.norm import Gain, norm_backward_twin, norm_twin
+
+Gains = tuple[Gain, Gain] | None  # of the queries' norm and the keys'
 
 
-def split_and_rotate(
-    qkv: Tensor,
-    rotation: Tensor,
-    query_heads: int,
-    query_gain: Tensor | None,
-    key_gain: Tensor | None,
-    eps: float,
-    offset: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns queries, keys and values, each [tokens, its heads, head_dim].
-
-    qkv: [tokens, query_heads + 2 * key_heads, head_dim]. rotation: [tokens, head_dim] in fp32, the cosines of a
-    token's angles and then their sines. The gains, both or neither, are the [head_dim] weights of the QK-norm,
-    less `offset`.
-    """
+def rotate(qkv: Tensor, rotation: Tensor, query_heads: int, gains: Gains) -> Heads:
+    """Without a norm it works in place, since only a norm's gradient needs the product itself."""
+    source = target = Heads.within(qkv, query_heads)
+    if gains is not None:
+        target = Heads(qkv.new_empty(source.queries.shape), qkv.new_empty(source.keys.shape), source.values)
     if backend.uses_triton(qkv):
-        from packtrain.kernels.triton.rotary import SplitAndRotate
+        from packtrain.kernels.triton import rotary
 
-        split: tuple[Tensor, Tensor, Tensor] = SplitAndRotate.apply(
-            qkv, rotation, query_heads, query_gain, key_gain, eps, offset
-        )
-        return split
-    key_heads = (qkv.shape[1] - query_heads) // 2
-    queries, keys, values = qkv.split([query_heads, key_heads, key_heads], 1)
-    queries = _rotate_twin(queries, rotation, query_gain, eps, offset)
-    return queries, _rotate_twin(keys, rotation, key_gain, eps, offset), values
+        rotary.rotate(qkv, rotation, gains, target)
+        return target
+    for index in range(2):
+        values = widen(source[index])
+        target[index].copy_(_turned(values if gains is None else norm_twin(values, gains[index]), rotation, 1))
+    return target
 
 
-def _rotate_twin(heads: Tensor, rotation: Tensor, gain: Tensor | None, eps: float, offset: float) -> Tensor:
-    wide = backend.widen(heads)
-    first, second = (wide if gain is None else rms_norm_twin(wide, gain, eps, offset)).chunk(2, -1)
-    cos, sin = rotation[:, None].chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+def rotate_backward_(
+    grad_qkv: Tensor, qkv: Tensor, rotation: Tensor, query_heads: int, gains: Gains, totals: Sequence[Tensor | None]
+) -> None:
+    """Turns the gradient of attention's inputs into that of `qkv`, and adds the gains' gradients to `totals`."""
+    if backend.uses_triton(qkv):
+        from packtrain.kernels.triton import rotary
+
+        rotary.rotate_backward_(grad_qkv, qkv, rotation, query_heads, gains, totals)
+        return
+    source, grads = Heads.within(qkv, query_heads), Heads.within(grad_qkv, query_heads)
+    for index in range(2):
+        grad = _turned(widen(grads[index]), rotation, -1)
+        if gains is not None:
+            grad = norm_backward_twin(widen(source[index]), gains[index], grad, totals[index])
+        grads[index].copy_(grad)
+
+
+def _turned(heads: Tensor, rotation: Tensor, direction: int) -> Tensor:
+    (first, second), (cos, sin) = heads.chunk(2, -1), rotation[:, None].chunk(2, -1)
+    sin = sin * direction
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

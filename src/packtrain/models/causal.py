@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch, Example
+from packtrain.config import Recompute
 from packtrain.kernels.head import ChunkLoss
 from packtrain.models.lora import Lora, Noise
 
@@ -42,6 +43,8 @@ class CausalModel(nn.Module, ABC):
         super().__init__()
         self.config, self.noise = config, Noise()
         self.trained_rows: dict[nn.Parameter, Tensor] = {}  # of the parameters that are trained only in part
+        self.head_scratch_bytes: int | None = None
+        self.token_multiple = 1  # to which batches are padded
 
     @abstractmethod
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
@@ -52,7 +55,7 @@ class CausalModel(nn.Module, ABC):
         """Whether a prefix has the same hidden states in each of the example's sequences."""
 
     @abstractmethod
-    def recompute_blocks(self) -> None: ...
+    def set_recomputation(self, level: Recompute) -> None: ...
 
     @abstractmethod
     def sites(self) -> dict[str, Site]:

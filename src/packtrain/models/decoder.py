@@ -1,108 +1,27 @@
-"""One decoder for every family, on flat [tokens, hidden] tensors. Modules have Hugging Face's names.
+"""One decoder for every family. Modules have Hugging Face's names."""
 
-The inputs of three of a block's four products are cheap to make again from tensors that are kept anyway, so they
-are not stored for the backward pass.
-"""
-
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch, Example
-from packtrain.kernels.attention import Scoring, packed_attention
-from packtrain.kernels.gated import gated
+from packtrain.config import Recompute
+from packtrain.kernels.attention import kernel_for
+from packtrain.kernels.attention.contract import Sizes
+from packtrain.kernels.attention.twin import Twin
 from packtrain.kernels.head import ChunkLoss
-from packtrain.kernels.linear import Rebuild
-from packtrain.kernels.rotary import split_and_rotate
+from packtrain.models.block import Block, Context, LastNorm, Stage, scoring_of
 from packtrain.models.causal import CausalModel, NamedSlice, Outputs, Site
-from packtrain.models.families import Architecture, architecture_of
-from packtrain.models.layers import Embedding, OutputHead, Projection, RmsNorm
+from packtrain.models.families import architecture_of
+from packtrain.models.graphs import TOKEN_MULTIPLE, Graphs
+from packtrain.models.layers import Embedding, OutputHead
 from packtrain.models.lora import Lora
+from packtrain.models.projection import Projection
 from packtrain.models.rotary import Rotary, fixed_up_to
-
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # the block's index, queries, keys, values
-
-# A block draws nothing from torch's generators, and saving their state costs the host time.
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-
-
-def _norm(shape: Architecture, width: int | None = None) -> RmsNorm:
-    return RmsNorm(width or shape.hidden, shape.norm_eps, shape.norm_offset)
-
-
-def _fused(shape: Architecture, widths: dict[str, int], stored_as: str, bias: bool) -> Projection:
-    return Projection(shape.hidden, {stored_as: sum(widths.values())} if shape.stored_fused else widths, bias)
-
-
-class SelfAttention(nn.Module):
-    def __init__(self, shape: Architecture, index: int) -> None:
-        super().__init__()
-        self.shape, self.index = shape, index
-        queries, keys = shape.heads * shape.head_dim, shape.key_heads * shape.head_dim
-        self.qkv = _fused(shape, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, "qkv_proj", shape.qkv_bias)
-        self.output = Projection(queries, {"o_proj": shape.hidden}, shape.output_bias)
-        if shape.qk_norm:
-            self.q_norm, self.k_norm = _norm(shape, shape.head_dim), _norm(shape, shape.head_dim)
-
-    def forward(self, normed: Tensor, rebuild: Rebuild, rotation: Tensor, attend: Attend) -> Tensor:
-        shape = self.shape
-        qkv = self.qkv(normed, rebuild).view(len(normed), -1, shape.head_dim)
-        query_gain, key_gain = (self.q_norm.weight, self.k_norm.weight) if shape.qk_norm else (None, None)
-        heads = split_and_rotate(qkv, rotation, shape.heads, query_gain, key_gain, shape.norm_eps, shape.norm_offset)
-        update: Tensor = self.output(attend(self.index, *heads).flatten(1))
-        return update
-
-
-class FeedForward(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
-        super().__init__()
-        width = shape.intermediate
-        self.gate_up = _fused(shape, {"gate_proj": width, "up_proj": width}, "gate_up_proj", shape.mlp_bias)
-        self.down = Projection(width, {"down_proj": shape.hidden}, shape.mlp_bias)
-        self._activate = partial(gated, activation=shape.activation)
-
-    def forward(self, normed: Tensor, rebuild: Rebuild) -> Tensor:
-        gate_up = self.gate_up(normed, rebuild)
-        update: Tensor = self.down(self._activate(gate_up), Rebuild(self._activate, (gate_up,)))
-        return update
-
-
-class Block(nn.Module):
-    def __init__(self, shape: Architecture, index: int) -> None:
-        super().__init__()
-        self.shape, self.recompute = shape, False
-        self.input_layernorm = _norm(shape)
-        self.self_attn = SelfAttention(shape, index)
-        self.post_attention_layernorm = _norm(shape)
-        self.mlp = FeedForward(shape)
-        if shape.norms_updates:
-            self.pre_feedforward_layernorm, self.post_feedforward_layernorm = _norm(shape), _norm(shape)
-
-    def forward(self, stream: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
-        if self.recompute and torch.is_grad_enabled():
-            outputs: Tensor = _recomputed(self._compute, stream, rotation, attend)
-            return outputs
-        return self._compute(stream, rotation, attend)
-
-    def _compute(self, stream: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
-        before_mlp, after_attention, after_mlp = self.post_attention_layernorm, None, None
-        if self.shape.norms_updates:  # then Hugging Face's name for that norm means another place
-            before_mlp, after_attention = self.pre_feedforward_layernorm, self.post_attention_layernorm
-            after_mlp = self.post_feedforward_layernorm
-        stream, normed = self.input_layernorm(stream)
-        update = self.self_attn(normed, self.input_layernorm.rebuild(stream), rotation, attend)
-        stream, normed = before_mlp(stream, self._finished(update, after_attention))
-        return torch.add(stream, self._finished(self.mlp(normed, before_mlp.rebuild(stream)), after_mlp))
-
-    def _finished(self, update: Tensor, norm: RmsNorm | None) -> Tensor:
-        if norm is not None:
-            _, update = norm(update)
-        return update if self.shape.residual_scale == 1 else update * self.shape.residual_scale
+from packtrain.phases import phase
 
 
 class Decoder(CausalModel):
@@ -115,33 +34,50 @@ class Decoder(CausalModel):
         self._shares_up_to = fixed_up_to(config)
         self.embed_tokens = Embedding(self.vocabulary, shape.hidden, shape.padding_id, shape.embedding_scale)
         self.layers = nn.ModuleList(Block(shape, index) for index in range(config.num_hidden_layers))
-        self.norm = _norm(shape)
+        self.norm = LastNorm(shape)
         embeddings = self.embed_tokens.weight
         head = embeddings if config.tie_word_embeddings else nn.Parameter(torch.empty_like(embeddings))
         self.lm_head = OutputHead(head, shape.logit_softcap, shape.logit_divisor)
+        self.graphs: Graphs | None = None
 
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
-        shape = self.shape
-
-        def attend(index: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            scoring = Scoring(shape.attention_scale, shape.windows[index], shape.attention_softcap)
-            return packed_attention(queries, keys, values, batch.layout, scoring)
-
-        self.noise.begin(batch.tokens, batch.positions)
-        rotations = {name: rotary(batch) for name, rotary in self._rotaries.items()}
         stream = self.embed_tokens(batch.tokens)
-        for index, block in enumerate(self.layers):
-            stream = block(stream, rotations[shape.rotations[index]], attend)
-        _, normed = self.norm(stream)
-        return Outputs(*self.lm_head(normed.index_select(0, batch.scored.rows), batch.scored, loss))
+        hidden = self._through_stages(stream, self._context(batch, stream)).index_select(0, batch.scored.rows)
+        with phase("head"):
+            return Outputs(*self.lm_head(hidden, batch.scored, loss, self.head_scratch_bytes))
+
+    @property
+    def _stages(self) -> list[Stage]:
+        return [*(block for block in self.layers if isinstance(block, Block)), self.norm]
+
+    def _context(self, batch: Batch, stream: Tensor) -> Context:
+        shape = self.shape
+        sizes = Sizes(shape.heads, shape.key_heads, shape.head_dim, stream.dtype, stream.device)
+        kernels = {
+            each: kernel_for(batch.layout, sizes, scoring_of(shape, each)) for each in dict.fromkeys(shape.windows)
+        }
+        self.noise.begin(batch.tokens, batch.positions)
+        return Context({name: rotary(batch) for name, rotary in self._rotaries.items()}, kernels, self.noise.row_keys)
+
+    def _through_stages(self, stream: Tensor, context: Context) -> Tensor:
+        is_fixed = not any(isinstance(kernel, Twin) for kernel in context.attention.values())
+        if self.graphs is not None and is_fixed and (outputs := self.graphs.run(stream, context)) is not None:
+            return outputs
+        for stage in self._stages:
+            stream = stage(stream, context)
+        return stream
+
+    def use_graphs(self) -> None:
+        """The parameters must be final: a graph holds their addresses."""
+        self.graphs, self.token_multiple = Graphs(self._stages), TOKEN_MULTIPLE
 
     def can_share(self, example: Example) -> bool:
         return self._shares_up_to is None or example.longest <= self._shares_up_to
 
-    def recompute_blocks(self) -> None:
+    def set_recomputation(self, level: Recompute) -> None:
         for module in self.modules():
             if isinstance(module, Block):
-                module.recompute = True
+                module.recompute = level
 
     def sites(self) -> dict[str, Site]:
         return {

@@ -1,47 +1,16 @@
-"""The modules that hold weights. They are built empty; `weights.py` fills them."""
-
-from collections.abc import Mapping
-from itertools import accumulate
+"""Norms, the embedding and the head. Modules are built empty; `weights.py` fills them."""
 
 import torch
 from torch import Tensor, nn
 
 from packtrain.batch import Scored
 from packtrain.kernels.accumulate import accumulator_of
+from packtrain.kernels.embedding import embed
 from packtrain.kernels.head import ChunkLoss, Head
-from packtrain.kernels.linear import Rebuild, embed, linear
-from packtrain.kernels.lora import Frozen, frozen_linear
-from packtrain.kernels.norm import add_rms_norm
+from packtrain.kernels.norm import Gain, add_norm, norm_backward
+from packtrain.kernels.tape import Tape
 from packtrain.kernels.tiles import Logits
-from packtrain.models.four_bit import FourBitWeight
-from packtrain.models.lora import Lora
-
-
-class Projection(nn.Module):
-    """One product for one or more of Hugging Face's linear layers. `widths` gives their names and widths, in order."""
-
-    def __init__(self, inputs: int, widths: Mapping[str, int], bias: bool) -> None:
-        super().__init__()
-        self.inputs, self.outputs = inputs, sum(widths.values())
-        stops = zip(widths.items(), accumulate(widths.values()), strict=True)
-        self.slices = {name: slice(stop - width, stop) for (name, width), stop in stops}
-        self.weight = nn.Parameter(torch.empty(self.outputs, inputs))
-        self.bias = nn.Parameter(torch.empty(self.outputs)) if bias else None
-        self.lora: Lora | None = None
-        self._four_bit: Frozen | None = None
-
-    def quantise(self) -> None:
-        self._four_bit = FourBitWeight([self.weight.detach()[rows] for rows in self.slices.values()])
-        del self.weight
-
-    def forward(self, inputs: Tensor, rebuild: Rebuild | None = None) -> Tensor:
-        if self.lora is not None:
-            outputs: Tensor = self.lora(inputs, self.outputs, self._four_bit or (lambda: self.weight), rebuild)
-        elif self._four_bit is not None:
-            outputs = frozen_linear(inputs, self._four_bit)
-        else:
-            return linear(inputs, self.weight, self.bias, rebuild)
-        return outputs if self.bias is None else outputs.add_(self.bias)
+from packtrain.models.projection import Learn
 
 
 class RmsNorm(nn.Module):
@@ -50,12 +19,35 @@ class RmsNorm(nn.Module):
         self.weight = nn.Parameter(torch.empty(width))
         self.settings = eps, offset
 
-    def forward(self, stream: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Returns `stream + update` and its normalised form."""
-        return add_rms_norm(stream, update, self.weight, *self.settings)
+    @property
+    def gain(self) -> Gain:
+        return Gain(self.weight, *self.settings)
 
-    def rebuild(self, stream: Tensor) -> Rebuild:
-        return Rebuild(lambda rows, weight: add_rms_norm(rows, None, weight, *self.settings)[1], (stream, self.weight))
+    @property
+    def is_trained(self) -> bool:
+        return self.weight.requires_grad
+
+    def compute(
+        self, stream: Tensor, update: Tensor | None, tape: Tape, keeps_all: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Returns `stream + update` and its normalised form."""
+        stream, normed = add_norm(stream, update, self.gain)
+        tape.keep(stream, normed if keeps_all else None)
+        return stream, normed
+
+    def differentiate(
+        self, grad_normed: Tensor | None, tape: Tape, grad_stream: Tensor | None = None, learn: Learn | None = None
+    ) -> Tensor:
+        """The stream's whole gradient. `learn` is that of the product that took the normalised form."""
+        stream, normed = tape.take(2)
+        if grad_normed is not None:
+            total, remake = tape.total_if_trained(self.weight), learn is not None and normed is None
+            grad_stream, remade = norm_backward(stream, self.gain, grad_normed, grad_stream, total, remake=remake)
+            normed = remade if remake else normed
+        if learn is not None:
+            learn(add_norm(stream, None, self.gain)[1] if normed is None else normed)
+        assert grad_stream is not None
+        return grad_stream
 
 
 class Embedding(nn.Module):
@@ -74,15 +66,17 @@ class OutputHead(nn.Module):
         super().__init__()
         self.weight, self.softcap, self.temperature = weight, softcap, temperature
 
-    def forward(self, hidden: Tensor, scored: Scored, loss: ChunkLoss | None) -> tuple[Tensor, Tensor | None]:
-        return score_entries(hidden, Logits(self.weight, None, self.softcap, self.temperature), scored, loss)
+    def forward(
+        self, hidden: Tensor, scored: Scored, loss: ChunkLoss | None, scratch_bytes: int | None
+    ) -> tuple[Tensor, Tensor | None]:
+        head = Head(Logits(self.weight, None, self.softcap, self.temperature), scratch_bytes=scratch_bytes)
+        return score_entries(hidden, head, scored, loss)
 
 
-def score_entries(
-    hidden: Tensor, logits: Logits, scored: Scored, loss: ChunkLoss | None
-) -> tuple[Tensor, Tensor | None]:
+def score_entries(hidden: Tensor, head: Head, scored: Scored, loss: ChunkLoss | None) -> tuple[Tensor, Tensor | None]:
     """hidden [entries, hidden] -> log-probabilities, and the summed `loss` if there is one to fuse."""
+    accumulator = accumulator_of(head.logits.weight)
     if loss is None:
-        return Head(logits).logprobs(hidden, scored.targets)[0], None
-    total, logprobs = Head(logits).token_loss(hidden, scored.targets, loss, accumulator_of(logits.weight))
+        return head.logprobs(hidden, scored.targets, accumulator)[0], None
+    total, logprobs = head.token_loss(hidden, scored.targets, loss, accumulator)
     return logprobs, total

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from packtrain.kernels.linear import Rebuild
-from packtrain.kernels.lora import Drop, Frozen, LowRank, Span, lora_linear
+from packtrain.kernels.accumulate import add_product
 from packtrain.kernels.noise import dropout, mix
+from packtrain.kernels.product import LowRank
+from packtrain.kernels.tape import Tape, by_hand
 
 
 class Noise:
@@ -31,17 +32,28 @@ class Target(NamedTuple):
     scale: float
 
 
+class _Span(NamedTuple):
+    """`outputs[:, columns] += scale * inputs @ down[ranks].T @ up.T`"""
+
+    columns: slice
+    ranks: slice
+    scale: float
+    dropout_key: int
+
+
 class Lora(nn.Module):
-    """The targets' A matrices are stacked in `down`, so that one product serves all. `ups` are their B matrices."""
+    """The targets' A matrices are stacked in `down`, so that one product serves all. `ups` are their B matrices.
+
+    `low` is the scaled result of A, [tokens, the sum of the ranks].
+    """
 
     def __init__(self, inputs: int, targets: Sequence[Target], noise: Noise, like: Tensor) -> None:
         super().__init__()
         self._names, self._noise = [target.name for target in targets], noise
-        self._keys = [zlib.crc32(name.encode()) >> 1 for name in self._names]
         self._spans, first = [], 0
-        for target in targets:
-            self._spans.append(Span(target.columns, slice(first, first + target.rank), target.scale))
-            first += target.rank
+        for name, columns, rank, scale in targets:
+            self._spans.append(_Span(columns, slice(first, first + rank), scale, zlib.crc32(name.encode()) >> 1))
+            first += rank
         self.down = nn.Parameter(like.new_zeros(first, inputs))
         self.ups = nn.ParameterList(like.new_zeros(t.columns.stop - t.columns.start, t.rank) for t in targets)
 
@@ -50,13 +62,73 @@ class Lora(nn.Module):
             yield f"{name}.lora_A.weight", self.down, span.ranks
             yield f"{name}.lora_B.weight", up, slice(0, len(up))
 
-    def forward(self, inputs: Tensor, width: int, frozen: Frozen | None, rebuild: Rebuild | None = None) -> Tensor:
-        update = LowRank(width, self._spans, self.down, tuple(self.ups), self._drop(inputs))
-        return lora_linear(inputs, update, frozen, rebuild)
+    def lower(self, inputs: Tensor, row_keys: Tensor | None, tape: Tape) -> Tensor:
+        low = inputs.new_empty(len(inputs), len(self.down))
+        if row_keys is None and len({span.scale for span in self._spans}) == 1:
+            low.addmm_(inputs, self.down.T, beta=0, alpha=self._spans[0].scale)
+        else:
+            for span in self._spans:
+                dropped = self._dropped(inputs, row_keys, span)
+                low[:, span.ranks].addmm_(dropped, self.down[span.ranks].T, beta=0, alpha=span.scale)
+        tape.keep(low)
+        return low
 
-    def _drop(self, inputs: Tensor) -> Drop | None:
-        if (keys := self._noise.row_keys) is None:
-            return None
-        if len(keys) != len(inputs):  # a routed expert sees only some tokens, so only their order can key them
+    def update(self, low: Tensor, width: int) -> LowRank:
+        """What is added to the `width` outputs."""
+        if len(self.ups[0]) == width:
+            return LowRank(low, self.ups[0].T)
+        blocks = low.new_zeros(width, len(self.down))
+        for span, up in zip(self._spans, self.ups, strict=True):
+            blocks[span.columns, span.ranks] = up
+        return LowRank(low, blocks.T)
+
+    def lower_gradient(self, grad: Tensor, tape: Tape) -> Tensor:
+        """The gradient of A's unscaled result. Adds those of the B matrices."""
+        (low,) = tape.take(1)
+        grad_low = torch.empty_like(low)
+        for span, up in zip(self._spans, self.ups, strict=True):
+            part = grad[:, span.columns]
+            grad_low[:, span.ranks].addmm_(part, up, beta=0, alpha=span.scale)
+            add_product(tape.total(up), part.T, low[:, span.ranks])
+        return grad_low
+
+    def input_gradient(self, grad_low: Tensor, row_keys: Tensor | None) -> LowRank | Tensor:
+        if row_keys is None:
+            return LowRank(grad_low, self.down)
+        parts = (self._dropped(grad_low[:, span.ranks] @ self.down[span.ranks], row_keys, span) for span in self._spans)
+        total = next(parts)
+        for part in parts:
+            total += part
+        return total
+
+    def learn(self, grad_low: Tensor, inputs: Tensor, row_keys: Tensor | None, tape: Tape) -> None:
+        """Adds the gradients of the A matrices."""
+        total = tape.total(self.down)
+        if row_keys is None:
+            add_product(total, grad_low.T, inputs)
+            return
+        for span in self._spans:
+            add_product(total[span.ranks], grad_low[:, span.ranks].T, self._dropped(inputs, row_keys, span))
+
+    def _dropped(self, values: Tensor, row_keys: Tensor | None, span: _Span) -> Tensor:
+        return values if row_keys is None else dropout(values, row_keys, span.dropout_key, self._noise.rate)
+
+    def forward(self, inputs: Tensor, width: int) -> Tensor:
+        """The update alone and under autograd, for a layer of a stock model."""
+        keys = self._noise.row_keys
+        if keys is not None and len(keys) != len(inputs):  # a routed expert sees only some tokens
             keys = mix(torch.arange(len(inputs), device=inputs.device) + self._noise.step_key)
-        return lambda values, index: dropout(values, keys, self._keys[index], self._noise.rate)
+
+        def compute(inputs: Tensor, tape: Tape) -> Tensor:
+            tape.keep(inputs)
+            return torch.mm(*self.update(self.lower(inputs, keys, tape), width))
+
+        def differentiate(grad: Tensor, tape: Tape, is_needed: bool) -> Tensor | None:
+            grad_low = self.lower_gradient(grad, tape)
+            self.learn(grad_low, tape.take(1)[0], keys, tape)
+            if not is_needed:
+                return None
+            grad_inputs = self.input_gradient(grad_low, keys)
+            return torch.mm(*grad_inputs) if isinstance(grad_inputs, LowRank) else grad_inputs
+
+        return by_hand(compute, differentiate, inputs, self.parameters())

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from packtrain.errors import UsageError
 from packtrain.models.decoder import Decoder
-from packtrain.models.layers import Projection
+from packtrain.models.projection import Projection
 from packtrain.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from packtrain.batch import Judged, Scored
+from packtrain.batch import Judged, Scored, sent
 from packtrain.config import PreferenceOptions
 from packtrain.objectives import Objective
 from packtrain.objectives.preference import LOSSES, Side, Sides
@@ -34,8 +34,8 @@ def comparison(
     slots = [
         2 * at + (run >= chosen) for at, (example, chosen) in enumerate(judged) for run in range(len(example.runs))
     ]
-    slot_of, tokens = torch.tensor(slots, device=device), torch.tensor([each.tokens for each in judged], device=device)
-    references = torch.tensor(reference, device=device)
+    known = slots, [each.tokens for each in judged], reference
+    slot_of, tokens, references = (sent(torch.tensor(each), device) for each in known)
 
     def loss(logprobs: Tensor, scored: Scored) -> dict[str, Tensor]:
         # All the examples are computed and the absent ones masked, since finding those present would wait for the card.

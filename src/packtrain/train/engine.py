@@ -9,7 +9,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -39,10 +39,13 @@ from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
 from packtrain.parallel.sharding import Ranks, shard
 from packtrain.parsing import parse
+from packtrain.phases import phase
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order
 from packtrain.train.saving import check_target, save_model
+from packtrain.train.totals import Totals
+from packtrain.train.tuning import check_fp8, tune
 
 logger = logging.getLogger(__name__)
 
@@ -63,24 +66,6 @@ def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
     rest = iter(items)
     while group := list(islice(rest, _EXAMPLES_AT_ONCE)):
         yield group
-
-
-@dataclass
-class _Totals:
-    """An objective's sums on this rank, kept on the device until they are read, and the count over all ranks."""
-
-    sums: dict[str, Tensor] = field(default_factory=dict)
-    count: float = 0
-
-    def add(self, sums: Mapping[str, Tensor]) -> None:
-        for name, value in sums.items():
-            self.sums[name] = value.detach().double() + self.sums.get(name, 0.0)
-
-    def means(self, ranks: Ranks) -> dict[str, float]:
-        if not self.sums:
-            return {"loss": 0.0}
-        values = ranks.sum_(torch.stack(list(self.sums.values()))).tolist()
-        return {name: value / (self.count or 1) for name, value in zip(self.sums, values, strict=True)}
 
 
 @dataclass
@@ -123,9 +108,12 @@ class Engine:
         self.options = parse(EngineOptions, options)
         self.ranks = Ranks(mesh)
         self.device = default_device() if mesh is None or mesh.device_type == "cuda" else torch.device("cpu")
-        self._why_frozen = None
         if isinstance(model, CausalModel):
             self.device = model.device
+        self.dtype = compute_dtype(self.options.dtype, self.device)
+        check_fp8(self.options, self.device, self.dtype)
+        self._why_frozen = None
+        if isinstance(model, CausalModel):
             self.loaded = self._adopt(Loaded(model, None))
         elif isinstance(model, str | os.PathLike):
             self.pretrained = source = Pretrained.open(
@@ -141,12 +129,11 @@ class Engine:
             raise UsageError(
                 f"The model is a {type(model).__name__}. Save it with save_pretrained, and give the folder."
             )
-        self.dtype = compute_dtype(self.options.dtype, self.device)
-        on_gpu = RECOMPUTED_MICRO_BATCH_TOKENS if self.options.gradient_checkpointing else GPU_MICRO_BATCH_TOKENS
+        on_gpu = RECOMPUTED_MICRO_BATCH_TOKENS if self.options.recomputed == "blocks" else GPU_MICRO_BATCH_TOKENS
         usual = on_gpu if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
         self.micro_batch_tokens = self.options.micro_batch_tokens or usual
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
-        self._totals = _Totals()
+        self._totals = Totals()
 
     def logprobs(self, examples: Examples) -> list[Tensor]:
         """For each example, the log-probabilities of its scored tokens, sequence after sequence, on the CPU."""
@@ -158,13 +145,13 @@ class Engine:
         checked = self._checked(examples)
         found: list[tuple[Tensor, Tensor]] = []
         for batch in self._micro_batches(checked, split=split):
-            real = batch.scored.weights != 0
-            found.append(
-                (batch.scored.sequence_ids[batch.scored.sequences[real]].cpu(), self.model(batch).logprobs[real].cpu())
-            )
+            logprobs, scored = self.model(batch).logprobs, batch.scored
+            if len(scored.sequence_ids):
+                found.append((scored.sequence_ids[scored.sequences], logprobs))
+        found = self.ranks.concatenate([(ids.cpu(), logprobs.cpu()) for ids, logprobs in found])
         if not found:
             return []
-        sequence_ids, values = (torch.cat(column) for column in zip(*self.ranks.concatenate(found), strict=True))
+        sequence_ids, values = (torch.cat(column) for column in zip(*found, strict=True))
         return list(values[sequence_ids.argsort(stable=True)].split([example.num_scored for example in checked]))
 
     def forward_backward(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> None:
@@ -190,19 +177,22 @@ class Engine:
         rate = self.options.learning_rate if learning_rate is None else learning_rate
         if not 0 <= rate < math.inf:
             raise UsageError(f"The learning rate must be a number from 0 up, not {rate}.")
-        count = self._totals.count
-        self._totals.add({"grad_norm": self.gradients.squared_norm()})
-        metrics = {"loss": 0.0, **self._totals.means(self.ranks)}  # the step's only wait for the device
-        norm = metrics["grad_norm"] = math.sqrt(metrics["grad_norm"] / (count or 1))
-        if not (math.isfinite(norm) and math.isfinite(metrics["loss"])):
-            self._discard()
+        with phase("optimizer"):
+            self._totals.add({"grad_norm": self.gradients.squared_norm()})
+            totals, self._totals = self._totals, Totals()
+            sums = totals.over(self.ranks)
+            norm = sums["grad_norm"] = sums["grad_norm"].sqrt()
+            means = totals.start_reading(sums)
+            if totals.count:  # the card decides on clipping and skipping, so it need not wait for the host
+                most = self.options.max_grad_norm or math.inf
+                scale = (most / (norm / totals.count + 1e-6)).clamp(max=1) / totals.count
+                self.optimizer.step(rate, (scale + 0 * (norm + sums["loss"])).float())
+            else:
+                self.gradients.clear()
+        metrics = means()
+        if not (math.isfinite(metrics["grad_norm"]) and math.isfinite(metrics["loss"])):
             return {**metrics, "skipped": True}
-        if not count:
-            self._discard()
-            return metrics
-        clip = min(self.options.max_grad_norm / (norm + 1e-6), 1.0) if self.options.max_grad_norm else 1.0
-        self.optimizer.step(rate, clip / count)
-        self._totals = _Totals()
+        self.optimizer.updates += bool(totals.count)
         return metrics
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -216,14 +206,14 @@ class Engine:
 
     @torch.no_grad()
     def evaluate(self, lessons: Iterable[Lesson]) -> dict[str, float]:
-        totals = _Totals()
+        totals = Totals()
         for examples, objective in lessons:
             for checked in map(self._checked, in_groups(examples) if objective.per_token else [examples]):
                 totals.count += sum(map(objective.count, checked))
                 shares = _Shares(checked, objective)
                 for batch in self._micro_batches(checked, split=objective.per_token):
                     totals.add(_sums(self.model(batch), batch, objective, shares))
-        return totals.means(self.ranks)
+        return totals.start_reading(totals.over(self.ranks))()
 
     def prepare(self) -> None:
         """Loads the weights and allocates the gradients and the optimizer's state."""
@@ -259,8 +249,7 @@ class Engine:
         return Encoder(model.tokenizer, self.options, model.length_limit(self.options.max_length), model.vocabulary)
 
     def _adopt(self, loaded: Loaded) -> Loaded:
-        if self.options.gradient_checkpointing:
-            loaded.model.recompute_blocks()
+        tune(loaded.model, self.options, self.dtype, is_sharded=self.ranks.mesh is not None)
         if self.ranks.mesh is not None:
             if loaded.adapter is not None or self.options.load_in_4bit or not isinstance(loaded.model, Decoder):
                 raise UsageError("Only a native model without LoRA can be sharded. Leave out the mesh.")
@@ -298,17 +287,21 @@ class Engine:
 
     def _micro_batches(self, examples: list[Example], *, split: bool) -> Iterator[Batch]:
         for trees in pack(examples, self.micro_batch_tokens, split=split, ranks=self.ranks.size)[self.ranks.rank]:
-            yield collate(trees).to(self.device)
+            with phase("batch"):
+                batch = collate(trees, self.model.token_multiple).to(self.device)
+            yield batch
 
     def _backward(self, batch: Batch, objective: Objective, shares: _Shares) -> Mapping[str, Tensor]:
         def chunk_loss(logprobs: Tensor, span: slice) -> Tensor:
             return objective.sums(logprobs, batch.scored[span])["loss"]
 
-        sums = _sums(self.model(batch, chunk_loss if objective.per_token else None), batch, objective, shares)
-        sums["loss"].backward()
-        self.gradients.collect()
+        with phase("forward"):
+            sums = _sums(self.model(batch, chunk_loss if objective.per_token else None), batch, objective, shares)
+        with phase("backward"):
+            sums["loss"].backward()
+            self.gradients.collect()
         return sums
 
     def _discard(self) -> None:
         self.gradients.clear()
-        self._totals = _Totals()
+        self._totals = Totals()

@@ -51,8 +51,11 @@ class AdamW:
                     held = held[: len(digits)]  # an added token's row is not there, or was started anew
                     held.copy_(torch.where(digits.to(segment.weights.dtype) == held, digits, held))
 
-    def step(self, learning_rate: float, gradient_scale: float) -> None:
-        """Updates the weights with the gradient times `gradient_scale`, and clears the gradient."""
+    def step(self, learning_rate: float, gradient_scale: Tensor) -> None:
+        """Updates the weights with the gradient times `gradient_scale` unless that is NaN, and clears the gradient.
+
+        The caller counts the update in `updates` once it knows that there was one.
+        """
         options, number = self._options, self.updates + 1
         noise = hashlib.sha256(f"{options.seed} {number}".encode()).digest()
         coefficients = Coefficients(
@@ -67,7 +70,6 @@ class AdamW:
         )
         for group in self._groups:
             group.apply(coefficients)
-        self.updates = number
 
     def tensors(self) -> dict[str, Tensor]:
         """Views of this rank's state, under Hugging Face's names with a suffix."""

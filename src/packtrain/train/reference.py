@@ -27,6 +27,8 @@ def identity_of(engine: Engine) -> str:
     source, options, folder = engine.pretrained, engine.options, engine.pretrained.fetch_weights()
     files = [folder / "config.json", *(sorted(folder.glob("*.py")) if source.runs_own_code else ())]
     parts: list[object] = [source.base_fingerprint, engine.dtype, options.load_in_4bit, source.vocabulary]
+    if options.fp8:
+        parts.append("fp8")
     if source.adapter is not None:
         parts.append(source.adapter.fingerprint())
         files.append(source.adapter.folder / ADAPTER_CONFIG)

@@ -44,7 +44,11 @@ def _adamw(
     inside = indices < tl.load(row + 3) * ALIGNMENT
     kept = weights if masters is None else masters + offsets
 
-    gradient = tl.load(gradients + offsets, inside, 0.0) * gradient_scale
+    scale = tl.load(gradient_scale)
+    if scale != scale:
+        tl.store(gradients + offsets, 0.0, inside)
+        return
+    gradient = tl.load(gradients + offsets, inside, 0.0) * scale
     mean = tl.load(means + offsets, inside, 0.0).to(tl.float32)
     square = tl.load(squares + offsets, inside, 0.0).to(tl.float32)
     value = tl.load(kept, inside, 0.0).to(tl.float32)

@@ -1,7 +1,7 @@
-"""Flash attention with a softcap, which torch's kernel lacks. Its arguments are laid out as for that one.
+"""Flash attention over trees of runs, with no gathered keys. `kernels/attention/links.py` describes its tables.
 
-A program takes a block of one run's queries, or in the second backward kernel of its keys. `at` is a place on the
-run's path; its queries are the path's last.
+A program owns one block of a run's queries, or in the last kernel of its keys, and goes through that run's links.
+Blocks of the other side are read whole, past a run's end and a head's; what lies there is masked or never stored.
 """
 
 from typing import Any
@@ -10,140 +10,199 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from packtrain.batch import Layout
-from packtrain.kernels import backend
+from packtrain.kernels.attention.contract import Heads, Scoring
+from packtrain.kernels.attention.links import Pass
 from packtrain.kernels.triton.tiles import tanh
 
-
-@triton.jit
-def _run(query_offsets: tl.tensor, key_offsets: tl.tensor) -> Any:
-    """The rows that place 0 has among the queries and the keys, the first query's place, and the path's length."""
-    run = tl.program_id(2)
-    first_query, first_key = tl.load(query_offsets + run), tl.load(key_offsets + run)
-    length = tl.load(key_offsets + run + 1) - first_key
-    start = length - (tl.load(query_offsets + run + 1) - first_query)
-    return (first_query - start).to(tl.int64), first_key.to(tl.int64), start, length
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _block(
-    rows: tl.tensor, inside: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
-) -> Any:
-    columns = tl.arange(0, WIDTH)[None, :]
-    return (rows * HEADS + head)[:, None] * DIM + columns, inside[:, None] & (columns < DIM)
+def _four(table: tl.tensor, row: tl.tensor) -> Any:
+    table += 4 * row
+    return tl.load(table), tl.load(table + 1), tl.load(table + 2), tl.load(table + 3)
 
 
 @triton.jit
-def _scores(products: tl.tensor, distance: tl.tensor, window: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> Any:
-    """The scores, and their slope with respect to the products."""
-    squashed = tanh(products * (scale / softcap))
-    visible = (distance >= 0) & (distance < window)
-    return tl.where(visible, squashed * softcap, -float("inf")), (1 - squashed * squashed) * scale
+def _own_block(blocks: tl.tensor, HEADS: tl.constexpr, PACK: tl.constexpr, OWN: tl.constexpr) -> Any:
+    """`PACK` heads with the same keys share a block, so that it spans fewer tokens and wastes less on the diagonal."""
+    first, stop, first_link, stop_link = _four(blocks, tl.program_id(0) // (HEADS // PACK))
+    head = tl.program_id(0) % (HEADS // PACK) * PACK
+    lanes = tl.arange(0, OWN)
+    return first, stop, first_link, stop_link, head, first + lanes // PACK, head + lanes % PACK
 
 
-@triton.jit(do_not_specialize=["window"])
-def _capped_forward(
+@triton.jit
+def _cells(
+    rows: tl.tensor, heads: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return (rows.to(tl.int64) * STRIDE + heads * DIM)[:, None] + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def _scores(products: tl.tensor, scale: tl.tensor, softcap: "tl.tensor | None") -> Any:
+    """A score in base 2 is the first result times the second. The third is the softcap's slope."""
+    if softcap is None:
+        gain, slope = scale * _LOG2_E, 1.0
+    else:
+        products = tanh(products * (scale / softcap))
+        gain, slope = softcap * _LOG2_E, 1 - products * products
+    return products, gain, slope
+
+
+@triton.jit
+def _masked(
+    scores: tl.tensor, last_seen: tl.tensor, keys: tl.tensor, key_stop: tl.tensor, window: "tl.tensor | None"
+) -> tl.tensor:
+    visible = keys <= tl.minimum(last_seen, key_stop - 1)
+    if window is not None:
+        visible &= keys > last_seen - window
+    return tl.where(visible, scores, -float("inf"))
+
+
+@triton.jit
+def _is_cut(
+    last_seen: tl.tensor,
+    first_key: tl.tensor,
+    key_stop: tl.tensor,
+    window: "tl.tensor | None",
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Whether any of a tile is masked. `last_seen` is its first query's."""
+    cut = first_key + KEYS > tl.minimum(last_seen + 1, key_stop)
+    if window is not None:
+        cut |= first_key < last_seen + QUERIES - window
+    return cut
+
+
+@triton.jit(do_not_specialize=["window", "tokens"])
+def _attend(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tensor_descriptor,
+    values: tl.tensor_descriptor,
     outputs: tl.tensor,
     logsumexp: tl.tensor,
-    query_offsets: tl.tensor,
-    key_offsets: tl.tensor,
-    window: tl.tensor,
+    blocks: tl.tensor,
+    links: tl.tensor,
+    tokens: tl.tensor,
+    window: "tl.tensor | None",
     scale: tl.tensor,
-    softcap: tl.tensor,
+    softcap: "tl.tensor | None",
+    QUERY_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    PACK: tl.constexpr,
     OWN: tl.constexpr,
     OTHER: tl.constexpr,
 ) -> None:
-    query_row, key_row, start, length = _run(query_offsets, key_offsets)
-    first, head = start + tl.program_id(0) * OWN, tl.program_id(1)
-    if first >= length:
+    first, stop, first_link, stop_link, head, rows, heads = _own_block(blocks, HEADS, PACK, OWN)
+    if first == stop:
         return
-    at = first + tl.arange(0, OWN)
-    own, real = _block(query_row + at, at < length, head, HEADS, DIM, WIDTH)
-    query = tl.load(queries + own, real, 0.0)
-    peak = tl.zeros((OWN,), tl.float32) - softcap  # no score is lower
-    total, mixed = tl.zeros((OWN,), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
-    for first_key in range(tl.maximum(first - window + 1, 0), tl.minimum(first + OWN, length), OTHER):
-        key_at = first_key + tl.arange(0, OTHER)
-        other, inside = _block(key_row + key_at, key_at < length, head // GROUP, HEADS // GROUP, DIM, WIDTH)
-        products = tl.dot(query, tl.trans(tl.load(keys + other, inside, 0.0)))
-        scores, _ = _scores(products, at[:, None] - key_at[None, :], window, scale, softcap)
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        total, peak = total * decay + tl.sum(shares, 1), higher
-        mixed = tl.dot(shares.to(query.dtype), tl.load(values + other, inside, 0.0), mixed * decay[:, None])
-    total = tl.where(at < length, total, 1.0)
-    tl.store(outputs + own, mixed / total[:, None], real)
-    tl.store(logsumexp + (query_row + at) * HEADS + head, peak + tl.log(total), at < length)
+    cells = _cells(rows, heads, HEADS * DIM, DIM, WIDTH)
+    real = (rows < stop)[:, None] & (tl.arange(0, WIDTH) < DIM)[None, :]
+    query, column = tl.load(queries + _cells(rows, heads, QUERY_STRIDE, DIM, WIDTH), real, 0.0), head // GROUP * DIM
+    peak, total = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
+    mixed = tl.zeros((OWN, WIDTH), tl.float32)
+    for link in range(first_link, stop_link):
+        start, _, lag, key_stop = _four(links, link)
+        if window is not None:
+            start = tl.maximum(start, first - lag - window + 1)
+        for first_key in range(start, tl.minimum(key_stop, stop - lag), OTHER):
+            scores, gain, _slope = _scores(tl.dot(query, keys.load([first_key, column]).T), scale, softcap)
+            if _is_cut(first - lag, first_key, key_stop, window, OWN // PACK, OTHER):
+                scores = _masked(
+                    scores, (rows - lag)[:, None], first_key + tl.arange(0, OTHER)[None, :], key_stop, window
+                )
+            higher = tl.maximum(peak, tl.max(scores, 1) * gain)
+            shares, decay = tl.exp2(scores * gain - higher[:, None]), tl.exp2(peak - higher)
+            total, peak = total * decay + tl.sum(shares, 1), higher
+            mixed = tl.dot(shares.to(query.dtype), values.load([first_key, column]), mixed * decay[:, None])
+    total = tl.where(rows < stop, total, 1.0)
+    tl.store(outputs + cells, mixed * (1 / total)[:, None], real)
+    tl.store(logsumexp + heads * tokens + rows, (peak + tl.log2(total)) / _LOG2_E, rows < stop)
 
 
-@triton.jit(do_not_specialize=["window"])
-def _capped_query_gradient(
+@triton.jit(do_not_specialize=["window", "tokens"])
+def _attend_query_gradient(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tensor_descriptor,
+    values: tl.tensor_descriptor,
     outputs: tl.tensor,
     logsumexp: tl.tensor,
     grad_outputs: tl.tensor,
     pulls: tl.tensor,
     grad_queries: tl.tensor,
-    query_offsets: tl.tensor,
-    key_offsets: tl.tensor,
-    window: tl.tensor,
+    blocks: tl.tensor,
+    links: tl.tensor,
+    tokens: tl.tensor,
+    window: "tl.tensor | None",
     scale: tl.tensor,
-    softcap: tl.tensor,
+    softcap: "tl.tensor | None",
+    GRAD_STRIDE: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    PACK: tl.constexpr,
     OWN: tl.constexpr,
     OTHER: tl.constexpr,
 ) -> None:
     """Also writes `pulls`, each output's product with its gradient, for the keys' kernel."""
-    query_row, key_row, start, length = _run(query_offsets, key_offsets)
-    first, head = start + tl.program_id(0) * OWN, tl.program_id(1)
-    if first >= length:
+    first, stop, first_link, stop_link, head, rows, heads = _own_block(blocks, HEADS, PACK, OWN)
+    if first == stop:
         return
-    at = first + tl.arange(0, OWN)
-    own, real = _block(query_row + at, at < length, head, HEADS, DIM, WIDTH)
-    query, grad = tl.load(queries + own, real, 0.0), tl.load(grad_outputs + own, real, 0.0)
-    pull = tl.sum(grad.to(tl.float32) * tl.load(outputs + own, real, 0.0).to(tl.float32), 1)
-    tl.store(pulls + (query_row + at) * HEADS + head, pull, at < length)
-    normaliser = tl.load(logsumexp + (query_row + at) * HEADS + head, at < length, float("inf"))
-    total = tl.zeros((OWN, WIDTH), tl.float32)
-    for first_key in range(tl.maximum(first - window + 1, 0), tl.minimum(first + OWN, length), OTHER):
-        key_at = first_key + tl.arange(0, OTHER)
-        other, inside = _block(key_row + key_at, key_at < length, head // GROUP, HEADS // GROUP, DIM, WIDTH)
-        key = tl.load(keys + other, inside, 0.0)
-        scores, slope = _scores(tl.dot(query, tl.trans(key)), at[:, None] - key_at[None, :], window, scale, softcap)
-        grad_shares = tl.dot(grad, tl.trans(tl.load(values + other, inside, 0.0)))
-        grad_products = tl.exp(scores - normaliser[:, None]) * (grad_shares - pull[:, None]) * slope
-        total = tl.dot(grad_products.to(key.dtype), key, total)
-    tl.store(grad_queries + own, total, real)
+    cells = _cells(rows, heads, HEADS * DIM, DIM, WIDTH)
+    real = (rows < stop)[:, None] & (tl.arange(0, WIDTH) < DIM)[None, :]
+    query, grad = (
+        tl.load(queries + _cells(rows, heads, QUERY_STRIDE, DIM, WIDTH), real, 0.0),
+        tl.load(grad_outputs + cells, real, 0.0),
+    )
+    pull = tl.sum(grad.to(tl.float32) * tl.load(outputs + cells, real, 0.0).to(tl.float32), 1)
+    tl.store(pulls + heads * tokens + rows, pull, rows < stop)
+    normaliser = tl.load(logsumexp + heads * tokens + rows, rows < stop, float("inf")) * _LOG2_E
+    total, column = tl.zeros((OWN, WIDTH), tl.float32), head // GROUP * DIM
+    for link in range(first_link, stop_link):
+        start, _, lag, key_stop = _four(links, link)
+        if window is not None:
+            start = tl.maximum(start, first - lag - window + 1)
+        for first_key in range(start, tl.minimum(key_stop, stop - lag), OTHER):
+            key = keys.load([first_key, column])
+            products, grad_shares = tl.dot(query, key.T), tl.dot(grad, values.load([first_key, column]).T)
+            scores, gain, slope = _scores(products, scale, softcap)
+            if _is_cut(first - lag, first_key, key_stop, window, OWN // PACK, OTHER):
+                scores = _masked(
+                    scores, (rows - lag)[:, None], first_key + tl.arange(0, OTHER)[None, :], key_stop, window
+                )
+            grad_scores = tl.exp2(scores * gain - normaliser[:, None]) * (grad_shares - pull[:, None]) * slope
+            total = tl.dot(grad_scores.to(key.dtype), key, total)
+    tl.store(grad_queries + _cells(rows, heads, GRAD_STRIDE, DIM, WIDTH), total * scale, real)
 
 
-@triton.jit(do_not_specialize=["window"])
-def _capped_key_gradient(
-    queries: tl.tensor,
+@triton.jit(do_not_specialize=["window", "tokens"])
+def _attend_key_gradient(
+    queries: tl.tensor_descriptor,
     keys: tl.tensor,
     values: tl.tensor,
     logsumexp: tl.tensor,
-    grad_outputs: tl.tensor,
+    grad_outputs: tl.tensor_descriptor,
     pulls: tl.tensor,
     grad_keys: tl.tensor,
     grad_values: tl.tensor,
-    query_offsets: tl.tensor,
-    key_offsets: tl.tensor,
-    window: tl.tensor,
+    blocks: tl.tensor,
+    links: tl.tensor,
+    tokens: tl.tensor,
+    window: "tl.tensor | None",
     scale: tl.tensor,
-    softcap: tl.tensor,
+    softcap: "tl.tensor | None",
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
+    GRAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -151,66 +210,98 @@ def _capped_key_gradient(
     OWN: tl.constexpr,
     OTHER: tl.constexpr,
 ) -> None:
-    query_row, key_row, start, length = _run(query_offsets, key_offsets)
-    first, key_head = tl.program_id(0) * OWN, tl.program_id(1)
-    if first >= length:
+    first, stop, first_link, stop_link, key_head, rows, heads = _own_block(blocks, HEADS // GROUP, 1, OWN)
+    if first == stop:
         return
-    key_at = first + tl.arange(0, OWN)
-    own, real = _block(key_row + key_at, key_at < length, key_head, HEADS // GROUP, DIM, WIDTH)
-    key, value = tl.load(keys + own, real, 0.0), tl.load(values + own, real, 0.0)
+    real = (rows < stop)[:, None] & (tl.arange(0, WIDTH) < DIM)[None, :]
+    key = tl.load(keys + _cells(rows, heads, KEY_STRIDE, DIM, WIDTH), real, 0.0)
+    value = tl.load(values + _cells(rows, heads, VALUE_STRIDE, DIM, WIDTH), real, 0.0)
     grad_key, grad_value = tl.zeros((OWN, WIDTH), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
-    for head in range(key_head * GROUP, (key_head + 1) * GROUP):
-        for first_query in range(tl.maximum(first, start), tl.minimum(first + OWN - 1 + window, length), OTHER):
+    for link in range(first_link, stop_link):
+        start, query_stop, lag, key_stop = _four(links, link)
+        start, end = tl.maximum(start, first + lag), query_stop
+        if window is not None:
+            end = tl.minimum(end, stop - 1 + lag + window)
+        for step in range(tl.where(first < key_stop, tl.cdiv(end - start, OTHER) * GROUP, 0)):
+            first_query, head = start + step // GROUP * OTHER, key_head * GROUP + step % GROUP
             at = first_query + tl.arange(0, OTHER)
-            other, inside = _block(query_row + at, at < length, head, HEADS, DIM, WIDTH)
-            query, grad = tl.load(queries + other, inside, 0.0), tl.load(grad_outputs + other, inside, 0.0)
-            normaliser = tl.load(logsumexp + (query_row + at) * HEADS + head, at < length, float("inf"))
-            pull = tl.load(pulls + (query_row + at) * HEADS + head, at < length, 0.0)
-            scores, slope = _scores(tl.dot(key, tl.trans(query)), at[None, :] - key_at[:, None], window, scale, softcap)
-            shares = tl.exp(scores - normaliser[None, :])
+            query, grad = queries.load([first_query, head * DIM]), grad_outputs.load([first_query, head * DIM])
+            normaliser = tl.load(logsumexp + head * tokens + at, at < query_stop, 0.0)
+            normaliser = tl.where(at < query_stop, normaliser * _LOG2_E, float("inf"))
+            pull = tl.load(pulls + head * tokens + at, at < query_stop, 0.0)
+            scores, gain, slope = _scores(tl.dot(key, query.T), scale, softcap)
+            if _is_cut(first_query - lag, first, key_stop, window, OTHER, OWN):
+                scores = _masked(scores, (at - lag)[None, :], rows[:, None], key_stop, window)
+            shares = tl.exp2(scores * gain - normaliser[None, :])
             grad_value = tl.dot(shares.to(grad.dtype), grad, grad_value)
-            grad_products = shares * (tl.dot(value, tl.trans(grad)) - pull[None, :]) * slope
-            grad_key = tl.dot(grad_products.to(query.dtype), query, grad_key)
-    tl.store(grad_keys + own, grad_key, real)
-    tl.store(grad_values + own, grad_value, real)
+            grad_shares = tl.dot(value, grad.T)  # this late, it spills fewer registers
+            grad_key = tl.dot((shares * (grad_shares - pull[None, :]) * slope).to(query.dtype), query, grad_key)
+    cells = _cells(rows, heads, GRAD_STRIDE, DIM, WIDTH)
+    tl.store(grad_keys + cells, grad_key * scale, real)
+    tl.store(grad_values + cells, grad_value, real)
 
 
-class CappedAttention:
-    """Keys and values are those of each run's path, already gathered."""
-
-    def __init__(self, layout: Layout, window: int | None, scale: float, softcap: float) -> None:
-        self._layout = layout
-        self._arguments = layout.query_offsets, layout.key_offsets, window or layout.longest_path, scale, softcap
-
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        queries, keys, values = (each.contiguous() for each in (queries, keys, values))
-        outputs, logsumexp = torch.empty_like(queries), queries.new_empty(queries.shape[:2], dtype=torch.float32)
-        options = _launch_options(queries, keys)
-        grid = self._grid(self._layout.longest_run, queries, options)
-        _capped_forward[(*grid,)](queries, keys, values, outputs, logsumexp, *self._arguments, **options)
-        return outputs, logsumexp
-
-    def backward(self, grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-        grad, *inputs, outputs, logsumexp = (each.contiguous() for each in (grad, *saved))
-        grads, pulls = [torch.empty_like(each) for each in inputs], torch.empty_like(logsumexp)
-        options = _launch_options(*inputs[:2])
-        grid = self._grid(self._layout.longest_run, inputs[0], options)
-        _capped_query_gradient[(*grid,)](
-            *inputs, outputs, logsumexp, grad, pulls, grads[0], *self._arguments, **options
-        )
-        grid = self._grid(self._layout.longest_path, inputs[1], options)
-        _capped_key_gradient[(*grid,)](*inputs, logsumexp, grad, pulls, *grads[1:], *self._arguments, **options)
-        return tuple(grads)
-
-    def _grid(self, longest: int, own: Tensor, options: dict[str, int]) -> tuple[int, int, int]:
-        return -(-longest // options["OWN"]), own.shape[1], len(self._layout.runs)
+def _in_blocks(heads: Tensor, work: Pass) -> Any:
+    return TensorDescriptor.from_tensor(heads.flatten(1), [work.tile.other, _width(heads)])
 
 
-def _launch_options(queries: Tensor, keys: Tensor) -> dict[str, int]:
-    _, heads, head_dim = queries.shape
-    width = max(1 << (head_dim - 1).bit_length(), 16)
-    own, other = 64, 32
-    if width > 128 and backend.card(queries.device).generation < 9:  # to stay within 99 KB of shared memory
-        own = 32
-    sizes = {"HEADS": heads, "GROUP": heads // keys.shape[1], "DIM": head_dim, "WIDTH": width}
-    return sizes | {"OWN": own, "OTHER": other, "num_warps": 8 if width > 128 else 4, "num_stages": 2}
+def _width(heads: Tensor) -> int:
+    return max(1 << (heads.shape[2] - 1).bit_length(), 16)
+
+
+def _shared_arguments(heads: Heads, scoring: Scoring, work: Pass) -> dict[str, Any]:
+    (tokens, count, head_dim), tile = heads.queries.shape, work.tile
+    tables = {"blocks": work.blocks, "links": work.links, "tokens": tokens}
+    sizes = {"HEADS": count, "GROUP": count // heads.keys.shape[1], "DIM": head_dim, "WIDTH": _width(heads.queries)}
+    tuning = {"OWN": tile.own, "OTHER": tile.other, "num_warps": tile.warps, "num_stages": tile.stages}
+    return tables | scoring._asdict() | sizes | tuning | {"maxnreg": tile.registers}
+
+
+def _over_queries(kernel: Any, heads: Heads, scoring: Scoring, work: Pass, *tensors: Tensor, **strides: int) -> None:
+    queries, keys, values = heads
+    kernel[(len(work.blocks) * queries.shape[1] // work.tile.pack,)](
+        queries,
+        _in_blocks(keys, work),
+        _in_blocks(values, work),
+        *tensors,
+        QUERY_STRIDE=queries.stride(0),
+        PACK=work.tile.pack,
+        **strides,
+        **_shared_arguments(heads, scoring, work),
+    )
+
+
+def attend(heads: Heads, scoring: Scoring, work: Pass) -> tuple[Tensor, Tensor]:
+    outputs = heads.queries.new_empty(heads.queries.shape)
+    logsumexp = outputs.new_empty(outputs.shape[1], len(outputs), dtype=torch.float32)
+    _over_queries(_attend, heads, scoring, work, outputs, logsumexp)
+    return outputs, logsumexp.T
+
+
+def attend_backward(
+    heads: Heads,
+    scoring: Scoring,
+    works: tuple[Pass, Pass],
+    outputs: Tensor,
+    logsumexp: Tensor,
+    grad: Tensor,
+    grads: Heads,
+) -> None:
+    logsumexp, (of_queries, of_keys), stride = logsumexp.T.contiguous(), works, grads.queries.stride(0)
+    pulls = torch.empty_like(logsumexp)
+    tensors = outputs, logsumexp, grad, pulls, grads.queries
+    _over_queries(_attend_query_gradient, heads, scoring, of_queries, *tensors, GRAD_STRIDE=stride)
+    _attend_key_gradient[(len(of_keys.blocks) * heads.keys.shape[1],)](
+        _in_blocks(heads.queries, of_keys),
+        heads.keys,
+        heads.values,
+        logsumexp,
+        _in_blocks(grad, of_keys),
+        pulls,
+        grads.keys,
+        grads.values,
+        KEY_STRIDE=heads.keys.stride(0),
+        VALUE_STRIDE=heads.values.stride(0),
+        GRAD_STRIDE=stride,
+        **_shared_arguments(heads, scoring, of_keys),
+    )

@@ -1,6 +1,5 @@
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -38,8 +37,8 @@ def _gated_forward(
 def _gated_backward(
     gate_up: tl.tensor,
     grad_product: tl.tensor,
-    grad_gate_up: tl.tensor,
     GELU: tl.constexpr,
+    REMAKE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -52,27 +51,22 @@ def _gated_backward(
     up = tl.load(gate_up + offsets + WIDTH, inside).to(tl.float32)
     grad = tl.load(grad_product + row * WIDTH + columns, inside).to(tl.float32)
     opening, slope = _opening(gate, GELU)
-    tl.store(grad_gate_up + offsets, grad * up * opening * (1 + gate * (1 - opening) * slope), inside)
-    tl.store(grad_gate_up + offsets + WIDTH, grad * gate * opening, inside)
+    tl.store(gate_up + offsets, grad * up * opening * (1 + gate * (1 - opening) * slope), inside)
+    tl.store(gate_up + offsets + WIDTH, grad * gate * opening, inside)
+    if REMAKE:
+        tl.store(grad_product + row * WIDTH + columns, gate * opening * up, inside)
 
 
 def _grid(rows: int, width: int) -> tuple[int]:
     return (rows * -(-width // _BLOCK),)
 
 
-class Gated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, gelu: bool) -> Tensor:
-        gate_up, ctx.gelu = gate_up.contiguous(), gelu
-        rows, width = len(gate_up), gate_up.shape[1] // 2
-        product = gate_up.new_empty(rows, width)
-        _gated_forward[_grid(rows, width)](gate_up, product, gelu, width, _BLOCK)
-        ctx.save_for_backward(gate_up)
-        return product
+def gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    product = gate_up.new_empty(rows, width)
+    _gated_forward[_grid(rows, width)](gate_up, product, gelu, width, _BLOCK)
+    return product
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (gate_up,) = ctx.saved_tensors
-        grad_gate_up = torch.empty_like(gate_up)
-        _gated_backward[_grid(*grad.shape)](gate_up, grad.contiguous(), grad_gate_up, ctx.gelu, grad.shape[1], _BLOCK)
-        return grad_gate_up, None
+
+def gated_backward_(gate_up: Tensor, grad: Tensor, gelu: bool, remake: bool) -> None:
+    _gated_backward[_grid(*grad.shape)](gate_up, grad, gelu, remake, grad.shape[1], _BLOCK)

@@ -1,12 +1,10 @@
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from packtrain.kernels import backend
-from packtrain.kernels.accumulate import WeightGradient
+from packtrain.kernels.norm import Gain
 from packtrain.kernels.triton.rows import add_rows
 
 
@@ -42,6 +40,7 @@ def _norm_backward(
     grad_summed: "tl.tensor | None",
     grad_normed: tl.tensor,
     grad_stream: tl.tensor,
+    normed: "tl.tensor | None",
     partials: "tl.tensor | None",
     num_rows: tl.tensor,
     eps: tl.tensor,
@@ -61,6 +60,8 @@ def _norm_backward(
         residual = 0.0 if grad_summed is None else tl.load(grad_summed + offsets, inside, 0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
         unit = values * scale
+        if normed is not None:
+            tl.store(normed + offsets, unit * gains, inside)
         grad_gains += grad * unit
         grad *= gains
         tl.store(grad_stream + offsets, residual + scale * (grad - unit * (tl.sum(grad * unit) / WIDTH)), inside)
@@ -73,36 +74,34 @@ def _launch_options(width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
 
-class AddRmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, offset: float
-    ) -> tuple[Tensor, Tensor]:
-        summed = stream = stream.contiguous()
-        if update is not None:
-            update, summed = update.contiguous(), torch.empty_like(stream)
-        normed = torch.empty_like(stream)
-        _norm_forward[(len(stream),)](
-            stream, update, weight, summed, normed, eps, offset, **_launch_options(len(weight))
-        )
-        ctx.norm, ctx.gradient = (eps, offset), WeightGradient(weight)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(summed, weight)
-        return summed, normed
+def add_norm(stream: Tensor, update: Tensor | None, gain: Gain) -> tuple[Tensor, Tensor]:
+    summed, normed = stream if update is None else torch.empty_like(stream), torch.empty_like(stream)
+    options = _launch_options(len(gain.weight))
+    _norm_forward[(len(stream),)](stream, update, gain.weight, summed, normed, gain.eps, gain.offset, **options)
+    return summed, normed
 
-    @staticmethod
-    def backward(ctx: Any, grad_summed: Tensor | None, grad_normed: Tensor) -> tuple[Tensor | None, ...]:
-        summed, weight = ctx.saved_tensors
-        _, needs_update, needs_weight, *_ = ctx.needs_input_grad
-        grad = torch.empty_like(summed)
-        options = _launch_options(len(weight))
-        programs = min(len(summed), backend.card(summed.device).multiprocessors * 32 // options["num_warps"])
-        partials = weight.new_empty(programs, len(weight), dtype=torch.float32) if needs_weight else None
-        grad_summed = None if grad_summed is None else grad_summed.contiguous()
-        _norm_backward[(programs,)](
-            summed, weight, grad_summed, grad_normed.contiguous(), grad, partials, len(summed), *ctx.norm, **options
-        )
-        grad_weight = None
-        if partials is not None:
-            grad_weight = ctx.gradient.for_autograd(add_rows(ctx.gradient.begin(weight), partials))
-        return grad, grad if needs_update else None, grad_weight, None, None
+
+def norm_backward(
+    stream: Tensor, gain: Gain, grad_normed: Tensor, grad_stream: Tensor | None, total: Tensor | None, remake: bool
+) -> tuple[Tensor, Tensor | None]:
+    grad, normed = torch.empty_like(stream), torch.empty_like(stream) if remake else None
+    options, programs, partials = _launch_options(len(gain.weight)), len(stream), None
+    if total is not None:
+        programs = min(programs, backend.card(stream.device).multiprocessors * 32 // options["num_warps"])
+        partials = total.new_empty(programs, len(total))
+    _norm_backward[(programs,)](
+        stream,
+        gain.weight,
+        grad_stream,
+        grad_normed,
+        grad,
+        normed,
+        partials,
+        len(stream),
+        gain.eps,
+        gain.offset,
+        **options,
+    )
+    if total is not None and partials is not None:
+        add_rows(total, partials)
+    return grad, normed

@@ -16,7 +16,8 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from packtrain.batch import Layout
-from packtrain.kernels.attention import Scoring, packed_attention
+from packtrain.kernels.attention import packed_attention
+from packtrain.kernels.attention.contract import Scoring
 
 _NAME = "packtrain"
 _LAYOUT, _ROUTED = "packtrain_layout", "packtrain_routed"

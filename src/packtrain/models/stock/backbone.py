@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-from packtrain.batch import Layout
+from packtrain.batch import Layout, sent
 from packtrain.kernels.tiles import Logits
 from packtrain.models.lora import Noise
 from packtrain.models.rotary import fixed_up_to
@@ -83,7 +83,7 @@ class Backbone:
 
     def separate(self, tokens: Tensor, layout: Layout, *, hidden: bool) -> Rows:
         """Each run with its whole path as a call of its own."""
-        on_paths = tokens if layout.key_rows is None else tokens[layout.key_rows]
+        on_paths = tokens if layout.key_rows is None else tokens[sent(layout.key_rows, tokens.device)]
         parts = []
         for run, path in zip(layout.runs, on_paths.split([run.keys for run in layout.runs]), strict=True):
             if run.length:

@@ -208,9 +208,8 @@ class Checks:
         backbone, hidden = self._backbone, self._route.head is not None
         first, second, steps = self._tokens, self._others, torch.arange(_LENGTH, device=self._tokens.device)
         tokens = torch.cat([first, second[_FORK:], second, first])
-        rows = torch.arange(len(tokens), device=tokens.device)
         runs = [Run(-1, 0, _LENGTH), Run(0, _FORK, _LENGTH - _FORK), Run(-1, 0, _LENGTH), Run(-1, 0, _LENGTH)]
-        layout = Layout.of(runs, torch.cat([rows[:_LENGTH], rows[:_FORK], rows[_LENGTH:]]), tokens.device)
+        layout = Layout(tuple(runs))
         positions = torch.cat([steps, steps[_FORK:], steps, steps])
 
         def packed() -> Tensor:

@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GradientCheck
 from transformers.pytorch_utils import Conv1D
 
 from packtrain import tensor_files
-from packtrain.batch import Batch, Example
-from packtrain.config import EngineOptions
+from packtrain.batch import Batch, Example, sent
+from packtrain.config import EngineOptions, Recompute
 from packtrain.errors import UsageError, first_line
-from packtrain.kernels.head import ChunkLoss
+from packtrain.kernels.head import ChunkLoss, Head
 from packtrain.models.causal import CausalModel, NamedSlice, Outputs, Site
 from packtrain.models.four_bit import stock_settings
 from packtrain.models.layers import score_entries
@@ -31,6 +31,7 @@ from packtrain.models.stock.checks import Checks
 from packtrain.models.stock.dropout import dropout_rates
 from packtrain.models.stock.outline import end_names
 from packtrain.models.weights import mismatch, some_of
+from packtrain.phases import phase
 
 logger = logging.getLogger(__name__)
 
@@ -76,20 +77,25 @@ class StockModel(CausalModel):
             rows = backbone.separate(batch.tokens, batch.layout, hidden=logits is not None)
         auxiliary = rows.other_loss
         if self.route.router is not None:
-            auxiliary = self.route.router(rows.router_logits, batch.layout.query_offsets.diff())
+            lengths = sent(torch.tensor([run.length for run in batch.layout.runs]), batch.tokens.device)
+            auxiliary = self.route.router(rows.router_logits, lengths)
         if auxiliary is not None:
             auxiliary = auxiliary[: len(scored.sequence_ids)]  # filler comes last
         values = rows.values.index_select(0, scored.rows)
         if logits is None:
             return Outputs(-functional.cross_entropy(values.float(), scored.targets, reduction="none"), None, auxiliary)
-        return Outputs(*score_entries(values.to(logits.weight.dtype), logits, scored, loss), auxiliary)
+        with phase("head"):
+            head = Head(logits, scratch_bytes=self.head_scratch_bytes)
+            return Outputs(*score_entries(values.to(logits.weight.dtype), head, scored, loss), auxiliary)
 
     def can_share(self, example: Example) -> bool:
         return self._backbone.can_pack(example.longest) and self.route.router is None
 
-    def recompute_blocks(self) -> None:
+    def set_recomputation(self, level: Recompute) -> None:
+        if level != "blocks":  # its layers decide what they keep
+            return
         if not self._blocks:
-            logger.warning("%s does not show its blocks, so --gradient-checkpointing has no effect.", self._name)
+            logger.warning("%s does not show its blocks, so they cannot be recomputed.", self._name)
         for block in self._blocks:
             block.forward = partial(self._recomputed, block.forward)
 
@@ -120,7 +126,7 @@ class StockModel(CausalModel):
     def attach(self, holder: nn.Module, lora: Lora) -> None:
         def add_update(_: nn.Module, arguments: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
             inputs = arguments[0].reshape(-1, arguments[0].shape[-1]).to(lora.down.dtype)
-            update: Tensor = lora(inputs, outputs.shape[-1], None)
+            update: Tensor = lora(inputs, outputs.shape[-1])
             return outputs + update.view(outputs.shape).to(outputs.dtype)
 
         holder.lora = lora

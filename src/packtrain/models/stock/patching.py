@@ -80,7 +80,7 @@ class _Documents(NamedTuple):
         runs = [Run(-1, 0, stop - start) for start, stop in pairwise(starts)]
         has_gaps = bool((same_row & ~restarts & (places.diff() != 1)).any())
         start_late = positions is None and len(places) > 0 and bool(steps[starts[:-1]].any())
-        return cls(places, steps, Layout.of(runs, None, tokens.device), bool(restarts.any()), has_gaps, start_late)
+        return cls(places, steps, Layout(tuple(runs)), bool(restarts.any()), has_gaps, start_late)
 
 
 class _Patch:

@@ -1,0 +1,90 @@
+"""Causal attention over packed runs. A run's queries see the keys on its path from the root, up to their own."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from packtrain.batch import Layout
+from packtrain.kernels import backend
+from packtrain.kernels.attention import cudnn
+from packtrain.kernels.attention.contract import Heads, Kernel, Scoring, Sizes
+from packtrain.kernels.attention.gathered import Gathered
+from packtrain.kernels.attention.links import Linked
+from packtrain.kernels.attention.twin import Twin, attention_twin
+
+# On Hopper, cuDNN overtakes our kernel at about this many keys for the average query.
+_CUDNN_FROM_KEYS = 1500
+
+_plans: WeakKeyDictionary[Layout, dict[tuple[Sizes, Scoring], Kernel]] = WeakKeyDictionary()
+
+
+def kernel_for(layout: Layout, sizes: Sizes, scoring: Scoring) -> Kernel:
+    """The fastest kernel that this machine has for the layout."""
+    plans = _plans.setdefault(layout, {})
+    if (sizes, scoring) not in plans:
+        plans[sizes, scoring] = _planned(layout, sizes, scoring)
+    return plans[sizes, scoring]
+
+
+def _planned(layout: Layout, sizes: Sizes, scoring: Scoring) -> Kernel:
+    if sizes.head_dim % 8 or sizes.head_dim > 256:
+        return Twin(layout.runs)
+    has_triton = backend.uses_triton(torch.empty(0, dtype=sizes.dtype, device=sizes.device))
+    has_flash = scoring.softcap is None and backend.is_tuned(sizes.device, sizes.dtype)
+    suits_hopper = has_flash and backend.card(sizes.device).generation == 9 and sizes.head_dim <= 128
+    if (
+        suits_hopper
+        and scoring.window is None
+        and _keys_per_query(layout) >= _CUDNN_FROM_KEYS
+        and cudnn.takes(layout, sizes)
+    ):
+        return Gathered.plan(layout, sizes, with_cudnn=True)
+    if has_triton and (suits_hopper or not has_flash):
+        return Linked.plan(layout, sizes, scoring)
+    return Gathered.plan(layout, sizes, with_cudnn=False) if has_flash else Twin(layout.runs)
+
+
+def _keys_per_query(layout: Layout) -> float:
+    return sum(run.length * (run.start + run.length / 2) for run in layout.runs) / sum(r.length for r in layout.runs)
+
+
+def packed_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring: Scoring, sinks: Tensor | None = None
+) -> Tensor:
+    """Under autograd. The inputs are as in `Heads`, and the result has the queries' shape.
+
+    `sinks` [heads] are the scores of one more key, which every query sees and whose value is zero.
+    """
+    sizes = Sizes(queries.shape[1], keys.shape[1], queries.shape[2], queries.dtype, queries.device)
+    kernel = kernel_for(layout, sizes, scoring)
+    if isinstance(kernel, Twin) or values.shape != keys.shape:
+        return attention_twin(queries, keys, values, layout, scoring, sinks)
+    outputs: Tensor = _Attention.apply(queries, keys, values, sinks, kernel, scoring)
+    return outputs
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, kernel: Kernel, scoring: Scoring
+    ) -> Tensor:
+        outputs, logsumexp = kernel.forward(Heads(queries, keys, values), scoring)
+        if sinks is not None:  # they only enlarge the softmax's divisor, so the kernel's backward pass still holds
+            outputs.mul_(torch.sigmoid(logsumexp - sinks)[..., None])
+            logsumexp = torch.logaddexp(logsumexp, sinks.float())
+        ctx.kernel, ctx.scoring = kernel, scoring
+        ctx.save_for_backward(queries, keys, values, sinks, outputs, logsumexp)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, sinks, outputs, logsumexp = ctx.saved_tensors
+        tokens, heads, head_dim = queries.shape
+        grads = Heads.within(queries.new_empty(tokens, heads + 2 * keys.shape[1], head_dim), heads)
+        ctx.kernel.backward(Heads(queries, keys, values), ctx.scoring, outputs, logsumexp, grad.contiguous(), grads)
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = -((sinks - logsumexp).exp() * (grad.float() * outputs).sum(-1)).sum(0)
+        return *grads, grad_sinks, None, None

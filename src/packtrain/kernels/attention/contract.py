@@ -1,0 +1,58 @@
+"""What every attention kernel takes and gives."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Scoring(NamedTuple):
+    """A score is `scale * query @ key`, squashed to within `softcap` if there is one."""
+
+    scale: float
+    window: int | None = None  # a query sees only this many keys, its own included
+    softcap: float | None = None
+
+
+class Heads(NamedTuple):
+    """Each is [tokens, its heads, head_dim], with a token's heads side by side and any stride between tokens."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+
+    @classmethod
+    def within(cls, qkv: Tensor, query_heads: int) -> "Heads":
+        key_heads = (qkv.shape[1] - query_heads) // 2
+        return cls(*qkv.split_with_sizes([query_heads, key_heads, key_heads], 1))
+
+
+class Sizes(NamedTuple):
+    heads: int
+    key_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Kernel(Protocol):
+    """A kernel with its plan for one layout: a named tuple of tensors and of numbers that few batches differ in.
+
+    A CUDA graph made with one plan therefore serves every plan of the same shapes and numbers.
+    """
+
+    def forward(self, heads: Heads, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        """The outputs, contiguous and of the queries' shape, and each softmax's log-sum-exp [tokens, heads]."""
+
+    def backward(
+        self, heads: Heads, scoring: Scoring, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: Heads
+    ) -> None:
+        """Fills `grads`, which are parts of one tensor."""
+
+
+def rounded_up(size: int, least: int) -> int:
+    """To a power of two."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
+LEAST_RUNS = 32

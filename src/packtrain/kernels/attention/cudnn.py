@@ -1,0 +1,132 @@
+"""Ragged attention through cuDNN's front end, if it is installed. A graph is built for upper bounds on the sizes."""
+
+import logging
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from packtrain.batch import Layout
+from packtrain.errors import first_line
+from packtrain.kernels.attention.contract import Heads, Sizes, rounded_up
+
+logger = logging.getLogger(__name__)
+
+_OF_KEYS = ("k", "v", "dK", "dV")
+
+
+class _Problem(NamedTuple):
+    device: torch.device
+    runs: int
+    longest: int
+    tokens: int  # like `keys`, it sizes the workspace
+    keys: int
+    heads: int
+    key_heads: int
+    head_dim: int
+    scale: float
+    is_tree: bool
+    is_backward: bool
+
+
+def takes(layout: Layout, sizes: Sizes) -> bool:
+    """Its offsets count elements in 32 bits, and its backward pass adds in no fixed order."""
+    elements = sum(run.keys for run in layout.runs) * sizes.heads * sizes.head_dim
+    return elements < 2**31 and not torch.are_deterministic_algorithms_enabled() and _handle(sizes.device) is not None
+
+
+@cache
+def _handle(device: torch.device) -> Any:
+    if find_spec("cudnn") is None:
+        logger.info("Sequences this long train faster with: pip install 'packtrain[cudnn]'")
+        return None
+    try:
+        with torch.cuda.device(device):
+            return import_module("cudnn").create_handle()
+    except (ImportError, OSError, RuntimeError) as error:
+        logger.warning("cuDNN cannot be used, so long sequences are slower: %s", first_line(error))
+        return None
+
+
+@cache
+def _built(problem: _Problem) -> tuple[Any, dict[str, Any]]:
+    """The graph, and its tensors by name."""
+    cudnn = import_module("cudnn")
+    types = cudnn.data_type
+    graph = cudnn.pygraph(
+        io_data_type=types.BFLOAT16,
+        intermediate_data_type=types.FLOAT,
+        compute_data_type=types.FLOAT,
+        handle=_handle(problem.device),
+    )
+    named: dict[str, Any] = {}
+
+    def integers(name: str, count: int) -> Any:
+        named[name] = graph.tensor(dim=[count, 1, 1, 1], stride=[1, 1, 1, 1], data_type=types.INT32)
+        return named[name]
+
+    def ragged(name: str, result: Any = None) -> Any:
+        width, kind = (1, types.FLOAT) if name == "stats" else (problem.head_dim, types.BFLOAT16)
+        heads = problem.key_heads if name in _OF_KEYS else problem.heads
+        shape = [problem.runs, heads, problem.longest, width]
+        steps = [problem.longest * heads * width, width, heads * width, 1]
+        if result is None:
+            named[name] = graph.tensor(dim=shape, stride=steps, data_type=kind)
+        else:
+            named[name] = result.set_output(True).set_dim(shape).set_stride(steps).set_data_type(kind)
+        named[name].set_ragged_offset(integers(f"{name} offsets", problem.runs + 1))
+        return named[name]
+
+    common = {name: ragged(name) for name in "qkv"} | {
+        "seq_len_q": integers("query counts", problem.runs),
+        "seq_len_kv": integers("key counts", problem.runs),
+        "use_causal_mask_bottom_right" if problem.is_tree else "use_causal_mask": True,
+        "use_padding_mask": True,
+        "attn_scale": problem.scale,
+    }
+    if problem.is_backward:
+        totals = {"max_total_seq_len_q": problem.tokens, "max_total_seq_len_kv": problem.keys}
+        results = graph.sdpa_backward(**common, **totals, **{name: ragged(name) for name in ("o", "dO", "stats")})
+    else:
+        results = graph.sdpa(**common, generate_stats=True)
+    for name, result in zip(("dQ", "dK", "dV") if problem.is_backward else ("o", "stats"), results, strict=True):
+        ragged(name, result)
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans([cudnn.heur_mode.A])
+    graph.check_support()
+    graph.build_plans()
+    return graph, named
+
+
+def _execute(heads: Heads, offsets: Tensor, longest: int, scale: float, **others: Tensor) -> None:
+    """Every tensor is contiguous: with a stride of its own, the queries' gradient comes out wrong."""
+    (tokens, count, head_dim), (keys, key_heads, _), device = heads.queries.shape, heads.keys.shape, offsets.device
+    bounds = offsets.shape[1] - 1, longest, rounded_up(tokens, 8192), rounded_up(keys, 8192)
+    graph, named = _built(_Problem(device, *bounds, count, key_heads, head_dim, scale, keys > tokens, "dO" in others))
+    tensors = {name: each.contiguous() for name, each in (dict(zip("qkv", heads, strict=True)) | others).items()}
+    of_queries, of_keys = offsets[0] * (count * head_dim), offsets[1] * (key_heads * head_dim)
+    tensors |= {f"{name} offsets": of_keys if name in _OF_KEYS else of_queries for name in tensors}
+    tensors |= {"stats offsets": offsets[0] * count, "query counts": offsets[0].diff(), "key counts": offsets[1].diff()}
+    workspace = offsets.new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
+    import_module("cudnn").set_stream(_handle(device), torch.cuda.current_stream(device).cuda_stream)
+    graph.execute({named[name]: each for name, each in tensors.items()}, workspace, handle=_handle(device))
+
+
+def attend(heads: Heads, offsets: Tensor, longest: int, scale: float) -> tuple[Tensor, Tensor]:
+    outputs = heads.queries.new_empty(heads.queries.shape)
+    logsumexp = outputs.new_empty(outputs.shape[:2], dtype=torch.float32)
+    _execute(heads, offsets, longest, scale, o=outputs, stats=logsumexp)
+    return outputs, logsumexp
+
+
+def attend_backward(
+    heads: Heads, offsets: Tensor, longest: int, scale: float, outputs: Tensor, logsumexp: Tensor, grad: Tensor
+) -> Heads:
+    grads = Heads(*(each.new_empty(each.shape) for each in heads))
+    results = dict(zip(("dQ", "dK", "dV"), grads, strict=True))
+    _execute(heads, offsets, longest, scale, o=outputs, stats=logsumexp, dO=grad, **results)
+    return grads

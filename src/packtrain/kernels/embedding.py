@@ -1,0 +1,36 @@
+"""The embedding lookup, with a gradient that uses the weight's accumulator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from packtrain.kernels.accumulate import accumulator_of
+from packtrain.kernels.backend import wide_dtype
+
+
+def embed(tokens: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
+    """[tokens] -> [tokens, hidden]. As in `nn.Embedding`, looking up `padding_id` gives its row no gradient."""
+    hidden: Tensor = _Embed.apply(tokens, weight, padding_id)
+    return hidden
+
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
+        ctx.accumulator, ctx.padding_id = accumulator_of(weight), padding_id
+        ctx.save_for_backward(tokens, weight)
+        return functional.embedding(tokens, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, weight = ctx.saved_tensors
+        if ctx.padding_id is not None:
+            grad = grad.masked_fill((tokens == ctx.padding_id)[:, None], 0)
+        total, rows = ctx.accumulator or (torch.zeros_like(weight, dtype=wide_dtype(weight)), None)
+        if rows is not None:
+            places = torch.searchsorted(rows, tokens).clamp_(max=len(rows) - 1)
+            tokens, grad = places, grad.masked_fill((rows[places] != tokens)[:, None], 0)
+        total.index_add_(0, tokens, grad.to(total.dtype))
+        return None, None if ctx.accumulator else total.to(weight.dtype), None

@@ -1,0 +1,174 @@
+"""The blocks' forward and backward passes as CUDA graphs, captured once for each shape of batch.
+
+The embedding, the head and the objective stay outside, so a graph serves any method and any number of scored tokens.
+All graphs share one pool of memory, since a backward pass follows its forward pass at once. A pool's blocks can be
+split but not joined, so the largest batch is captured first, and a still larger one starts a new pool.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from packtrain.kernels.accumulate import accumulator_of
+from packtrain.kernels.tape import Tape, by_hand
+from packtrain.models.block import Context, Stage
+
+TOKEN_MULTIPLE = 256  # to which batches are padded, so that there are few shapes
+
+
+class _Call(NamedTuple):
+    """The stream and the context, flattened. The stream is the first leaf."""
+
+    leaves: list[Any]
+    structure: pytree.TreeSpec
+    trains: bool
+    needs_gradient: bool  # of the stream
+
+    @property
+    def tokens(self) -> int:
+        return len(self.leaves[0])
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        shapes = (leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in self.leaves)
+        return self.trains, self.needs_gradient, *shapes
+
+
+class _Captured(NamedTuple):
+    call: _Call  # on the tensors that the graphs read; the stream's also receives its gradient
+    outputs: Tensor  # which is also where the backward graph reads their gradient
+    forward: torch.cuda.CUDAGraph
+    backward: torch.cuda.CUDAGraph | None
+
+
+class Graphs:
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages = stages
+        self._trained = [each for stage in stages for each in stage.parameters() if each.requires_grad]
+        self._captured: dict[tuple[Any, ...], _Captured] = {}
+        self._largest: dict[bool, _Call] = {}  # by whether it trains
+        self._buffers: dict[tuple[Any, ...], Tensor] = {}  # with a row for each token; all graphs use their first rows
+        self._pool: Any = None
+        self._awaited: weakref.ref[Any] | None = None  # lives while a backward pass may still come
+
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def run(self, stream: Tensor, context: Context) -> Tensor | None:
+        """The stages' result, valid until the next call or the backward pass. None if a graph cannot give it."""
+        needs_gradient = torch.is_grad_enabled() and stream.requires_grad
+        trains = needs_gradient or (torch.is_grad_enabled() and bool(self._trained))
+        call = _Call(*pytree.tree_flatten((stream.detach(), context)), trains, needs_gradient)
+        if self._awaited is not None and self._awaited() is not None:
+            return None
+        if (captured := self._captured.get(call.key)) is None:
+            if trains and not all(map(accumulator_of, self._trained)):
+                return None
+            captured = self._add(call)
+
+        def compute(_: Tensor, __: Tape) -> Tensor:
+            for fixed, given in zip(captured.call.leaves, call.leaves, strict=True):
+                if isinstance(fixed, Tensor):
+                    fixed.copy_(given)
+            captured.forward.replay()
+            return captured.outputs.detach()
+
+        def differentiate(grad: Tensor, _: Tape, is_needed: bool) -> Tensor | None:
+            assert captured.backward is not None
+            captured.outputs.copy_(grad)
+            captured.backward.replay()
+            self._awaited = None
+            return captured.call.leaves[0].detach() if is_needed else None
+
+        self._awaited = weakref.ref(differentiate)
+        return by_hand(compute, differentiate, stream, self._trained[:1])
+
+    def _add(self, call: _Call) -> _Captured:
+        try:
+            if call.trains not in self._largest or call.tokens > self._largest[call.trains].tokens:
+                self._start_again(self._largest | {call.trains: call})
+            else:
+                self._capture(call)
+        except BaseException:
+            self._forget()
+            raise
+        return self._captured[call.key]
+
+    def _forget(self) -> None:
+        self._captured, self._largest, self._buffers = {}, {}, {}
+
+    def _start_again(self, largest: dict[bool, _Call]) -> None:
+        self._forget()
+        torch.cuda.empty_cache()  # which the allocator cannot do by itself during a capture
+        self._pool, self._largest = torch.cuda.graph_pool_handle(), largest
+        for trains in sorted(largest, reverse=True):
+            largest[trains] = self._capture(largest[trains]).call
+
+    def _capture(self, call: _Call) -> _Captured:
+        """Nothing is computed, so it does not matter what the inputs hold."""
+        leaves = [self._fixed(leaf, place, call.tokens) for place, leaf in enumerate(call.leaves)]
+        stream, context = pytree.tree_unflatten(leaves, call.structure)
+        outputs, tape = self._fixed(stream, -1, call.tokens), Tape(records=call.trains)
+        trained = [any(each.requires_grad for each in stage.parameters()) for stage in self._stages]
+        first = 0 if call.needs_gradient or not call.trains else trained.index(True)  # earlier ones need no tape
+        with self._capturing() as forward:
+            hidden = stream
+            for index, stage in enumerate(self._stages):
+                hidden = stage.compute(hidden, context, tape if index >= first else Tape(records=False))
+            outputs.copy_(hidden)
+            del hidden
+        backward = None
+        if call.trains:
+            with self._capturing() as backward:
+                grad: Any = outputs
+                for index in reversed(range(first, len(self._stages))):
+                    grad = self._stages[index].differentiate(grad, context, tape, index > first or call.needs_gradient)
+                if call.needs_gradient:
+                    stream.copy_(grad)
+        self._captured[call.key] = _Captured(call._replace(leaves=leaves), outputs, forward, backward)
+        return self._captured[call.key]
+
+    def _fixed(self, leaf: Any, place: int, tokens: int) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if len(leaf) != tokens:
+            return torch.empty_like(leaf)
+        if (key := (place, leaf.shape[1:], leaf.dtype)) not in self._buffers:
+            self._buffers[key] = leaf.new_empty(max(call.tokens for call in self._largest.values()), *leaf.shape[1:])
+        return self._buffers[key][:tokens]
+
+    @contextmanager
+    def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
+        """Unlike `torch.cuda.graph`, it neither waits for the card nor empties the allocator's cache."""
+        graph, collected = torch.cuda.CUDAGraph(), gc.isenabled()
+        with torch.no_grad(), torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")  # kernels are compiled and loaded meanwhile
+            gc.disable()  # collecting another graph would end the capture
+            try:
+                yield graph
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            finally:
+                if collected:
+                    gc.enable()
+            graph.capture_end()
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """cuBLAS takes its workspaces on a stream's first products, and they must not come from a pool."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        square = torch.zeros(64, 64, dtype=torch.bfloat16, device=device)
+        torch.addmm(square[0], square @ square, square)
+    stream.synchronize()
+    return stream

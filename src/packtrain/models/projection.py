@@ -1,0 +1,105 @@
+"""A block's linear layer, whose weight is trained or frozen, and held as it is, in FP8 or in 4 bits."""
+
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from packtrain.kernels import fp8
+from packtrain.kernels.accumulate import add_product
+from packtrain.kernels.backend import wide_dtype
+from packtrain.kernels.product import Addend, fp8_product, product
+from packtrain.kernels.tape import Tape
+from packtrain.models.four_bit import FourBitWeight
+from packtrain.models.lora import Lora
+
+Learn = Callable[[Tensor], None]  # takes the product's inputs, and adds the gradients that need them
+
+
+class Projection(nn.Module):
+    """One product for one or more of Hugging Face's linear layers. `widths` gives their names and widths, in order.
+
+    It does not keep its inputs. The backward pass asks for them last, by when a kernel has made them again.
+    """
+
+    def __init__(self, inputs: int, widths: Mapping[str, int], bias: bool) -> None:
+        super().__init__()
+        self.inputs, self.outputs = inputs, sum(widths.values())
+        stops = zip(widths.items(), accumulate(widths.values()), strict=True)
+        self.slices = {name: slice(stop - width, stop) for (name, width), stop in stops}
+        self.weight = nn.Parameter(torch.empty(self.outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(self.outputs)) if bias else None
+        self.lora: Lora | None = None
+        self._packed: FourBitWeight | fp8.Quantised | None = None  # a frozen weight, in place of the parameter
+        self._unit_scales: Tensor | None = None  # [inputs], if it multiplies in FP8
+
+    def quantise(self) -> None:
+        self._packed = FourBitWeight([self.weight.detach()[rows] for rows in self.slices.values()])
+        del self.weight
+
+    @property
+    def fits_fp8(self) -> bool:
+        return self.inputs % fp8.MULTIPLE == self.outputs % fp8.MULTIPLE == 0
+
+    def use_fp8(self) -> None:
+        self._unit_scales = self.weight.new_ones(self.inputs, dtype=torch.float32)
+        if not self.weight.requires_grad:
+            self._packed = fp8.quantised(self.weight.detach())
+            del self.weight
+
+    def compute(self, inputs: Tensor, row_keys: Tensor | None, tape: Tape) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]"""
+        update = None if self.lora is None else self.lora.update(self.lora.lower(inputs, row_keys, tape), self.outputs)
+        if self._unit_scales is not None:
+            weight = self._in_fp8()
+            outputs = fp8_product(fp8.quantised(inputs), weight.values.T, weight.scales, inputs.dtype, update)
+            tape.keep(weight.scales)
+        elif update is None and self.bias is not None:
+            return torch.addmm(self.bias, inputs, self._dense().T)
+        else:
+            outputs = product(inputs, self._dense().T, update)
+        return outputs if self.bias is None else outputs.add_(self.bias)
+
+    def only_record(self, inputs: Tensor, row_keys: Tensor | None, tape: Tape) -> None:
+        """Leaves on the tape what `compute` would."""
+        if self.lora is not None:
+            self.lora.lower(inputs, row_keys, tape)
+        if self._unit_scales is not None:
+            tape.keep(self._in_fp8().scales)
+
+    def differentiate(
+        self, grad: Tensor, row_keys: Tensor | None, tape: Tape, is_needed: bool = True
+    ) -> tuple[Tensor | None, Learn | None]:
+        """The inputs' gradient if it is needed, and what is left to do. `grad` must stay as it is until then."""
+        scales = None if self._unit_scales is None else tape.take(1)[0]
+        lora, total = self.lora, tape.total_if_trained(self.weight) if self._packed is None else None
+        grad_low = None if lora is None else lora.lower_gradient(grad, tape)
+        if (bias_total := tape.total_if_trained(self.bias)) is not None:
+            bias_total += grad.sum(0, dtype=wide_dtype(grad))
+
+        def learn(inputs: Tensor) -> None:
+            if total is not None:  # never in FP8: a sum over tokens would need scales across them
+                add_product(total, grad.T, inputs)
+            if lora is not None and grad_low is not None:
+                lora.learn(grad_low, inputs, row_keys, tape)
+
+        grad_inputs = None
+        if is_needed:
+            addend = None if lora is None or grad_low is None else lora.input_gradient(grad_low, row_keys)
+            grad_inputs = self._input_gradient(grad, scales, addend)
+        return grad_inputs, None if total is None and lora is None else learn
+
+    def _input_gradient(self, grad: Tensor, scales: Tensor | None, addend: Addend) -> Tensor:
+        if scales is None or self._unit_scales is None:
+            return product(grad, self._dense(), addend)
+        # The weight's scales lie along the sum here, so they go into the gradient. Both passes then use one rounding.
+        stored = self._packed.values if isinstance(self._packed, fp8.Quantised) else self.weight
+        weight = fp8.transposed(stored, scales, grad).T
+        return fp8_product(fp8.quantised(grad, scales), weight, self._unit_scales, grad.dtype, addend)
+
+    def _dense(self) -> Tensor:
+        return self._packed() if isinstance(self._packed, FourBitWeight) else self.weight
+
+    def _in_fp8(self) -> fp8.Quantised:
+        return self._packed if isinstance(self._packed, fp8.Quantised) else fp8.quantised(self.weight)

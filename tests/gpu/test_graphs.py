@@ -1,0 +1,92 @@
+"""Steps replayed from CUDA graphs, and in FP8."""
+
+import pytest
+import torch
+
+from packtrain import Engine, Objective
+from packtrain.kernels import attention, backend
+from packtrain.kernels.attention.gathered import Gathered
+from tests.support import adapters, oracle, tiny
+from tests.support.bf16 import assert_as_accurate_as_eager
+
+pytestmark = pytest.mark.gpu
+
+SIZES = {"hidden_size": 192, "intermediate_size": 528, "num_hidden_layers": 3, "head_dim": 64}
+LENGTHS = [[100, 90], [30] * 7, [300, 2, 77], [40, 200], [3] * 70, [500, 400, 124], [256], [310, 60]]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny.model("qwen3", **SIZES).bfloat16().save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+def changing_steps():
+    for seed, lengths in enumerate(LENGTHS):
+        yield tiny.documents(lengths, seed=seed)
+    yield [tiny.tree(90, [40, 1, 130])]
+    yield [tiny.tree(60, [9, 100]), *tiny.documents([150])]
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": "blocks"}, {"lora_r": 8, "lora_dropout": 0.1}])
+def test_replays_equal_launches_bit_for_bit_as_batches_and_weights_change(folder, options):
+    options = options | {"learning_rate": 1e-3, "full_determinism": True}
+    graphed, eager = Engine(folder, **options), Engine(folder, **options)
+    eager.model.graphs = None  # which keeps the filler, and so cuBLAS's choice of kernels
+    for _ in range(2):
+        before = len(graphed.model.graphs)
+        for examples in changing_steps():
+            assert all(map(torch.equal, graphed.logprobs(examples), eager.logprobs(examples)))
+            for engine in (graphed, eager):
+                engine.forward_backward(examples)
+            assert torch.equal(graphed.gradients.flat, eager.gradients.flat)
+            assert graphed.step() == eager.step()
+    assert before <= len(graphed.model.graphs) == 8  # four shapes, with gradients and without
+
+
+@pytest.mark.parametrize("with_cudnn", [False, True])
+def test_gathered_keys_replay_too(folder, with_cudnn, monkeypatch):
+    if with_cudnn:
+        pytest.importorskip("cudnn")
+    monkeypatch.setattr(attention, "_planned", lambda *known: Gathered.plan(*known[:2], with_cudnn=with_cudnn))
+    engine = Engine(folder, learning_rate=0)
+    for examples in [*changing_steps()][-4:]:
+        assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), folder, examples)
+        engine.step()
+    assert len(engine.model.graphs) == 2
+
+
+def test_an_objective_may_score_while_its_backward_pass_is_awaited(folder):
+    engine, examples = Engine(folder), tiny.documents([100, 90])
+
+    def gradient(between):
+        engine.forward_backward(examples, Objective(lambda logprobs, _: (between(), logprobs.sum())[1], lambda _: 1))
+        found = engine.gradients.flat.clone()
+        engine.step(0.0)
+        return found
+
+    assert oracle.error(gradient(lambda: engine.logprobs(tiny.documents([200], seed=5))), gradient(list)) < 1e-5
+
+
+def test_a_capture_that_fails_leaves_the_engine_usable(folder, monkeypatch):
+    engine, examples = Engine(folder), tiny.documents([100, 90])
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.model.layers[1], "differentiate", lambda *_: torch.empty(1 << 45, device="cuda"))
+        with pytest.raises(torch.OutOfMemoryError):
+            engine.forward_backward(examples)
+    assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), folder, examples)
+
+
+@pytest.mark.parametrize("recompute", ["cheap", "blocks"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_an_fp8_step_stays_near_fp32(folder, tmp_path, lora, recompute):
+    if not backend.has_fp8(torch.device("cuda")):
+        pytest.skip("needs FP8")
+    if lora:
+        adapters.trained(folder, folder := tmp_path / "adapter", dtype="bfloat16", lora_r=8, learning_rate=3e-3)
+    examples = [*tiny.documents([2, 300, 77]), tiny.tree(90, [40, 1, 130])]
+    engines = Engine(folder, fp8=True, recompute=recompute), Engine(folder, dtype="float32")
+    losses = [oracle.engine_loss_and_gradients(engine, examples)[0] for engine in engines]
+    assert oracle.error(*losses) < 1e-2
+    assert 0.02 < oracle.error(*(engine.gradients.flat for engine in engines)) < 0.3

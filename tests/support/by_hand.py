@@ -1,0 +1,59 @@
+"""The kernels' forward and backward halves joined under autograd, so that they can be checked like any function."""
+
+import torch
+
+from packtrain.kernels.attention.contract import Heads
+from packtrain.kernels.gated import gated, gated_backward_
+from packtrain.kernels.norm import Gain, add_norm, norm_backward
+from packtrain.kernels.rotary import rotate, rotate_backward_
+
+
+def joined(forward, backward, *inputs):
+    """`backward` takes the outputs, then their gradients."""
+
+    class Joined(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *_):
+            ctx.outputs = [each.detach() for each in forward()]
+            return tuple(each.clone() for each in ctx.outputs)
+
+        @staticmethod
+        def backward(ctx, *grads):
+            return backward(*ctx.outputs, *(each.contiguous() for each in grads))
+
+    return Joined.apply(*inputs)
+
+
+def total_for(weight):
+    return torch.zeros_like(weight, dtype=torch.float32)
+
+
+def norm(stream, update, weight, eps, offset=0.0):
+    gain = Gain(weight, eps, offset)
+
+    def backward(summed, normed, grad_summed, grad_normed):
+        grad, remade = norm_backward(summed, gain, grad_normed, grad_summed, total := total_for(weight), remake=True)
+        torch.testing.assert_close(remade, normed)
+        return grad, None if update is None else grad, total
+
+    return joined(lambda: add_norm(stream, update, gain), backward, stream, update, weight)
+
+
+def gate(gate_up, activation):
+    def backward(product, grad):
+        gated_backward_(grad_gate_up := gate_up.clone(), remade := grad.clone(), activation, remake=True)
+        torch.testing.assert_close(remade, product)
+        return grad_gate_up
+
+    return joined(lambda: [gated(gate_up, activation)], backward, gate_up)[0]
+
+
+def rotated(qkv, rotation, heads, query_weight, key_weight, eps, offset=0.0):
+    gains = None if query_weight is None else (Gain(query_weight, eps, offset), Gain(key_weight, eps, offset))
+
+    def backward(*tensors):
+        grad, totals = torch.cat(Heads(*tensors[3:]), 1), [total_for(gain.weight) for gain in gains or ()]
+        rotate_backward_(grad, qkv, rotation, heads, gains, totals)
+        return grad, *(totals or (None, None))
+
+    return joined(lambda: rotate(qkv.clone(), rotation, heads, gains), backward, qkv, query_weight, key_weight)
