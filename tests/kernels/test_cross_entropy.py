@@ -91,6 +91,8 @@ def test_a_target_outside_the_vocabulary_is_an_error(function, target):
         ({"reduction": "avg"}, "reduction"),
         ({"shift": 8}, "shift"),
         ({"softcap": 0}, "softcap"),
+        ({"scratch_bytes": 400}, "scratch_bytes"),
+        ({"scratch_bytes": 4e8}, "scratch_bytes"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

@@ -2,17 +2,24 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from packtrain import linear_cross_entropy, token_logprobs
 from packtrain.kernels import logsumexp
+from packtrain.kernels.accumulate import Accumulator
 from packtrain.kernels.head import Head
+from packtrain.kernels.head_plan import Plan, Sizes, cheapest_plan
 from packtrain.kernels.tiles import Logits, TwinTiles
 from tests.support import ranks, workers
 from tests.support.oracle import error
+from tests.support.peak import PeakBytes
 from tests.support.routes import Route
 
 WIDTH = 72  # no multiple of a product's depth
+BY_SPANS = Plan(rows=1000, columns=256)
+
+on_both_plans = pytest.mark.parametrize("plan", [None, BY_SPANS], ids=["stored", "by_spans"])
 
 
 @pytest.fixture(autouse=True)
@@ -35,11 +42,13 @@ def eager(hidden, weight, targets, bias=None, softcap=None, temperature=1.0):
     return logprobs.gather(-1, targets[..., None])[..., 0], -(logprobs.exp() * logprobs).sum(-1)
 
 
-def check_every_route(route, hidden, weight, targets, bias=None, scratch_bytes=None, tolerance=1e-5, **options):
+def check_every_route(
+    route, hidden, weight, targets, bias=None, plan=None, scratch_bytes=None, tolerance=1e-5, **options
+):
     row_weights = torch.linspace(-1, 2, len(hidden), device=route.device)
 
     def head(weight, bias):
-        return Head(Logits(weight, bias, **options), scratch_bytes=scratch_bytes)
+        return Head(Logits(weight, bias, **options), scratch_bytes=scratch_bytes, plan=plan)
 
     def plain(hidden, weight, bias):
         return eager(hidden, weight, targets, bias, **options)
@@ -64,13 +73,48 @@ def test_each_token_gets_its_own_upstream_weight(head_route):
     check_every_route(head_route, *problem(head_route))
 
 
-def test_bias_softcap_and_temperature_give_the_models_own_logits(head_route):
+@on_both_plans
+def test_bias_softcap_and_temperature_give_the_models_own_logits(head_route, plan):
     bias = head_route.normal(601, seed=5)
-    check_every_route(head_route, *problem(head_route), bias, softcap=6.0, temperature=0.6)
+    check_every_route(head_route, *problem(head_route), bias, plan, softcap=6.0, temperature=0.6)
 
 
-def test_chunks_change_nothing(head_route):
-    check_every_route(head_route, *problem(head_route, rows=21), scratch_bytes=40_000)
+@pytest.mark.parametrize("plan", [Plan(5, 513), Plan(5, 256)])  # the last span is one column
+def test_blocks_change_nothing(head_route, plan):
+    check_every_route(head_route, *problem(head_route, rows=11, vocabulary=513), plan=plan)
+
+
+def test_a_budget_too_small_for_anything_takes_a_row_at_a_time(head_route):
+    check_every_route(head_route, *problem(head_route, rows=7, vocabulary=300), scratch_bytes=1, softcap=6.0)
+
+
+@pytest.mark.parametrize("plan", [None, Plan(5, 601), Plan(5, 64)])
+@pytest.mark.parametrize("some_rows", [False, True])
+def test_the_weights_gradient_is_added_to_its_accumulator(head_route, plan, some_rows):
+    hidden, weight, targets = problem(head_route, rows=9)
+    bias, row_weights = head_route.normal(601, seed=5), torch.linspace(-1, 2, 9, device=head_route.device)
+    numbers = torch.arange(0, 600, 7 if some_rows else 1, device=head_route.device)
+    targets[1:4] = torch.tensor([7, 595, 596])
+    exact = weight.double().requires_grad_()
+    logprobs, entropy = eager(hidden.double(), exact, targets, bias.double())
+    ((2 * logprobs + entropy) * row_weights).sum().backward()
+
+    expected = exact.grad[numbers] if some_rows else exact.grad
+    accumulator = Accumulator(torch.ones_like(expected, dtype=torch.float32), numbers if some_rows else None)
+    head = Head(Logits(weight.requires_grad_(), bias), plan=plan)
+    head.token_loss(hidden, targets, lambda part, span: part @ row_weights[span], accumulator)[0].backward()
+    head.logprobs(hidden, targets, accumulator)[0].backward(row_weights)
+    head.logprobs(hidden, targets, accumulator, entropy=True)[1].backward(row_weights)
+    assert weight.grad is None
+    assert error(accumulator.total - 1, expected) < (6e-3 if head_route.dtype == torch.bfloat16 else 1e-5)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_second_backward_pass_does_without_what_the_first_used_up(trained):
+    hidden, weight, targets = problem(Route("twin"))
+    logprobs, _ = Head(Logits(weight.requires_grad_(trained))).logprobs(hidden.requires_grad_(), targets)
+    first, second = (torch.autograd.grad(logprobs.sum(), hidden, retain_graph=True)[0] for _ in range(2))
+    assert error(second, first) < 1e-6
 
 
 @pytest.mark.parametrize("vocabulary", [96, 512])
@@ -111,19 +155,20 @@ def test_the_merge_takes_more_tiles_than_it_holds_at_once(head_route):
     assert error(moment, (weights * (moments + (shifts - shift) * sums)).sum(0)) < 1e-5
 
 
-@pytest.mark.parametrize("gap", [40, 200])
-def test_a_target_far_below_the_top_logit(head_route, gap):
+@pytest.mark.parametrize(("gap", "plan"), [(40, None), (200, None), (200, BY_SPANS)])
+def test_a_target_far_below_the_top_logit(head_route, gap, plan):
     hidden, weight, targets = problem(head_route, rows=12)
     hidden[:, 0], weight[:, 0] = 0, 0
     hidden[::2, 0], weight[[7, 300, 301, 599], 0] = gap / 8, 8  # in several tiles, and for only some of the rows
     assert eager(hidden.double(), weight.double(), targets)[0].min() < -gap
-    check_every_route(head_route, hidden, weight, targets, tolerance=1e-4)
+    check_every_route(head_route, hidden, weight, targets, plan=plan, tolerance=1e-4)
 
 
-def test_a_target_with_probability_near_one(head_route):
+@on_both_plans
+def test_a_target_with_probability_near_one(head_route, plan):
     hidden, weight, targets = problem(head_route, rows=12)
     hidden = (weight[targets] * 5).requires_grad_()
-    logprobs, entropy = token_logprobs(hidden, weight, targets)
+    logprobs, entropy = Head(Logits(weight), plan=plan).logprobs(hidden, targets, entropy=True)
     logprobs.sum().backward()
 
     logits = hidden.detach().double() @ weight.double().T
@@ -170,32 +215,74 @@ def test_the_error_in_bf16_stays_flat_over_many_chunks():
     exact = weight.detach().double().requires_grad_()
     eager(hidden.double(), exact, targets)[0].sum().backward()
     errors = []
-    for scratch_bytes in (None, 1, 600_000):  # 1, 400 and 2 chunks
-        loss, _ = Head(Logits(weight), scratch_bytes=scratch_bytes).token_loss(hidden, targets, lambda p, _: p.sum())
+    for rows in (400, 1, 200):
+        loss, _ = Head(Logits(weight), plan=Plan(rows, 50)).token_loss(hidden, targets, lambda p, _: p.sum())
         errors.append(error(torch.autograd.grad(loss, weight)[0], exact.grad))
     assert errors[1] < 1.1 * errors[0] < 4e-3
     assert errors[0] < errors[2] < 1.5 * errors[0]  # two chunks are summed in bf16, which is one more rounding
 
 
 @pytest.mark.parametrize(
-    ("trains_hidden", "trains_weight", "fused", "products"),
+    ("trains_hidden", "trains_weight", "fused", "plan", "products"),
     [
-        (False, False, False, 1),
-        (True, False, False, 2),
-        (True, False, True, 2),
-        (True, True, True, 3),
-        (True, True, False, 4),
+        (False, False, False, None, 1),
+        (True, False, False, Plan(30, 601), 2),
+        (True, False, True, Plan(30, 601), 2),
+        (True, False, False, BY_SPANS, 3),
+        (True, True, True, Plan(30, 601), 3),
+        (True, True, False, None, 3),
+        (True, True, False, Plan(30, 601), 4),
+        (True, True, True, BY_SPANS, 4),
     ],
 )
-def test_the_number_of_vocabulary_sized_products(trains_hidden, trains_weight, fused, products):
+def test_the_number_of_vocabulary_sized_products(trains_hidden, trains_weight, fused, plan, products):
     hidden, weight, targets = problem(Route("twin"))
-    head, hidden = Head(Logits(weight.requires_grad_(trains_weight))), hidden.requires_grad_(trains_hidden)
+    head, hidden = Head(Logits(weight.requires_grad_(trains_weight)), plan=plan), hidden.requires_grad_(trains_hidden)
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         loss = head.token_loss(hidden, targets, lambda p, _: p.sum())[0] if fused else head.logprobs(hidden, targets)[0]
         if trains_hidden:
             loss.sum().backward()
     assert counter.get_total_flops() == products * 2 * len(hidden) * weight.numel()
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "plan"), [(1536, Plan(4096, 184_448)), (400, Plan(1024, 184_448)), (128, Plan(8192, 4096))]
+)
+def test_a_small_budget_cuts_the_vocabulary_and_a_large_one_the_rows(mebibytes, plan):
+    from packtrain.kernels.triton.tiles import TritonTiles
+
+    hopper = TritonTiles(rows=128, columns=256, depth=64, stages=3, warps=8, programs_per_multiprocessor=1)
+    sizes = Sizes(rows=8192, width=1024, vocabulary=184_448, trained=184_448, itemsize=2, tiles=hopper)
+    assert cheapest_plan(sizes, mebibytes << 20, have_statistics=False) == plan
+
+
+@pytest.mark.parametrize("budget", [170_000, 500_000])
+@pytest.mark.parametrize("use", ["token_loss", "logprobs", "entropy", "some_rows", "frozen"])
+def test_the_peak_stays_within_the_budget(head_route, use, budget):
+    hidden, weight, targets = problem(head_route, rows=60, vocabulary=1500, width=16)
+    numbers = torch.arange(900, 1500, device=head_route.device) if use == "some_rows" else None
+    accumulator = Accumulator(torch.zeros_like(weight if numbers is None else weight[numbers]).float(), numbers)
+    head = Head(Logits(weight.requires_grad_(use != "frozen"), softcap=6.0), scratch_bytes=budget)
+    hidden.requires_grad_()
+    with PeakBytes(interpreted=head_route.device == "cpu" and head_route.name != "twin") as memory:
+        if use in ("token_loss", "some_rows"):
+            head.token_loss(hidden, targets, lambda part, _: part.sum(), accumulator)[0].backward()
+        else:
+            head.logprobs(hidden, targets, accumulator, entropy=True)[use == "entropy"].sum().backward()
+    assert budget / 4 < memory.peak - hidden.nbytes <= budget
+
+
+@pytest.mark.parametrize("function", [linear_cross_entropy, token_logprobs])
+def test_the_public_functions_keep_to_their_budget(function):
+    hidden, weight, targets = problem(Route("twin"), rows=300, vocabulary=3000, width=8)
+    peaks = []
+    for budget in (1 << 20, None):
+        with PeakBytes() as memory:
+            result = function(hidden.requires_grad_(), weight.requires_grad_(), targets, scratch_bytes=budget)
+            torch.autograd.grad(tree_leaves(result)[0].sum(), (hidden, weight))
+        peaks.append(memory.peak - hidden.nbytes - weight.nbytes)
+    assert peaks[0] <= 1 << 20 < peaks[1]
 
 
 def test_a_vocabulary_split_over_two_ranks_equals_a_whole_one(tmp_path):

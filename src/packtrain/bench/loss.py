@@ -9,6 +9,9 @@ from torch import Tensor
 
 from packtrain.bench.timing import median_milliseconds
 from packtrain.kernels.cross_entropy import linear_cross_entropy
+from packtrain.kernels.head import Head
+from packtrain.kernels.head_gradients import weight_sum_dtype
+from packtrain.kernels.tiles import Logits
 
 Loss = Callable[..., Tensor]  # of the hidden states, the weight and the targets
 
@@ -35,8 +38,18 @@ class LossProblem:
         torch.mm(self._logits, self.weight)
         torch.mm(self._logits.T, self.hidden)
 
+    def _accumulator_bytes(self, scratch_bytes: int | None) -> int:
+        """By how much the sum of the weight's gradient in `linear_cross_entropy` is larger than the gradient."""
+        plan = Head(Logits(self.weight.detach().requires_grad_()), scratch_bytes=scratch_bytes).plan_for(self.hidden)
+        itemsize: int = weight_sum_dtype(self.hidden, plan).itemsize
+        return self.weight.numel() * (itemsize - self.weight.element_size())
+
     def measure(self, loss: Loss = linear_cross_entropy, scratch_bytes: int | None = None) -> dict[str, Any]:
-        """Hands `loss` the budget, if any. The result's scratch is what a call allocates beyond the two gradients."""
+        """Hands `loss` the budget, if any.
+
+        Beyond the two gradients, a call allocates at most the result's `scratch_bytes` plus its `accumulator_bytes`.
+        """
+        accumulator = self._accumulator_bytes(scratch_bytes) if loss is linear_cross_entropy else 0
         if scratch_bytes is not None:
             loss = partial(loss, scratch_bytes=scratch_bytes)
         device = self.hidden.device
@@ -46,5 +59,6 @@ class LossProblem:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             self.gradients(loss)
-            scratch = torch.cuda.max_memory_allocated() - before - self.hidden.nbytes - self.weight.nbytes
-        return {"milliseconds": own, "products_milliseconds": floor, "ratio": own / floor, "scratch_bytes": scratch}
+            scratch = torch.cuda.max_memory_allocated() - before - self.hidden.nbytes - self.weight.nbytes - accumulator
+        times = {"milliseconds": own, "products_milliseconds": floor, "ratio": own / floor}
+        return times | {"scratch_bytes": scratch, "accumulator_bytes": accumulator}

@@ -15,6 +15,7 @@ from packtrain.kernels.tiles import Logits
 _TUNING_ARGUMENTS = frozenset(
     {"impl", "filter_eps", "filter_e_grad", "filter_c_grad", "accum_e_fp32", "accum_c_fp32", "use_kahan"}
 )
+_LEAST_SCRATCH_BYTES = 1 << 20
 
 
 class TokenLogprobs(NamedTuple):
@@ -36,7 +37,8 @@ def token_logprobs(
     """Each target's log-probability and each position's entropy under `softmax(logits / temperature)`.
 
     hidden [..., hidden], weight [vocabulary, hidden], targets [...]. Both results are differentiable, in fp32, of
-    the targets' shape, and 0 where the target is `ignore_index`. The logits are never stored.
+    the targets' shape, and 0 where the target is `ignore_index`. `scratch_bytes` is as in `linear_cross_entropy`; a
+    call may hold that much until its backward pass.
     """
     rows = _ScoredRows.select(
         hidden, Logits(weight, bias, softcap, temperature), targets, ignore_index, 0, scratch_bytes
@@ -64,6 +66,9 @@ def linear_cross_entropy(
     e [..., hidden] holds the hidden states, c [vocabulary, hidden] the head's weight. With `shift=n`, position i
     predicts target i + n along the last dimension, and "none" returns n fewer positions. The mean of no targets is 0.
     Tuning arguments such as `impl` and `filter_eps` change nothing: the result is always the exact one.
+
+    `scratch_bytes` bounds the working memory, at 1.5 GiB on a GPU and 256 MiB on the CPU by default; less is slower.
+    Copies of the inputs and the gradients' sums come on top, and some 128 bytes for each position are needed anyway.
     """
     if unknown := sorted(k for k, v in tuning.items() if k not in _TUNING_ARGUMENTS and not _is_off(k, v)):
         raise TypeError(f"linear_cross_entropy() does not support the argument {unknown[0]!r}")
@@ -100,12 +105,18 @@ class _ScoredRows:
         cls, hidden: Tensor, logits: Logits, targets: Tensor, ignore_index: int, shift: int, scratch_bytes: int | None
     ) -> "_ScoredRows":
         _check_arguments(hidden, logits, targets, shift)
+        _check_budget(scratch_bytes)
+        dtype = _compute_dtype(hidden, logits.weight)
+        softcap = None if logits.softcap is None else float(logits.softcap)
+        logits = Logits(logits.weight.to(dtype), logits.bias, softcap, float(logits.temperature))
+        head = Head(logits, scratch_bytes=scratch_bytes)
         if shift:
             hidden, targets = hidden[..., :-shift, :], targets[..., shift:]
         shape, vocabulary = targets.shape, len(logits.weight)
         hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1).to(hidden.device, torch.int64)
         scored = targets != ignore_index
         stray = scored & ((targets < 0) | (targets >= vocabulary))
+        # Dropping the ignored rows needs their number on the host, so the check adds no wait for the device.
         num_scored, num_stray = torch.stack([scored, stray]).sum(1).tolist()
         if num_stray:
             raise UsageError(
@@ -116,10 +127,7 @@ class _ScoredRows:
         if num_scored < len(targets):
             places = scored.nonzero()[:, 0]
             hidden, targets = hidden.index_select(0, places), targets[places]
-        dtype = _compute_dtype(hidden, logits.weight)
-        softcap = None if logits.softcap is None else float(logits.softcap)
-        logits = Logits(logits.weight.to(dtype), logits.bias, softcap, float(logits.temperature))
-        return cls(Head(logits, scratch_bytes=scratch_bytes), hidden.to(dtype), targets, shape, places)
+        return cls(head, hidden.to(dtype), targets, shape, places)
 
     def spread(self, values: Tensor) -> Tensor:
         if self.places is not None:
@@ -132,6 +140,14 @@ def _compute_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     if torch.is_autocast_enabled(hidden.device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(hidden.device.type)
     return torch.float32 if dtype == torch.float16 else dtype  # fp16 lacks the range for unnormalised exponentials
+
+
+def _check_budget(scratch_bytes: int | None) -> None:
+    if scratch_bytes is not None and (not isinstance(scratch_bytes, int) or scratch_bytes < _LEAST_SCRATCH_BYTES):
+        raise UsageError(
+            f"scratch_bytes must be a whole number of bytes, at least {_LEAST_SCRATCH_BYTES} (1 MiB), "
+            f"not {scratch_bytes!r}."
+        )
 
 
 def _check_arguments(hidden: Tensor, logits: Logits, targets: Tensor, shift: int) -> None:

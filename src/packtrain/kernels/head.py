@@ -1,11 +1,14 @@
-"""The output head: hidden states to log-probabilities and their gradients, a chunk of rows at a time.
+"""The output head: hidden states to log-probabilities and their gradients, within a budget of scratch memory.
 
 The route decides how many products of the vocabulary's size a row costs:
 
 1. no gradient;
 2. a frozen head, since each row's hidden-state gradient can be kept and scaled later;
-3. `token_loss`, where a row's weight in the loss is known in the forward pass;
-4. anything else, which forms the logits again in the backward pass.
+3. `token_loss`, where a row's weight in the loss is known in the forward pass, or so few rows that all their
+   exponentials can be kept for the backward pass;
+4. anything else, which takes only the statistics at first and then forms the exponentials again.
+
+A small budget can make that last way the fastest for any head; see `head_plan.py`.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,18 +19,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import functional
 
-from packtrain.kernels.accumulate import Accumulator, add_product
+from packtrain.kernels.accumulate import Accumulator
 from packtrain.kernels.backend import wide_dtype
-from packtrain.kernels.logsumexp import Softmax, VocabularyShard, softmax, tiles_for, tilt_for
+from packtrain.kernels.head_gradients import Gradients
+from packtrain.kernels.head_plan import Plan, Sizes, cheapest_plan, spans
+from packtrain.kernels.logsumexp import Softmax, VocabularyShard, softmax, tiles_for
 from packtrain.kernels.rows import scale_rows
 from packtrain.kernels.tiles import Logits
 
 GPU_SCRATCH_BYTES = 1536 << 20
 CPU_SCRATCH_BYTES = 256 << 20
 _FROZEN_SCRATCH_BYTES = 640 << 20  # large chunks pay by adding to the weight's gradient less often
-_ROW_MULTIPLE = 128
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # the log-probabilities of a span of rows -> their summed loss
 
@@ -36,16 +39,23 @@ ChunkLoss = Callable[[Tensor, slice], Tensor]  # the log-probabilities of a span
 class Head:
     logits: Logits
     shard: VocabularyShard = field(default_factory=VocabularyShard)
-    scratch_bytes: int | None = None
+    scratch_bytes: int | None = None  # beyond the inputs, their gradients and the sum of the weight's gradient
+    plan: Plan | None = None  # overrides the choice of blocks, and so the budget
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, *, entropy: bool = False) -> tuple[Tensor, Tensor | None]:
-        """hidden [rows, hidden], targets [rows] -> log-probabilities and, if asked for, entropies, in fp32."""
+    def logprobs(
+        self, hidden: Tensor, targets: Tensor, accumulator: Accumulator | None = None, *, entropy: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """hidden [rows, hidden], targets [rows] -> log-probabilities and, if asked for, entropies, in fp32.
+
+        The backward pass adds the weight's gradient to `accumulator` if there is one.
+        """
         head, hidden, targets = self._packed(), _packed(hidden), targets.contiguous()
-        weight, bias = head.logits.weight, head.logits.bias
-        frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
-        keep_gradient = frozen and hidden.requires_grad and torch.is_grad_enabled()
+        if not head._is_differentiated(hidden):
+            with _as_given(hidden):
+                statistics = _statistics(head, hidden, targets, entropy)
+            return statistics.logprobs, statistics.entropy
         results: tuple[Tensor, Tensor | None] = _Logprobs.apply(
-            hidden, weight, bias, targets, head, entropy, keep_gradient
+            hidden, head.logits.weight, head.logits.bias, targets, head, accumulator, entropy
         )
         return results
 
@@ -56,8 +66,7 @@ class Head:
 
         The weight's gradient goes into `accumulator` at once if there is one, so then the loss must not be scaled.
         """
-        weight, bias = self.logits.weight, self.logits.bias
-        if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (hidden, weight, bias))):
+        if not self._is_differentiated(hidden):
             logprobs, _ = self.logprobs(hidden, targets)
             return loss(logprobs, slice(None)), logprobs
         head = self._packed()
@@ -70,32 +79,27 @@ class Head:
         bias = None if self.logits.bias is None else _packed(self.logits.bias)
         return replace(self, logits=replace(self.logits, weight=_packed(self.logits.weight), bias=bias))
 
-    def chunk_rows(self, hidden: Tensor, *, store: bool) -> int:
-        """The size that gives the fewest chunks within the scratch budget, and about equal ones."""
-        rows, width = hidden.shape
-        row_bytes = tiles_for(hidden).scratch_bytes_per_row(len(self.logits.weight)) + 12 * width
-        row_bytes += self._scratch_width * hidden.element_size() if store else 0
-        budget = GPU_SCRATCH_BYTES if hidden.is_cuda else CPU_SCRATCH_BYTES
-        if not self.logits.weight.requires_grad:
+    def _is_differentiated(self, hidden: Tensor) -> bool:
+        return torch.is_grad_enabled() and (hidden.requires_grad or self.logits.are_trained)
+
+    def budget(self, hidden: Tensor) -> int:
+        return self.scratch_bytes or (GPU_SCRATCH_BYTES if hidden.is_cuda else CPU_SCRATCH_BYTES)
+
+    def sizes(self, hidden: Tensor, accumulator: Accumulator | None = None) -> Sizes:
+        weight = self.logits.weight
+        trained = len(accumulator.total if accumulator else weight) if weight.requires_grad else 0
+        return Sizes(len(hidden), hidden.shape[1], len(weight), trained, hidden.element_size(), tiles_for(hidden))
+
+    def plan_for(
+        self, hidden: Tensor, accumulator: Accumulator | None = None, *, held: int = 0, have_statistics: bool = False
+    ) -> Plan:
+        """`held` bytes of the budget are taken already."""
+        if self.plan is not None:
+            return Plan(self.plan.rows, min(self.plan.columns, len(self.logits.weight)))
+        budget = self.budget(hidden) - held
+        if self.scratch_bytes is None and not self.logits.weight.requires_grad:
             budget = min(budget, _FROZEN_SCRATCH_BYTES)
-        most = max((self.scratch_bytes or budget) // row_bytes, 1)
-        multiple = _ROW_MULTIPLE if most >= _ROW_MULTIPLE else 1
-        count = max(-(-rows // (most - most % multiple)), 1)
-        return max(-(-rows // (count * multiple)), 1) * multiple
-
-    def chunks(self, hidden: Tensor, *, store: bool) -> Iterator[tuple[slice, Tensor]]:
-        """Spans of rows, each with a [rows, vocabulary] scratch that is empty unless `store`."""
-        rows, size = len(hidden), self.chunk_rows(hidden, store=store)
-        scratch = hidden.new_empty(min(size, rows), self._scratch_width if store else 0)
-        for first in range(0, rows, size):
-            yield slice(first, first + size), scratch[: rows - first, : len(self.logits.weight)]
-
-    @property
-    def _scratch_width(self) -> int:
-        return -(-len(self.logits.weight) // 64) * 64  # aligned rows keep the products on their fast kernels
-
-    def softmax(self, hidden: Tensor, targets: Tensor, **options: Any) -> Softmax:
-        return softmax(hidden, targets, self.logits, self.shard, **options)
+        return cheapest_plan(self.sizes(hidden, accumulator), budget, have_statistics=have_statistics)
 
 
 def _packed(tensor: Tensor) -> Tensor:
@@ -111,49 +115,32 @@ def _as_given(hidden: Tensor) -> Iterator[None]:
         yield
 
 
-class _Gradients:
-    """The gradients of the hidden states, the weight and the bias, gathered chunk by chunk."""
-
-    def __init__(
-        self, head: Head, hidden: Tensor, needs: tuple[bool, ...], accumulator: Accumulator | None = None
-    ) -> None:
-        self._head, self._hidden = head, hidden
-        weight, wide = head.logits.weight, wide_dtype(hidden)
-        self.hidden = torch.empty_like(hidden) if needs[0] else None
-        self.weight = accumulator.total if accumulator and needs[1] else None
-        self._rows = accumulator.rows if accumulator else None
-        self._weight_is_unset = needs[1] and accumulator is None
-        if self._weight_is_unset:
-            # Two terms cannot drift, and summing them in the weight's own type saves a large buffer and a pass over it.
-            dtype = weight.dtype if len(hidden) <= 2 * head.chunk_rows(hidden, store=True) else wide
-            allocate = weight.new_empty if len(hidden) else weight.new_zeros  # a first product overwrites it
-            self.weight = allocate(weight.shape, dtype=dtype)
-        self.bias = weight.new_zeros(len(weight), dtype=wide) if needs[2] else None
-
-    def add(self, span: slice, out: Tensor, row_scale: Tensor) -> None:
-        """Takes the gradient of the logits of `span`, which is `row_scale[:, None] * out`."""
-        hidden = self._hidden[span]
-        if self.hidden is not None:
-            _hidden_gradient(self._head, out, row_scale, self.hidden[span])
-        if self.weight is not None:
-            scaled = scale_rows(hidden, row_scale, torch.empty_like(hidden))
-            add_product(self.weight, _columns(out, self._rows).T, scaled, overwrite=self._weight_is_unset)
-            self._weight_is_unset = False
-        if self.bias is not None:
-            add_product(self.bias[None], row_scale[None].to(out.dtype), out)
+def _statistics(head: Head, hidden: Tensor, targets: Tensor, entropy: bool) -> Softmax:
+    if not len(hidden):
+        return Softmax.of_no_rows(hidden, entropy)
+    blocks = spans(len(hidden), head.sizes(hidden).statistics_rows(head.budget(hidden)))
+    return Softmax.join([softmax(hidden[rows], targets[rows], head.logits, head.shard, entropy) for rows in blocks])
 
 
-def _columns(out: Tensor, numbers: Tensor | None) -> Tensor:
-    if numbers is None:
-        return out
-    aligned = functional.pad(numbers, (0, -len(numbers) % 8))  # which keeps the product on its fast kernels
-    return out.index_select(1, aligned)[:, : len(numbers)]
+def _stored_blocks(
+    head: Head, hidden: Tensor, targets: Tensor, plan: Plan, entropy: bool
+) -> Iterator[tuple[slice, Softmax, Tensor]]:
+    """Spans of rows with their statistics and all their exponentials, which the next span overwrites."""
+    scratch = plan.scratch(hidden)
+    for rows in spans(len(hidden), plan.rows):
+        out = scratch[: rows.stop - rows.start]
+        yield rows, softmax(hidden[rows], targets[rows], head.logits, head.shard, entropy, out), out
 
 
-def _hidden_gradient(head: Head, out: Tensor, row_scale: Tensor, result: Tensor) -> None:
-    gradient = row_scale.new_empty(len(out), head.logits.weight.shape[1])
-    add_product(gradient, out, head.logits.weight, overwrite=True)
-    scale_rows(head.shard.sum_(gradient), row_scale, result)
+def _can_store(head: Head, hidden: Tensor, plan: Plan) -> bool:
+    return len(hidden) > 0 and plan.columns == len(head.logits.weight)
+
+
+def _loss_and_row_weights(loss: ChunkLoss, logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+    logprobs = logprobs.detach().requires_grad_()
+    with torch.enable_grad():
+        value = loss(logprobs, rows)
+    return value.detach(), torch.autograd.grad(value, logprobs)[0]
 
 
 def _loss_and_gradients(
@@ -163,20 +150,22 @@ def _loss_and_gradients(
     loss: ChunkLoss,
     needs: tuple[bool, ...],
     accumulator: Accumulator | None,
-) -> tuple[Tensor, Tensor, _Gradients]:
-    logprobs = hidden.new_empty(len(hidden), dtype=wide_dtype(hidden))
-    total = logprobs.new_zeros(())
-    gradients = _Gradients(head, hidden, needs, accumulator)
+) -> tuple[Tensor, Tensor, Gradients]:
+    plan = head.plan_for(hidden, accumulator)
+    gradients = Gradients(hidden, head.logits, head.shard, plan, needs, accumulator)
     with _as_given(hidden):
-        for span, out in head.chunks(hidden, store=True):
-            chunk = head.softmax(hidden[span], targets[span], out=out)
-            logprobs[span] = chunk.logprobs
-            with torch.enable_grad():
-                chunk_loss = loss(chunk.logprobs.requires_grad_(), span)
-            (row_weights,) = torch.autograd.grad(chunk_loss, chunk.logprobs)
-            gradients.add(span, out, chunk.row_scale * row_weights)
-            total += chunk_loss
-    return total, logprobs, gradients
+        if not _can_store(head, hidden, plan):
+            statistics = _statistics(head, hidden, targets, entropy=False)
+            total, row_weights = _loss_and_row_weights(loss, statistics.logprobs, slice(0, len(hidden)))
+            gradients.add_recomputed(targets, statistics, row_weights)
+            return total, statistics.logprobs, gradients
+        values, logprobs = [], []
+        for rows, block, out in _stored_blocks(head, hidden, targets, plan, entropy=False):
+            value, row_weights = _loss_and_row_weights(loss, block.logprobs, rows)
+            gradients.add_stored(rows, out, block.row_scale * row_weights)
+            values.append(value)
+            logprobs.append(block.logprobs)
+        return torch.stack(values).sum(), torch.cat(logprobs), gradients
 
 
 class _TokenLoss(torch.autograd.Function):
@@ -205,12 +194,42 @@ class _TokenLoss(torch.autograd.Function):
         hidden, targets, _, _ = ctx.saved_tensors
         gradients = ctx.gradients or _loss_and_gradients(ctx.head, hidden, targets, *ctx.arguments)[2]
         ctx.gradients = None
-        matrices = gradients.hidden, gradients.weight if ctx.arguments[2] is None else None
-        scaled = (None if each is None else scale_rows(each, grad, each) for each in matrices)
+        scaled = (
+            None if each is None else scale_rows(each, grad, each) for each in (gradients.hidden, gradients.weight)
+        )
         return *scaled, None if gradients.bias is None else gradients.bias * grad, None, None, None, None
 
 
+def _statistics_and_hidden_gradient(
+    head: Head, hidden: Tensor, targets: Tensor, entropy: bool
+) -> tuple[Softmax, Tensor | None]:
+    """For a frozen head. The gradient is that of each row's own log-probability; None if it is too costly to keep."""
+    wide = wide_dtype(hidden)
+    held = hidden.numel() * wide.itemsize
+    plan = head.plan_for(hidden, held=held)
+    if held >= head.budget(hidden) or not _can_store(head, hidden, plan):
+        return _statistics(head, hidden, targets, entropy), None
+    gradients, blocks = Gradients(hidden, head.logits, head.shard, plan, (True, False, False), None, wide), []
+    for rows, block, out in _stored_blocks(head, hidden, targets, plan, entropy):
+        gradients.add_stored(rows, out, block.row_scale)
+        blocks.append(block)
+    return Softmax.join(blocks), gradients.hidden
+
+
+def _statistics_and_exponentials(
+    head: Head, hidden: Tensor, targets: Tensor, accumulator: Accumulator | None, entropy: bool
+) -> tuple[Softmax, Tensor | None]:
+    """The exponentials are None unless those of all rows fit."""
+    plan = head.plan_for(hidden, accumulator)
+    if plan.rows < len(hidden) or not _can_store(head, hidden, plan):
+        return _statistics(head, hidden, targets, entropy), None
+    [(_, statistics, out)] = _stored_blocks(head, hidden, targets, plan, entropy)
+    return statistics, out
+
+
 class _Logprobs(torch.autograd.Function):
+    """What the forward pass keeps serves only the log-probabilities' gradient, not the entropy's."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -219,42 +238,37 @@ class _Logprobs(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         head: Head,
-        with_entropy: bool,
-        keep_gradient: bool,
+        accumulator: Accumulator | None,
+        entropy: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        logprobs = hidden.new_empty(len(hidden), dtype=wide_dtype(hidden))
-        entropy = torch.empty_like(logprobs) if with_entropy else None
-        kept = torch.empty_like(hidden, dtype=logprobs.dtype) if keep_gradient else None
+        ctx.is_trained = head.logits.are_trained
+        # `kept` is not among the saved tensors, so that the backward pass can free it before it takes other scratch.
         with _as_given(hidden):
-            for span, out in head.chunks(hidden, store=keep_gradient):
-                chunk = head.softmax(
-                    hidden[span], targets[span], out=out if keep_gradient else None, entropy=with_entropy
-                )
-                logprobs[span] = chunk.logprobs
-                if entropy is not None and chunk.entropy is not None:
-                    entropy[span] = chunk.entropy
-                if kept is not None:
-                    _hidden_gradient(head, out, chunk.row_scale, kept[span])
-        ctx.head = head
+            if ctx.is_trained:
+                statistics, ctx.kept = _statistics_and_exponentials(head, hidden, targets, accumulator, entropy)
+            else:
+                statistics, ctx.kept = _statistics_and_hidden_gradient(head, hidden, targets, entropy)
+        ctx.head, ctx.accumulator = head, accumulator
         ctx.set_materialize_grads(False)
         # The weight and the bias are saved as well so that autograd notices if they change before the backward pass.
-        ctx.save_for_backward(hidden, targets, logprobs, entropy, kept, weight, bias)
-        return logprobs, entropy
+        ctx.save_for_backward(hidden, targets, weight, bias, *statistics)
+        return statistics.logprobs, statistics.entropy
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, targets, logprobs, entropy, kept, *_ = ctx.saved_tensors
+        hidden, targets, _, _, *saved = ctx.saved_tensors
+        head, statistics = ctx.head, Softmax(*saved)
+        kept, ctx.kept = ctx.kept if grad_entropy is None else None, None
         if grad_logprobs is None:
-            grad_logprobs = torch.zeros_like(logprobs)
-        if kept is not None and grad_entropy is None:
-            return scale_rows(kept, grad_logprobs.contiguous(), torch.empty_like(hidden)), *[None] * 6
-        gradients = _Gradients(ctx.head, hidden, ctx.needs_input_grad)
+            grad_logprobs = torch.zeros_like(statistics.logprobs)
         with _as_given(hidden):
-            for span, out in ctx.head.chunks(hidden, store=True):
-                tilt = None
-                if grad_entropy is not None:
-                    tilt = tilt_for(logprobs[span], entropy[span], grad_logprobs[span], grad_entropy[span])
-                scale = ctx.head.softmax(hidden[span], targets[span], out=out, tilt=tilt).row_scale
-                gradients.add(span, out, scale * grad_logprobs[span] if tilt is None else scale)
+            if kept is not None and not ctx.is_trained:
+                return scale_rows(kept, grad_logprobs.contiguous(), torch.empty_like(hidden)), *[None] * 6
+            plan = head.plan_for(hidden, ctx.accumulator, have_statistics=kept is None)
+            gradients = Gradients(hidden, head.logits, head.shard, plan, ctx.needs_input_grad, ctx.accumulator)
+            if kept is None:
+                gradients.add_recomputed(targets, statistics, grad_logprobs, grad_entropy)
+            else:
+                gradients.add_stored(slice(0, len(hidden)), kept, statistics.row_scale * grad_logprobs)
         return gradients.hidden, gradients.weight, gradients.bias, None, None, None, None

@@ -8,8 +8,11 @@ The shift is the target's own logit, known before the product. All tiles of a ro
 exponentials are the logits' gradient up to a factor for each row, with no further pass over them. Only a tile that
 would overflow takes its maximum instead, and only such rows are rescaled afterwards. Leaving the target out of the
 sum gives `1 - p` without cancellation when its probability is near 1.
+
+Once a row's statistics are known, any span of its exponentials can be formed again under its final shift.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,15 +21,21 @@ from torch import Tensor, distributed
 
 from packtrain.kernels import backend
 from packtrain.kernels.rows import dot_with_rows
-from packtrain.kernels.tiles import Logits, Tiles, TwinTiles
+from packtrain.kernels.tiles import Logits, RowTerms, Tiles, TwinTiles
 
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """Says that the weight holds only the tokens from `offset` on; `group` holds the rest."""
+    """Says that the weight holds only the tokens from `offset` on; `group` holds the rest.
+
+    The ranks must cut the rows alike, which they do if their shards and budgets are of one size.
+    """
 
     offset: int = 0
     group: distributed.ProcessGroup | None = None
+
+    def own_numbers(self, tokens: Tensor) -> Tensor:
+        return tokens - self.offset if self.offset else tokens
 
     def sum_(self, values: Tensor) -> Tensor:
         if self.group is not None:
@@ -35,9 +44,44 @@ class VocabularyShard:
 
 
 class Softmax(NamedTuple):
-    logprobs: Tensor  # [rows]
-    entropy: Tensor | None  # [rows]
-    row_scale: Tensor  # [rows]; times a row of `out`, the gradient with respect to `hidden @ weight.T + bias`
+    """The statistics of some rows; each is [rows]. Below, `e` is `exp(logit - shift)`."""
+
+    logprobs: Tensor
+    row_scale: Tensor  # times a row of exponentials, the gradient with respect to `hidden @ weight.T + bias`
+    anchors: Tensor  # the targets' logits
+    shift: Tensor
+    others: Tensor  # the sum of `e` without the target's
+    slope: Tensor | None  # the softcap's, at the target
+    moment: Tensor | None  # the sum of `e * log(e)` without the target's
+    entropy: Tensor | None
+
+    @staticmethod
+    def of_no_rows(hidden: Tensor, entropy: bool) -> "Softmax":
+        def empty() -> Tensor:
+            return hidden.new_empty(0, dtype=backend.wide_dtype(hidden))
+
+        return Softmax(empty(), empty(), empty(), empty(), empty(), None, empty(), empty() if entropy else None)
+
+    @staticmethod
+    def join(parts: Sequence["Softmax"]) -> "Softmax":
+        if len(parts) == 1:
+            return parts[0]
+        return Softmax._make(None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True))
+
+    def balance(self, total: Tensor) -> Tensor:
+        """A row's gradients sum to zero, so the target's column is minus this, if the others' sum to `total`."""
+        return total if self.slope is None else total * self.slope
+
+    def gradient_terms(self, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> tuple[RowTerms, Tensor]:
+        """How to form the exponentials, and the factor for each row that makes them the logits' gradient."""
+        if grad_entropy is None:
+            return RowTerms(self.shift, self.balance(self.others), None), self.row_scale * grad_logprobs
+        assert self.entropy is not None
+        assert self.moment is not None
+        # Column j's gradient is `-p[j] * (level + grad_entropy * log(e[j]))`.
+        level = grad_logprobs + grad_entropy * (self.logprobs + self.entropy + (self.shift - self.anchors))
+        balance = self.balance(level * self.others + grad_entropy * self.moment)
+        return RowTerms(self.shift, balance, torch.stack([level, grad_entropy], 1)), self.row_scale
 
 
 def tiles_for(hidden: Tensor) -> Tiles:
@@ -49,41 +93,19 @@ def tiles_for(hidden: Tensor) -> Tiles:
 
 
 def softmax(
-    hidden: Tensor,
-    targets: Tensor,
-    logits: Logits,
-    shard: VocabularyShard,
-    *,
-    out: Tensor | None = None,
-    entropy: bool = False,
-    tilt: Tensor | None = None,
+    hidden: Tensor, targets: Tensor, logits: Logits, shard: VocabularyShard, entropy: bool, out: Tensor | None = None
 ) -> Softmax:
-    """hidden [rows, hidden], targets [rows]. Fills `out` [rows, vocabulary] with the log-probability's gradient.
-
-    With `tilt` [2, rows] it is instead the gradient of any mix of log-probability and entropy; see `tilt_for`.
-    """
-    tiles = tiles_for(hidden)
-    targets = targets - shard.offset if shard.offset else targets
+    """hidden [rows, hidden], targets [rows]. Fills `out` [rows, vocabulary] with the log-probability's gradient."""
+    tiles, targets = tiles_for(hidden), shard.own_numbers(targets)
     anchors, slope = logits.transform(shard.sum_(dot_with_rows(hidden, logits.weight, logits.bias, targets)))
-    partials = tiles.exponentiate(hidden, targets, anchors, logits, out, tilt, entropy or tilt is not None)
+    partials = tiles.exponentiate(hidden, targets, anchors, logits, out, entropy)
     merged = tiles.merge(partials)
     if shard.group is not None:
         ranks = [torch.empty_like(merged) for _ in range(shard.group.size())]
         distributed.all_gather(ranks, merged, group=shard.group)
         merged = tiles.merge(torch.stack(ranks, 1))
-    shift, others = merged[0], merged[1]
-
-    lead = anchors - shift  # 0 unless a tile overflowed
-    own = lead.exp()
-    total = others + own
-    log_total = torch.where(lead == 0, others.log1p(), total.log())
+    logprobs, row_scale, spread = tiles.normalise(merged, anchors, logits.temperature)
+    result = Softmax(logprobs, row_scale, anchors, merged[0], merged[1], slope, merged[2] if entropy else None, spread)
     if out is not None:
-        balance = others if tilt is None else tilt[0] * others + tilt[1] * (merged[2] - others * lead)
-        tiles.finish(out, partials[0], shift, anchors, targets, -balance * slope)  # a row's gradients sum to zero
-    spread = (log_total - (merged[2] + own * lead) / total).clamp(min=0) if entropy else None
-    return Softmax(lead - log_total, spread, total.reciprocal() * (-1 / logits.temperature))
-
-
-def tilt_for(logprobs: Tensor, entropy: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor) -> Tensor:
-    """Rows `a` and `b` such that column j's gradient is `-p[j] * (a + b * (logit[j] - logit[target]))`."""
-    return torch.stack([grad_logprobs + grad_entropy * (logprobs + entropy), grad_entropy])
+        tiles.finish(out, partials[0], result.shift, anchors, targets, result.balance(result.others))
+    return result

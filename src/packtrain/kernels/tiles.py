@@ -1,7 +1,7 @@
-"""The three kernels of the two-level log-sum-exp (see `logsumexp.py`): their contract, and their twins."""
+"""The kernels of the two-level log-sum-exp (see `logsumexp.py`): their contract, and their twins."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,80 +22,99 @@ class Logits:
     softcap: float | None = None
     temperature: float = 1.0
 
-    def transform(self, products: Tensor) -> tuple[Tensor, Tensor | float]:
+    @property
+    def are_trained(self) -> bool:
+        return self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+
+    def of_tokens(self, tokens: slice | Tensor) -> "Logits":
+        return replace(self, weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])
+
+    def transform(self, products: Tensor) -> tuple[Tensor, Tensor | None]:
         """The logits of `hidden @ weight.T + bias`, and the softcap's slope there."""
         if self.softcap is None:
-            return products if self.temperature == 1 else products / self.temperature, 1.0
+            return products if self.temperature == 1 else products / self.temperature, None
         squashed = torch.tanh(products / self.softcap)
         return squashed * (self.softcap / self.temperature), 1 - squashed.square()
+
+
+class RowTerms(NamedTuple):
+    """What it takes to form any span of the rows' exponentials on its own."""
+
+    shift: Tensor  # [rows]
+    balance: Tensor  # [rows]; the target's column is its negative
+    tilt: Tensor | None  # [rows, 2]
+
+    def of_rows(self, rows: slice) -> "RowTerms":
+        return RowTerms(self.shift[rows], self.balance[rows], None if self.tilt is None else self.tilt[rows])
 
 
 class Tiles(Protocol):
     """`partials` is [2 or 3, tiles, rows]: the shift, the sum of `e = exp(logit - shift)` and that of `e * log(e)`."""
 
-    def scratch_bytes_per_row(self, vocabulary: int) -> int: ...
+    operations_per_byte: ClassVar[int]  # about how much arithmetic takes as long as moving a byte
+
+    def scratch_bytes_per_row(self, vocabulary: int, width: int) -> int: ...
 
     def exponentiate(
-        self,
-        hidden: Tensor,
-        targets: Tensor,
-        anchors: Tensor,
-        logits: Logits,
-        out: Tensor | None,
-        tilt: Tensor | None,
-        moments: bool,
+        self, hidden: Tensor, targets: Tensor, anchors: Tensor, logits: Logits, out: Tensor | None, moments: bool
     ) -> Tensor:
         """Level one: returns the partials, without the targets' columns. `anchors` [rows] are the targets' logits.
 
-        Stores `e` in `out`, times the softcap's slope and `tilt[0] + tilt[1] * (logit - anchor)`.
+        Stores `e` in `out`, times the softcap's slope.
         """
 
     def merge(self, partials: Tensor) -> Tensor:
         """Level two: [2 or 3, tiles, rows] -> [2 or 3, rows], under each row's largest shift."""
 
+    def normalise(self, merged: Tensor, anchors: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each row's log-probability, `-1 / (temperature * sum of e)` and, if there are moments, entropy."""
+
     def finish(
-        self, out: Tensor, tile_shifts: Tensor, shift: Tensor, anchors: Tensor, targets: Tensor, values: Tensor
+        self, out: Tensor, tile_shifts: Tensor, shift: Tensor, anchors: Tensor, targets: Tensor, balance: Tensor
     ) -> None:
-        """Brings every tile of `out` to its row's `shift`, and writes `values` in the targets' columns."""
+        """Brings every tile of `out` to its row's `shift`, and writes `-balance` in the targets' columns."""
+
+    def recompute(
+        self, hidden: Tensor, targets: Tensor, first_token: int, terms: RowTerms, logits: Logits, out: Tensor
+    ) -> None:
+        """Fills `out` as `exponentiate` and `finish` would, for `logits` of the tokens from `first_token` on.
+
+        A tilt multiplies the columns other than the target's by `tilt[:, 0] + tilt[:, 1] * log(e)`.
+        """
 
 
 @dataclass(frozen=True)
 class TwinTiles:
     columns: int = 4096
+    operations_per_byte: ClassVar[int] = 20  # a CPU, or a card in fp32
 
-    def scratch_bytes_per_row(self, vocabulary: int) -> int:
-        return 4 * (6 * min(self.columns, vocabulary) + 6 * -(-vocabulary // self.columns))
+    def scratch_bytes_per_row(self, vocabulary: int, width: int) -> int:
+        return 4 * (6 * min(self.columns, vocabulary) + 6 * -(-vocabulary // self.columns) + 3 * width)
+
+    def _scores(self, hidden: Tensor, targets: Tensor, logits: Logits, first: int) -> tuple[Tensor, Tensor | float]:
+        """The logits of the tile from column `first` on, without the targets', and the softcap's slope."""
+        tile = logits.of_tokens(slice(first, first + self.columns))
+        products = widen(hidden) @ widen(tile.weight).T
+        scores, slope = logits.transform(products if tile.bias is None else products.add_(tile.bias))
+        columns = torch.arange(first, first + scores.shape[1], device=scores.device)
+        return scores.masked_fill_(columns == targets[:, None], -torch.inf), 1.0 if slope is None else slope
 
     def exponentiate(
-        self,
-        hidden: Tensor,
-        targets: Tensor,
-        anchors: Tensor,
-        logits: Logits,
-        out: Tensor | None,
-        tilt: Tensor | None,
-        moments: bool,
+        self, hidden: Tensor, targets: Tensor, anchors: Tensor, logits: Logits, out: Tensor | None, moments: bool
     ) -> Tensor:
-        hidden, partials = widen(hidden), []
-        for first in range(0, len(logits.weight), self.columns):
-            span = slice(first, first + self.columns)
-            products = hidden @ widen(logits.weight[span]).T
-            scores, slope = logits.transform(products if logits.bias is None else products + logits.bias[span])
-            columns = torch.arange(first, first + scores.shape[1], device=scores.device)
-            scores.masked_fill_(columns == targets[:, None], -torch.inf)
+        def partials_of_tile(first: int) -> Tensor:
+            scores, slope = self._scores(hidden, targets, logits, first)
             peak = scores.amax(1)
             shift = torch.where(peak > anchors + HEADROOM, peak, anchors)
             exponentials = scores.sub_(shift[:, None]).exp()
             sums = [shift, exponentials.sum(1)]
             if moments:
-                scores.masked_fill_(exponentials == 0, 0)
-                sums.append((exponentials * scores).sum(1))
-            if tilt is not None:
-                exponentials *= tilt[0, :, None] + tilt[1, :, None] * (scores + (shift - anchors)[:, None])
+                sums.append(scores.masked_fill_(exponentials == 0, 0).mul_(exponentials).sum(1))
             if out is not None:
-                torch.mul(exponentials, slope, out=out[:, span])
-            partials.append(torch.stack(sums))
-        return torch.stack(partials, 1)
+                torch.mul(exponentials, slope, out=out[:, first : first + self.columns])
+            return torch.stack(sums)
+
+        return torch.stack([partials_of_tile(first) for first in range(0, len(logits.weight), self.columns)], 1)
 
     def merge(self, partials: Tensor) -> Tensor:
         shift = partials[0].amax(0)
@@ -105,10 +124,39 @@ class TwinTiles:
             sums.append((lag.exp() * (partials[2] + lag * partials[1])).sum(0))
         return torch.stack(sums)
 
+    def normalise(self, merged: Tensor, anchors: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor | None]:
+        lead, others = anchors - merged[0], merged[1]  # `lead` is 0 unless a tile overflowed
+        own = lead.exp()
+        total = others + own
+        log_total = torch.where(lead == 0, others.log1p(), total.log())
+        entropy = (log_total - (merged[2] + own * lead) / total).clamp(min=0) if len(merged) == 3 else None
+        return lead - log_total, total.reciprocal() * (-1 / temperature), entropy
+
     def finish(
-        self, out: Tensor, tile_shifts: Tensor, shift: Tensor, anchors: Tensor, targets: Tensor, values: Tensor
+        self, out: Tensor, tile_shifts: Tensor, shift: Tensor, anchors: Tensor, targets: Tensor, balance: Tensor
     ) -> None:
         for tile, tile_shift in zip(out.split(self.columns, 1), tile_shifts, strict=True):
             tile.mul_((tile_shift - shift).exp()[:, None])
-        held = targets.clamp(0, out.shape[1] - 1)[:, None]
-        out.scatter_(1, held, torch.where(held == targets[:, None], values[:, None].to(out.dtype), out.gather(1, held)))
+        _write_targets(out, targets, -balance)
+
+    def recompute(
+        self, hidden: Tensor, targets: Tensor, first_token: int, terms: RowTerms, logits: Logits, out: Tensor
+    ) -> None:
+        def fill_tile(first: int) -> None:
+            scores, slope = self._scores(hidden, targets, logits, first)
+            exponentials = scores.sub_(terms.shift[:, None]).exp()
+            if terms.tilt is not None:
+                exponentials *= (
+                    scores.masked_fill_(exponentials == 0, 0).mul_(terms.tilt[:, 1:]).add_(terms.tilt[:, :1])
+                )
+            torch.mul(exponentials, slope, out=out[:, first : first + self.columns])
+
+        targets = targets - first_token
+        for first in range(0, len(logits.weight), self.columns):
+            fill_tile(first)
+        _write_targets(out, targets, -terms.balance)
+
+
+def _write_targets(out: Tensor, targets: Tensor, values: Tensor) -> None:
+    held = targets.clamp(0, out.shape[1] - 1)[:, None]
+    out.scatter_(1, held, torch.where(held == targets[:, None], values[:, None].to(out.dtype), out.gather(1, held)))

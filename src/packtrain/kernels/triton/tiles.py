@@ -1,5 +1,5 @@
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from packtrain.kernels import backend, tiles
-from packtrain.kernels.tiles import Logits
+from packtrain.kernels.tiles import Logits, RowTerms
 
 _BAND = 16  # row blocks
 _HEADROOM = tl.constexpr(tiles.HEADROOM)
@@ -24,7 +24,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(square < 0.0625, series, tl.where(x < 0, -far, far))
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "first_token"])
 def _exponentiate(
     hidden: "tl.tensor | tl.tensor_descriptor",
     weight: "tl.tensor | tl.tensor_descriptor",
@@ -32,9 +32,11 @@ def _exponentiate(
     bias: "tl.tensor | None",
     targets: tl.tensor,
     anchors: tl.tensor,
+    partials: "tl.tensor | None",
+    balances: "tl.tensor | None",
     tilt: "tl.tensor | None",
-    partials: tl.tensor,
     num_rows: tl.tensor,
+    first_token: tl.tensor,
     vocabulary: tl.tensor,
     out_stride: tl.tensor,
     softcap: "tl.tensor | None",
@@ -48,9 +50,12 @@ def _exponentiate(
     BAND: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> None:
-    """A persistent matrix product. `hidden`, `weight` and `out` are tensor descriptors or plain pointers."""
+    """A persistent matrix product. `hidden`, `weight` and `out` are tensor descriptors or plain pointers.
+
+    It takes either `partials` to fill, or the rows' `balances`; then `anchors` are their final shifts.
+    """
     row_blocks, num_tiles = tl.cdiv(num_rows, ROWS), tl.cdiv(vocabulary, COLUMNS)
-    plane = num_tiles.to(tl.int64) * num_rows
+    plane = tl.cast(num_tiles, tl.int64) * num_rows
     # The whole tiles, then a ragged last one in its own copy of the loop, so that only it pays for masking columns.
     # A run-time branch would not do: in a flattened loop it makes every matrix instruction wait for the one before.
     for RAGGED in tl.static_range(2):
@@ -65,8 +70,10 @@ def _exponentiate(
             first_column = tile * COLUMNS
             rows, columns = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
             real_rows, real_columns = rows < num_rows, columns < vocabulary
-            target = tl.load(targets + rows, real_rows, -1).to(tl.int32) - first_column
+            target = tl.load(targets + rows, real_rows, -1).to(tl.int32) - (first_token + first_column)
             anchor = tl.load(anchors + rows, real_rows, 0.0)
+            if balances is not None:
+                balance = tl.load(balances + rows, real_rows, 0.0)
 
             products = tl.zeros((ROWS, COLUMNS), tl.float32)
             for start in range(0, WIDTH, DEPTH):
@@ -87,25 +94,32 @@ def _exponentiate(
                 products = tanh(products / softcap)  # `scale` has the factor of `softcap`
                 slope = 1 - products * products
             # The tensor cores idle from here on, so each instruction counts, above all before the maximum.
-            if RAGGED:
-                products = tl.where(real_columns[None, :], products, -float("inf"))
-            peak = tl.max(products, 1) * scale
-            shift = tl.where(peak > anchor + _HEADROOM, peak, anchor)
+            shift = anchor
+            if partials is not None:
+                if RAGGED:
+                    products = tl.where(real_columns[None, :], products, -float("inf"))
+                peak = tl.max(products, 1) * scale
+                shift = tl.where(peak > anchor + _HEADROOM, peak, anchor)
             exponents = products * (scale * _LOG2_E) - (shift * _LOG2_E)[:, None]
-            exponentials = tl.where(tl.arange(0, COLUMNS)[None, :] == target[:, None], 0.0, tl.exp2(exponents))
-
-            results = partials + tile.to(tl.int64) * num_rows + rows
-            tl.store(results, shift, real_rows)
-            tl.store(results + plane, tl.sum(exponentials, 1), real_rows)
-            if MOMENTS:
+            exponentials, is_target = tl.exp2(exponents), tl.arange(0, COLUMNS)[None, :] == target[:, None]
+            if MOMENTS or tilt is not None:
                 exponents = tl.maximum(exponents, -1e4)  # so that a masked column gives 0 rather than 0 * inf
-                tl.store(results + 2 * plane, tl.sum(exponentials * exponents, 1) / _LOG2_E, real_rows)
+
+            if partials is not None:
+                exponentials = tl.where(is_target, 0.0, exponentials)
+                results = partials + tl.cast(tile, tl.int64) * num_rows + rows
+                tl.store(results, shift, real_rows)
+                tl.store(results + plane, tl.sum(exponentials, 1), real_rows)
+                if MOMENTS:
+                    tl.store(results + 2 * plane, tl.sum(exponentials * exponents, 1) / _LOG2_E, real_rows)
             if out is not None:
                 if tilt is not None:
-                    level, rate = tl.load(tilt + rows, real_rows, 0.0), tl.load(tilt + num_rows + rows, real_rows, 0.0)
-                    exponentials *= (level + rate * (shift - anchor))[:, None] + (rate / _LOG2_E)[:, None] * exponents
+                    level, rate = tl.load(tilt + 2 * rows, real_rows, 0.0), tl.load(tilt + 2 * rows + 1, real_rows, 0.0)
+                    exponentials *= level[:, None] + (rate / _LOG2_E)[:, None] * exponents
                 if softcap is not None:
                     exponentials *= slope
+                if balances is not None:
+                    exponentials = tl.where(is_target, -balance[:, None], exponentials)
                 if DESCRIPTORS:
                     out.store([first_row, first_column], exponentials.to(out.dtype))
                 else:
@@ -148,13 +162,39 @@ def _merge(
 
 
 @triton.jit(do_not_specialize=["num_rows"])
+def _normalise(
+    merged: tl.tensor,
+    anchors: tl.tensor,
+    logprobs: tl.tensor,
+    row_scales: tl.tensor,
+    entropies: "tl.tensor | None",
+    num_rows: tl.tensor,
+    factor: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    real_rows = rows < num_rows
+    lead = tl.load(anchors + rows, real_rows, 0.0) - tl.load(merged + rows, real_rows, 0.0)
+    others = tl.load(merged + num_rows + rows, real_rows, 0.0)
+    own = tl.where(lead == 0, 1.0, tl.exp(lead))
+    total = others + own
+    # log(1 + others) for small `others`: take back, to first order, what the sum's rounding added.
+    log_total = tl.log(total) - tl.where((lead == 0) & (others < 1), (total - 1 - others) / total, 0.0)
+    tl.store(logprobs + rows, lead - log_total, real_rows)
+    tl.store(row_scales + rows, factor / total, real_rows)
+    if entropies is not None:
+        entropy = log_total - (tl.load(merged + 2 * num_rows + rows, real_rows, 0.0) + own * lead) / total
+        tl.store(entropies + rows, tl.where(entropy < 0, 0.0, entropy), real_rows)  # a maximum would hide a NaN
+
+
+@triton.jit(do_not_specialize=["num_rows"])
 def _finish(
     out: tl.tensor,
     tile_shifts: tl.tensor,
     shifts: tl.tensor,
     anchors: tl.tensor,
     targets: tl.tensor,
-    values: tl.tensor,
+    balances: tl.tensor,
     num_rows: tl.tensor,
     vocabulary: tl.tensor,
     out_stride: tl.tensor,
@@ -169,7 +209,7 @@ def _finish(
             others = (columns < vocabulary) & (columns != target)
             factor = tl.exp(tl.load(tile_shifts + tl.cast(tile, tl.int64) * num_rows + row) - shift)
             tl.store(out + columns, tl.load(out + columns, others).to(tl.float32) * factor, others)
-    tl.store(out + target, tl.load(values + row), (target >= 0) & (target < vocabulary))
+    tl.store(out + target, -tl.load(balances + row), (target >= 0) & (target < vocabulary))
 
 
 @dataclass(frozen=True)
@@ -181,6 +221,7 @@ class TritonTiles:
     warps: int
     programs_per_multiprocessor: int
     descriptors: bool = False  # Hopper's bulk copies, which need rows that start on 16 bytes
+    operations_per_byte: ClassVar[int] = 230  # an H100's; an A100 has 150
 
     @classmethod
     def for_card(cls, hidden: Tensor) -> Self:
@@ -192,21 +233,37 @@ class TritonTiles:
             return portable
         return replace(portable, columns=256, programs_per_multiprocessor=1, descriptors=True)
 
-    def scratch_bytes_per_row(self, vocabulary: int) -> int:
+    def scratch_bytes_per_row(self, vocabulary: int, width: int) -> int:
         return 3 * 4 * -(-vocabulary // self.columns)
 
     def exponentiate(
+        self, hidden: Tensor, targets: Tensor, anchors: Tensor, logits: Logits, out: Tensor | None, moments: bool
+    ) -> Tensor:
+        partials = anchors.new_empty(2 + moments, -(-len(logits.weight) // self.columns), len(hidden))
+        self._multiply(hidden, targets, anchors, logits, out, partials=partials)
+        return partials
+
+    def recompute(
+        self, hidden: Tensor, targets: Tensor, first_token: int, terms: RowTerms, logits: Logits, out: Tensor
+    ) -> None:
+        self._multiply(
+            hidden, targets, terms.shift, logits, out, balance=terms.balance, tilt=terms.tilt, first_token=first_token
+        )
+
+    def _multiply(
         self,
         hidden: Tensor,
         targets: Tensor,
         anchors: Tensor,
         logits: Logits,
         out: Tensor | None,
-        tilt: Tensor | None,
-        moments: bool,
-    ) -> Tensor:
+        *,
+        partials: Tensor | None = None,
+        balance: Tensor | None = None,
+        tilt: Tensor | None = None,
+        first_token: int = 0,
+    ) -> None:
         (rows, width), vocabulary = hidden.shape, len(logits.weight)
-        partials = anchors.new_empty(2 + moments, -(-vocabulary // self.columns), rows)
         programs = backend.card(hidden.device).multiprocessors * self.programs_per_multiprocessor
         _exponentiate[(programs,)](
             self._operand(hidden, self.rows, self.depth),
@@ -215,15 +272,17 @@ class TritonTiles:
             logits.bias,
             targets,
             anchors,
-            tilt,
             partials,
+            balance,
+            tilt,
             rows,
+            first_token,
             vocabulary,
             0 if out is None else out.stride(0),
             logits.softcap,
             (logits.softcap or 1.0) / logits.temperature,
             WIDTH=width,
-            MOMENTS=moments,
+            MOMENTS=partials is not None and len(partials) == 3,
             DESCRIPTORS=self.descriptors,
             ROWS=self.rows,
             COLUMNS=self.columns,
@@ -233,7 +292,6 @@ class TritonTiles:
             num_stages=self.stages,
             num_warps=self.warps,
         )
-        return partials
 
     def _operand(self, tensor: Tensor, *block: int) -> Any:
         return TensorDescriptor.from_tensor(tensor, list(block)) if self.descriptors else tensor
@@ -244,8 +302,15 @@ class TritonTiles:
         _merge[(-(-rows // 16),)](partials, merged, rows, num_tiles, MOMENTS=planes == 3, ROWS=16, TILES=128)
         return merged
 
+    def normalise(self, merged: Tensor, anchors: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor | None]:
+        rows = len(anchors)
+        logprobs, row_scale = anchors.new_empty(rows), anchors.new_empty(rows)
+        entropy = anchors.new_empty(rows) if len(merged) == 3 else None
+        _normalise[(-(-rows // 128),)](merged, anchors, logprobs, row_scale, entropy, rows, -1 / temperature, ROWS=128)
+        return logprobs, row_scale, entropy
+
     def finish(
-        self, out: Tensor, tile_shifts: Tensor, shift: Tensor, anchors: Tensor, targets: Tensor, values: Tensor
+        self, out: Tensor, tile_shifts: Tensor, shift: Tensor, anchors: Tensor, targets: Tensor, balance: Tensor
     ) -> None:
         rows, vocabulary = out.shape
         _finish[(rows,)](
@@ -254,7 +319,7 @@ class TritonTiles:
             shift,
             anchors,
             targets,
-            values,
+            balance,
             rows,
             vocabulary,
             out.stride(0),

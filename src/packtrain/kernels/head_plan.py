@@ -1,0 +1,101 @@
+"""How the head cuts its [rows, vocabulary] exponentials into blocks that fit a scratch budget.
+
+Blocks that span the whole vocabulary are formed once, but each adds to all of the weight's gradient, and a small budget
+makes many of them. Blocks of a part of the vocabulary can be tall, so that the weight's gradient is written once or a
+few times, but they are formed twice: a row's statistics must be complete before its gradient begins.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from torch import Tensor
+
+from packtrain.kernels.tiles import Tiles
+
+_ROW_MULTIPLE = 128
+_FEWEST_COLUMNS = 256
+_COLUMN_MULTIPLE = 64  # aligned rows keep the products on their fast kernels
+_VALUES_PER_ROW = 24  # the statistics and weights that every row has throughout
+_ALLOCATOR_SLACK = 4 << 20  # a large tensor may be given up to 1 MiB more than it needs
+
+
+class Plan(NamedTuple):
+    """The shape of a block. Fewer columns than the vocabulary's must be a multiple of 64."""
+
+    rows: int
+    columns: int
+
+    def scratch(self, hidden: Tensor) -> Tensor:
+        return hidden.new_empty(min(self.rows, len(hidden)), _aligned(self.columns))[:, : self.columns]
+
+
+def spans(length: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, length)) for first in range(0, length, size)]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    rows: int
+    width: int
+    vocabulary: int
+    trained: int  # how many of the weight's rows get a gradient
+    itemsize: int
+    tiles: Tiles
+
+    @property
+    def wide_itemsize(self) -> int:
+        return max(self.itemsize, 4)
+
+    def statistics_rows(self, budget: int) -> int:
+        """The height of a block of which nothing is stored."""
+        return self._even_rows(self._usable(budget) // self.tiles.scratch_bytes_per_row(self.vocabulary, self.width))
+
+    def most_rows(self, budget: int, columns: int) -> int:
+        usable, stored = self._usable(budget), _aligned(columns)
+        if 0 < self.trained < self.vocabulary:  # their columns are copied, or formed from a copy of their weights
+            if columns == self.vocabulary:
+                stored += _aligned(self.trained)
+            usable -= min(columns, self.trained) * self.width * self.itemsize
+        gradients = self.width * (self.wide_itemsize + self.itemsize)  # the hidden states' sum, and their scaled copy
+        return usable // (stored * self.itemsize + gradients + self.tiles.scratch_bytes_per_row(columns, self.width))
+
+    def plan(self, budget: int, columns: int) -> Plan:
+        return Plan(self._even_rows(self.most_rows(budget, columns)), columns)
+
+    def cost(self, plan: Plan, *, have_statistics: bool) -> int:
+        """The time of the gradients, as operations for each unit of the width."""
+        row_blocks, column_blocks = -(-self.rows // plan.rows), -(-self.vocabulary // plan.columns)
+        # A product of few rows waits for the weight to be read.
+        paid_rows = max(self.rows, row_blocks * self.tiles.operations_per_byte * self.itemsize // 2)
+        products = 2 if have_statistics or column_blocks == 1 else 3
+        sums = row_blocks * self.trained + column_blocks * self.rows  # each is read and written
+        arithmetic = 2 * paid_rows * (products * self.vocabulary + self.trained)
+        moved = 2 * sums * self.wide_itemsize + row_blocks * self.vocabulary * self.itemsize
+        return arithmetic + moved * self.tiles.operations_per_byte
+
+    def _usable(self, budget: int) -> int:
+        reserved = self.rows * _VALUES_PER_ROW * self.wide_itemsize + min(_ALLOCATOR_SLACK, budget // 16)
+        return max(budget - reserved, budget // 4)  # a budget that the rows alone exceed must not stall the head
+
+    def _even_rows(self, most: int) -> int:
+        """The height up to `most` that gives the fewest blocks, and about equal ones. Never less than one row."""
+        if most < 1 or most >= self.rows:
+            return max(min(most, self.rows), 1)
+        multiple = _ROW_MULTIPLE if most >= _ROW_MULTIPLE else 1
+        count = -(-self.rows // (most - most % multiple))
+        return -(-self.rows // (count * multiple)) * multiple
+
+
+@lru_cache(maxsize=256)
+def cheapest_plan(sizes: Sizes, budget: int, *, have_statistics: bool) -> Plan:
+    """If nothing fits, the smallest block. Parts are powers of two, which fill a card's waves of tiles well."""
+    parts = [_FEWEST_COLUMNS << power for power in range(((sizes.vocabulary - 1) // _FEWEST_COLUMNS).bit_length())]
+    widths = [*parts, sizes.vocabulary]
+    fitting = [columns for columns in widths if sizes.most_rows(budget, columns) > 0] or widths[:1]
+    plans = [sizes.plan(budget, columns) for columns in reversed(fitting)]
+    return min(plans, key=lambda plan: sizes.cost(plan, have_statistics=have_statistics))
+
+
+def _aligned(columns: int) -> int:
+    return -(-columns // _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE
