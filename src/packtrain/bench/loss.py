@@ -24,7 +24,7 @@ class LossProblem:
             return torch.randn(shape, generator=generator, device=device, dtype=dtype)
 
         # Logits with a spread of 3, and targets that range from unlikely to nearly certain.
-        self.weight = normal(vocabulary, width) * (3 / width**0.5)
+        self.weight: Tensor = normal(vocabulary, width) * (3 / width**0.5)
         self.targets = torch.randint(vocabulary, (tokens,), generator=generator, device=device)
         self.hidden = normal(tokens, width) + self.weight[self.targets] * normal(tokens, 1).abs()
         self._logits = normal(tokens, vocabulary)
@@ -41,7 +41,7 @@ class LossProblem:
     def _accumulator_bytes(self, scratch_bytes: int | None) -> int:
         """By how much the sum of the weight's gradient in `linear_cross_entropy` is larger than the gradient."""
         plan = Head(Logits(self.weight.detach().requires_grad_()), scratch_bytes=scratch_bytes).plan_for(self.hidden)
-        itemsize: int = weight_sum_dtype(self.hidden, plan).itemsize
+        itemsize = weight_sum_dtype(self.hidden, plan).itemsize
         return self.weight.numel() * (itemsize - self.weight.element_size())
 
     def measure(self, loss: Loss = linear_cross_entropy, scratch_bytes: int | None = None) -> dict[str, Any]:
