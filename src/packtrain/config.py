@@ -52,7 +52,7 @@ Recompute = Literal["nothing", "cheap", "blocks"]
 
 GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048
 # Whoever recomputes is short of memory. Exactly half would leave a few tokens of a round step for a pass of their own.
-RECOMPUTED_MICRO_BATCH_TOKENS = 5120
+RECOMPUTED_MICRO_BATCH_TOKENS = 4352
 DEFAULT_LORA_ALPHA = 32
 
 
@@ -120,7 +120,7 @@ class MicroBatchOptions(Options):
     """speed and memory"""
 
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """tokens computed at once; never changes the result (default: 8192, or 5120 with recomputation; 2048 on the CPU)"""
+    """tokens computed at once; never changes the result (default: 8192, or 4352 with recomputation; 2048 on the CPU)"""
 
 
 class ComputeOptions(MicroBatchOptions):

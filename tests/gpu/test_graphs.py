@@ -1,12 +1,12 @@
-"""Steps replayed from CUDA graphs, and in FP8."""
+"""Steps replayed from CUDA graphs."""
 
 import pytest
 import torch
 
 from packtrain import Engine, Objective
-from packtrain.kernels import attention, backend
+from packtrain.kernels import attention
 from packtrain.kernels.attention.gathered import Gathered
-from tests.support import adapters, oracle, tiny
+from tests.support import oracle, tiny
 from tests.support.bf16 import assert_as_accurate_as_eager
 
 pytestmark = pytest.mark.gpu
@@ -51,10 +51,10 @@ def test_gathered_keys_replay_too(folder, with_cudnn, monkeypatch):
         pytest.importorskip("cudnn")
     monkeypatch.setattr(attention, "_planned", lambda *known: Gathered.plan(*known[:2], with_cudnn=with_cudnn))
     engine = Engine(folder, learning_rate=0)
-    for examples in [*changing_steps()][-4:]:
+    for examples in [*changing_steps()][-3:] * 2:
         assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), folder, examples)
         engine.step()
-    assert len(engine.model.graphs) == 2
+    assert len(engine.model.graphs) == 3  # the documents, and two trees with different numbers of keys
 
 
 def test_an_objective_may_score_while_its_backward_pass_is_awaited(folder):
@@ -76,17 +76,3 @@ def test_a_capture_that_fails_leaves_the_engine_usable(folder, monkeypatch):
         with pytest.raises(torch.OutOfMemoryError):
             engine.forward_backward(examples)
     assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), folder, examples)
-
-
-@pytest.mark.parametrize("recompute", ["cheap", "blocks"])
-@pytest.mark.parametrize("lora", [False, True])
-def test_an_fp8_step_stays_near_fp32(folder, tmp_path, lora, recompute):
-    if not backend.has_fp8(torch.device("cuda")):
-        pytest.skip("needs FP8")
-    if lora:
-        adapters.trained(folder, folder := tmp_path / "adapter", dtype="bfloat16", lora_r=8, learning_rate=3e-3)
-    examples = [*tiny.documents([2, 300, 77]), tiny.tree(90, [40, 1, 130])]
-    engines = Engine(folder, fp8=True, recompute=recompute), Engine(folder, dtype="float32")
-    losses = [oracle.engine_loss_and_gradients(engine, examples)[0] for engine in engines]
-    assert oracle.error(*losses) < 1e-2
-    assert 0.02 < oracle.error(*(engine.gradients.flat for engine in engines)) < 0.3

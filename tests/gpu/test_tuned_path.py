@@ -10,10 +10,9 @@ import packtrain
 from packtrain import Engine, Example
 from packtrain.cli.main import main
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw, adamw_twin
-from packtrain.kernels.gated import gated
 from packtrain.kernels.head import Head
 from packtrain.kernels.tiles import Logits
-from tests.support import oracle, tiny
+from tests.support import by_hand, oracle, tiny
 from tests.support.bf16 import ATTENTION, assert_as_accurate_as_eager
 from tests.support.runs import metrics_of
 
@@ -127,7 +126,7 @@ def test_the_head_with_more_than_2_to_the_31_elements(width):
     hidden[-3:] *= 4  # these overflow, and are rescaled
     targets = torch.randint(vocabulary, (rows,), device="cuda")
     head = Head(Logits(weight), scratch_bytes=8 << 30)
-    assert next(head.chunks(hidden, store=True))[1].numel() > 2**31
+    assert head.plan_for(hidden).rows * vocabulary > 2**31
     logprobs, _ = head.logprobs(hidden.requires_grad_(), targets)
     logprobs.sum().backward()
 
@@ -142,7 +141,7 @@ def test_an_activation_with_more_than_2_to_the_31_elements():
     needs_memory(8)
     gate_up = torch.randn(2**21 + 64, 1040, device="cuda", dtype=torch.bfloat16)
     gate, up = gate_up[-64:].double().chunk(2, 1)
-    assert oracle.error(gated(gate_up, "silu")[-64:], torch.nn.functional.silu(gate) * up) < 5e-3
+    assert oracle.error(by_hand.gate(gate_up, "silu")[-64:], torch.nn.functional.silu(gate) * up) < 5e-3
 
 
 def test_pairs_are_scored_after_workers_were_forked_beside_the_card(tmp_path, capsys):

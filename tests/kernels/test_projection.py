@@ -5,7 +5,9 @@ import torch
 
 from packtrain.kernels import backend, fp8
 from packtrain.kernels.accumulate import Accumulator, attach_accumulator
+from packtrain.kernels.gated import gated, gated_backward_
 from packtrain.kernels.noise import dropout
+from packtrain.kernels.norm import Gain, add_norm
 from packtrain.kernels.tape import Tape
 from packtrain.kernels.triton import product as fused
 from packtrain.models.lora import Lora, Noise, Target
@@ -35,7 +37,7 @@ def projection(route, targets, rate=0.0):
 def through(layer, inputs, grad, keys=None):
     """The outputs, and the gradients of the inputs and the trained parameters."""
     with torch.no_grad():
-        outputs = layer.compute(inputs, keys, tape := Tape())
+        outputs = layer.compute(fp8.Operand(inputs), keys, tape := Tape())
         grad_inputs, learn = layer.differentiate(grad, keys, tape)
         learn(inputs)
     assert not tape.kept
@@ -125,8 +127,15 @@ def test_the_fp8_kernels_equal_their_twins(shape, monkeypatch):
         plain, scaled = fp8.quantised(rows), fp8.quantised(rows, columns)
         turned = (fp8.transposed(each, plain.scales, rows) for each in (rows, plain.values))
         assert all(torch.equal(each.float(), plain.values.float().T) for each in turned)
-        return [each.values.float() * each.scales[:, None] for each in (plain, scaled)]
+        normed, product = (fp8.Operand.empty(rows, shape[1] // n, plain=False, rounded=True) for n in (1, 2))
+        add_norm(rows, None, Gain(rows[0], 1e-6), normed)
+        gated(rows, "silu", product)
+        grad = gated_backward_(rows.clone(), rows.chunk(2, 1)[0].contiguous(), "silu", remake=False, fp8_scales=columns)
+        rounded = plain, scaled, normed.rounded, product.rounded, grad
+        return [each.values.float() * each.scales[:, None] for each in rounded]
 
     ours = results()
     monkeypatch.setattr(backend, "uses_triton", lambda tensor: False)
-    assert max(map(error, ours, results())) < 5e-3  # a tie may round the other way
+    *misses, of_gradient = map(error, ours, results())
+    assert max(misses) < 5e-3  # a tie may round the other way
+    assert of_gradient < 2.5e-2  # the twin rounds to bf16 first, which moves one value in 16 by a whole step

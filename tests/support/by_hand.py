@@ -3,6 +3,7 @@
 import torch
 
 from packtrain.kernels.attention.contract import Heads
+from packtrain.kernels.fp8 import Operand
 from packtrain.kernels.gated import gated, gated_backward_
 from packtrain.kernels.norm import Gain, add_norm, norm_backward
 from packtrain.kernels.rotary import rotate, rotate_backward_
@@ -36,7 +37,11 @@ def norm(stream, update, weight, eps, offset=0.0):
         torch.testing.assert_close(remade, normed)
         return grad, None if update is None else grad, total
 
-    return joined(lambda: add_norm(stream, update, gain), backward, stream, update, weight)
+    def forward():
+        normed = torch.empty_like(stream)
+        return add_norm(stream, update, gain, Operand(normed)), normed
+
+    return joined(forward, backward, stream, update, weight)
 
 
 def gate(gate_up, activation):
@@ -45,7 +50,11 @@ def gate(gate_up, activation):
         torch.testing.assert_close(remade, product)
         return grad_gate_up
 
-    return joined(lambda: [gated(gate_up, activation)], backward, gate_up)[0]
+    def forward():
+        gated(gate_up, activation, product := Operand.empty(gate_up, gate_up.shape[1] // 2))
+        return [product.plain]
+
+    return joined(forward, backward, gate_up)[0]
 
 
 def rotated(qkv, rotation, heads, query_weight, key_weight, eps, offset=0.0):

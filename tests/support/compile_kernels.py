@@ -17,7 +17,10 @@ from packtrain.kernels import backend, fp8
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
 from packtrain.kernels.attention import packed_attention
 from packtrain.kernels.attention.contract import Scoring
+from packtrain.kernels.gated import gated, gated_backward_
+from packtrain.kernels.low_rank import up_backward
 from packtrain.kernels.noise import dropout
+from packtrain.kernels.norm import Gain, add_norm
 from packtrain.kernels.product import LowRank, fp8_product, product
 from packtrain.models.four_bit import FourBitWeight
 from tests.support import by_hand
@@ -48,6 +51,11 @@ def launch_hoppers_own(zeros, backward):
         backward(packed_attention(*heads, Layout((Run(-1, 0, 4),)), Scoring(0.1, window)))
     rows, weight, low = (zeros(*shape).detach() for shape in ((128 * 132, 256), (256, 256), (128 * 132, 64)))
     values, scales = fp8.quantised(weight, torch.ones(256))
+    add_norm(weight, None, Gain(weight[0], 1e-6), fp8.Operand.empty(weight, 256, rounded=True))
+    gated(weight, "silu", fp8.Operand.empty(weight, 128, rounded=True))
+    gated_backward_(weight, weight[:, :128], "silu", remake=True, fp8_scales=scales)
+    for rank in (3, 32):
+        up_backward(rows, low[:, :rank], weight[:, :rank], 2.0, low[:, :rank], weight.float())
     for source in (weight, values):
         fp8.transposed(source, scales, weight)
     for right, low_right in ((weight, weight[:64]), (weight.T, weight[:, :64].contiguous().T)):

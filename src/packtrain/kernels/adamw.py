@@ -30,6 +30,7 @@ class Segment:
     start: int  # of its state in the flat buffers
     first_index: int  # of its first element in the whole tensor
     decays: bool
+    clears: bool = True  # its gradient
 
     @property
     def key(self) -> int:
@@ -96,7 +97,8 @@ def adamw_twin(segments: Sequence[Segment], state: State, step: Coefficients) ->
                 stored.copy_(result)
             if state.master is not None:
                 weights.copy_(kept)
-        segment.view(state.gradient).zero_()
+        if segment.clears:
+            segment.view(state.gradient).zero_()
 
 
 def _round_stochastically(values: Tensor, noise: Tensor) -> Tensor:

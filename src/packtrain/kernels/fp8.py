@@ -24,6 +24,33 @@ class Quantised(NamedTuple):
     scales: Tensor  # [rows] in fp32
 
 
+class Operand(NamedTuple):
+    """A product's input in the forms that it takes, so that the kernel before it can write them in its own pass."""
+
+    plain: Tensor | None
+    rounded: Quantised | None = None
+
+    @classmethod
+    def empty(cls, like: Tensor, width: int, *, plain: bool = True, rounded: bool = False) -> "Operand":
+        shape = len(like), width
+        return cls(like.new_empty(shape) if plain else None, empty_quantised(like, width) if rounded else None)
+
+    def fill(self, values: Tensor) -> None:
+        if self.plain is not None:
+            self.plain.copy_(values)
+        if self.rounded is not None:
+            for target, source in zip(self.rounded, quantised(values), strict=True):
+                target.copy_(source)
+
+    @property
+    def pointers(self) -> tuple[Tensor | None, ...]:
+        return self.plain, *(self.rounded or (None, None))
+
+
+def empty_quantised(like: Tensor, width: int) -> Quantised:
+    return Quantised(like.new_empty(len(like), width, dtype=FP8), like.new_empty(len(like), dtype=torch.float32))
+
+
 def quantised(rows: Tensor, column_scales: Tensor | None = None) -> Quantised:
     """Of `rows * column_scales`. `rows` is contiguous."""
     if backend.uses_triton(rows):

@@ -7,30 +7,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from packtrain.kernels import backend
+from packtrain.kernels.fp8 import Operand, Quantised, quantised
 
 Activation = Literal["silu", "gelu_tanh"]
 
 
-def gated(gate_up: Tensor, activation: Activation) -> Tensor:
+def gated(gate_up: Tensor, activation: Activation, product: Operand) -> None:
     """[tokens, 2 * width] -> [tokens, width]: the activation of the first half times the second."""
     if backend.uses_triton(gate_up):
         from packtrain.kernels.triton import gated
 
-        return gated.gated(gate_up, activation == "gelu_tanh")
-    gate, up = backend.widen(gate_up).chunk(2, -1)
-    opened = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
-    return (opened * up).to(gate_up.dtype)
+        gated.gated(gate_up, activation == "gelu_tanh", product)
+    else:
+        product.fill(_twin(gate_up, activation))
 
 
-def gated_backward_(gate_up: Tensor, grad: Tensor, activation: Activation, *, remake: bool) -> None:
-    """Overwrites `gate_up` with its gradient, and with `remake` overwrites `grad` with the forward result."""
+def gated_backward_(
+    gate_up: Tensor, grad: Tensor, activation: Activation, *, remake: bool, fp8_scales: Tensor | None = None
+) -> Quantised | None:
+    """Overwrites `gate_up` with its gradient, and with `remake` overwrites `grad` with the forward result.
+
+    Given `fp8_scales` for its columns, it also returns that gradient times them in FP8.
+    """
     if backend.uses_triton(gate_up):
         from packtrain.kernels.triton.gated import gated_backward_
 
-        gated_backward_(gate_up, grad, activation == "gelu_tanh", remake)
-        return
+        return gated_backward_(gate_up, grad, activation == "gelu_tanh", remake, fp8_scales)
     with torch.enable_grad():
-        product = gated(leaf := gate_up.detach().requires_grad_(), activation)
-    gate_up.copy_(torch.autograd.grad(product, leaf, grad)[0])
+        product = _twin(leaf := gate_up.detach().requires_grad_(), activation)
+    gate_up.copy_(torch.autograd.grad(product, leaf, backend.widen(grad))[0])
     if remake:
         grad.copy_(product.detach())
+    return None if fp8_scales is None else quantised(gate_up, fp8_scales)
+
+
+def _twin(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = backend.widen(gate_up).chunk(2, -1)
+    return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up

@@ -30,7 +30,7 @@ from packtrain.kernels.tiles import Logits
 
 GPU_SCRATCH_BYTES = 1536 << 20
 CPU_SCRATCH_BYTES = 256 << 20
-_FROZEN_SCRATCH_BYTES = 640 << 20  # large chunks pay by adding to the weight's gradient less often
+_FROZEN_SCRATCH_BYTES = 544 << 20  # large chunks pay by adding to the weight's gradient less often
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # the log-probabilities of a span of rows -> their summed loss
 

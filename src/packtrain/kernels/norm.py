@@ -7,6 +7,7 @@ from torch import Tensor
 
 from packtrain.kernels import backend
 from packtrain.kernels.backend import widen
+from packtrain.kernels.fp8 import Operand
 
 
 class Gain(NamedTuple):
@@ -17,15 +18,21 @@ class Gain(NamedTuple):
     offset: float = 0.0
 
 
-def add_norm(stream: Tensor, update: Tensor | None, gain: Gain) -> tuple[Tensor, Tensor]:
-    """Returns `stream + update` and its normalised form, both [tokens, hidden]."""
+def add_norm(stream: Tensor, update: Tensor | None, gain: Gain, normed: Operand) -> Tensor:
+    """Returns `stream + update`, [tokens, hidden], and writes its normalised form."""
     if backend.uses_triton(stream):
         from packtrain.kernels.triton import norm
 
-        return norm.add_norm(stream, update, gain)
+        return norm.add_norm(stream, update, gain, normed)
     if update is not None:
         stream = stream + update
-    return stream, norm_twin(widen(stream), gain).to(stream.dtype)
+    normed.fill(norm_twin(widen(stream), gain))
+    return stream
+
+
+def normalised(stream: Tensor, gain: Gain) -> Tensor:
+    add_norm(stream, None, gain, Operand(normed := torch.empty_like(stream)))
+    return normed
 
 
 def norm_backward(
@@ -37,7 +44,7 @@ def norm_backward(
 
         return norm.norm_backward(stream, gain, grad_normed, grad_stream, total, remake)
     grad = norm_backward_twin(widen(stream), gain, widen(grad_normed), total)
-    normed = add_norm(stream, None, gain)[1] if remake else None
+    normed = normalised(stream, gain) if remake else None
     return (grad if grad_stream is None else grad + grad_stream).to(stream.dtype), normed
 
 

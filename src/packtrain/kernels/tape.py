@@ -19,6 +19,7 @@ class Tape:
 
     def __init__(self, kept: Iterable[Tensor | None] = (), *, records: bool = True) -> None:
         self.kept, self.records = list(kept), records
+        self.overwrites = False  # the sums of the large weights, which hold an earlier step's
         self.own_totals: dict[Tensor, Tensor] = {}  # of the parameters with no accumulator
 
     def keep(self, *tensors: Tensor | None) -> None:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from packtrain.config import Recompute
 from packtrain.kernels.attention.contract import Heads, Kernel, Scoring
+from packtrain.kernels.fp8 import Operand
 from packtrain.kernels.gated import gated, gated_backward_
-from packtrain.kernels.norm import Gain, add_norm, norm_backward
+from packtrain.kernels.norm import Gain, norm_backward, normalised
 from packtrain.kernels.rotary import Gains, rotate, rotate_backward_
 from packtrain.kernels.tape import Tape, by_hand
 from packtrain.models.families import Architecture
@@ -27,6 +28,7 @@ class Context(NamedTuple):
     rotations: dict[str, Tensor]  # by name
     attention: dict[int | None, Kernel]  # by window
     row_keys: Tensor | None  # for LoRA's dropout
+    overwrites: bool  # see `CausalModel.overwritten`
 
 
 class Stage(nn.Module, ABC):
@@ -74,12 +76,12 @@ class SelfAttention(nn.Module):
     def _gains(self) -> Gains:
         return (self.q_norm.gain, self.k_norm.gain) if self.shape.qk_norm else None
 
-    def compute(self, normed: Tensor, context: Context, tape: Tape, keeps_all: bool) -> Tensor:
-        qkv = self.qkv.compute(normed, context.row_keys, tape).view(len(normed), -1, self.shape.head_dim)
+    def compute(self, normed: Operand, context: Context, tape: Tape, keeps_all: bool) -> Tensor:
+        qkv = self.qkv.compute(normed, context.row_keys, tape).unflatten(1, (-1, self.shape.head_dim))
         heads = rotate(qkv, context.rotations[self._rotation], self.shape.heads, self._gains)
         mixed, logsumexp = context.attention[self._scoring.window].forward(heads, self._scoring)
         tape.keep(qkv, mixed, logsumexp, *(heads[:2] if keeps_all and self.shape.qk_norm else (None, None)))
-        return self.output.compute(mixed.flatten(1), context.row_keys, tape)
+        return self.output.compute(Operand(mixed.flatten(1)), context.row_keys, tape)
 
     def differentiate(
         self, grad: Tensor, context: Context, tape: Tape, is_needed: bool
@@ -109,22 +111,23 @@ class FeedForward(nn.Module):
         self.gate_up = _fused(shape, {"gate_proj": width, "up_proj": width}, "gate_up_proj", shape.mlp_bias)
         self.down = Projection(width, {"down_proj": shape.hidden}, shape.mlp_bias)
 
-    def activate(self, normed: Tensor, context: Context, tape: Tape, keeps_all: bool) -> Tensor:
+    def activate(self, normed: Operand, context: Context, tape: Tape, keeps_all: bool) -> Operand:
         """All but the last product."""
         gate_up = self.gate_up.compute(normed, context.row_keys, tape)
-        activated = gated(gate_up, self._activation)
-        tape.keep(gate_up, activated if keeps_all else None)
+        gated(gate_up, self._activation, activated := self.down.operand(gate_up, keeps_all))
+        tape.keep(gate_up, activated.plain if keeps_all else None)
         return activated
 
     def differentiate(self, grad: Tensor, context: Context, tape: Tape) -> tuple[Tensor | None, Learn | None]:
         grad_activated, learn = self.down.differentiate(grad, context.row_keys, tape)
         gate_up, activated = tape.take(2)
         assert grad_activated is not None
-        gated_backward_(gate_up, grad_activated, self._activation, remake=learn is not None and activated is None)
+        remake, scales = learn is not None and activated is None, self.gate_up.gradient_scales(tape)
+        rounded = gated_backward_(gate_up, grad_activated, self._activation, remake=remake, fp8_scales=scales)
         if learn is not None:
             learn(grad_activated if activated is None else activated)
         del grad_activated, activated
-        return self.gate_up.differentiate(gate_up, context.row_keys, tape)
+        return self.gate_up.differentiate(gate_up, context.row_keys, tape, rounded=rounded)
 
 
 class LastNorm(Stage):
@@ -134,7 +137,7 @@ class LastNorm(Stage):
 
     def compute(self, stream: Tensor, context: Context, tape: Tape) -> Tensor:
         tape.keep(stream)
-        return add_norm(stream, None, Gain(self.weight, *self._settings))[1]
+        return normalised(stream, Gain(self.weight, *self._settings))
 
     def differentiate(self, grad: Tensor, context: Context, tape: Tape, is_needed: bool) -> Tensor | None:
         gain, total = Gain(self.weight, *self._settings), tape.total_if_trained(self.weight)
@@ -168,11 +171,13 @@ class Block(Stage):
         update = self.mlp.down.compute(activated, context.row_keys, tape)
         return self._finished(update, self._later_norms[2], tape).add_(stream)
 
-    def _until_last_product(self, stream: Tensor, context: Context, tape: Tape) -> tuple[Tensor, Tensor]:
+    def _until_last_product(self, stream: Tensor, context: Context, tape: Tape) -> tuple[Tensor, Operand]:
         (after_attention, before_mlp, _), keeps_all = self._later_norms, self.recompute == "nothing"
-        _, normed = self.input_layernorm.compute(stream, None, tape, keeps_all)
+        normed = self.self_attn.qkv.operand(stream, keeps_all)
+        self.input_layernorm.compute(stream, None, tape, normed, keeps_all)
         update = self._finished(self.self_attn.compute(normed, context, tape, keeps_all), after_attention, tape)
-        stream, normed = before_mlp.compute(stream, update, tape, keeps_all)
+        normed = self.mlp.gate_up.operand(stream, keeps_all)
+        stream = before_mlp.compute(stream, update, tape, normed, keeps_all)
         del update
         return stream, self.mlp.activate(normed, context, tape, keeps_all)
 
@@ -181,9 +186,10 @@ class Block(Stage):
         if (after_mlp := self._later_norms[2]) is None:  # then nothing needs the last product
             self.mlp.down.only_record(activated, context.row_keys, tape)
         else:
-            after_mlp.compute(self.mlp.down.compute(activated, context.row_keys, tape), None, tape)
+            after_mlp.alone(self.mlp.down.compute(activated, context.row_keys, tape), tape)
 
     def differentiate(self, grad: Tensor, context: Context, tape: Tape, is_needed: bool) -> Tensor | None:
+        tape.overwrites = context.overwrites
         if self.recompute == "blocks":
             self._record_again(context, tape)
         (after_attention, before_mlp, after_mlp), first = self._later_norms, self.input_layernorm
@@ -197,7 +203,7 @@ class Block(Stage):
 
     def _finished(self, update: Tensor, norm: RmsNorm | None, tape: Tape) -> Tensor:
         if norm is not None:
-            _, update = norm.compute(update, None, tape)
+            update = norm.alone(update, tape)
         return update if self.shape.residual_scale == 1 else update.mul_(self.shape.residual_scale)
 
     def _update_gradient(self, grad: Tensor, norm: RmsNorm | None, tape: Tape) -> Tensor:

@@ -45,6 +45,7 @@ class CausalModel(nn.Module, ABC):
         self.trained_rows: dict[nn.Parameter, Tensor] = {}  # of the parameters that are trained only in part
         self.head_scratch_bytes: int | None = None
         self.token_multiple = 1  # to which batches are padded
+        self.overwrites = False
 
     @abstractmethod
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
@@ -74,6 +75,10 @@ class CausalModel(nn.Module, ABC):
     @abstractmethod
     def base_slices(self) -> Iterator[NamedSlice]:
         """The parameters under Hugging Face's names, a tied one under each of its names."""
+
+    def overwritten(self) -> list[nn.Parameter]:
+        """The parameters whose gradient sums a backward pass replaces while `overwrites`, so they need no clearing."""
+        return []
 
     def named_slices(self) -> Iterator[NamedSlice]:
         """Every part of every parameter, once."""

@@ -57,7 +57,8 @@ class Decoder(CausalModel):
             each: kernel_for(batch.layout, sizes, scoring_of(shape, each)) for each in dict.fromkeys(shape.windows)
         }
         self.noise.begin(batch.tokens, batch.positions)
-        return Context({name: rotary(batch) for name, rotary in self._rotaries.items()}, kernels, self.noise.row_keys)
+        rotations = {name: rotary(batch) for name, rotary in self._rotaries.items()}
+        return Context(rotations, kernels, self.noise.row_keys, self.overwrites and torch.is_grad_enabled())
 
     def _through_stages(self, stream: Tensor, context: Context) -> Tensor:
         is_fixed = not any(isinstance(kernel, Twin) for kernel in context.attention.values())
@@ -70,6 +71,10 @@ class Decoder(CausalModel):
     def use_graphs(self) -> None:
         """The parameters must be final: a graph holds their addresses."""
         self.graphs, self.token_multiple = Graphs(self._stages), TOKEN_MULTIPLE
+
+    def overwritten(self) -> list[nn.Parameter]:
+        weights = (getattr(each, "weight", None) for each in self.modules() if isinstance(each, Projection))
+        return [weight for weight in weights if weight is not None and weight.requires_grad]
 
     def can_share(self, example: Example) -> bool:
         return self._shares_up_to is None or example.longest <= self._shares_up_to

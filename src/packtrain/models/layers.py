@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from packtrain.batch import Scored
 from packtrain.kernels.accumulate import accumulator_of
 from packtrain.kernels.embedding import embed
+from packtrain.kernels.fp8 import Operand
 from packtrain.kernels.head import ChunkLoss, Head
-from packtrain.kernels.norm import Gain, add_norm, norm_backward
+from packtrain.kernels.norm import Gain, add_norm, norm_backward, normalised
 from packtrain.kernels.tape import Tape
 from packtrain.kernels.tiles import Logits
 from packtrain.models.projection import Learn
@@ -27,13 +28,15 @@ class RmsNorm(nn.Module):
     def is_trained(self) -> bool:
         return self.weight.requires_grad
 
-    def compute(
-        self, stream: Tensor, update: Tensor | None, tape: Tape, keeps_all: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """Returns `stream + update` and its normalised form."""
-        stream, normed = add_norm(stream, update, self.gain)
-        tape.keep(stream, normed if keeps_all else None)
-        return stream, normed
+    def compute(self, stream: Tensor, update: Tensor | None, tape: Tape, normed: Operand, keeps_all: bool) -> Tensor:
+        """Returns `stream + update`, and writes its normalised form."""
+        stream = add_norm(stream, update, self.gain, normed)
+        tape.keep(stream, normed.plain if keeps_all else None)
+        return stream
+
+    def alone(self, values: Tensor, tape: Tape) -> Tensor:
+        tape.keep(values, None)
+        return normalised(values, self.gain)
 
     def differentiate(
         self, grad_normed: Tensor | None, tape: Tape, grad_stream: Tensor | None = None, learn: Learn | None = None
@@ -45,7 +48,7 @@ class RmsNorm(nn.Module):
             grad_stream, remade = norm_backward(stream, self.gain, grad_normed, grad_stream, total, remake=remake)
             normed = remade if remake else normed
         if learn is not None:
-            learn(add_norm(stream, None, self.gain)[1] if normed is None else normed)
+            learn(normalised(stream, self.gain) if normed is None else normed)
         assert grad_stream is not None
         return grad_stream
 

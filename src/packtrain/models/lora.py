@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from packtrain.kernels.accumulate import add_product
+from packtrain.kernels.low_rank import up_backward
 from packtrain.kernels.noise import dropout, mix
 from packtrain.kernels.product import LowRank
 from packtrain.kernels.tape import Tape, by_hand
@@ -87,9 +88,9 @@ class Lora(nn.Module):
         (low,) = tape.take(1)
         grad_low = torch.empty_like(low)
         for span, up in zip(self._spans, self.ups, strict=True):
-            part = grad[:, span.columns]
-            grad_low[:, span.ranks].addmm_(part, up, beta=0, alpha=span.scale)
-            add_product(tape.total(up), part.T, low[:, span.ranks])
+            up_backward(
+                grad[:, span.columns], low[:, span.ranks], up, span.scale, grad_low[:, span.ranks], tape.total(up)
+            )
         return grad_low
 
     def input_gradient(self, grad_low: Tensor, row_keys: Tensor | None) -> LowRank | Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from packtrain.kernels import fp8
 from packtrain.kernels.accumulate import add_product
 from packtrain.kernels.backend import wide_dtype
-from packtrain.kernels.product import Addend, fp8_product, product
+from packtrain.kernels.fp8 import Operand
+from packtrain.kernels.product import fp8_product, product
 from packtrain.kernels.tape import Tape
 from packtrain.models.four_bit import FourBitWeight
 from packtrain.models.lora import Lora
@@ -44,32 +46,55 @@ class Projection(nn.Module):
 
     def use_fp8(self) -> None:
         self._unit_scales = self.weight.new_ones(self.inputs, dtype=torch.float32)
+        self._dtype = self.weight.dtype
         if not self.weight.requires_grad:
             self._packed = fp8.quantised(self.weight.detach())
             del self.weight
 
-    def compute(self, inputs: Tensor, row_keys: Tensor | None, tape: Tape) -> Tensor:
+    def operand(self, like: Tensor, keeps_plain: bool) -> Operand:
+        """Room for the inputs of `like`'s tokens."""
+        in_fp8 = self._unit_scales is not None
+        return Operand.empty(
+            like, self.inputs, plain=keeps_plain or not in_fp8 or self.lora is not None, rounded=in_fp8
+        )
+
+    def compute(self, inputs: Operand, row_keys: Tensor | None, tape: Tape) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]"""
-        update = None if self.lora is None else self.lora.update(self.lora.lower(inputs, row_keys, tape), self.outputs)
+        plain: Any = inputs.plain
+        update = None if self.lora is None else self.lora.update(self.lora.lower(plain, row_keys, tape), self.outputs)
         if self._unit_scales is not None:
             weight = self._in_fp8()
-            outputs = fp8_product(fp8.quantised(inputs), weight.values.T, weight.scales, inputs.dtype, update)
+            outputs = fp8_product(
+                inputs.rounded or fp8.quantised(plain), weight.values.T, weight.scales, self._dtype, update
+            )
             tape.keep(weight.scales)
         elif update is None and self.bias is not None:
-            return torch.addmm(self.bias, inputs, self._dense().T)
+            return torch.addmm(self.bias, plain, self._dense().T)
         else:
-            outputs = product(inputs, self._dense().T, update)
+            outputs = product(plain, self._dense().T, update)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
-    def only_record(self, inputs: Tensor, row_keys: Tensor | None, tape: Tape) -> None:
+    def only_record(self, inputs: Operand, row_keys: Tensor | None, tape: Tape) -> None:
         """Leaves on the tape what `compute` would."""
-        if self.lora is not None:
-            self.lora.lower(inputs, row_keys, tape)
+        if self.lora is not None and inputs.plain is not None:
+            self.lora.lower(inputs.plain, row_keys, tape)
         if self._unit_scales is not None:
             tape.keep(self._in_fp8().scales)
 
+    def gradient_scales(self, tape: Tape) -> Tensor | None:
+        """In FP8, the weight's scales lie along the backward product's sum, so they go into the gradient's columns.
+
+        Both passes then use one rounding of the weight.
+        """
+        return None if self._unit_scales is None else tape.kept[-1]
+
     def differentiate(
-        self, grad: Tensor, row_keys: Tensor | None, tape: Tape, is_needed: bool = True
+        self,
+        grad: Tensor,
+        row_keys: Tensor | None,
+        tape: Tape,
+        is_needed: bool = True,
+        rounded: fp8.Quantised | None = None,
     ) -> tuple[Tensor | None, Learn | None]:
         """The inputs' gradient if it is needed, and what is left to do. `grad` must stay as it is until then."""
         scales = None if self._unit_scales is None else tape.take(1)[0]
@@ -80,23 +105,19 @@ class Projection(nn.Module):
 
         def learn(inputs: Tensor) -> None:
             if total is not None:  # never in FP8: a sum over tokens would need scales across them
-                add_product(total, grad.T, inputs)
+                add_product(total, grad.T, inputs, overwrite=tape.overwrites)
             if lora is not None and grad_low is not None:
                 lora.learn(grad_low, inputs, row_keys, tape)
 
-        grad_inputs = None
-        if is_needed:
-            addend = None if lora is None or grad_low is None else lora.input_gradient(grad_low, row_keys)
-            grad_inputs = self._input_gradient(grad, scales, addend)
-        return grad_inputs, None if total is None and lora is None else learn
-
-    def _input_gradient(self, grad: Tensor, scales: Tensor | None, addend: Addend) -> Tensor:
+        rest = None if total is None and lora is None else learn
+        if not is_needed:
+            return None, rest
+        addend = None if lora is None or grad_low is None else lora.input_gradient(grad_low, row_keys)
         if scales is None or self._unit_scales is None:
-            return product(grad, self._dense(), addend)
-        # The weight's scales lie along the sum here, so they go into the gradient. Both passes then use one rounding.
+            return product(grad, self._dense(), addend), rest
         stored = self._packed.values if isinstance(self._packed, fp8.Quantised) else self.weight
         weight = fp8.transposed(stored, scales, grad).T
-        return fp8_product(fp8.quantised(grad, scales), weight, self._unit_scales, grad.dtype, addend)
+        return fp8_product(rounded or fp8.quantised(grad, scales), weight, self._unit_scales, grad.dtype, addend), rest
 
     def _dense(self) -> Tensor:
         return self._packed() if isinstance(self._packed, FourBitWeight) else self.weight

@@ -8,10 +8,10 @@ import logging
 import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,6 +59,17 @@ _EXAMPLES_AT_ONCE = 1024
 class Lesson(NamedTuple):
     examples: Examples
     objective: Objective = CROSS_ENTROPY
+
+
+@dataclass
+class Packed:
+    """Examples whose first micro-batch is on its way to the device. The rest are made while that one runs."""
+
+    examples: list[Example]
+    batches: Iterator[Batch]
+
+    def __iter__(self) -> Iterator[Example]:
+        return iter(self.examples)
 
 
 def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -156,28 +167,39 @@ class Engine:
 
     def forward_backward(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> None:
         """Adds the examples' gradient to the step. If it fails part-way, the whole step's gradient is discarded."""
-        checked = self._checked(examples, training=True)
+        packed = examples if isinstance(examples, Packed) else self.pack(Lesson(examples, objective))
+        checked = packed.examples
         self.prepare()
         self.model.noise.step_key = zlib.crc32(f"{self.options.seed} {self.optimizer.updates}".encode())
         shares = _Shares(checked, objective)
         try:
             with torch.enable_grad(), fixed_order(self.options.full_determinism):
-                for batch in self._micro_batches(checked, split=objective.per_token):
+                for batch in packed.batches:
                     self._totals.add(self._backward(batch, objective, shares))
             self._totals.count += sum(map(objective.count, checked))
         except BaseException:
             self._discard()
             raise
 
-    def step(self, learning_rate: float | None = None) -> dict[str, float]:
+    def pack(self, lesson: Lesson) -> Packed:
+        checked = self._checked(lesson.examples, training=True)
+        batches = self._micro_batches(checked, split=lesson.objective.per_token)
+        return Packed(checked, chain(list(islice(batches, 1)), batches))
+
+    def step(
+        self, learning_rate: float | None = None, *, meanwhile: Callable[[], object] | None = None
+    ) -> dict[str, float]:
         """Divides by the step's count, clips and updates. Returns `loss`, `grad_norm` and the objective's metrics.
 
-        If the loss or the gradient is not finite, nothing is updated and the result has `skipped`.
+        If the loss or the gradient is not finite, nothing is updated and the result has `skipped`. `meanwhile` runs
+        before the wait for these numbers, while a GPU is still busy; it must not raise, train or save.
         """
         rate = self.options.learning_rate if learning_rate is None else learning_rate
         if not 0 <= rate < math.inf:
             raise UsageError(f"The learning rate must be a number from 0 up, not {rate}.")
         with phase("optimizer"):
+            if self.model.overwrites:  # there was no backward pass
+                self.gradients.clear()
             self._totals.add({"grad_norm": self.gradients.squared_norm()})
             totals, self._totals = self._totals, Totals()
             sums = totals.over(self.ranks)
@@ -187,8 +209,11 @@ class Engine:
                 most = self.options.max_grad_norm or math.inf
                 scale = (most / (norm / totals.count + 1e-6)).clamp(max=1) / totals.count
                 self.optimizer.step(rate, (scale + 0 * (norm + sums["loss"])).float())
+                self.gradients.begin_step()
             else:
                 self.gradients.clear()
+        if meanwhile is not None:
+            meanwhile()
         metrics = means()
         if not (math.isfinite(metrics["grad_norm"]) and math.isfinite(metrics["loss"])):
             return {**metrics, "skipped": True}
@@ -234,7 +259,7 @@ class Engine:
     @cached_property
     def gradients(self) -> Gradients:
         self.check_trainable()
-        return Gradients(self.model)
+        return Gradients(self.model, is_sharded=self.ranks.mesh is not None)
 
     @cached_property
     def optimizer(self) -> AdamW:

@@ -15,7 +15,9 @@ _ALIGNMENT = 1024  # elements; also the width of the norm's first level
 
 
 class Gradients:
-    def __init__(self, model: CausalModel) -> None:
+    def __init__(self, model: CausalModel, *, is_sharded: bool) -> None:
+        self._model, overwritten = model, set() if is_sharded else set(model.overwritten())
+        self._overwrites = model.overwrites = bool(overwritten)
         shapes: dict[nn.Parameter, torch.Size] = {}
         starts: dict[nn.Parameter, int] = {}
         size = 0
@@ -36,10 +38,14 @@ class Gradients:
         for each in model.named_slices():
             if (start := starts.get(each.parameter, -1)) >= 0:
                 rows = self._sums[each.parameter].rows
-                self.segments += [_local_part(each, start)] if rows is None else _trained_rows(each, start, rows)
+                clears = each.parameter not in overwritten
+                self.segments += (
+                    [_local_part(each, start, clears)] if rows is None else _trained_rows(each, start, rows)
+                )
 
     def collect(self) -> None:
         """Takes in what a backward pass left in `.grad` rather than adding to the sums itself."""
+        self._model.overwrites = False
         for parameter, (total, rows) in self._sums.items():
             if parameter.grad is not None:
                 total.add_(local(parameter.grad) if rows is None else parameter.grad[rows])
@@ -49,6 +55,11 @@ class Gradients:
         for parameter in self._sums:
             parameter.grad = None
         self.flat.zero_()
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        """After an update, which leaves alone the sums that the next backward pass replaces."""
+        self._model.overwrites = self._overwrites
 
     def squared_norm(self) -> Tensor:
         """Of this rank's part, in fp64. One level in fp32 would lose digits over a billion elements."""
@@ -56,12 +67,12 @@ class Gradients:
         return rows.double().square().sum()
 
 
-def _local_part(named: NamedSlice, start: int) -> Segment:
+def _local_part(named: NamedSlice, start: int, clears: bool) -> Segment:
     name, parameter, rows = named
     offset, row_size = first_local_row(parameter), parameter.shape[1:].numel()
     first, stop = max(rows.start - offset, 0), max(rows.stop - offset, 0)
     first_index, decays = (offset + first - rows.start) * row_size, parameter.ndim > 1 and not name.endswith("bias")
-    return Segment(name, local(parameter)[first:stop], start + first * row_size, first_index, decays)
+    return Segment(name, local(parameter)[first:stop], start + first * row_size, first_index, decays, clears)
 
 
 def _trained_rows(named: NamedSlice, start: int, rows: Tensor) -> Iterator[Segment]:

@@ -3,7 +3,9 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
@@ -43,11 +45,13 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
     ledger = _Ledger(job, run)
     with StopRequest() as stop, Progress(plan.total) as progress, ledger.saving_on_failure():
         store_state()
+        ahead = _Prefetch(job)
         for number in range(ledger.position.step + 1, plan.total + 1):
             step, rate = plan[number], learning_rate(options, number, plan.total)
-            for lesson in lessons(step.places):
+            for lesson in ahead.take(number):
                 engine.forward_backward(*lesson)
-            metrics = {"step": number, **engine.step(rate), "learning_rate": rate, "epoch": step.epoch}
+            results = engine.step(rate, meanwhile=partial(ahead.start, number + 1))
+            metrics = {"step": number, **results, "learning_rate": rate, "epoch": step.epoch}
             metrics |= ledger.advance(step.num_tokens, skipped="skipped" in metrics)
             try:
                 if evaluated and _evaluation_is_due(options, number, step.epoch, plan.total):
@@ -72,6 +76,27 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
 
 def _evaluation_is_due(options: LoopOptions, step: int, epoch: float, total: int) -> bool:
     return step == total or (step % in_steps(options.eval_steps, total) if options.eval_steps else epoch % 1) == 0
+
+
+class _Prefetch:
+    """Reads and packs the start of the next step while the card ends this one. What it launches follows the update."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ready: Iterator[Lesson] | None = None
+
+    def start(self, number: int) -> None:
+        if number <= self._job.plan.total:
+            with suppress(Exception):  # `take` meets the error again, once this step is on the books
+                self._ready = self._lessons(number)
+
+    def take(self, number: int) -> Iterator[Lesson]:
+        ready, self._ready = self._ready, None
+        return ready or self._lessons(number)
+
+    def _lessons(self, number: int) -> Iterator[Lesson]:
+        lessons = iter(self._job.lessons(self._job.plan[number].places))
+        return chain([each._replace(examples=self._job.engine.pack(each)) for each in islice(lessons, 1)], lessons)
 
 
 class _Ledger:

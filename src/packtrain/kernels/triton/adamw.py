@@ -8,7 +8,7 @@ from packtrain.kernels.adamw import Coefficients, Segment, State
 from packtrain.kernels.triton.noise import mix
 
 _BLOCK = 2048
-_FIELDS = tl.constexpr(7)
+_FIELDS = tl.constexpr(8)
 
 
 @triton.jit
@@ -67,8 +67,9 @@ def _adamw(
         tl.store(weights, value, inside)
     tl.store(means + offsets, mean, inside)
     tl.store(squares + offsets, square, inside)
-    tl.debug_barrier()  # the thread that clears an element need not be the one that read it
-    tl.store(gradients + offsets, 0.0, inside)
+    if tl.load(row + 7) != 0:
+        tl.debug_barrier()  # the thread that clears an element need not be the one that read it
+        tl.store(gradients + offsets, 0.0, inside)
 
 
 class FusedAdamW:
@@ -83,8 +84,8 @@ class FusedAdamW:
         blocks = torch.tensor([-(-segment.weights.numel() // _BLOCK) for segment in self._segments])
         first_blocks = (blocks.cumsum(0) - blocks).tolist()
         table = [
-            [first, *(number // self._alignment for number in place), segment.first_index, segment.key, segment.decays]
-            for first, place, segment in zip(first_blocks, places, self._segments, strict=True)
+            [first, *(number // self._alignment for number in place), s.first_index, s.key, s.decays, s.clears]
+            for first, place, s in zip(first_blocks, places, self._segments, strict=True)
         ]
         self._table = torch.tensor(table, dtype=torch.int64, device=self._base.device)
         self._block_segments = torch.repeat_interleave(blocks).to(self._base.device, torch.int32)

@@ -1,4 +1,3 @@
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,10 +10,11 @@ _TILE = 128
 
 
 @triton.jit
-def store_quantised(row: tl.tensor, cells: tl.tensor, scale_cell: tl.tensor, inside: tl.tensor) -> None:
-    scale = tl.maximum(tl.max(tl.abs(row)), _SMALLEST_PEAK) / _LARGEST
-    tl.store(scale_cell, scale)
-    tl.store(cells, (row * (1 / scale)).to(tl.float8e4nv), inside)
+def store_scale(cell: tl.tensor, magnitudes: tl.tensor) -> tl.tensor:
+    """Returns the factor that brings the row into range."""
+    scale = tl.maximum(tl.max(magnitudes), _SMALLEST_PEAK) / _LARGEST
+    tl.store(cell, scale)
+    return 1 / scale
 
 
 @triton.jit
@@ -30,11 +30,11 @@ def _quantise(
     row = tl.load(rows + number * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     if column_scales is not None:
         row *= tl.load(column_scales + columns, columns < WIDTH, 0.0)
-    store_quantised(row, values + number * WIDTH + columns, scales + number, columns < WIDTH)
+    tl.store(values + number * WIDTH + columns, row * store_scale(scales + number, tl.abs(row)), columns < WIDTH)
 
 
 def quantised(rows: Tensor, column_scales: Tensor | None) -> Quantised:
-    result = Quantised(torch.empty_like(rows, dtype=FP8), rows.new_empty(len(rows), dtype=torch.float32))
+    result = fp8.empty_quantised(rows, rows.shape[1])
     block = 1 << (rows.shape[1] - 1).bit_length()
     warps = min(max(block // 1024, 2), 32)
     _quantise[(len(rows),)](rows, column_scales, *result, rows.shape[1], block, num_warps=warps)

@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 1024
+from packtrain.kernels.fp8 import Operand, Quantised, empty_quantised
+from packtrain.kernels.triton.fp8 import store_scale
+
+_BLOCK, _CELLS_PER_WARP = 1024, 512
 _GELU_GAIN = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
 
 
@@ -20,53 +23,79 @@ def _opening(gate: tl.tensor, GELU: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _gated_forward(
-    gate_up: tl.tensor, product: tl.tensor, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
     index = tl.program_id(0).to(tl.int64)
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    row, columns = index // blocks, index % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
+    columns = index % blocks * BLOCK + tl.arange(0, BLOCK)
+    return index // blocks, columns, columns < WIDTH
+
+
+@triton.jit
+def _gated_forward(
+    gate_up: tl.tensor,
+    product: "tl.tensor | None",
+    rounded: "tl.tensor | None",
+    scales: "tl.tensor | None",
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns, inside = _place(WIDTH, BLOCK)
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
     opening, _ = _opening(gate, GELU)
-    tl.store(product + row * WIDTH + columns, gate * opening * up, inside)
+    values = gate * opening * up
+    if product is not None:
+        tl.store(product + row * WIDTH + columns, values, inside)
+    if rounded is not None:
+        tl.store(rounded + row * WIDTH + columns, values * store_scale(scales + row, tl.abs(values)), inside)
 
 
 @triton.jit
 def _gated_backward(
     gate_up: tl.tensor,
     grad_product: tl.tensor,
+    column_scales: "tl.tensor | None",
+    rounded: "tl.tensor | None",
+    scales: "tl.tensor | None",
     GELU: tl.constexpr,
     REMAKE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    row, columns = index // blocks, index % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    row, columns, inside = _place(WIDTH, BLOCK)
     offsets = row * 2 * WIDTH + columns
-    gate = tl.load(gate_up + offsets, inside).to(tl.float32)
-    up = tl.load(gate_up + offsets + WIDTH, inside).to(tl.float32)
-    grad = tl.load(grad_product + row * WIDTH + columns, inside).to(tl.float32)
+    gate = tl.load(gate_up + offsets, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + offsets + WIDTH, inside, 0.0).to(tl.float32)
+    grad = tl.load(grad_product + row * WIDTH + columns, inside, 0.0).to(tl.float32)
     opening, slope = _opening(gate, GELU)
-    tl.store(gate_up + offsets, grad * up * opening * (1 + gate * (1 - opening) * slope), inside)
-    tl.store(gate_up + offsets + WIDTH, grad * gate * opening, inside)
+    grad_gate, grad_up = grad * up * opening * (1 + gate * (1 - opening) * slope), grad * gate * opening
+    tl.store(gate_up + offsets, grad_gate, inside)
+    tl.store(gate_up + offsets + WIDTH, grad_up, inside)
     if REMAKE:
         tl.store(grad_product + row * WIDTH + columns, gate * opening * up, inside)
+    if rounded is not None:
+        grad_gate *= tl.load(column_scales + columns, inside, 0.0)
+        grad_up *= tl.load(column_scales + WIDTH + columns, inside, 0.0)
+        factor = store_scale(scales + row, tl.maximum(tl.abs(grad_gate), tl.abs(grad_up)))
+        tl.store(rounded + offsets, grad_gate * factor, inside)
+        tl.store(rounded + offsets + WIDTH, grad_up * factor, inside)
 
 
-def _grid(rows: int, width: int) -> tuple[int]:
-    return (rows * -(-width // _BLOCK),)
+def _launch(rows: int, width: int, *, whole_rows: bool) -> tuple[int, dict[str, int]]:
+    """A scale for FP8 needs its whole row in one program."""
+    block = 1 << (width - 1).bit_length() if whole_rows else _BLOCK
+    warps = min(max(block // _CELLS_PER_WARP, 4), 32)
+    return rows * -(-width // block), {"WIDTH": width, "BLOCK": block, "num_warps": warps}
 
 
-def gated(gate_up: Tensor, gelu: bool) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    product = gate_up.new_empty(rows, width)
-    _gated_forward[_grid(rows, width)](gate_up, product, gelu, width, _BLOCK)
-    return product
+def gated(gate_up: Tensor, gelu: bool, product: Operand) -> None:
+    programs, options = _launch(len(gate_up), gate_up.shape[1] // 2, whole_rows=product.rounded is not None)
+    _gated_forward[(programs,)](gate_up, *product.pointers, gelu, **options)
 
 
-def gated_backward_(gate_up: Tensor, grad: Tensor, gelu: bool, remake: bool) -> None:
-    _gated_backward[_grid(*grad.shape)](gate_up, grad, gelu, remake, grad.shape[1], _BLOCK)
+def gated_backward_(gate_up: Tensor, grad: Tensor, gelu: bool, remake: bool, scales: Tensor | None) -> Quantised | None:
+    rounded = None if scales is None else empty_quantised(gate_up, gate_up.shape[1])
+    programs, options = _launch(len(grad), grad.shape[1], whole_rows=rounded is not None)
+    _gated_backward[(programs,)](gate_up, grad, scales, *(rounded or (None, None)), gelu, remake, **options)
+    return rounded

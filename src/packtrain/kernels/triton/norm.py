@@ -4,7 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from packtrain.kernels import backend
+from packtrain.kernels.fp8 import Operand
 from packtrain.kernels.norm import Gain
+from packtrain.kernels.triton.fp8 import store_scale
 from packtrain.kernels.triton.rows import add_rows
 
 
@@ -14,7 +16,9 @@ def _norm_forward(
     update: "tl.tensor | None",
     weight: tl.tensor,
     summed: tl.tensor,
-    normed: tl.tensor,
+    normed: "tl.tensor | None",
+    rounded: "tl.tensor | None",
+    scales: "tl.tensor | None",
     eps: tl.tensor,
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -30,7 +34,11 @@ def _norm_forward(
     values = values.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
     gains = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
-    tl.store(normed + offsets, values * scale * gains, inside)
+    values = values * scale * gains
+    if normed is not None:
+        tl.store(normed + offsets, values, inside)
+    if rounded is not None:
+        tl.store(rounded + offsets, values * store_scale(scales + tl.program_id(0), tl.abs(values)), inside)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -74,11 +82,10 @@ def _launch_options(width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
 
-def add_norm(stream: Tensor, update: Tensor | None, gain: Gain) -> tuple[Tensor, Tensor]:
-    summed, normed = stream if update is None else torch.empty_like(stream), torch.empty_like(stream)
-    options = _launch_options(len(gain.weight))
-    _norm_forward[(len(stream),)](stream, update, gain.weight, summed, normed, gain.eps, gain.offset, **options)
-    return summed, normed
+def add_norm(stream: Tensor, update: Tensor | None, gain: Gain, normed: Operand) -> Tensor:
+    summed, options = stream if update is None else torch.empty_like(stream), _launch_options(len(gain.weight))
+    _norm_forward[(len(stream),)](stream, update, gain.weight, summed, *normed.pointers, *gain[1:], **options)
+    return summed
 
 
 def norm_backward(

@@ -7,9 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from packtrain.kernels import backend
 from packtrain.kernels.attention.contract import Heads
 from packtrain.kernels.rotary import Gains
 from packtrain.kernels.triton.rows import add_rows
+
+# Of each half: 8 a thread, so that no two threads hold one cell and working in place needs no barrier.
+_BACKWARD_CELLS = 1024
+_BACKWARD_PROGRAMS, _BACKWARD_STAGES = 4, 3  # on a multiprocessor
 
 
 @triton.jit
@@ -39,7 +44,7 @@ def _tile(
 
 @triton.jit
 def _normalised(first: tl.tensor, second: tl.tensor, eps: tl.tensor, HALF: tl.constexpr) -> Any:
-    scale = tl.rsqrt(tl.sum(first * first + second * second, 2, keep_dims=True) / (2 * HALF) + eps)
+    scale = tl.rsqrt(tl.sum(first * first + second * second, -1, keep_dims=True) / (2 * HALF) + eps)
     return first * scale, second * scale, scale
 
 
@@ -72,74 +77,80 @@ def _rotate(
         _store_halves(cells, first * cos - second * sin, second * cos + first * sin, inside, HALF)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _rotate_backward(
-    qkv: tl.tensor,
+    source: tl.tensor,
     rotation: tl.tensor,
-    gains: "Any",
-    grad_qkv: tl.tensor,
+    gain: "tl.tensor | None",
+    grad: tl.tensor,
     partials: "tl.tensor | None",
-    num_tokens: tl.tensor,
+    num_rows: tl.tensor,
     eps: tl.tensor,
     OFFSET: tl.constexpr,
-    QUERY_HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """`partials` is [2, programs, head_dim]: each program's part of the gains' gradients."""
-    stride: tl.constexpr = (QUERY_HEADS + 2 * KEY_HEADS) * 2 * HALF
-    for PART in tl.static_range(2):
-        tokens, columns, places, inside, cos, sin = _tile(
-            rotation, num_tokens, KEY_HEADS if PART else QUERY_HEADS, HALF, TOKENS
-        )
-        offsets = tokens * stride + PART * QUERY_HEADS * 2 * HALF + places
-        along, across = _load_halves(grad_qkv + offsets, inside, HALF)
+    """For the queries or the keys. A row is one head of a token; `partials` gets a program's part of the gain's."""
+    columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    if gain is not None:
+        first_gain, second_gain = _load_halves(gain + columns, columns < HALF, HALF)
+    grad_first_gain = tl.zeros((ROWS, columns.shape[1]), tl.float32)
+    grad_second_gain = tl.zeros_like(grad_first_gain)
+    for start in tl.range(tl.program_id(0) * ROWS, num_rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        rows = start + tl.arange(0, ROWS)[:, None]
+        tokens, inside = (rows // HEADS).to(tl.int64), (rows < num_rows) & (columns < HALF)
+        offsets = tokens * STRIDE + rows % HEADS * 2 * HALF + columns
+        along, across = _load_halves(grad + offsets, inside, HALF)
+        cos, sin = _load_halves(rotation + tokens * 2 * HALF + columns, inside, HALF)
         grad_first, grad_second = along * cos + across * sin, across * cos - along * sin
-        if gains is not None:
-            first, second = _load_halves(qkv + offsets, inside, HALF)
+        if gain is not None:
+            first, second = _load_halves(source + offsets, inside, HALF)
             first, second, scale = _normalised(first, second, eps, HALF)
-            if partials is not None:
-                sums = partials + (PART * tl.num_programs(0) + tl.program_id(0)) * 2 * HALF + columns
-                tl.store(sums, _over_rows(grad_first * first), columns < HALF)
-                tl.store(sums + HALF, _over_rows(grad_second * second), columns < HALF)
-            first_gain, second_gain = _load_halves(gains[PART] + columns, columns < HALF, HALF)
+            grad_first_gain += grad_first * first
+            grad_second_gain += grad_second * second
             grad_first, grad_second = grad_first * (first_gain + OFFSET), grad_second * (second_gain + OFFSET)
-            radial = tl.sum(grad_first * first + grad_second * second, 2, keep_dims=True) / (2 * HALF)
+            radial = tl.sum(grad_first * first + grad_second * second, 1, keep_dims=True) / (2 * HALF)
             grad_first, grad_second = scale * (grad_first - first * radial), scale * (grad_second - second * radial)
-        _store_halves(grad_qkv + offsets, grad_first, grad_second, inside, HALF)
+        tl.store(grad + offsets, grad_first, inside)
+        tl.store(grad + offsets + HALF, grad_second, inside)
+    if partials is not None:
+        partials += tl.program_id(0) * 2 * HALF + columns
+        tl.store(partials, tl.sum(grad_first_gain, 0, keep_dims=True), columns < HALF)
+        tl.store(partials + HALF, tl.sum(grad_second_gain, 0, keep_dims=True), columns < HALF)
 
 
-@triton.jit
-def _over_rows(values: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(values, 0, keep_dims=True), 1, keep_dims=True)
-
-
-def _launch(qkv: Tensor, query_heads: int, gains: Gains, cells_per_thread: int) -> tuple[int, dict[str, Any]]:
-    """The number of programs, and the arguments that both kernels take."""
-    tokens, heads, head_dim = qkv.shape
-    cells = (1 << (query_heads - 1).bit_length()) * (1 << (head_dim // 2 - 1).bit_length())
-    warps = min(max(cells // 256, 4), 16)
-    each = max(32 * warps * cells_per_thread // cells, 1)
-    sizes = {"QUERY_HEADS": query_heads, "KEY_HEADS": (heads - query_heads) // 2, "HALF": head_dim // 2, "TOKENS": each}
-    norm: dict[str, Any] = {"gains": None, "eps": 0.0, "OFFSET": 0.0}
-    if gains is not None:
-        norm = {"gains": (gains[0].weight, gains[1].weight), "eps": gains[0].eps, "OFFSET": gains[0].offset}
-    return -(-tokens // each), sizes | norm | {"num_tokens": tokens, "num_warps": warps}
+def _block_half(qkv: Tensor) -> int:
+    return 1 << (qkv.shape[2] // 2 - 1).bit_length()
 
 
 def rotate(qkv: Tensor, rotation: Tensor, gains: Gains, target: Heads) -> None:
-    programs, arguments = _launch(qkv, target.queries.shape[1], gains, 16)
-    _rotate[(programs,)](qkv, rotation, targets=(target.queries, target.keys), **arguments)
+    (tokens, query_heads, head_dim), key_heads = target.queries.shape, target.keys.shape[1]
+    cells = (1 << (query_heads - 1).bit_length()) * _block_half(qkv)
+    warps = min(max(cells // 256, 4), 16)
+    each = max(512 * warps // cells, 1)
+    weights, settings = (None, (0.0, 0.0)) if gains is None else ((gains[0].weight, gains[1].weight), gains[0][1:])
+    sizes = query_heads, key_heads, head_dim // 2, each
+    _rotate[(-(-tokens // each),)](qkv, rotation, weights, target[:2], tokens, *settings, *sizes, num_warps=warps)
 
 
 def rotate_backward_(
     grad_qkv: Tensor, qkv: Tensor, rotation: Tensor, query_heads: int, gains: Gains, totals: Sequence[Tensor | None]
 ) -> None:
-    programs, arguments = _launch(qkv, query_heads, gains, 16)
-    trained = {index: total for index, total in enumerate(totals) if total is not None}
-    partials = rotation.new_empty(2, programs, qkv.shape[2]) if trained else None
-    _rotate_backward[(programs,)](qkv, rotation, grad_qkv=grad_qkv, partials=partials, **arguments)
-    for index, total in trained.items():
-        assert partials is not None
-        add_rows(total, partials[index])
+    sources, grads = Heads.within(qkv, query_heads), Heads.within(grad_qkv, query_heads)
+    block_rows = max(_BACKWARD_CELLS // _block_half(qkv), 1)
+    for index in range(2):
+        (tokens, heads, head_dim), total = sources[index].shape, totals[index] if totals else None
+        weight, *settings = (None, 0.0, 0.0) if gains is None else gains[index]
+        programs, partials = -(-tokens * heads // block_rows), None
+        if total is not None:
+            programs = min(programs, backend.card(qkv.device).multiprocessors * _BACKWARD_PROGRAMS)
+            partials = total.new_empty(programs, head_dim)
+        sizes = qkv.stride(0), heads, head_dim // 2, block_rows, 1 if total is None else _BACKWARD_STAGES
+        _rotate_backward[(programs,)](
+            sources[index], rotation, weight, grads[index], partials, tokens * heads, *settings, *sizes
+        )
+        if total is not None and partials is not None:
+            add_rows(total, partials)

@@ -1,0 +1,106 @@
+"""One pass leaves partial sums of both gradients, and a second kernel adds each up in a fixed order."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from packtrain.kernels import backend
+
+_ROWS, _COLUMNS, _WARPS, _STAGES, _PROGRAMS_PER_MULTIPROCESSOR = 64, 256, 4, 3, 2
+_SUMMED = 512  # elements, by one program
+
+
+@triton.jit(do_not_specialize=["num_rows", "chunk_rows"])
+def _low_rank_partials(
+    grad: tl.tensor,
+    low: tl.tensor,
+    up: tl.tensor,
+    low_partials: tl.tensor,
+    up_partials: tl.tensor,
+    num_rows: tl.tensor,
+    chunk_rows: tl.tensor,
+    GRAD_STRIDE: tl.constexpr,
+    LOW_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    tile, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    columns, ranks = tile * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANKS)[None, :]
+    up_cells, in_up = columns[:, None] * RANK + ranks, (columns[:, None] < WIDTH) & (ranks < RANK)
+    factor, grad_up = tl.load(up + up_cells, in_up, 0.0), tl.zeros((COLUMNS, RANKS), tl.float32)
+    for first in range(chunk * chunk_rows, tl.minimum((chunk + 1) * chunk_rows, num_rows), ROWS):
+        rows = first + tl.arange(0, ROWS).to(tl.int64)[:, None]
+        in_low = (rows < num_rows) & (ranks < RANK)
+        values = tl.load(
+            grad + rows * GRAD_STRIDE + columns[None, :], (rows < num_rows) & (columns < WIDTH)[None, :], 0.0
+        )
+        grad_up = tl.dot(values.T, tl.load(low + rows * LOW_STRIDE + ranks, in_low, 0.0), grad_up)
+        tl.store(low_partials + (tile * num_rows + rows) * RANK + ranks, tl.dot(values, factor), in_low)
+    tl.store(up_partials + chunk * WIDTH * RANK + up_cells, grad_up, in_up)
+
+
+@triton.jit
+def _summed(partials: tl.tensor, parts: tl.tensor, size: tl.tensor, cells: tl.tensor) -> tl.tensor:
+    sums = tl.zeros((8, cells.shape[0]), tl.float32)
+    for first in range(0, parts, 8):
+        some = first + tl.arange(0, 8).to(tl.int64)[:, None]
+        sums += tl.load(partials + some * size + cells[None, :], (some < parts) & (cells < size)[None, :], 0.0)
+    return tl.sum(sums, 0)
+
+
+@triton.jit(do_not_specialize=["num_rows", "tiles", "chunks"])
+def _low_rank_sums(
+    low_partials: tl.tensor,
+    up_partials: tl.tensor,
+    grad_low: tl.tensor,
+    total: tl.tensor,
+    num_rows: tl.tensor,
+    tiles: tl.tensor,
+    chunks: tl.tensor,
+    scale: tl.tensor,
+    LOW_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    number, low_programs = tl.program_id(0), tl.cdiv(num_rows * RANK, BLOCK)
+    if number < low_programs:
+        cells = number * BLOCK + tl.arange(0, BLOCK)
+        sums = _summed(low_partials, tiles, num_rows * RANK, cells) * scale
+        tl.store(grad_low + cells // RANK * LOW_STRIDE + cells % RANK, sums, cells < num_rows * RANK)
+    else:
+        cells = (number - low_programs) * BLOCK + tl.arange(0, BLOCK)
+        sums = _summed(up_partials, chunks, WIDTH * RANK, cells) + tl.load(total + cells, cells < WIDTH * RANK)
+        tl.store(total + cells, sums, cells < WIDTH * RANK)
+
+
+def up_backward(grad: Tensor, low: Tensor, up: Tensor, scale: float, grad_low: Tensor, total: Tensor) -> None:
+    rows, (width, rank) = len(grad), up.shape
+    tiles, programs = -(-width // _COLUMNS), backend.card(grad.device).multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
+    chunk_rows = max(-(-rows // (_ROWS * max(programs // tiles, 1))), 2) * _ROWS  # one wave of programs
+    chunks = -(-rows // chunk_rows)
+    partials = [grad.new_empty(*shape, rank, dtype=torch.float32) for shape in ((tiles, rows), (chunks, width))]
+    _low_rank_partials[(tiles, chunks)](
+        grad,
+        low,
+        up,
+        *partials,
+        rows,
+        chunk_rows,
+        GRAD_STRIDE=grad.stride(0),
+        LOW_STRIDE=low.stride(0),
+        WIDTH=width,
+        RANK=rank,
+        RANKS=max(1 << (rank - 1).bit_length(), 16),
+        ROWS=_ROWS,
+        COLUMNS=_COLUMNS,
+        num_warps=_WARPS,
+        num_stages=_STAGES,
+    )
+    _low_rank_sums[(-(-rows * rank // _SUMMED) + -(-width * rank // _SUMMED),)](
+        *partials, grad_low, total, rows, tiles, chunks, scale, grad_low.stride(0), width, rank, _SUMMED
+    )
