@@ -58,19 +58,26 @@ def train(options):
     name, device = "tiny" if options.tiny else "notebook", default_device()
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or options.model)
     workload = replace(WORKLOADS[name], shape=WORKLOADS[name].shape | {"vocab_size": len(tokenizer)})
+    is_trained = options.model or options.first
     recipe = {
         "model": options.model or f"{name} with random weights",
         "max_steps": options.steps,
         "batch_tokens": options.batch_tokens,
         "max_length": options.batch_tokens // 2,
         "train_on": "all",
-        "learning_rate": options.learning_rate or (RATE_FROM_PRETRAINED if options.model else RATE_FROM_RANDOM),
+        "learning_rate": options.learning_rate or (RATE_FROM_PRETRAINED if is_trained else RATE_FROM_RANDOM),
         "warmup_steps": WARMUP_SHARE,
         "lr_scheduler_type": "cosine",
     }
     settings = SftOptions(**recipe, data=options.data, output_dir="never written")
     steps, facts = read_steps(settings, tokenizer)
     print("{trained_tokens:,} tokens, which is {epochs:.2f} epochs of {data_tokens:,}".format_map(facts), flush=True)
+    start = None
+    if options.first:  # a stand-in for pretrained weights
+        before = settings.model_copy(update={"data": options.first, "learning_rate": RATE_FROM_RANDOM})
+        engine = random_engine(workload, dtype="bfloat16")
+        losses_of(engine, read_steps(before, tokenizer)[0], before)
+        start, facts["first"] = engine.model.state_dict(), [Path(each).name for each in options.first]
     report = recipe | facts | {"device": device_name(device), "losses": {}}
     for run, chosen in RUNS.items():
         if "fp8" in chosen and not has_fp8(device):
@@ -78,6 +85,8 @@ def train(options):
             continue
         started, given = time.monotonic(), chosen | {"dtype": "bfloat16"}
         engine = Engine(options.model, **given) if options.model else random_engine(workload, **given)
+        if start is not None:
+            engine.model.load_state_dict(start)
         losses = report["losses"][run] = losses_of(engine, steps, settings)
         del engine
         release_memory(device)
@@ -95,10 +104,15 @@ def main():
     add = modes.add_parser("train", help="write every step's loss").add_argument
     add("--data", nargs="+", required=True, metavar="FILE", help="as for packtrain sft; every token is scored")
     add("--model", help="a name or a folder (default: the notebook shape with random weights)")
+    add("--first", nargs="+", metavar="FILE", help="other data, on which the random weights are trained beforehand")
     add("--tokenizer", help="a name or a folder (default: the model's)")
     add("--steps", type=int, default=300, help="(default: %(default)s)")
     add("--batch-tokens", type=int, default=1024, help="the most in a step (default: %(default)s)")
-    add("--learning-rate", type=float, help=f"(default: {RATE_FROM_RANDOM}, or {RATE_FROM_PRETRAINED} with --model)")
+    add(
+        "--learning-rate",
+        type=float,
+        help=f"(default: {RATE_FROM_RANDOM}, or {RATE_FROM_PRETRAINED} with --model or --first)",
+    )
     add("--tiny", action="store_true", help="a tiny model, to try the script on a CPU")
     add("--output", type=Path, required=True, help="a JSON file, written again after each run")
     add = modes.add_parser("draw", help="draw the losses and their gaps").add_argument
@@ -111,6 +125,8 @@ def main():
         options.output.write_text(draw(json.loads(options.report.read_text())["losses"]))
     elif not (options.model or options.tokenizer):
         parser.error("give --model, or for random weights --tokenizer")
+    elif options.model and options.first:
+        parser.error("--first is for random weights; leave out --model")
     elif options.steps <= WINDOW:
         parser.error(f"give more --steps than a window's {WINDOW}")
     else:
