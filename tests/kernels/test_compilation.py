@@ -19,7 +19,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, in
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
 
     source = "".join(path.read_text() for path in (ROOT / "src/packtrain/kernels/triton").glob("*.py"))
-    launched = set(re.findall(r"@triton.jit.*\ndef (_\w+)\((?=[\s\S]*?(?:\1\[|\(\1,))", source))
+    launched = set(re.findall(r"\ndef (_\w+)\((?=[\s\S]*?(?:\1\[|\(\1,))", source))
     hoppers_own = {"_product", "_quantise", "_transpose", "_low_rank_partials", "_low_rank_sums"}
     assert {kernel["name"] for kernel in kernels} == (launched if capability == 90 else launched - hoppers_own)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024

@@ -30,7 +30,7 @@ from packtrain.kernels.tiles import Logits
 
 GPU_SCRATCH_BYTES = 1536 << 20
 CPU_SCRATCH_BYTES = 256 << 20
-_FROZEN_SCRATCH_BYTES = 544 << 20  # large chunks pay by adding to the weight's gradient less often
+_FROZEN_SCRATCH_BYTES = 352 << 20  # large chunks pay by adding to the weight's gradient less often
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # the log-probabilities of a span of rows -> their summed loss
 
@@ -195,7 +195,10 @@ class _TokenLoss(torch.autograd.Function):
         gradients = ctx.gradients or _loss_and_gradients(ctx.head, hidden, targets, *ctx.arguments)[2]
         ctx.gradients = None
         scaled = (
-            None if each is None else scale_rows(each, grad, each) for each in (gradients.hidden, gradients.weight)
+            None
+            if each is None
+            else scale_rows(each, grad, each if each.dtype == hidden.dtype else hidden.new_empty(each.shape))
+            for each in (gradients.hidden, gradients.weight)
         )
         return *scaled, None if gradients.bias is None else gradients.bias * grad, None, None, None, None
 

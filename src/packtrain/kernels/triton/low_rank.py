@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packtrain.kernels import backend
 
-_ROWS, _COLUMNS, _WARPS, _STAGES, _PROGRAMS_PER_MULTIPROCESSOR = 64, 256, 4, 3, 2
+_ROWS, _COLUMNS, _WARPS, _STAGES, _PROGRAMS_PER_MULTIPROCESSOR = 128, 256, 8, 3, 1
 _SUMMED = 512  # elements, by one program
 
 
@@ -81,7 +81,7 @@ def _low_rank_sums(
 def up_backward(grad: Tensor, low: Tensor, up: Tensor, scale: float, grad_low: Tensor, total: Tensor) -> None:
     rows, (width, rank) = len(grad), up.shape
     tiles, programs = -(-width // _COLUMNS), backend.card(grad.device).multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
-    chunk_rows = max(-(-rows // (_ROWS * max(programs // tiles, 1))), 2) * _ROWS  # one wave of programs
+    chunk_rows = max(-(-rows // (_ROWS * max(programs // tiles, 1))), 1) * _ROWS  # one wave of programs
     chunks = -(-rows // chunk_rows)
     partials = [grad.new_empty(*shape, rank, dtype=torch.float32) for shape in ((tiles, rows), (chunks, width))]
     _low_rank_partials[(tiles, chunks)](

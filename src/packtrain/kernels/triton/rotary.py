@@ -1,4 +1,4 @@
-"""A program holds a few tokens' queries, then their keys, as the two halves of each head, which the rotation mixes."""
+"""A program holds some heads as their two halves, which the rotation mixes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +12,9 @@ from packtrain.kernels.attention.contract import Heads
 from packtrain.kernels.rotary import Gains
 from packtrain.kernels.triton.rows import add_rows
 
-# Of each half: 8 a thread, so that no two threads hold one cell and working in place needs no barrier.
-_BACKWARD_CELLS = 1024
-_BACKWARD_PROGRAMS, _BACKWARD_STAGES = 4, 3  # on a multiprocessor
+# Of each half: 16 a thread, so that no two threads hold one cell and working in place needs no barrier.
+_BACKWARD_CELLS = 2048
+_BACKWARD_PROGRAMS = 4  # on a multiprocessor
 
 
 @triton.jit
@@ -91,7 +91,6 @@ def _rotate_backward(
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """For the queries or the keys. A row is one head of a token; `partials` gets a program's part of the gain's."""
     columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
@@ -99,7 +98,7 @@ def _rotate_backward(
         first_gain, second_gain = _load_halves(gain + columns, columns < HALF, HALF)
     grad_first_gain = tl.zeros((ROWS, columns.shape[1]), tl.float32)
     grad_second_gain = tl.zeros_like(grad_first_gain)
-    for start in tl.range(tl.program_id(0) * ROWS, num_rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
+    for start in range(tl.program_id(0) * ROWS, num_rows, tl.num_programs(0) * ROWS):
         rows = start + tl.arange(0, ROWS)[:, None]
         tokens, inside = (rows // HEADS).to(tl.int64), (rows < num_rows) & (columns < HALF)
         offsets = tokens * STRIDE + rows % HEADS * 2 * HALF + columns
@@ -148,7 +147,7 @@ def rotate_backward_(
         if total is not None:
             programs = min(programs, backend.card(qkv.device).multiprocessors * _BACKWARD_PROGRAMS)
             partials = total.new_empty(programs, head_dim)
-        sizes = qkv.stride(0), heads, head_dim // 2, block_rows, 1 if total is None else _BACKWARD_STAGES
+        sizes = qkv.stride(0), heads, head_dim // 2, block_rows
         _rotate_backward[(programs,)](
             sources[index], rotation, weight, grads[index], partials, tokens * heads, *settings, *sizes
         )

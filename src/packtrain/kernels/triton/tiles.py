@@ -24,7 +24,10 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(square < 0.0625, series, tl.where(x < 0, -far, far))
 
 
-@triton.jit(do_not_specialize=["num_rows", "first_token"])
+@triton.jit(
+    do_not_specialize=["num_rows", "first_token"],
+    do_not_specialize_on_alignment=["targets", "anchors", "balances", "tilt"],  # a block may start at any row
+)
 def _exponentiate(
     hidden: "tl.tensor | tl.tensor_descriptor",
     weight: "tl.tensor | tl.tensor_descriptor",
