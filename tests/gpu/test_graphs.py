@@ -6,6 +6,7 @@ import torch
 from packtrain import Engine, Objective
 from packtrain.kernels import attention
 from packtrain.kernels.attention.gathered import Gathered
+from packtrain.train.engine import Lesson
 from tests.support import oracle, tiny
 from tests.support.bf16 import assert_as_accurate_as_eager
 
@@ -54,7 +55,17 @@ def test_gathered_keys_replay_too(folder, with_cudnn, monkeypatch):
     for examples in [*changing_steps()][-3:] * 2:
         assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), folder, examples)
         engine.step()
-    assert len(engine.model.graphs) == 3  # the documents, and two trees with different numbers of keys
+    assert len(engine.model.graphs) == 2  # one for the documents, and one for both trees
+
+
+def test_the_next_steps_graphs_are_captured_while_this_one_ends(folder):
+    engine, (first, second), packed = Engine(folder, learning_rate=0), map(tiny.documents, ([400], [100, 90])), []
+    engine.forward_backward(first)
+    engine.step(meanwhile=lambda: packed.append(engine.pack(Lesson(second), ahead=True)))
+    assert len(engine.model.graphs) == 2
+    count = sum(example.num_scored for example in second)
+    assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, packed[0], count=count), folder, second)
+    assert len(engine.model.graphs) == 2
 
 
 def test_an_objective_may_score_while_its_backward_pass_is_awaited(folder):

@@ -27,13 +27,13 @@ def base(model_folder, tmp_path):
 def scored(monkeypatch, tmp_path):
     """The number of examples in each call without gradients."""
     monkeypatch.setenv("PACKTRAIN_CACHE", str(tmp_path / "cache"))
-    counts, logprobs_of = [], Engine.logprobs_of
+    counts, start_logprobs = [], Engine.start_logprobs
 
     def counting(engine, examples, **options):
         counts.append(len(examples))
-        return logprobs_of(engine, examples, **options)
+        return start_logprobs(engine, examples, **options)
 
-    monkeypatch.setattr(Engine, "logprobs_of", counting)
+    monkeypatch.setattr(Engine, "start_logprobs", counting)
     return counts
 
 
@@ -85,7 +85,7 @@ def test_the_reference_is_computed_again_only_when_it_would_differ(base, tmp_pat
 
 
 def test_an_interrupted_pass_goes_on_where_it_stopped(base, tmp_path, scored, monkeypatch):
-    counting = Engine.logprobs_of
+    counting = Engine.start_logprobs
 
     def interrupted(*given, **options):
         if len(scored) == 2:
@@ -93,7 +93,7 @@ def test_an_interrupted_pass_goes_on_where_it_stopped(base, tmp_path, scored, mo
         return counting(*given, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "logprobs_of", interrupted)
+        patch.setattr(Engine, "start_logprobs", interrupted)
         with pytest.raises(KeyboardInterrupt):
             packtrain.dpo(base, ROWS, tmp_path / "run", **FAST)
     packtrain.dpo(base, ROWS, tmp_path / "run", **FAST | {"learning_rate": 0})

@@ -39,11 +39,11 @@ def first_step(monkeypatch, model, rows, folder, **options):
     """The metrics and the gradients of one step over all the rows."""
     gradients, step = {}, Engine.step
 
-    def recording(engine, rate):
+    def recording(engine, rate, **others):
         gradients.update(
             {each.name: each.view(engine.gradients.flat) / len(rows) for each in engine.gradients.segments}
         )
-        return step(engine, rate)
+        return step(engine, rate, **others)
 
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "step", recording)

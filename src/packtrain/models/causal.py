@@ -76,6 +76,9 @@ class CausalModel(nn.Module, ABC):
     def base_slices(self) -> Iterator[NamedSlice]:
         """The parameters under Hugging Face's names, a tied one under each of its names."""
 
+    def anticipate(self, batch: Batch) -> None:
+        """Does ahead what the host must do before `forward` can start on this batch."""
+
     def overwritten(self) -> list[nn.Parameter]:
         """The parameters whose gradient sums a backward pass replaces while `overwrites`, so they need no clearing."""
         return []

@@ -11,7 +11,6 @@ from packtrain.batch import Batch, Example
 from packtrain.config import Recompute
 from packtrain.kernels.attention import kernel_for
 from packtrain.kernels.attention.contract import Sizes
-from packtrain.kernels.attention.twin import Twin
 from packtrain.kernels.head import ChunkLoss
 from packtrain.models.block import Block, Context, LastNorm, Stage, scoring_of
 from packtrain.models.causal import CausalModel, NamedSlice, Outputs, Site
@@ -46,6 +45,11 @@ class Decoder(CausalModel):
         with phase("head"):
             return Outputs(*self.lm_head(hidden, batch.scored, loss, self.head_scratch_bytes))
 
+    def anticipate(self, batch: Batch) -> None:
+        if self.graphs is not None:
+            stream = self.embed_tokens(batch.tokens)
+            self.graphs.prepare(stream, self._context(batch, stream))
+
     @property
     def _stages(self) -> list[Stage]:
         return [*(block for block in self.layers if isinstance(block, Block)), self.norm]
@@ -61,8 +65,7 @@ class Decoder(CausalModel):
         return Context(rotations, kernels, self.noise.row_keys, self.overwrites and torch.is_grad_enabled())
 
     def _through_stages(self, stream: Tensor, context: Context) -> Tensor:
-        is_fixed = not any(isinstance(kernel, Twin) for kernel in context.attention.values())
-        if self.graphs is not None and is_fixed and (outputs := self.graphs.run(stream, context)) is not None:
+        if self.graphs is not None and (outputs := self.graphs.run(stream, context)) is not None:
             return outputs
         for stage in self._stages:
             stream = stage(stream, context)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from packtrain.kernels.accumulate import accumulator_of
+from packtrain.kernels.attention.twin import Twin
 from packtrain.kernels.tape import Tape, by_hand
 from packtrain.models.block import Context, Stage
 
@@ -61,17 +62,24 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._captured)
 
-    def run(self, stream: Tensor, context: Context) -> Tensor | None:
-        """The stages' result, valid until the next call or the backward pass. None if a graph cannot give it."""
+    def prepare(self, stream: Tensor, context: Context) -> tuple[_Call, _Captured] | None:
+        """Finds or captures the graphs for such inputs. None if no graph can take them now."""
+        if self._awaited is not None and self._awaited() is not None:
+            return None
+        if any(isinstance(kernel, Twin) for kernel in context.attention.values()):  # it would fix the runs' lengths
+            return None
         needs_gradient = torch.is_grad_enabled() and stream.requires_grad
         trains = needs_gradient or (torch.is_grad_enabled() and bool(self._trained))
         call = _Call(*pytree.tree_flatten((stream.detach(), context)), trains, needs_gradient)
-        if self._awaited is not None and self._awaited() is not None:
+        if (captured := self._captured.get(call.key)) is not None:
+            return call, captured
+        return (call, self._add(call)) if not trains or all(map(accumulator_of, self._trained)) else None
+
+    def run(self, stream: Tensor, context: Context) -> Tensor | None:
+        """The stages' result, valid until the next call or the backward pass. None if no graph can give it."""
+        if (prepared := self.prepare(stream, context)) is None:
             return None
-        if (captured := self._captured.get(call.key)) is None:
-            if trains and not all(map(accumulator_of, self._trained)):
-                return None
-            captured = self._add(call)
+        call, captured = prepared
 
         def compute(_: Tensor, __: Tape) -> Tensor:
             for fixed, given in zip(captured.call.leaves, call.leaves, strict=True):

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -44,8 +44,8 @@ def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
         reference.use_cache(cache_folder(settings.cache_dir) / "references", (engine.device.type, mismatched_length))
         done, most = 0, reference.num_missing
         with Bar(quiet_seconds=2) as bar:
-            for share_of_run, places in _missing(training, reference):
-                for place, values in zip(places, _scored(engine, places, settings), strict=True):
+            for share_of_run, places, scores in _scoring(engine, _missing(training, reference), settings):
+                for place, values in zip(places, scores, strict=True):
                     reference[place] = values
                 done += len(set(places))
                 bar.update(share := max(share_of_run, done / most), f"{share:.0%}  reference: {done:,} examples")
@@ -64,21 +64,44 @@ def _missing(training: Training[DpoOptions], reference: Reference) -> Iterator[t
             yield share, missing
 
 
-def _scored(engine: Engine, places: Sequence[Place], settings: DpoOptions) -> list[list[float]]:
+def _scoring(
+    engine: Engine, groups: Iterator[tuple[float, list[Place]]], settings: DpoOptions
+) -> Iterator[tuple[float, list[Place], list[list[float]]]]:
+    """Adds each group's scores. The next group is started before they are read, so that the card never idles."""
+    awaited: tuple[float, list[Place], Callable[[], list[list[float]]]] | None = None
+    for share, missing in groups:
+        begun = set(awaited[1]) if awaited else set()
+        if places := [place for place in missing if place not in begun]:
+            try:
+                started = _start_scores(engine, places, settings)
+            finally:  # what is computed reaches the cache, even if this group fails
+                if awaited:
+                    yield awaited[0], awaited[1], awaited[2]()
+            awaited = share, places, started
+    if awaited:
+        yield awaited[0], awaited[1], awaited[2]()
+
+
+def _start_scores(engine: Engine, places: Sequence[Place], settings: DpoOptions) -> Callable[[], list[list[float]]]:
     judged = list(map(judged_at, places))
-    own = engine.logprobs_of([each.example for each in judged], split=False)
-    parts: Sequence[Sequence[torch.Tensor]]
+    own, others = engine.start_logprobs([each.example for each in judged], split=False), None
     if settings.is_unpaired:
         assert settings.max_length is not None
-        parts = list(
-            zip(own, engine.logprobs([mismatched(*place, settings.max_length) for place in places]), strict=True)
-        )
-    else:
-        parts = [logprobs.split(list(each.tokens)) for logprobs, each in zip(own, judged, strict=True)]
-    sums = [[part.double().sum().item() for part in both] for both in parts]
-    if not np.isfinite(sums).all():
-        raise UsageError(f"{engine.pretrained.name} gives log-probabilities that are not finite. Check its weights.")
-    return sums
+        others = engine.start_logprobs([mismatched(*place, settings.max_length) for place in places], split=True)
+
+    def finish() -> list[list[float]]:
+        parts: Sequence[Sequence[torch.Tensor]]
+        if others is not None:
+            parts = list(zip(own(), others(), strict=True))
+        else:
+            parts = [logprobs.split(list(each.tokens)) for logprobs, each in zip(own(), judged, strict=True)]
+        sums = [[part.double().sum().item() for part in both] for both in parts]
+        if not np.isfinite(sums).all():
+            name = engine.pretrained.name
+            raise UsageError(f"{name} gives log-probabilities that are not finite. Check its weights.")
+        return sums
+
+    return finish
 
 
 @contextmanager

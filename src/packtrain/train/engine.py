@@ -42,7 +42,7 @@ from packtrain.parsing import parse
 from packtrain.phases import phase
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
-from packtrain.train.placement import compute_dtype, default_device, fixed_order
+from packtrain.train.placement import compute_dtype, default_device, fixed_order, start_copy
 from packtrain.train.saving import check_target, save_model
 from packtrain.train.totals import Totals
 from packtrain.train.tuning import check_fp8, tune
@@ -148,22 +148,25 @@ class Engine:
 
     def logprobs(self, examples: Examples) -> list[Tensor]:
         """For each example, the log-probabilities of its scored tokens, sequence after sequence, on the CPU."""
-        return self.logprobs_of(examples, split=True)
+        return self.start_logprobs(examples, split=True)()
 
     @torch.no_grad()
-    def logprobs_of(self, examples: Examples, *, split: bool) -> list[Tensor]:
-        """Without `split` they are packed as for an objective that sees whole examples."""
+    def start_logprobs(self, examples: Examples, *, split: bool) -> Callable[[], list[Tensor]]:
+        """Returns the function that waits for them. Without `split` they are packed as for a per-sequence objective."""
         checked = self._checked(examples)
-        found: list[tuple[Tensor, Tensor]] = []
+        parts = []
         for batch in self._micro_batches(checked, split=split):
             logprobs, scored = self.model(batch).logprobs, batch.scored
             if len(scored.sequence_ids):
-                found.append((scored.sequence_ids[scored.sequences], logprobs))
-        found = self.ranks.concatenate([(ids.cpu(), logprobs.cpu()) for ids, logprobs in found])
-        if not found:
-            return []
-        sequence_ids, values = (torch.cat(column) for column in zip(*found, strict=True))
-        return list(values[sequence_ids.argsort(stable=True)].split([example.num_scored for example in checked]))
+                parts.append(start_copy(scored.sequence_ids[scored.sequences], logprobs))
+
+        def finish() -> list[Tensor]:
+            if not (found := self.ranks.concatenate([part() for part in parts])):
+                return []
+            sequence_ids, values = (torch.cat(column) for column in zip(*found, strict=True))
+            return list(values[sequence_ids.argsort(stable=True)].split([example.num_scored for example in checked]))
+
+        return finish
 
     def forward_backward(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> None:
         """Adds the examples' gradient to the step. If it fails part-way, the whole step's gradient is discarded."""
@@ -181,10 +184,15 @@ class Engine:
             self._discard()
             raise
 
-    def pack(self, lesson: Lesson) -> Packed:
+    def pack(self, lesson: Lesson, *, ahead: bool = False) -> Packed:
+        """`ahead` is for when the device is busy: a new CUDA graph is then captured at no cost."""
         checked = self._checked(lesson.examples, training=True)
         batches = self._micro_batches(checked, split=lesson.objective.per_token)
-        return Packed(checked, chain(list(islice(batches, 1)), batches))
+        first = list(islice(batches, 1))
+        if ahead and first:
+            with torch.enable_grad(), fixed_order(self.options.full_determinism):
+                self.model.anticipate(first[0])
+        return Packed(checked, chain(first, batches))
 
     def step(
         self, learning_rate: float | None = None, *, meanwhile: Callable[[], object] | None = None

@@ -88,15 +88,16 @@ class _Prefetch:
     def start(self, number: int) -> None:
         if number <= self._job.plan.total:
             with suppress(Exception):  # `take` meets the error again, once this step is on the books
-                self._ready = self._lessons(number)
+                self._ready = self._lessons(number, ahead=True)
 
     def take(self, number: int) -> Iterator[Lesson]:
         ready, self._ready = self._ready, None
-        return ready or self._lessons(number)
+        return ready or self._lessons(number, ahead=False)
 
-    def _lessons(self, number: int) -> Iterator[Lesson]:
+    def _lessons(self, number: int, *, ahead: bool) -> Iterator[Lesson]:
         lessons = iter(self._job.lessons(self._job.plan[number].places))
-        return chain([each._replace(examples=self._job.engine.pack(each)) for each in islice(lessons, 1)], lessons)
+        first = [each._replace(examples=self._job.engine.pack(each, ahead=ahead)) for each in islice(lessons, 1)]
+        return chain(first, lessons)
 
 
 class _Ledger:

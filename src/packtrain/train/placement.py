@@ -1,9 +1,10 @@
 """Where the model runs, in which type, and how repeatably."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from packtrain.errors import UsageError
 from packtrain.kernels.backend import card
@@ -31,6 +32,19 @@ def fixed_order(enabled: bool) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def start_copy(*tensors: Tensor) -> Callable[[], list[Tensor]]:
+    """Returns the function that gives them on the host. It does not wait for work that is queued after this call."""
+    copies = [each.to("cpu", non_blocking=True) for each in tensors]
+    copied = torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
+
+    def wait() -> list[Tensor]:
+        if copied is not None:
+            copied.synchronize()
+        return copies
+
+    return wait
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from packtrain.parallel.sharding import Ranks
+from packtrain.train.placement import start_copy
 
 
 class Totals:
@@ -24,14 +25,6 @@ class Totals:
         return {"loss": values.new_zeros(())} | dict(zip(self._sums, values, strict=True))
 
     def start_reading(self, sums: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
-        """Returns the function that gives their means. It does not wait for work that is queued after this call."""
-        values = torch.stack(list(sums.values()))
-        on_host = values.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
-
-        def means() -> dict[str, float]:
-            if copied is not None:
-                copied.synchronize()
-            return {name: value / (self.count or 1) for name, value in zip(sums, on_host.tolist(), strict=True)}
-
-        return means
+        """Returns the function that waits for their means."""
+        wait = start_copy(torch.stack(list(sums.values())))
+        return lambda: {name: value / (self.count or 1) for name, value in zip(sums, wait()[0].tolist(), strict=True)}
