@@ -46,8 +46,8 @@ class TimedOptions(WorkloadOptions, ComputeOptions, MemoryOptions, SpeedOptions,
 class BenchOptions(TimedOptions):
     """comparison"""
 
-    only: Literal["step", "loss"] | None = None
-    """time only whole steps, or only the loss"""
+    only: Literal["step", "loss", "kernels"] | None = None
+    """time only whole steps, the loss, or each kernel against its twin"""
     strategies: Names = Field([])
     """some of default, no-graphs, recompute-nothing, recompute-blocks, fp8 and 4bit (default: all)"""
     price_per_hour: float | None = Field(None, gt=0)
@@ -59,8 +59,8 @@ class BenchOptions(TimedOptions):
             raise ValueError(f"--strategies cannot have {unknown[0]!r:.40}; choose among {', '.join(STRATEGIES)}")
         if self.strategies and self.strategy_flags:
             raise ValueError(f"{flag(self.strategy_flags[0])} times that one setting; give it or --strategies")
-        if self.strategies and self.only == "loss":
-            raise ValueError("--strategies are for whole steps; leave out --only loss")
+        if self.strategies and self.only not in (None, "step"):
+            raise ValueError(f"--strategies are for whole steps; leave out --only {self.only}")
         return self
 
     @property

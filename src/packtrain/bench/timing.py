@@ -34,6 +34,23 @@ def median_milliseconds(works: Sequence[Callable[[], object]], device: torch.dev
     return [1000 * statistics.median(times) for times in zip(*rounds[2:], strict=True)]
 
 
+def lone_milliseconds(work: Callable[[], object], device: torch.device, calls: int = 7) -> float:
+    """The median of some calls. On a card each is queued behind a long write, which empties the L2 cache as well."""
+    work()
+    if device.type != "cuda":
+        return 1000 * statistics.median(seconds(work, device) for _ in range(calls))
+    filler, times = torch.empty(1 << 30, dtype=torch.uint8, device=device), []
+    for _ in range(calls):
+        start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+        filler.zero_()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
 def time_steps(
     step: Callable[[Step], object], batches: Sequence[Step], device: torch.device, passes: int = 2
 ) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Time a training step under each strategy, and the loss, on this machine with random weights."""
+"""Time steps, the loss and the kernels on this machine."""
 
 import json
 from collections.abc import Iterator
@@ -18,6 +18,9 @@ def run(given: dict[str, Any]) -> None:
 
 
 def _measure(options: BenchOptions) -> dict[str, Any]:
+    import torch
+
+    from packtrain.bench.kernels import bench_kernels
     from packtrain.bench.loss import LossProblem
     from packtrain.bench.memory import release_memory
     from packtrain.bench.step import bench_step
@@ -30,14 +33,19 @@ def _measure(options: BenchOptions) -> dict[str, Any]:
     name, workload = chosen_workload(options.workload, options.model, on_gpu=device.type == "cuda")
     report: dict[str, Any] = {"workload": name, "tokens": workload.tokens}
     report |= {"device": device_name(device), "dtype": dtype_name(dtype)}
-    if options.only != "loss":
+    if options.only in (None, "step"):
         settings = subset(options, EngineOptions) | {"equal": options.equal_rows}
         if options.strategy_flags:
             results = {"as given": bench_step(workload, **settings)}
         else:
             results = dict(bench_strategies(workload, options.strategies or list(STRATEGIES), **settings))
         report["steps"] = compared(results, options.price_per_hour)
-    if options.only != "step":
+    if options.only in (None, "kernels"):
+        release_memory(device)
+        report["kernels"] = bench_kernels(
+            workload, torch.empty(0, device=device, dtype=dtype), equal=options.equal_rows
+        )
+    if options.only in (None, "loss"):
         release_memory(device)
         config = workload.config()
         problem = LossProblem(workload.tokens, config.hidden_size, config.vocab_size, device, dtype)
@@ -48,12 +56,14 @@ def _measure(options: BenchOptions) -> dict[str, Any]:
 
 def _table(report: dict[str, Any]) -> Iterator[str]:
     yield "{workload}: {tokens:,} tokens a step in {dtype} on the {device}".format_map(report)
-    if "steps" in report:
-        yield ""
-        yield from _columns("strategy", report["steps"], _STEP_COLUMNS)
-    if "loss" in report:
-        yield ""
-        yield from _columns("the loss alone", report["loss"], _LOSS_COLUMNS)
+    for key, title, columns in (
+        ("steps", "strategy", _STEP_COLUMNS),
+        ("loss", "the loss alone", _LOSS_COLUMNS),
+        ("kernels", "kernel", _KERNEL_COLUMNS),
+    ):
+        if key in report:
+            yield ""
+            yield from _columns(title, report[key], columns)
 
 
 _STEP_COLUMNS = {  # a result's key: the column's title, its unit and its format
@@ -70,6 +80,11 @@ _LOSS_COLUMNS = {
     "ratio": ("of three bare products", 1, "{:.2f}x"),
     "scratch_bytes": ("scratch MiB", 2**20, "{:,.0f}"),
 }
+_KERNEL_COLUMNS = {
+    "microseconds": ("microseconds", 1, "{:,.0f}"),
+    "twin_microseconds": ("its twin's microseconds", 1, "{:,.0f}"),
+    "speedup": ("speed", 1, "{:.2f}x"),
+}
 
 
 def _columns(title: str, rows: dict[str, dict[str, Any]], columns: dict[str, tuple[str, int, str]]) -> Iterator[str]:
@@ -79,7 +94,7 @@ def _columns(title: str, rows: dict[str, dict[str, Any]], columns: dict[str, tup
         return text.rjust(max(len(heading), 7) + 2)
 
     shown = {key: column for key, column in columns.items() if any(row.get(key) is not None for row in rows.values())}
-    yield title.ljust(18) + "".join(cell(heading, heading) for heading, _, _ in shown.values())
+    yield title.ljust(20) + "".join(cell(heading, heading) for heading, _, _ in shown.values())
     for name, row in rows.items():
         cells = (cell(form.format(row[key] / unit), heading) for key, (heading, unit, form) in shown.items())
-        yield name.ljust(18) + (f"  {row['skipped']}" if "skipped" in row else "".join(cells))
+        yield name.ljust(20) + (f"  {row['skipped']}" if "skipped" in row else "".join(cells))

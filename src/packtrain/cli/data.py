@@ -1,4 +1,4 @@
-"""Show how data is read, masked and packed, or export it as MDS shards. Loads no weights."""
+"""Show how data is read, masked and packed, or export it as MDS shards."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Download a model into the Hugging Face cache, for a host with no network. Loads no weights."""
+"""Download a model, for a host with no network."""
 
 from typing import Any
 

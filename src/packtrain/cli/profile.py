@@ -1,4 +1,4 @@
-"""Show where a training step's time goes on this machine, with random weights."""
+"""Show where a step's time goes on this machine."""
 
 import json
 from dataclasses import replace

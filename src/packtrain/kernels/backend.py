@@ -3,6 +3,9 @@
 import logging
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -11,6 +14,8 @@ import torch
 from torch import Tensor
 
 logger = logging.getLogger(__name__)
+
+_twins_only = ContextVar("twins_only", default=False)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,17 @@ def _triton_can_build() -> bool:
 
 
 def uses_triton(tensor: Tensor) -> bool:
-    return is_tuned(tensor.device, tensor.dtype) and _triton_can_build()
+    return is_tuned(tensor.device, tensor.dtype) and _triton_can_build() and not _twins_only.get()
+
+
+@contextmanager
+def twins_only() -> Iterator[None]:
+    """For timing them on a card. It holds in this thread, so not in autograd's."""
+    token = _twins_only.set(True)
+    try:
+        yield
+    finally:
+        _twins_only.reset(token)
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
