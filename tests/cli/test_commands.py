@@ -169,6 +169,13 @@ def test_bench_reports_each_strategy_and_the_loss(run):
     assert "three bare products\nwithin 1 MiB" in run("bench --workload tiny --only loss --head-scratch-mib 1")[1]
 
 
+def test_bench_times_each_kernel_beside_its_twin(run):
+    kernels = json.loads(run("bench --workload tiny --only kernels --json")[1])["kernels"]
+    assert {"residual and norm", "attention, backward", "gate", "AdamW"} < kernels.keys()
+    assert all(row["twin_microseconds"] > 0 for row in kernels.values())
+    assert all(("speedup" in row) == torch.cuda.is_available() for row in kernels.values())
+
+
 def test_bench_times_only_the_setting_that_flags_give(run):
     _, _, heading, row = run("bench --workload tiny --only step --gradient-checkpointing")[1].splitlines()
     assert (heading.split()[:2], row.split()[:3]) == (["strategy", "throughput"], ["as", "given", "1.00x"])
@@ -194,6 +201,32 @@ def test_help_does_not_import_torch(arguments):
     assert (result.returncode, result.stdout[:16]) == (0, "usage: packtrain")
     assert "pydantic" in result.stderr
     assert "torch" not in result.stderr
+
+
+def test_training_a_native_model_leaves_the_slow_imports_out(chats_file, tmp_path):
+    model = tiny.save_model(tmp_path / "model", "qwen3")  # Llama's config class imports them itself
+    arguments = ["sft", "--model", model, "--data", chats_file, "--output-dir", tmp_path / "run"]
+    command = [sys.executable, "-X", "importtime", *PROGRAM[1:], *arguments, "--max-steps", "1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0, result.stderr[-2000:]
+    assert "torch.nn" in imported
+    assert not imported & {"torch._dynamo.config", "torch.distributed.fsdp", "accelerate.utils", "datasets.features"}
+
+
+def test_transformers_can_still_generate_after_the_quick_import(model_folder):
+    program = f"""
+from packtrain.models.auto_classes import import_without_generation
+import_without_generation()
+import torch, transformers
+from transformers.models.auto import auto_factory
+class Remote(transformers.PreTrainedModel):
+    def prepare_inputs_for_generation(self): ...
+assert issubclass(auto_factory.add_generation_mixin_to_remote_model(Remote), transformers.GenerationMixin)
+model = transformers.AutoModelForCausalLM.from_pretrained({str(model_folder)!r})
+assert model.generate(torch.ones(1, 2).long(), min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_the_public_names():

@@ -1,15 +1,17 @@
 """FSDP2 over a one-dimensional mesh, and the few questions that the engine asks of a parameter or of the ranks."""
 
+import sys
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, distributed
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from packtrain.models.decoder import Decoder
+
+if TYPE_CHECKING:  # DTensor and FSDP take a second to import, which a run on one device is spared
+    from torch.distributed.tensor import DTensor
 
 Item = TypeVar("Item")
 
@@ -42,6 +44,8 @@ class Ranks:
 
 def shard(model: Decoder, mesh: DeviceMesh) -> None:
     """Each block is a unit. The embeddings and the head stay together in the root, since they may be one weight."""
+    from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
@@ -50,14 +54,19 @@ def shard(model: Decoder, mesh: DeviceMesh) -> None:
         module.set_force_sum_reduction_for_comms(True)
 
 
+def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows, as a plain tensor on the same memory."""
     tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else torch.atleast_1d(tensor)
+    return tensor.to_local() if _is_sharded(tensor) else torch.atleast_1d(tensor)
 
 
 def first_local_row(tensor: Tensor) -> int:
-    if not isinstance(tensor, DTensor):
+    if not _is_sharded(tensor):
         return 0
     mesh = tensor.device_mesh
     return -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
@@ -66,4 +75,4 @@ def first_local_row(tensor: Tensor) -> int:
 def whole(tensor: Tensor) -> Tensor:
     """All rows. Every rank must call it."""
     tensor = tensor.detach()
-    return tensor.full_tensor().cpu() if isinstance(tensor, DTensor) else tensor
+    return tensor.full_tensor().cpu() if _is_sharded(tensor) else tensor

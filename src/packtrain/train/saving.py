@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from packtrain.errors import UsageError
 from packtrain.models.adapters.files import ADAPTER_STEM
+from packtrain.models.decoder import Decoder
 from packtrain.models.loading import Loaded
 from packtrain.models.pretrained import Pretrained, save_config
-from packtrain.models.stock.model import StockModel
 from packtrain.parallel.sharding import whole
 from packtrain.storage import new_files
 from packtrain.tensor_files import write_tensors
+
+if TYPE_CHECKING:
+    from packtrain.models.stock.model import StockModel
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
 
@@ -32,8 +36,8 @@ def save_model(folder: Path, loaded: Loaded, source: Pretrained, stop_tokens: It
     with new_files(folder, superseding=_WEIGHT_FILES) as staging:
         if adapter is not None:
             adapter.save(staging)
-        elif isinstance(model, StockModel):
-            model.save(staging)
+        elif not isinstance(model, Decoder):
+            cast("StockModel", model).save(staging)
         else:
             write_tensors(staging, "model", {name: gathered[each][rows] for name, each, rows in model.named_slices()})
             save_config(staging, model.config, next(iter(gathered)).dtype)

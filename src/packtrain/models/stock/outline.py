@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from packtrain.errors import UsageError, first_line
 
@@ -30,6 +28,10 @@ def end_names(model: Any) -> tuple[str, str]:
 
 def keys_in_files(outline: Any, files: Iterable[str]) -> dict[str, str]:
     """By the model's name for it, each tensor that transformers loads as it is, neither fused nor split."""
+    # Slow to import, and our own decoder needs neither.
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
     transforms, state = get_model_conversion_mapping(outline), outline.state_dict()
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
