@@ -158,11 +158,16 @@ class MemoryOptions(Options):
         return "blocks" if self.gradient_checkpointing else self.recompute
 
 
-class SpeedOptions(Options):
+class GraphOptions(Options):
     """speed and memory"""
 
     cuda_graphs: bool = True
-    """on a GPU, replay the blocks' kernels from CUDA graphs; never changes the result"""
+    """on a GPU, replay the blocks' kernels from CUDA graphs; changes only rounding"""
+
+
+class SpeedOptions(GraphOptions):
+    """speed and memory"""
+
     fp8: bool = False
     """multiply in 8-bit floats in the blocks' linear layers, which is approximate; needs an Ada or Hopper card"""
 
@@ -393,7 +398,9 @@ class DpoOptions(TrainingOptions, PreferenceOptions):
         return self
 
 
-class ScoreOptions(ModelOptions, DataOptions, TrustOptions, EncodingOptions, ComputeOptions, FourBitOptions):
+class ScoreOptions(
+    ModelOptions, DataOptions, TrustOptions, EncodingOptions, ComputeOptions, GraphOptions, FourBitOptions
+):
     pass
 
 

@@ -25,7 +25,12 @@ def subset(options: Options, schema: type[Options]) -> dict[str, Any]:
 
 def override(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` over `base`. Of two options that decide the same thing, giving one replaces the other too."""
-    rivals = ({"batch_size", "batch_tokens"}, {"max_steps", "num_train_epochs"}, {"eval_data", "eval_fraction"})
+    rivals = (
+        {"batch_size", "batch_tokens"},
+        {"max_steps", "num_train_epochs"},
+        {"eval_data", "eval_fraction"},
+        {"recompute", "gradient_checkpointing"},
+    )
     replaced = {key for pair in rivals if pair & given.keys() for key in pair}
     return {key: value for key, value in base.items() if key not in replaced} | dict(given)
 

@@ -81,9 +81,33 @@ def test_an_objective_may_score_while_its_backward_pass_is_awaited(folder):
 
 
 def test_a_capture_that_fails_leaves_the_engine_usable(folder, monkeypatch):
-    engine, examples = Engine(folder), tiny.documents([100, 90])
+    engine, examples = Engine(folder, learning_rate=0), tiny.documents([100, 90])
+    engine.forward_backward(tiny.documents([400]))  # the first pass of all is rehearsed without a graph
+    engine.step()
     with monkeypatch.context() as patch:
         patch.setattr(engine.model.layers[1], "differentiate", lambda *_: torch.empty(1 << 45, device="cuda"))
         with pytest.raises(torch.OutOfMemoryError):
             engine.forward_backward(examples)
     assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), folder, examples)
+
+
+def test_a_kept_traceback_does_not_keep_the_graphs_from_use(folder):
+    engine = Engine(folder)
+    with pytest.raises(ZeroDivisionError) as kept:
+        engine.forward_backward(tiny.documents([400]), Objective(lambda *_: 1 / 0, lambda _: 1))
+    engine.forward_backward(tiny.documents([100]))
+    assert (len(engine.model.graphs), kept.type) == (2, ZeroDivisionError)
+
+
+def test_scoring_captures_in_the_mode_of_training(folder, monkeypatch):
+    engine, modes = Engine(folder, full_determinism=True), set()
+    compute = engine.model.norm.compute
+    monkeypatch.setattr(
+        engine.model.norm,
+        "compute",
+        lambda *given: modes.add(torch.are_deterministic_algorithms_enabled()) or compute(*given),
+    )
+    engine.forward_backward(tiny.documents([100]))
+    engine.logprobs(tiny.documents([100]))
+    engine.evaluate([Lesson(tiny.documents([400]))])
+    assert modes == {True}

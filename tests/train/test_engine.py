@@ -114,6 +114,26 @@ def test_a_failed_gradient_phase_can_be_repeated(model_folder):
     oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples), expected)
 
 
+@pytest.mark.parametrize("lessons", [0, 1])
+def test_a_step_that_never_reaches_the_blocks_has_none_of_the_last_ones_gradient(engine, lessons):
+    examples, constant = tiny.documents([9, 12]), Objective(lambda *_: torch.zeros((), requires_grad=True), lambda _: 1)
+    engine.forward_backward(examples)
+    assert engine.step()["grad_norm"] > 0
+    for _ in range(lessons):
+        engine.forward_backward(examples, constant)
+    assert engine.step() == {"loss": 0, "grad_norm": 0}
+
+
+def test_an_update_is_counted_though_the_wait_for_its_numbers_is_interrupted(engine):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    engine.forward_backward(tiny.documents([9]))
+    with pytest.raises(KeyboardInterrupt):
+        engine.step(meanwhile=interrupt)
+    assert engine.optimizer.updates == 1
+
+
 def test_logprobs_come_back_in_order(model_folder):
     examples = [*tiny.documents([3, 25]), tiny.tree(8, [9, 2, 6]), Example.of(([1], [1])), *tiny.documents([14])]
     plain = oracle.load(model_folder)

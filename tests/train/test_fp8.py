@@ -62,7 +62,7 @@ def test_a_device_without_fp8_is_named_before_anything_is_loaded(monkeypatch):
 def test_what_fp8_cannot_do_is_said(tmp_path, caplog):
     with pytest.raises(UsageError, match="Give only one"):
         Engine("no such model", fp8=True, load_in_4bit=True)
-    with pytest.raises(UsageError, match="own decoder"):
-        Engine(shrinking.save_model(tmp_path / "stock", "gpt2"), fp8=True).prepare()
+    with pytest.raises(UsageError, match=r"own decoder, and .*stock runs on"):
+        Engine(shrinking.save_model(tmp_path / "stock", "gpt2"), fp8=True)
     Engine(tiny.save_model(tmp_path / "odd", "llama", intermediate_size=40), fp8=True).prepare()
     assert "stay out of FP8" in caplog.text

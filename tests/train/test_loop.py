@@ -126,9 +126,35 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch):
 
 def test_running_out_of_memory_saves_the_steps_taken(job, monkeypatch):
     on_call(monkeypatch, Engine, "_backward", [4], raiser(torch.OutOfMemoryError()))
-    with pytest.raises(TrainingError, match=r"--gradient-checkpointing.*Step 3 is saved"):
+    with pytest.raises(TrainingError, match=r"--recompute blocks.*Step 3 is saved"):
         sft(**job)
     assert_resumes_as_unbroken(job)
+
+
+def test_a_step_that_cannot_be_read_ahead_does_not_cost_the_one_before(job, monkeypatch):
+    on_call(monkeypatch, Engine, "pack", [4, 5], raiser(torch.OutOfMemoryError()))
+    with pytest.raises(TrainingError, match="Step 3 is saved"):
+        sft(**job)
+    assert_resumes_as_unbroken(job)
+
+
+def test_either_name_for_recomputation_replaces_the_other_on_resume(job, monkeypatch):
+    on_call(monkeypatch, Engine, "_backward", [2, 4], raiser(torch.OutOfMemoryError()))
+    with pytest.raises(TrainingError, match="Add --recompute blocks"):
+        sft(**job, recompute="nothing")
+    with pytest.raises(TrainingError, match="Lower --head-scratch-mib"):
+        sft(output_dir=job["output_dir"], resume=True, gradient_checkpointing=True)
+    assert sft(output_dir=job["output_dir"], resume=True, recompute="nothing")["step"] == 8
+
+
+def test_an_option_that_a_run_does_not_record_had_its_default(job):
+    sft(**job)
+    record = json.loads((path := job["output_dir"] / "run.json").read_text())
+    del record["settings"]["weight_decay"]
+    path.write_text(json.dumps(record))
+    with pytest.raises(UsageError, match=r"--weight-decay 0\.0, not 0\.5"):
+        sft(**job, resume=True, weight_decay=0.5)
+    assert sft(**job, resume=True)["step"] == 8
 
 
 def test_saves_follow_the_clock_too(job):

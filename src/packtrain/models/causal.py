@@ -79,6 +79,9 @@ class CausalModel(nn.Module, ABC):
     def anticipate(self, batch: Batch) -> None:
         """Does ahead what the host must do before `forward` can start on this batch."""
 
+    def abandon(self) -> None:
+        """Says that the last forward pass gets no backward pass."""
+
     def overwritten(self) -> list[nn.Parameter]:
         """The parameters whose gradient sums a backward pass replaces while `overwrites`, so they need no clearing."""
         return []

@@ -42,6 +42,8 @@ class Decoder(CausalModel):
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
         stream = self.embed_tokens(batch.tokens)
         hidden = self._through_stages(stream, self._context(batch, stream)).index_select(0, batch.scored.rows)
+        if self.overwrites and hidden.requires_grad:  # an objective's loss need not lead back to the blocks
+            hidden.register_hook(lambda _: setattr(self, "overwrites", False))
         with phase("head"):
             return Outputs(*self.lm_head(hidden, batch.scored, loss, self.head_scratch_bytes))
 
@@ -49,6 +51,10 @@ class Decoder(CausalModel):
         if self.graphs is not None:
             stream = self.embed_tokens(batch.tokens)
             self.graphs.prepare(stream, self._context(batch, stream))
+
+    def abandon(self) -> None:
+        if self.graphs is not None:
+            self.graphs.release()
 
     @property
     def _stages(self) -> list[Stage]:

@@ -92,11 +92,15 @@ class Graphs:
             assert captured.backward is not None
             captured.outputs.copy_(grad)
             captured.backward.replay()
-            self._awaited = None
+            self.release()
             return captured.call.leaves[0].detach() if is_needed else None
 
         self._awaited = weakref.ref(differentiate)
         return by_hand(compute, differentiate, stream, self._trained[:1])
+
+    def release(self) -> None:
+        """No backward pass will read the pool any more, even if a traceback still refers to one."""
+        self._awaited = None
 
     def _add(self, call: _Call) -> _Captured:
         try:

@@ -13,10 +13,10 @@ from packtrain.errors import UsageError
 from packtrain.models.adapters.adapter import Adapter
 from packtrain.models.added_tokens import start_rows
 from packtrain.models.causal import CausalModel
+from packtrain.models.decoder import Decoder
 from packtrain.models.families import FAMILIES, unimplemented_setting
 from packtrain.models.four_bit import require_bitsandbytes
 from packtrain.models.pretrained import Pretrained
-from packtrain.models.stock.model import StockModel, load_stock
 from packtrain.models.stock.outline import keys_in_files, outline_of
 from packtrain.models.weights import load_decoder
 from packtrain.tensor_files import TensorFiles
@@ -54,7 +54,7 @@ def stored_tensors(source: Pretrained, model: CausalModel) -> TensorFiles:
     if source.adapter is not None:
         return source.adapter
     files = TensorFiles(source.fetch_weights(), "model")
-    if isinstance(model, StockModel):
+    if not isinstance(model, Decoder):
         files.places = {name: files.places[key] for name, key in keys_in_files(model.stock, files).items()}
     return files
 
@@ -100,10 +100,16 @@ def _start(model: CausalModel, rows: range, *, biases: bool = True) -> None:
             start_rows(parameter, rows)
 
 
+def why_stock(source: Pretrained) -> str | None:
+    """What the model has that keeps it off our own decoder."""
+    return "code of its own" if source.runs_own_code else unimplemented_setting(source.config)
+
+
 def _load_base(source: Pretrained, options: EngineOptions, like: Tensor) -> CausalModel:
     config, folder = copy.deepcopy(source.config), source.fetch_weights()
-    reason = "code of its own" if source.runs_own_code else unimplemented_setting(config)
-    if reason is not None:
+    if (reason := why_stock(source)) is not None:
+        from packtrain.models.stock.model import load_stock  # transformers' layers take seconds to import
+
         if config.model_type in FAMILIES:
             logger.warning("%s has %s, so it runs on transformers' layers, which is slower.", source.base, reason)
         return load_stock(source, config, options, like)

@@ -33,7 +33,7 @@ from packtrain.errors import UsageError
 from packtrain.models.adapters.adapter import check_options
 from packtrain.models.causal import CausalModel, Outputs
 from packtrain.models.decoder import Decoder
-from packtrain.models.loading import Loaded, load, stored_tensors, why_frozen
+from packtrain.models.loading import Loaded, load, stored_tensors, why_frozen, why_stock
 from packtrain.models.pretrained import Pretrained, position_limit
 from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
@@ -43,9 +43,10 @@ from packtrain.phases import phase
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order, start_copy
+from packtrain.train.rehearsal import compile_ahead
 from packtrain.train.saving import check_target, save_model
 from packtrain.train.totals import Totals
-from packtrain.train.tuning import check_fp8, tune
+from packtrain.train.tuning import check_fp8, fp8_needs_decoder, tune
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Packed:
     """Examples whose first micro-batch is on its way to the device. The rest are made while that one runs."""
 
     examples: list[Example]
-    batches: Iterator[Batch]
+    batches: Iterator[Batch] | None  # until they are taken
 
     def __iter__(self) -> Iterator[Example]:
         return iter(self.examples)
@@ -135,6 +136,8 @@ class Engine:
                 for_adapter=self.options.lora_r is not None,
             )
             check_options(self.options, source.adapter)
+            if self.options.fp8 and why_stock(source):
+                raise fp8_needs_decoder(source.name)
             self._why_frozen = why_frozen(source, self.options)
         else:
             raise UsageError(
@@ -145,6 +148,7 @@ class Engine:
         self.micro_batch_tokens = self.options.micro_batch_tokens or usual
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
         self._totals = Totals()
+        self._is_compiled = mesh is not None  # a rehearsal would not leave FSDP's sums as it found them
 
     def logprobs(self, examples: Examples) -> list[Tensor]:
         """For each example, the log-probabilities of its scored tokens, sequence after sequence, on the CPU."""
@@ -156,7 +160,7 @@ class Engine:
         checked = self._checked(examples)
         parts = []
         for batch in self._micro_batches(checked, split=split):
-            logprobs, scored = self.model(batch).logprobs, batch.scored
+            logprobs, scored = self._scored(batch).logprobs, batch.scored
             if len(scored.sequence_ids):
                 parts.append(start_copy(scored.sequence_ids[scored.sequences], logprobs))
 
@@ -171,13 +175,15 @@ class Engine:
     def forward_backward(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> None:
         """Adds the examples' gradient to the step. If it fails part-way, the whole step's gradient is discarded."""
         packed = examples if isinstance(examples, Packed) else self.pack(Lesson(examples, objective))
-        checked = packed.examples
+        checked, batches, packed.batches = packed.examples, packed.batches, None
+        if batches is None:
+            raise UsageError("These packed examples have been trained on. Pack them again.")
         self.prepare()
         self.model.noise.step_key = zlib.crc32(f"{self.options.seed} {self.optimizer.updates}".encode())
         shares = _Shares(checked, objective)
         try:
             with torch.enable_grad(), fixed_order(self.options.full_determinism):
-                for batch in packed.batches:
+                for batch in batches:
                     self._totals.add(self._backward(batch, objective, shares))
             self._totals.count += sum(map(objective.count, checked))
         except BaseException:
@@ -206,7 +212,7 @@ class Engine:
         if not 0 <= rate < math.inf:
             raise UsageError(f"The learning rate must be a number from 0 up, not {rate}.")
         with phase("optimizer"):
-            if self.model.overwrites:  # there was no backward pass
+            if self.model.overwrites:  # no backward pass has reached the blocks
                 self.gradients.clear()
             self._totals.add({"grad_norm": self.gradients.squared_norm()})
             totals, self._totals = self._totals, Totals()
@@ -217,6 +223,7 @@ class Engine:
                 most = self.options.max_grad_norm or math.inf
                 scale = (most / (norm / totals.count + 1e-6)).clamp(max=1) / totals.count
                 self.optimizer.step(rate, (scale + 0 * (norm + sums["loss"])).float())
+                self.optimizer.updates += 1  # now, since an interrupt most likely comes during the wait
                 self.gradients.begin_step()
             else:
                 self.gradients.clear()
@@ -224,8 +231,8 @@ class Engine:
             meanwhile()
         metrics = means()
         if not (math.isfinite(metrics["grad_norm"]) and math.isfinite(metrics["loss"])):
+            self.optimizer.updates -= bool(totals.count)
             return {**metrics, "skipped": True}
-        self.optimizer.updates += bool(totals.count)
         return metrics
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -245,7 +252,7 @@ class Engine:
                 totals.count += sum(map(objective.count, checked))
                 shares = _Shares(checked, objective)
                 for batch in self._micro_batches(checked, split=objective.per_token):
-                    totals.add(_sums(self.model(batch), batch, objective, shares))
+                    totals.add(_sums(self._scored(batch), batch, objective, shares))
         return totals.start_reading(totals.over(self.ranks))()
 
     def prepare(self) -> None:
@@ -324,10 +331,19 @@ class Engine:
                 batch = collate(trees, self.model.token_multiple).to(self.device)
             yield batch
 
+    def _scored(self, batch: Batch) -> Outputs:
+        """In training's mode, which decides the kernels: this call may also capture a training graph again."""
+        with fixed_order(self.options.full_determinism):
+            outputs: Outputs = self.model(batch)
+        return outputs
+
     def _backward(self, batch: Batch, objective: Objective, shares: _Shares) -> Mapping[str, Tensor]:
         def chunk_loss(logprobs: Tensor, span: slice) -> Tensor:
             return objective.sums(logprobs, batch.scored[span])["loss"]
 
+        if not self._is_compiled:
+            compile_ahead(self.model, self.gradients, self.optimizer, batch, per_token=objective.per_token)
+            self._is_compiled = True
         with phase("forward"):
             sums = _sums(self.model(batch, chunk_loss if objective.per_token else None), batch, objective, shares)
         with phase("backward"):
@@ -336,5 +352,6 @@ class Engine:
         return sums
 
     def _discard(self) -> None:
+        self.model.abandon()
         self.gradients.clear()
         self._totals = Totals()

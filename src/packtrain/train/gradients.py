@@ -45,7 +45,6 @@ class Gradients:
 
     def collect(self) -> None:
         """Takes in what a backward pass left in `.grad` rather than adding to the sums itself."""
-        self._model.overwrites = False
         for parameter, (total, rows) in self._sums.items():
             if parameter.grad is not None:
                 total.add_(local(parameter.grad) if rows is None else parameter.grad[rows])

@@ -78,6 +78,14 @@ def _evaluation_is_due(options: LoopOptions, step: int, epoch: float, total: int
     return step == total or (step % in_steps(options.eval_steps, total) if options.eval_steps else epoch % 1) == 0
 
 
+def _to_save_memory(engine: Engine) -> str:
+    first = "Lower --head-scratch-mib" if engine.options.recomputed == "blocks" else "Add --recompute blocks"
+    return (
+        f"{first}, or set --micro-batch-tokens below {engine.micro_batch_tokens}; a single row that does not fit needs "
+        "a new run with a lower --max-length."
+    )
+
+
 class _Prefetch:
     """Reads and packs the start of the next step while the card ends this one. What it launches follows the update."""
 
@@ -161,11 +169,8 @@ class _Ledger:
                 yield
             except torch.OutOfMemoryError as error:
                 self.save()
-                raise TrainingError(
-                    f"Out of memory. Add --gradient-checkpointing, or set --micro-batch-tokens below "
-                    f"{self._job.engine.micro_batch_tokens}; a single row that does not fit needs a new run with a "
-                    f"lower --max-length. {self.how_to_resume()}"
-                ) from error
+                advice = _to_save_memory(self._job.engine)
+                raise TrainingError(f"Out of memory. {advice} {self.how_to_resume()}") from error
             except TrainingError as error:
                 self.save()
                 raise TrainingError(f"{error} Step {self._saved_step} is saved in {self._run.path}.") from None

@@ -54,7 +54,7 @@ class AdamW:
     def step(self, learning_rate: float, gradient_scale: Tensor) -> None:
         """Updates the weights with the gradient times `gradient_scale` unless that is NaN, and clears the gradient.
 
-        The caller counts the update in `updates` once it knows that there was one.
+        The caller keeps `updates`, since only the card knows at first whether there was one.
         """
         options, number = self._options, self.updates + 1
         noise = hashlib.sha256(f"{options.seed} {number}".encode()).digest()

@@ -128,8 +128,9 @@ class RunFolder:
         stored = self._record["settings"]
         remedy = f"To train on with changes, start a run with --model {self.checkpoint}."
         for key, value in _settings(options).items():
-            if key not in _FREE_ON_RESUME and value != stored.get(key, value):
-                raise UsageError(f"{self.path} was started with {flag(key)} {stored[key]}, not {value}. {remedy}")
+            before = stored.get(key, type(options).model_fields[key].default)  # an older run lacks newer options
+            if key not in _FREE_ON_RESUME and value != before:
+                raise UsageError(f"{self.path} was started with {flag(key)} {before}, not {value}. {remedy}")
         if data["fingerprint"] != self._record["data"].get("fingerprint"):
             raise UsageError(f"The data or its chat template has changed since {self.path} was started. {remedy}")
         done, planned = self.position.step, self._record["total_steps"]

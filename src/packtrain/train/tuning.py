@@ -36,11 +36,13 @@ def tune(model: CausalModel, options: EngineOptions, dtype: torch.dtype, *, is_s
         model.use_graphs()
 
 
+def fp8_needs_decoder(name: str) -> UsageError:
+    return UsageError(f"--fp8 needs packtrain's own decoder, and {name} runs on transformers' layers. Leave it out.")
+
+
 def _use_fp8(model: CausalModel) -> None:
     if not isinstance(model, Decoder):
-        raise UsageError(
-            "--fp8 needs packtrain's own decoder, and this model runs on transformers' layers. Leave it out."
-        )
+        raise fp8_needs_decoder("this model")
     projections = [module for module in model.modules() if isinstance(module, Projection)]
     if odd := sum(not each.fits_fp8 for each in projections):
         logger.warning("%d linear layers stay out of FP8: their sizes are not multiples of %d.", odd, fp8.MULTIPLE)
