@@ -17,7 +17,7 @@ def test_a_new_model_is_compiled_in_other_threads_and_is_exact(tmp_path, monkeyp
     tiny.model("qwen3", **sizes).bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     threads = []
-    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **_: threads.append(threading.current_thread()))
+    monkeypatch.setattr(knobs.compilation, "listener", lambda **_: threads.append(threading.current_thread()))
     engine, examples = Engine(tmp_path), tiny.documents([100, 90])
     assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), tmp_path, examples)
     engine.step()

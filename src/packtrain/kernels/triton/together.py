@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+import triton
 from triton import knobs
 
 _MOST_THREADS = 16
@@ -15,22 +16,29 @@ _one_at_a_time = threading.Lock()  # the hook is the whole process's
 
 @contextmanager
 def compiled_together(device: torch.device) -> Iterator[None]:
-    """This thread's launches of kernels not yet loaded do nothing inside, so nothing computed there has a meaning."""
+    """This thread's launches of kernels not yet loaded do nothing inside, so nothing computed there has a meaning.
+
+    Whatever fails to compile is left to its real launch, which reports the error.
+    """
     wanted: dict[tuple[Any, str], str] = {}
     thread = threading.get_ident()
 
-    def note(*, key: str, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
+    def note(*, key: str, fn: Any, **details: Any) -> bool:
         if is_ours := threading.get_ident() == thread:
-            wanted[fn.jit_function, key] = compile["specialization_data"]
+            wanted[fn.jit_function, key] = details["compile"]["specialization_data"]
         return is_ours
-
-    def load(kernel: Any, specialisation: str) -> None:
-        with suppress(Exception), torch.cuda.device(device):  # the real launch meets any error again
-            _ = kernel.preload(specialisation).run  # which builds its launcher
 
     with _one_at_a_time, knobs.runtime.scope(), torch.autograd.set_multithreading_enabled(False):
         knobs.runtime.jit_cache_hook = note
         yield
-    with ThreadPoolExecutor(_MOST_THREADS) as pool:
+    pool = ThreadPoolExecutor(_MOST_THREADS)
+    with torch.cuda.device(device), pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         for (kernel, _), specialisation in wanted.items():
-            pool.submit(load, kernel, specialisation)
+            if (started := kernel.preload(specialisation)) is not None:
+                started.future.add_done_callback(_build_launcher)
+
+
+def _build_launcher(compiled: Future[Any]) -> None:
+    """Only for the cache on disk. Launchers share a module's name, so threads that load them may get each other's."""
+    with suppress(Exception):
+        triton.runtime.driver.active.launcher_cls(compiled.result().src, compiled.result().metadata)
