@@ -62,7 +62,7 @@ def test_a_tree_equals_its_separate_sequences_with_the_trunk_computed_once(tmp_p
     engine.model.layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     separate = [Example.of(sequence) for sequence in tree.sequences]
     shared = oracle.engine_loss_and_gradients(engine, [tree])
-    assert rows == [303]
+    assert rows == [303, 303]  # in the rehearsal, and then in earnest
     oracle.assert_same_step(shared, oracle.engine_loss_and_gradients(engine, separate), 3e-2)
     assert_as_accurate_as_eager(shared, folder, separate)
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from packtrain.batch import Example
-from packtrain.bench.step import take_step, time_engine
+from packtrain.bench.step import Steps, time_engine
 from packtrain.bench.trace import MEASURED, breakdown
 from packtrain.errors import UsageError
 from packtrain.phases import phase
@@ -25,9 +25,9 @@ def profile_steps(
     timing, on_gpu = time_engine(engine, batches), engine.device.type == "cuda"
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities) as profiler:
-        _take_steps(engine, batches[:1])  # bears the cost of the profiler's own start
+        take_steps = _warmed_up(engine, batches)  # which bears the cost of the profiler's own start
         with torch.profiler.record_function(MEASURED):
-            _take_steps(engine, batches)
+            take_steps()
     with tempfile.TemporaryDirectory() as folder:
         recorded = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(recorded))
@@ -43,14 +43,22 @@ def profile_steps(
 
 def capture_steps(engine: Engine, batches: Sequence[Sequence[Example]]) -> dict[str, Any]:
     """The same inside a capture range, and without torch's profiler: only one tool at a time can trace the card."""
-    timing = time_engine(engine, batches)
+    timing, take_steps = time_engine(engine, batches), _warmed_up(engine, batches)
     with torch.cuda.profiler.profile():
-        _take_steps(engine, batches)
+        take_steps()
     return timing
 
 
-def _take_steps(engine: Engine, batches: Sequence[Sequence[Example]]) -> None:
-    for batch in batches:
-        with phase("step"):
-            take_step(engine, batch)
-    torch.get_device_module(engine.device).synchronize()
+def _warmed_up(engine: Engine, batches: Sequence[Sequence[Example]]) -> Callable[[], None]:
+    """Takes the last step, which packs the first, and returns the function that takes them all."""
+    step, wait = Steps(engine, batches), torch.get_device_module(engine.device).synchronize
+
+    def take_steps() -> None:
+        for number in range(len(batches)):
+            with phase("step"):
+                step(number)
+        wait()
+
+    step(len(batches) - 1)
+    wait()
+    return take_steps

@@ -16,7 +16,7 @@ from packtrain.errors import UsageError
 from packtrain.models.adapters.adapter import Adapter
 from packtrain.models.four_bit import require_bitsandbytes
 from packtrain.models.weights import random_decoder
-from packtrain.train.engine import Engine
+from packtrain.train.engine import Engine, Lesson, Packed
 from packtrain.train.placement import compute_dtype, default_device
 
 
@@ -33,14 +33,24 @@ def random_engine(workload: Workload, *, dtype: str = "auto", **options: Any) ->
     return Engine(model, dtype=dtype, **options)
 
 
-def take_step(engine: Engine, examples: Sequence[Example]) -> None:
-    engine.forward_backward(examples)
-    if "skipped" in engine.step():
-        raise RuntimeError("A benchmark step was not finite, so its time would mean nothing.")
+class Steps:
+    """Takes a batch's step by its number. As in the training loop, the next batch is packed while the card ends it."""
+
+    def __init__(self, engine: Engine, batches: Sequence[Sequence[Example]]) -> None:
+        self._engine, self._batches = engine, batches
+        self._ahead: dict[int, Packed] = {}
+
+    def __call__(self, number: int) -> None:
+        self._engine.forward_backward(self._ahead.pop(number, self._batches[number]))
+        if "skipped" in self._engine.step(meanwhile=partial(self._pack, (number + 1) % len(self._batches))):
+            raise RuntimeError("A benchmark step was not finite, so its time would mean nothing.")
+
+    def _pack(self, number: int) -> None:
+        self._ahead = {number: self._engine.pack(Lesson(self._batches[number]), ahead=True)}
 
 
 def time_engine(engine: Engine, batches: Sequence[Sequence[Example]], passes: int = 2) -> dict[str, Any]:
-    result = time_steps(partial(take_step, engine), batches, engine.device, passes)
+    result = time_steps(Steps(engine, batches), range(len(batches)), engine.device, passes)
     tokens = sum(example.num_tokens for batch in batches for example in batch) / len(batches)
     return result | {
         "tokens_per_second": 1000 * tokens / result["milliseconds"],
