@@ -54,7 +54,7 @@ def launch_hoppers_own(zeros, backward):
     add_norm(weight, None, Gain(weight[0], 1e-6), fp8.Operand.empty(weight, 256, rounded=True))
     gated(weight, "silu", fp8.Operand.empty(weight, 128, rounded=True))
     gated_backward_(weight, weight[:, :128], "silu", remake=True, fp8_scales=scales)
-    for rank in (3, 32):
+    for rank in (3, 16, 32):
         up_backward(rows, low[:, :rank], weight[:, :rank], 2.0, low[:, :rank], weight.float())
     for source in (weight, values):
         fp8.transposed(source, scales, weight)

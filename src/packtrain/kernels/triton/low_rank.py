@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packtrain.kernels import backend
 
-_ROWS, _COLUMNS, _WARPS, _STAGES, _PROGRAMS_PER_MULTIPROCESSOR = 128, 256, 8, 3, 1
+_COLUMNS, _STAGES = 256, 3
 _SUMMED = 512  # elements, by one program
 
 
@@ -80,8 +80,9 @@ def _low_rank_sums(
 
 def up_backward(grad: Tensor, low: Tensor, up: Tensor, scale: float, grad_low: Tensor, total: Tensor) -> None:
     rows, (width, rank) = len(grad), up.shape
-    tiles, programs = -(-width // _COLUMNS), backend.card(grad.device).multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
-    chunk_rows = max(-(-rows // (_ROWS * max(programs // tiles, 1))), 1) * _ROWS  # one wave of programs
+    height, warps, at_once = (128, 8, 1) if rank <= 16 else (64, 4, 2)  # the tallest that fits in shared memory
+    tiles, programs = -(-width // _COLUMNS), backend.card(grad.device).multiprocessors * at_once
+    chunk_rows = max(-(-rows // (height * max(programs // tiles, 1))), 1) * height  # one wave of programs
     chunks = -(-rows // chunk_rows)
     partials = [grad.new_empty(*shape, rank, dtype=torch.float32) for shape in ((tiles, rows), (chunks, width))]
     _low_rank_partials[(tiles, chunks)](
@@ -96,9 +97,9 @@ def up_backward(grad: Tensor, low: Tensor, up: Tensor, scale: float, grad_low: T
         WIDTH=width,
         RANK=rank,
         RANKS=max(1 << (rank - 1).bit_length(), 16),
-        ROWS=_ROWS,
+        ROWS=height,
         COLUMNS=_COLUMNS,
-        num_warps=_WARPS,
+        num_warps=warps,
         num_stages=_STAGES,
     )
     _low_rank_sums[(-(-rows * rank // _SUMMED) + -(-width * rank // _SUMMED),)](
