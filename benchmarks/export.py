@@ -18,7 +18,7 @@ def write_model(folder):
     import transformers
 
     from packtrain.bench.workloads import WORKLOADS
-    from packtrain.models.adapters.files import DOWN, UP, AdapterConfig, write_adapter
+    from packtrain.models.adapters.files import DOWN, UP, AdapterConfig, key_of, write_config
     from packtrain.tensor_files import Chunked, write_tensors
 
     def random(*shape):
@@ -36,7 +36,8 @@ def write_model(folder):
         if (module := name.removesuffix(".weight")).endswith("_proj"):
             lora |= {module + DOWN: random(RANK, shape[1]), module + UP: random(shape[0], RANK)}
     (folder / "adapter").mkdir()
-    write_adapter(folder / "adapter", AdapterConfig(base_model_name_or_path=str(folder / "base"), r=RANK), lora)
+    write_tensors(folder / "adapter", "adapter_model", {key_of(name, has_rows=False): lora[name] for name in lora})
+    write_config(folder / "adapter", AdapterConfig(base_model_name_or_path=str(folder / "base"), r=RANK))
     print(f"largest tensor: {2 * max(shape.numel() for shape in shapes.values()) / 2**20:,.0f} MiB", flush=True)
 
 

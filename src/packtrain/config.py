@@ -294,6 +294,27 @@ class EvalOptions(Options):
         return self
 
 
+class ParallelOptions(Options):
+    """several GPUs"""
+
+    nproc: int = Field(1, ge=1, le=1024)
+    """processes to start on this machine, one for each GPU; under torchrun, its own number counts"""
+    sharding: Literal["auto", "full", "replicated", "hybrid"] = "auto"
+    """each GPU holds a part of the model (FSDP2), all of it, or a part within its node; auto is full, but for 4 bits"""
+    shard_size: int | None = Field(None, ge=1)
+    """for hybrid sharding, how many GPUs share a copy of the model (default: as many as fit in a node)"""
+    tensor_parallel: int = Field(1, ge=1)
+    """split each layer and the vocabulary over this many GPUs"""
+    pipeline_parallel: int = Field(1, ge=1)
+    """cut the blocks into this many stages"""
+
+    @model_validator(mode="after")
+    def _check_shard_size(self) -> Self:
+        if self.shard_size and self.sharding != "hybrid":
+            raise ValueError("--shard-size is for --sharding hybrid; add that, or leave it out")
+        return self
+
+
 class EngineOptions(
     TrustOptions,
     OptimizerOptions,
@@ -313,7 +334,7 @@ class LoopOptions(RunOptions, StepOptions, EvalOptions, EngineOptions):
     pass
 
 
-class TrainingOptions(ModelOptions, DataOptions, LoopOptions):
+class TrainingOptions(ModelOptions, DataOptions, LoopOptions, ParallelOptions):
     pass
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from packtrain.config import Options, flag
+from packtrain.config import Options, ParallelOptions, flag
 from packtrain.errors import UsageError, first_line
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
@@ -24,12 +24,13 @@ def subset(options: Options, schema: type[Options]) -> dict[str, Any]:
 
 
 def override(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` over `base`. Of two options that decide the same thing, giving one replaces the other too."""
+    """`given` over `base`. Of options that decide the same thing, giving one replaces the others too."""
     rivals = (
         {"batch_size", "batch_tokens"},
         {"max_steps", "num_train_epochs"},
         {"eval_data", "eval_fraction"},
         {"recompute", "gradient_checkpointing"},
+        set(ParallelOptions.model_fields),
     )
     replaced = {key for pair in rivals if pair & given.keys() for key in pair}
     return {key: value for key, value in base.items() if key not in replaced} | dict(given)

@@ -56,28 +56,51 @@ class Chunked(NamedTuple):
         return (slice(first, min(first + step, height)) for first in range(0, height, step))
 
 
+class Piece(NamedTuple):
+    """A rectangle of a named tensor, which is all of it unless the model is cut."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole
+    corner: tuple[int, int]  # its first row and column
+    values: Tensor  # with at least one dimension
+
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor) -> "Piece":
+        return cls(name, tuple(tensor.shape), (0, 0), torch.atleast_1d(tensor.detach()))
+
+    def within(self, whole: Tensor) -> Tensor:
+        """The same rectangle of another tensor of this name, as far as that reaches."""
+        spans = (slice(first, first + size) for first, size in zip(self.corner, self.values.shape, strict=False))
+        return (whole if whole.ndim else whole[None])[tuple(spans)]
+
+
+def file_names(stem: str, sizes: Mapping[str, int], *, shard: bool = True) -> dict[str, str]:
+    """For each tensor, given its bytes: `stem.safetensors`, or a shard as transformers names them."""
+    numbers, count, filled = {}, 1, 0
+    for name, size in sizes.items():
+        if shard and filled and filled + size > SHARD_BYTES:
+            count, filled = count + 1, 0
+        numbers[name], filled = count, filled + size
+    suffix = "-{:05}-of-" + f"{count:05}" if count > 1 else ""
+    return {name: f"{stem}{suffix.format(number)}.safetensors" for name, number in numbers.items()}
+
+
+def write_index(folder: Path, stem: str, files: Mapping[str, str], total_size: int) -> None:
+    """If there are several files."""
+    if len(set(files.values())) > 1:
+        index = {"metadata": {"total_size": total_size}, "weight_map": files}
+        write_json(folder / f"{stem}.safetensors.index.json", index)
+
+
 def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor | Chunked], *, shard: bool = True) -> None:
-    """Writes `stem.safetensors`, or shards and an index as transformers names them."""
-    shards: list[dict[str, Chunked]] = [{}]
-    filled = 0
-    for name, tensor in tensors.items():
-        if shard and filled and filled + tensor.nbytes > SHARD_BYTES:
-            shards.append({})
-            filled = 0
-        shards[-1][name] = Chunked.of(tensor)
-        filled += tensor.nbytes
-
-    files = {}
-    for number, some in enumerate(shards, 1):
-        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        _write_file(path := folder / f"{stem}{suffix}.safetensors", some)
-        files.update(dict.fromkeys(some, path.name))
-    if len(shards) > 1:
-        metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
-        write_json(folder / f"{stem}.safetensors.index.json", {"metadata": metadata, "weight_map": files})
+    sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
+    files = file_names(stem, sizes, shard=shard)
+    for file in dict.fromkeys(files.values()) or [f"{stem}.safetensors"]:
+        write_file(folder / file, {name: Chunked.of(each) for name, each in tensors.items() if files[name] == file})
+    write_index(folder, stem, files, sum(sizes.values()))
 
 
-def _write_file(path: Path, tensors: Mapping[str, Chunked]) -> None:
+def write_file(path: Path, tensors: Mapping[str, Chunked]) -> None:
     """The library's writer needs the whole file in memory."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     ordered, end = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize), 0  # keeps each one aligned

@@ -191,5 +191,6 @@ def test_master_weights_start_from_the_files_digits_under_older_names(tmp_path):
     save_file(
         {name.removeprefix("transformer."): each for name, each in stored.items()}, tmp_path / "model.safetensors"
     )
-    masters = Engine(tmp_path, dtype="bfloat16", master_weights=True).optimizer.tensors()
+    pieces = Engine(tmp_path, dtype="bfloat16", master_weights=True).optimizer.pieces()
+    masters = {piece.name: piece.values for piece in pieces}
     assert all(torch.equal(masters[f"{name}.master"].cpu(), each) for name, each in stored.items())

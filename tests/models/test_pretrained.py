@@ -66,7 +66,8 @@ def test_dropout_is_off_with_a_warning(folder, caplog):
 
 
 def test_master_weights_start_from_the_files_own_digits(folder):
-    masters = Engine(folder, dtype="bfloat16", master_weights=True).optimizer.tensors()
+    pieces = Engine(folder, dtype="bfloat16", master_weights=True).optimizer.pieces()
+    masters = {piece.name: piece.values for piece in pieces}
     for name, tensor in load_file(folder / "model.safetensors").items():
         assert torch.equal(masters[f"{name}.master"].cpu(), tensor)
 

@@ -152,7 +152,7 @@ def test_bf16_training_at_a_tiny_learning_rate_moves_as_fp32_does(model_folder, 
         for _ in range(100):
             engine.forward_backward(examples)
             engine.step()
-        state = engine.optimizer.tensors()
+        state = {piece.name: piece.values for piece in engine.optimizer.pieces()}
         after = [state.get(f"{segment.name}.master", segment.weights) for segment in engine.gradients.segments]
         moves.append(torch.cat([each.flatten() for each in after]).double() - before)
     assert float(moves[0] @ moves[1] / (moves[0] @ moves[0])) == pytest.approx(1, abs=0.05 if master_weights else 0.15)

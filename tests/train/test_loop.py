@@ -117,7 +117,7 @@ def test_a_run_that_died_repeats_the_steps_since_its_checkpoint(job, monkeypatch
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch):
-    on_call(monkeypatch, checkpoints, "write_tensors", [2], raiser(OSError(errno.ENOSPC, "No space left on device")))
+    on_call(monkeypatch, checkpoints, "write_json", [2], raiser(OSError(errno.ENOSPC, "No space left on device")))
     with pytest.raises(TrainingError, match=r"No space left.*Step 3 is saved"):
         sft(**job, save_steps=3, save_total_limit=1)
     assert [path.name for path in job["output_dir"].glob("*checkpoint*")] == ["checkpoint-3"]

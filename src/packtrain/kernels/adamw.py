@@ -31,6 +31,8 @@ class Segment:
     first_index: int  # of its first element in the whole tensor
     decays: bool
     clears: bool = True  # its gradient
+    shape: tuple[int, ...] = ()  # of the whole tensor
+    corner: tuple[int, int] = (0, 0)  # its first row and column there
 
     @property
     def key(self) -> int:

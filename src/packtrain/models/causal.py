@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from packtrain.batch import Batch, Example
 from packtrain.config import Recompute
 from packtrain.kernels.head import ChunkLoss
+from packtrain.models.cuts import Cut
 from packtrain.models.lora import Lora, Noise
 
 
@@ -43,6 +44,8 @@ class CausalModel(nn.Module, ABC):
         super().__init__()
         self.config, self.noise = config, Noise()
         self.trained_rows: dict[nn.Parameter, Tensor] = {}  # of the parameters that are trained only in part
+        self.cuts: dict[str, Cut] = {}  # of the tensors that are narrowed
+        self.tied_across_stages: str | None = None  # the tensor that the other end of a pipeline holds too
         self.head_scratch_bytes: int | None = None
         self.token_multiple = 1  # to which batches are padded
         self.overwrites = False
@@ -81,6 +84,10 @@ class CausalModel(nn.Module, ABC):
 
     def abandon(self) -> None:
         """Says that the last forward pass gets no backward pass."""
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        """What its files hold besides parameters."""
+        return {}
 
     def overwritten(self) -> list[nn.Parameter]:
         """The parameters whose gradient sums a backward pass replaces while `overwrites`, so they need no clearing."""

@@ -1,57 +1,27 @@
-"""FSDP2 over a one-dimensional mesh, and the few questions that the engine asks of a parameter or of the ranks."""
+"""FSDP2, and the few questions that the engine asks of a parameter that may be sharded."""
 
 import sys
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
-from torch import Tensor, distributed
-from torch.distributed.device_mesh import DeviceMesh
+from torch import Tensor, nn
 
-from packtrain.models.decoder import Decoder
+from packtrain.parallel.ranks import Axis
 
 if TYPE_CHECKING:  # DTensor and FSDP take a second to import, which a run on one device is spared
     from torch.distributed.tensor import DTensor
 
-Item = TypeVar("Item")
 
-
-@dataclass(frozen=True)
-class Ranks:
-    mesh: DeviceMesh | None = None
-
-    @property
-    def rank(self) -> int:
-        return self.mesh.get_local_rank() if self.mesh is not None else 0
-
-    @property
-    def size(self) -> int:
-        return self.mesh.size() if self.mesh is not None else 1
-
-    def sum_(self, values: Tensor) -> Tensor:
-        if self.mesh is not None:
-            distributed.all_reduce(values, group=self.mesh.get_group())
-        return values
-
-    def concatenate(self, items: list[Item]) -> list[Item]:
-        """Every rank's items, in the order of the ranks."""
-        if self.mesh is None:
-            return items
-        gathered: list[list[Item]] = [[] for _ in range(self.size)]
-        distributed.all_gather_object(gathered, items, group=self.mesh.get_group())
-        return [item for share in gathered for item in share]
-
-
-def shard(model: Decoder, mesh: DeviceMesh) -> None:
-    """Each block is a unit. The embeddings and the head stay together in the root, since they may be one weight."""
-    from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+def shard(module: nn.Module, shards: Axis) -> None:
+    """Makes a unit of the module's parameters that are not yet in one."""
+    if shards.mesh is None:
+        return
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-    for module in (*model.layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-        assert isinstance(module, FSDPModule)
-        module.set_gradient_divide_factor(1.0)  # the engine divides once, by the whole step's count
-        module.set_force_sum_reduction_for_comms(True)
+    unit: Any = fully_shard(module, mesh=shards.mesh, mp_policy=policy, reshard_after_forward=True)
+    unit.set_gradient_divide_factor(1.0)  # the engine divides once, by the whole step's count
+    unit.set_force_sum_reduction_for_comms(True)
 
 
 def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
@@ -70,9 +40,3 @@ def first_local_row(tensor: Tensor) -> int:
         return 0
     mesh = tensor.device_mesh
     return -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """All rows. Every rank must call it."""
-    tensor = tensor.detach()
-    return tensor.full_tensor().cpu() if _is_sharded(tensor) else tensor

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from packtrain.errors import UsageError
 from packtrain.storage import new_folder, read_json, remove_folder, write_json
-from packtrain.tensor_files import TensorFiles, write_tensors
+from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Engine
 
 FORMAT_VERSION = 1
@@ -35,8 +35,8 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def save_checkpoint(folder: Path, engine: Engine, position: Position, keep: int | None) -> None:
     with new_folder(folder / f"checkpoint-{position.step}") as staging:
-        engine.write(staging)
-        write_tensors(staging, "optimizer", engine.optimizer.tensors())
+        snapshot = engine.snapshot(with_optimizer=True)
+        snapshot.write(staging, snapshot.tensors, engine.ranks)
         write_json(staging / "state.json", {"format_version": FORMAT_VERSION, **asdict(position)})
     for old in checkpoints_in(folder)[:-keep] if keep else ():
         remove_folder(old)

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from packtrain.batch import Batch, Example
 from packtrain.config import (
@@ -32,19 +31,18 @@ from packtrain.data.tokens.encoding import Encoder, check_vocabulary
 from packtrain.errors import UsageError
 from packtrain.models.adapters.adapter import check_options
 from packtrain.models.causal import CausalModel, Outputs
-from packtrain.models.decoder import Decoder
 from packtrain.models.loading import Loaded, load, stored_tensors, why_frozen, why_stock
 from packtrain.models.pretrained import Pretrained, position_limit
 from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
-from packtrain.parallel.sharding import Ranks, shard
+from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import parse
 from packtrain.phases import phase
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order, start_copy
 from packtrain.train.rehearsal import compile_ahead
-from packtrain.train.saving import check_target, save_model
+from packtrain.train.saving import Snapshot, check_target
 from packtrain.train.totals import Totals
 from packtrain.train.tuning import check_fp8, fp8_needs_decoder, tune
 
@@ -111,15 +109,15 @@ class Engine:
 
     `model` is a Hugging Face name or folder; its weights are loaded on first use. `options` are those of `sft` that
     concern one step, such as `learning_rate`, `dtype` and `micro_batch_tokens`. An example is an `Example`, or a
-    row in any shape that `sft` reads. With a `mesh`, every rank makes the same calls with the same examples.
+    row in any shape that `sft` reads. With `ranks`, each of them makes the same calls with the same examples.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str] | CausalModel, *, mesh: DeviceMesh | None = None, **options: Any
+        self, model: str | os.PathLike[str] | CausalModel, *, ranks: Ranks | None = None, **options: Any
     ) -> None:
         self.options = parse(EngineOptions, options)
-        self.ranks = Ranks(mesh)
-        self.device = default_device() if mesh is None or mesh.device_type == "cuda" else torch.device("cpu")
+        self.ranks = ranks or Ranks()
+        self.device = self.ranks.device or default_device()
         if isinstance(model, CausalModel):
             self.device = model.device
         self.dtype = compute_dtype(self.options.dtype, self.device)
@@ -147,8 +145,8 @@ class Engine:
         usual = on_gpu if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
         self.micro_batch_tokens = self.options.micro_batch_tokens or usual
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
-        self._totals = Totals()
-        self._is_compiled = mesh is not None  # a rehearsal would not leave FSDP's sums as it found them
+        self._totals = Totals(self.device)
+        self._is_compiled = self.ranks.cut_the_model  # such a model cannot take a step alone
 
     def logprobs(self, examples: Examples) -> list[Tensor]:
         """For each example, the log-probabilities of its scored tokens, sequence after sequence, on the CPU."""
@@ -161,11 +159,11 @@ class Engine:
         parts = []
         for batch in self._micro_batches(checked, split=split):
             logprobs, scored = self._scored(batch).logprobs, batch.scored
-            if len(scored.sequence_ids):
+            if len(scored.sequence_ids) and self.ranks.reports:
                 parts.append(start_copy(scored.sequence_ids[scored.sequences], logprobs))
 
         def finish() -> list[Tensor]:
-            if not (found := self.ranks.concatenate([part() for part in parts])):
+            if not (found := [*chain(*self.ranks.gather([part() for part in parts]))]):
                 return []
             sequence_ids, values = (torch.cat(column) for column in zip(*found, strict=True))
             return list(values[sequence_ids.argsort(stable=True)].split([example.num_scored for example in checked]))
@@ -212,11 +210,8 @@ class Engine:
         if not 0 <= rate < math.inf:
             raise UsageError(f"The learning rate must be a number from 0 up, not {rate}.")
         with phase("optimizer"):
-            if self.model.overwrites:  # no backward pass has reached the blocks
-                self.gradients.clear()
-            self._totals.add({"grad_norm": self.gradients.squared_norm()})
-            totals, self._totals = self._totals, Totals()
-            sums = totals.over(self.ranks)
+            totals, self._totals = self._totals, Totals(self.device)
+            sums = totals.over(self.ranks, grad_norm=self.gradients.finish())
             norm = sums["grad_norm"] = sums["grad_norm"].sqrt()
             means = totals.start_reading(sums)
             if totals.count:  # the card decides on clipping and skipping, so it need not wait for the host
@@ -238,15 +233,17 @@ class Engine:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model and its tokenizer as a folder that transformers loads, or the adapter for PEFT."""
         self.check_trainable()
-        check_target(Path(folder), self.loaded)
-        self.write(Path(folder))
+        with self.ranks.together():
+            check_target(Path(folder), self.loaded)
+        self.snapshot(with_optimizer=False).write_over(Path(folder), self.ranks)
 
-    def write(self, folder: Path) -> None:
-        save_model(folder, self.loaded, self.pretrained, self.stop_tokens, writes=self.ranks.rank == 0)
+    def snapshot(self, *, with_optimizer: bool) -> Snapshot:
+        optimizer = self.optimizer.pieces() if with_optimizer else None
+        return Snapshot(self.loaded, self.pretrained, self.stop_tokens, self.ranks, optimizer)
 
     @torch.no_grad()
     def evaluate(self, lessons: Iterable[Lesson]) -> dict[str, float]:
-        totals = Totals()
+        totals = Totals(self.device)
         for examples, objective in lessons:
             for checked in map(self._checked, in_groups(examples) if objective.per_token else [examples]):
                 totals.count += sum(map(objective.count, checked))
@@ -274,7 +271,7 @@ class Engine:
     @cached_property
     def gradients(self) -> Gradients:
         self.check_trainable()
-        return Gradients(self.model, is_sharded=self.ranks.mesh is not None)
+        return Gradients(self.model, self.ranks)
 
     @cached_property
     def optimizer(self) -> AdamW:
@@ -289,11 +286,7 @@ class Engine:
         return Encoder(model.tokenizer, self.options, model.length_limit(self.options.max_length), model.vocabulary)
 
     def _adopt(self, loaded: Loaded) -> Loaded:
-        tune(loaded.model, self.options, self.dtype, is_sharded=self.ranks.mesh is not None)
-        if self.ranks.mesh is not None:
-            if loaded.adapter is not None or self.options.load_in_4bit or not isinstance(loaded.model, Decoder):
-                raise UsageError("Only a native model without LoRA can be sharded. Leave out the mesh.")
-            shard(loaded.model, self.ranks.mesh)
+        tune(loaded.model, self.options, self.dtype, is_sharded=self.ranks.cut_the_model)
         return loaded
 
     def _checked(self, examples: Examples, *, training: bool = False) -> list[Example]:
@@ -326,7 +319,9 @@ class Engine:
         return Example.joined(encoded.examples)
 
     def _micro_batches(self, examples: list[Example], *, split: bool) -> Iterator[Batch]:
-        for trees in pack(examples, self.micro_batch_tokens, split=split, ranks=self.ranks.size)[self.ranks.rank]:
+        for trees in pack(examples, self.micro_batch_tokens, split=split, ranks=self.ranks.data.size)[
+            self.ranks.data.rank
+        ]:
             with phase("batch"):
                 batch = collate(trees, self.model.token_multiple).to(self.device)
             yield batch
@@ -354,4 +349,4 @@ class Engine:
     def _discard(self) -> None:
         self.model.abandon()
         self.gradients.clear()
-        self._totals = Totals()
+        self._totals = Totals(self.device)

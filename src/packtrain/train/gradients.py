@@ -1,53 +1,63 @@
 """The one owner of gradient accumulation: a flat fp32 sum over this rank's part of every trained parameter."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from packtrain.kernels.accumulate import Accumulator, attach_accumulator
 from packtrain.kernels.adamw import Segment
-from packtrain.models.causal import CausalModel, NamedSlice
-from packtrain.parallel.sharding import first_local_row, local
+from packtrain.models.causal import CausalModel
+from packtrain.parallel.copies import Copies
+from packtrain.parallel.pieces import held_by, rows_within, stretches
+from packtrain.parallel.ranks import Ranks
+from packtrain.parallel.sharding import local
+from packtrain.tensor_files import Piece
 
 _ALIGNMENT = 1024  # elements; also the width of the norm's first level
 
 
+class _Room(NamedTuple):
+    span: slice  # of the flat buffer, aligned
+    shape: torch.Size
+    rows: Tensor | None  # this rank's numbers for the trained ones, if not all are
+
+
 class Gradients:
-    def __init__(self, model: CausalModel, *, is_sharded: bool) -> None:
-        self._model, overwritten = model, set() if is_sharded else set(model.overwritten())
-        self._overwrites = model.overwrites = bool(overwritten)
-        shapes: dict[nn.Parameter, torch.Size] = {}
-        starts: dict[nn.Parameter, int] = {}
-        size = 0
+    def __init__(self, model: CausalModel, ranks: Ranks) -> None:
+        # FSDP2 hands gradients over through autograd, and a pipeline runs several forward passes before a backward one.
+        overwritten = set() if ranks.cut_the_model else set(model.overwritten())
+        self._model, self._overwrites = model, bool(overwritten)
+        held = [each for each in held_by(model) if each.parameter.requires_grad]
+        own_rows = {p: rows_within(piece, model.trained_rows[p])[1] for piece, p, _ in held if p in model.trained_rows}
+        rooms, size = {}, 0
         for parameter in sorted(model.parameters(), key=lambda each: -each.element_size()):  # as `AdamW` needs them
             if parameter.requires_grad:
-                height = len(model.trained_rows.get(parameter, local(parameter)))
-                shapes[parameter], starts[parameter] = torch.Size((height, *parameter.shape[1:])), size
-                size += -(-shapes[parameter].numel() // _ALIGNMENT) * _ALIGNMENT
+                shape = torch.Size((len(own_rows.get(parameter, local(parameter))), *parameter.shape[1:]))
+                start, size = size, size + -(-shape.numel() // _ALIGNMENT) * _ALIGNMENT
+                rooms[parameter] = _Room(slice(start, size), shape, own_rows.get(parameter))
         self.flat = torch.zeros(size, dtype=torch.float32, device=model.device)
 
         self._sums: dict[nn.Parameter, Accumulator] = {}
-        for parameter, start in starts.items():
-            total = self.flat[start : start + shapes[parameter].numel()].view(shapes[parameter])
-            self._sums[parameter] = Accumulator(total, model.trained_rows.get(parameter))
+        for parameter, (span, shape, rows) in rooms.items():
+            self._sums[parameter] = Accumulator(self.flat[span][: shape.numel()].view(shape), rows)
             attach_accumulator(parameter, self._sums[parameter])
+        self._copies = Copies(model, ranks, self.flat, {each: room.span for each, room in rooms.items()}, _ALIGNMENT)
 
         self.segments: list[Segment] = []
-        for each in model.named_slices():
-            if (start := starts.get(each.parameter, -1)) >= 0:
-                rows = self._sums[each.parameter].rows
-                clears = each.parameter not in overwritten
-                self.segments += (
-                    [_local_part(each, start, clears)] if rows is None else _trained_rows(each, start, rows)
-                )
+        for piece, parameter, first_row in held:
+            start = rooms[parameter].span.start + first_row * parameter.shape[1:].numel()
+            for part in stretches(piece, model.trained_rows[parameter]) if parameter in own_rows else [piece]:
+                decays = parameter.ndim > 1 and not piece.name.endswith("bias")
+                self.segments.append(_segment(part, start, decays=decays, clears=parameter not in overwritten))
+                start += part.values.numel()
+        self.begin_step()
 
     def collect(self) -> None:
         """Takes in what a backward pass left in `.grad` rather than adding to the sums itself."""
         for parameter, (total, rows) in self._sums.items():
             if parameter.grad is not None:
-                total.add_(local(parameter.grad) if rows is None else parameter.grad[rows])
+                total.add_(local(parameter.grad) if rows is None else local(parameter.grad)[rows])
                 parameter.grad = None
 
     def clear(self) -> None:
@@ -60,25 +70,18 @@ class Gradients:
         """After an update, which leaves alone the sums that the next backward pass replaces."""
         self._model.overwrites = self._overwrites
 
-    def squared_norm(self) -> Tensor:
-        """Of this rank's part, in fp64. One level in fp32 would lose digits over a billion elements."""
-        rows: Tensor = torch.linalg.vector_norm(self.flat.view(-1, _ALIGNMENT), dim=1)
-        return rows.double().square().sum()
+    def finish(self) -> Tensor:
+        """Adds up the sums of a parameter's copies. Returns this rank's share of the squared norm, in fp64."""
+        if self._model.overwrites:  # no backward pass has reached the blocks
+            self.clear()
+        self._copies.add_up()
+        # One level in fp32 would lose digits over a billion elements.
+        rows = torch.linalg.vector_norm(self.flat.view(len(self.flat) // _ALIGNMENT, _ALIGNMENT), dim=1)
+        return self._copies.counted_once(rows.double().square())
 
 
-def _local_part(named: NamedSlice, start: int, clears: bool) -> Segment:
-    name, parameter, rows = named
-    offset, row_size = first_local_row(parameter), parameter.shape[1:].numel()
-    first, stop = max(rows.start - offset, 0), max(rows.stop - offset, 0)
-    first_index, decays = (offset + first - rows.start) * row_size, parameter.ndim > 1 and not name.endswith("bias")
-    return Segment(name, local(parameter)[first:stop], start + first * row_size, first_index, decays, clears)
-
-
-def _trained_rows(named: NamedSlice, start: int, rows: Tensor) -> Iterator[Segment]:
-    """A segment for each stretch of consecutive rows."""
-    numbers = rows.cpu().numpy()
-    for stretch in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1):
-        first, stop = int(stretch[0]), int(stretch[-1]) + 1
-        weights = named.parameter.detach()[first:stop]
-        yield Segment(f"{named.name}[{first}:{stop}]", weights, start, 0, True)
-        start += weights.numel()
+def _segment(piece: Piece, start: int, *, decays: bool, clears: bool) -> Segment:
+    (row, column), height = piece.corner, (*piece.shape, 1)[0]
+    # Whole rows keep their elements' indices. Bands of columns get theirs one band after another.
+    first_index = column * height + row * piece.values.shape[1:].numel()
+    return Segment(piece.name, piece.values, start, first_index, decays, clears, piece.shape, piece.corner)

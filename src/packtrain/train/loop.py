@@ -69,7 +69,7 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
                 ledger.save()
                 raise Interrupted(ledger.how_to_resume(), stop.signal_number)
         ledger.check_progress()  # also when a resumed run has no step left
-        engine.write(run.path)
+        engine.snapshot(with_optimizer=False).write_over(run.path, engine.ranks)
         run.add_card(is_adapter=engine.loaded.adapter is not None)
     return ledger.metrics.last
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from packtrain.config import OptimizerOptions
 from packtrain.errors import UsageError
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
+from packtrain.tensor_files import Piece
 from packtrain.train.gradients import Gradients
 
 
@@ -46,9 +47,9 @@ class AdamW:
         for segments, state, _ in self._groups:
             for segment in segments:
                 if state.master is not None and segment.name in stored:
-                    held = segment.view(state.master).view(-1)
-                    digits = stored[segment.name].view(-1)[segment.first_index :][: len(held)].to(held.device)
-                    held = held[: len(digits)]  # an added token's row is not there, or was started anew
+                    piece = _piece(segment, segment.name, state.master)
+                    digits = piece.within(stored[segment.name]).to(piece.values.device)
+                    held = piece.values[: len(digits)]  # an added token's row is not there, or was started anew
                     held.copy_(torch.where(digits.to(segment.weights.dtype) == held, digits, held))
 
     def step(self, learning_rate: float, gradient_scale: Tensor) -> None:
@@ -71,20 +72,24 @@ class AdamW:
         for group in self._groups:
             group.apply(coefficients)
 
-    def tensors(self) -> dict[str, Tensor]:
+    def pieces(self) -> list[Piece]:
         """Views of this rank's state, under Hugging Face's names with a suffix."""
-        return {
-            f"{segment.name}.{kind}": segment.view(flat)
+        return [
+            _piece(segment, f"{segment.name}.{kind}", flat)
             for segments, state, _ in self._groups
             for segment in segments
             for kind, flat in state._asdict().items()
             if kind != "gradient" and flat is not None
-        }
+        ]
 
     def load(self, stored: Mapping[str, Tensor], updates: int, place: str) -> None:
-        for name, view in self.tensors().items():
-            tensor = stored.get(name)
-            if tensor is None or tensor.shape != view.shape:
-                raise UsageError(f"{place} has no fitting {name}. Restore it from a copy.")
-            view.copy_(tensor)
+        for piece in self.pieces():
+            tensor = stored.get(piece.name)
+            if tensor is None or torch.atleast_1d(tensor).shape != (piece.shape or (1,)):
+                raise UsageError(f"{place} has no fitting {piece.name}. Restore it from a copy.")
+            piece.values.copy_(piece.within(tensor))
         self.updates = updates
+
+
+def _piece(segment: Segment, name: str, flat: Tensor) -> Piece:
+    return Piece(name, segment.shape, segment.corner, segment.view(flat))

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from packtrain.config import LoopOptions, LoraOptions, TrainingOptions, flag
+from packtrain.config import LoopOptions, LoraOptions, ParallelOptions, TrainingOptions, flag
 from packtrain.credentials import HIDDEN
 from packtrain.data.reading.inputs import recorded
 from packtrain.errors import UsageError
@@ -36,6 +36,7 @@ _FREE_ON_RESUME = {
     *("micro_batch_tokens", "gradient_checkpointing", "data", "chat_template", "max_steps", "num_train_epochs"),
     *("full_determinism", "columns", "encoding", "skip_bad_rows", "cache_dir", "dataset_num_proc"),
     *("trust_remote_code", "recompute", "head_scratch_mib", "cuda_graphs"),
+    *ParallelOptions.model_fields,
 }
 _PATHS = ("model", "ref_model", "chat_template", "add_tokens", "output_dir", "cache_dir")
 _DATA = ("data", "eval_data")

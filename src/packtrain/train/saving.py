@@ -1,22 +1,33 @@
-"""The trained model or adapter as a folder."""
+"""The trained model or adapter as a folder, written by all ranks together."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+import torch
+from torch import Tensor
+
 from packtrain.errors import UsageError
-from packtrain.models.adapters.files import ADAPTER_STEM
+from packtrain.models.adapters.adapter import Adapter
+from packtrain.models.adapters.files import ADAPTER_STEM, ROWS
+from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
 from packtrain.models.loading import Loaded
 from packtrain.models.pretrained import Pretrained, save_config
-from packtrain.parallel.sharding import whole
+from packtrain.parallel.assembling import Assembly
+from packtrain.parallel.pieces import held_by, rows_within
+from packtrain.parallel.ranks import Ranks
 from packtrain.storage import new_files
-from packtrain.tensor_files import write_tensors
+from packtrain.tensor_files import Piece
 
 if TYPE_CHECKING:
     from packtrain.models.stock.model import StockModel
 
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
+
+_Write = Callable[[Path, Sequence[Tensor], Ranks], None]
 
 
 def check_target(folder: Path, loaded: Loaded) -> None:
@@ -27,18 +38,88 @@ def check_target(folder: Path, loaded: Loaded) -> None:
             raise UsageError(f"{folder} holds {content}, which would be overwritten. Choose another folder.")
 
 
-def save_model(folder: Path, loaded: Loaded, source: Pretrained, stop_tokens: Iterable[int], *, writes: bool) -> None:
-    """Every rank calls it, and one `writes`."""
+class Snapshot:
+    """What a save writes. All ranks make it together, and all write it."""
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        source: Pretrained,
+        stop_tokens: Iterable[int],
+        ranks: Ranks,
+        optimizer: Sequence[Piece] | None = None,
+    ) -> None:
+        self._source, self._stop_tokens = source, set(stop_tokens)
+        self._parts = [_weights(loaded, ranks)]
+        if optimizer is not None:
+            assembly = Assembly("optimizer", optimizer, ranks)
+            self._parts.append((assembly.tensors, assembly.write))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """This rank's share, mostly as views of what the next step will change."""
+        return [tensor for tensors, _ in self._parts for tensor in tensors]
+
+    def write(self, folder: Path, tensors: Sequence[Tensor], ranks: Ranks) -> None:
+        """Writes this rank's files, from `self.tensors` or copies of them. The folders need not be one and the same."""
+        given = iter(tensors)
+        for own, write in self._parts:
+            with ranks.together():
+                write(folder, list(islice(given, len(own))), ranks)
+        with ranks.together():
+            if ranks.is_first:
+                self._source.save_tokenizer(folder, self._stop_tokens)
+
+    def write_over(self, folder: Path, ranks: Ranks) -> None:
+        """Replaces the model in a folder that all ranks share, once all the new files are on disk."""
+        with ranks.together(), ExitStack() as stack:
+            with ranks.together():
+                staging = stack.enter_context(new_files(folder, WEIGHT_FILES)) if ranks.is_first else None
+            staging = ranks.gather(staging)[0]
+            assert staging is not None
+            self.write(staging, self.tensors, ranks)
+
+
+def _weights(loaded: Loaded, ranks: Ranks) -> tuple[list[Tensor], _Write]:
     model, adapter = loaded
-    gathered = {parameter: whole(parameter) for parameter in model.parameters()}
-    if not writes:
-        return
-    with new_files(folder, superseding=_WEIGHT_FILES) as staging:
-        if adapter is not None:
-            adapter.save(staging)
-        elif not isinstance(model, Decoder):
-            cast("StockModel", model).save(staging)
-        else:
-            write_tensors(staging, "model", {name: gathered[each][rows] for name, each, rows in model.named_slices()})
-            save_config(staging, model.config, next(iter(gathered)).dtype)
-        source.save_tokenizer(staging, stop_tokens)
+    if adapter is not None:
+        assembly = Assembly(ADAPTER_STEM, list(_adapter_pieces(model, adapter)), ranks, shard=False)
+    elif isinstance(model, Decoder) or ranks.cut_the_model:
+        pieces = [held.piece for held in held_by(model)]
+        assembly = Assembly("model", pieces + [Piece.whole(*each) for each in model.stored_buffers().items()], ranks)
+    else:
+        return _as_published(cast("StockModel", model), ranks)
+    dtype = max(model.parameters(), key=Tensor.numel).dtype
+
+    def write(folder: Path, tensors: Sequence[Tensor], ranks: Ranks) -> None:
+        assembly.write(folder, tensors, ranks)
+        if ranks.is_first and adapter is not None:
+            adapter.write_config(folder)
+        elif ranks.is_first:
+            save_config(folder, model.config, dtype)
+
+    return assembly.tensors, write
+
+
+def _as_published(model: "StockModel", ranks: Ranks) -> tuple[list[Tensor], _Write]:
+    state = model.stock.state_dict(keep_vars=True) if ranks.is_first else {}
+    places = {tensor: place for place, tensor in enumerate(dict.fromkeys(state.values()))}  # tied ones stay so
+
+    def write(folder: Path, tensors: Sequence[Tensor], ranks: Ranks) -> None:
+        if ranks.is_first:
+            model.save(folder, {name: tensors[places[tensor]] for name, tensor in state.items()})
+
+    return [tensor.detach() for tensor in places], write
+
+
+def _adapter_pieces(model: CausalModel, adapter: Adapter) -> Iterator[Piece]:
+    slices = {each.name: each for each in (*model.base_slices(), *model.named_slices())}
+    wanted = (each for name, each in slices.items() if adapter.holds(name) or name in adapter.token_ids)
+    for piece, _, _ in held_by(model, wanted):
+        if adapter.holds(piece.name):
+            yield piece._replace(name=adapter.key_of(piece.name))
+        if ids := adapter.token_ids.get(piece.name):
+            before, own = rows_within(piece, torch.tensor(ids, device=piece.values.device))
+            key = adapter.key_of(piece.name.removesuffix(".weight") + ROWS)
+            if len(own):
+                yield Piece(key, (len(ids), *piece.shape[1:]), (before, 0), piece.values[own])

@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from packtrain.parallel.sharding import Ranks
+from packtrain.parallel.ranks import Ranks
 from packtrain.train.placement import start_copy
 
 
 class Totals:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._sums: dict[str, Tensor] = {}  # on this rank
         self.count = 0.0  # over all ranks
 
@@ -19,10 +20,14 @@ class Totals:
             wide = value.detach().double()
             self._sums[name] = self._sums[name] + wide if name in self._sums else wide
 
-    def over(self, ranks: Ranks) -> dict[str, Tensor]:
-        """The sums of all ranks. There is always a loss."""
-        values = ranks.sum_(torch.stack(list(self._sums.values()))) if self._sums else torch.zeros(0).double()
-        return {"loss": values.new_zeros(())} | dict(zip(self._sums, values, strict=True))
+    def over(self, ranks: Ranks, **shares: Tensor) -> dict[str, Tensor]:
+        """The sums of all ranks, and those of `shares`, which every rank has a part of. There is always a loss."""
+        names = [*dict.fromkeys(["loss", *self._sums])]
+        if ranks.stages.size > 1:  # only the last has run the objective
+            names = max(ranks.gather(names), key=len)
+        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        own = [self._sums.get(name, zero) if ranks.reports else zero for name in names]
+        return dict(zip([*names, *shares], ranks.sum_(torch.stack([*own, *shares.values()])), strict=True))
 
     def start_reading(self, sums: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
         """Returns the function that waits for their means."""

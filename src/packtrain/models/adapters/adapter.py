@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from packtrain.config import DEFAULT_LORA_ALPHA, LoraOptions, flag
 from packtrain.errors import UsageError
-from packtrain.models.adapters.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, write_adapter
+from packtrain.models.adapters.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, key_of, write_config
 from packtrain.models.causal import CausalModel, Site
 from packtrain.models.lora import Lora, Target
 
@@ -21,6 +21,7 @@ class Adapter:
 
     def __init__(self, model: CausalModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
         self._model, self.config = model, config
+        self.token_ids: dict[str, list[int]] = {}  # by weight; PEFT ties a head's rows by itself
         ends = f"{model.embedding_name}.weight", f"{model.head_name}.weight"
         if model.is_tied and config.unties(*ends):
             model.untie()
@@ -110,20 +111,24 @@ class Adapter:
         if before is not None or not weight.requires_grad:  # or else all its rows are trained
             rows = {*ids, *([] if before is None else before.tolist())}
             self._model.trained_rows[weight] = torch.tensor(sorted(rows), device=weight.device)
+            name = next(name for name, each in self._model.vocabulary_parameters().items() if each is weight)
+            self.token_ids[name] = sorted(rows)
             weight.requires_grad_()
 
     def _tensors(self) -> dict[str, Tensor]:
         slices = (*self._model.base_slices(), *self._model.named_slices())
         return {name: torch.atleast_1d(parameter.detach())[rows] for name, parameter, rows in slices}
 
-    def save(self, folder: Path) -> None:
-        tensors = {name: each for name, each in self._tensors().items() if name in self._whole or ".lora_" in name}
-        token_ids, unsaved = {}, dict(self._model.trained_rows)
-        for name, weight in self._model.vocabulary_parameters().items():
-            if (rows := unsaved.pop(weight, None)) is not None:  # PEFT ties a head's rows by itself
-                token_ids[name.removesuffix(".weight")] = rows.tolist()
-                tensors[name.removesuffix(".weight") + ROWS] = weight.detach()[rows]
-        write_adapter(folder, self.config.model_copy(update={"trainable_token_indices": token_ids or None}), tensors)
+    def holds(self, name: str) -> bool:
+        """Whether its file has all of that tensor."""
+        return name in self._whole or ".lora_" in name
+
+    def key_of(self, name: str) -> str:
+        return key_of(name, has_rows=f"{name.rpartition('.')[0]}.weight" in self.token_ids)
+
+    def write_config(self, folder: Path) -> None:
+        token_ids = {name.removesuffix(".weight"): ids for name, ids in self.token_ids.items()}
+        write_config(folder, self.config.model_copy(update={"trainable_token_indices": token_ids or None}))
 
 
 def check_options(options: LoraOptions, stored: StoredAdapter | None) -> None:

@@ -2,17 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from torch import Tensor
 
 from packtrain.errors import UsageError
 from packtrain.models.hub import config_file, fetch, fetch_weights
 from packtrain.storage import read_json, write_json
-from packtrain.tensor_files import TensorFiles, write_tensors
+from packtrain.tensor_files import TensorFiles
 
 ADAPTER_CONFIG, ADAPTER_STEM = "adapter_config.json", "adapter_model"
 DOWN, UP, ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
@@ -136,13 +134,12 @@ def _read_config(name: str) -> AdapterConfig:
     return config
 
 
-def write_adapter(folder: Path, config: AdapterConfig, tensors: Mapping[str, Tensor]) -> None:
-    with_rows = tuple(name.removesuffix(ROWS) for name in tensors if name.endswith(ROWS))
+def key_of(name: str, *, has_rows: bool) -> str:
+    """PEFT's name for a tensor, in a module that may have trained rows."""
+    module, _, kind = name.rpartition(".")
+    return _PREFIX + (f"{module}.token_adapter.base_layer.{kind}" if has_rows else name)
 
-    def key(name: str) -> str:
-        module, _, kind = name.rpartition(".")
-        return _PREFIX + (f"{module}.token_adapter.base_layer.{kind}" if module in with_rows else name)
 
-    write_tensors(folder, ADAPTER_STEM, {key(name): tensor for name, tensor in tensors.items()}, shard=False)
+def write_config(folder: Path, config: AdapterConfig) -> None:
     written: dict[str, Any] = config.model_dump(mode="json")
     write_json(folder / ADAPTER_CONFIG, written | {"inference_mode": True})

@@ -151,11 +151,18 @@ class StockModel(CausalModel):
             if ".lora." not in name:
                 yield NamedSlice(name, parameter, slice(0, len(torch.atleast_1d(parameter))))
 
-    def save(self, folder: Path) -> None:
+    def stored_buffers(self) -> dict[str, Tensor]:
+        return {
+            name: each
+            for name, each in self.stock.state_dict(keep_vars=True).items()
+            if not isinstance(each, nn.Parameter)
+        }
+
+    def save(self, folder: Path, state: dict[str, Tensor]) -> None:
         """transformers turns fused experts and renamed tensors back into the form in which they are published."""
         try:
             with _quiet():
-                self.stock.save_pretrained(folder, max_shard_size=tensor_files.SHARD_BYTES)
+                self.stock.save_pretrained(folder, state_dict=state, max_shard_size=tensor_files.SHARD_BYTES)
         except SafetensorError as error:  # its own type for a full disk
             raise OSError(f"{folder}: {first_line(error)}") from error
         for path in folder.glob("*.safetensors"):

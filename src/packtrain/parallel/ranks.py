@@ -1,0 +1,118 @@
+"""The processes of a job, as a grid. One process is a grid too, and needs no process group."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from packtrain.errors import TrainingError, UsageError
+
+Item = TypeVar("Item")
+
+
+class Grid(NamedTuple):
+    """From the outside in, so that the axes which talk most lie within a node."""
+
+    replicas: int = 1
+    stages: int = 1
+    shards: int = 1
+    tensor: int = 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self)
+
+
+class Axis(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    mesh: DeviceMesh | None = None  # None if there is nothing to do along it
+
+    @property
+    def group(self) -> Any:
+        return None if self.mesh is None else self.mesh.get_group()
+
+    def sum_(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values, group=self.group)
+        return values
+
+
+class Ranks:
+    """Methods that involve the other ranks must be called by all, in one order."""
+
+    def __init__(self, grid: Grid | None = None, device: torch.device | None = None, *, fsdp: bool = False) -> None:
+        """A `grid` needs the default process group. `fsdp` asks for FSDP2 even with one shard, to measure its cost."""
+        self.grid, self.device, self.rank, self.size = grid or Grid(), device, 0, 1
+        axes = [Axis()] * len(self.grid)
+        if grid is not None:
+            assert device is not None
+            mesh = init_device_mesh(device.type, tuple(grid), mesh_dim_names=grid._fields)
+            self.rank, self.size = distributed.get_rank(), grid.size
+            for index, (name, size) in enumerate(grid._asdict().items()):
+                if size > 1 or (fsdp and name == "shards"):
+                    axes[index] = Axis(mesh.get_local_rank(name), size, mesh[name])
+        self.replicas, self.stages, self.shards, self.tensor = axes
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def data(self) -> Axis:
+        """The ranks that take different examples."""
+        return Axis(self.replicas.rank * self.shards.size + self.shards.rank, self.replicas.size * self.shards.size)
+
+    @property
+    def cut_the_model(self) -> bool:
+        return any(axis.mesh is not None for axis in (self.stages, self.shards, self.tensor))
+
+    @property
+    def reports(self) -> bool:
+        """Of the ranks that work on one micro-batch, whether this is the one whose results count."""
+        return self.tensor.rank == 0 and self.stages.rank == self.stages.size - 1
+
+    def sum_(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    @cached_property
+    def on_host(self) -> Any:
+        """The group for what lies in host memory, so that it does not wait for the cards."""
+        return distributed.new_group(backend="gloo")
+
+    def for_another_thread(self) -> Self:
+        """The same ranks, with a host group of their own. Nothing else of them may be used in that thread."""
+        other = copy.copy(self)
+        if self.size > 1:
+            other.on_host = distributed.new_group(backend="gloo")
+        return other
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's, in their order."""
+        items = [item] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(items, item, group=self.on_host)
+        return items
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits for all ranks at the end, and raises on each an expected error of any, such as a full disk."""
+        failure = None
+        try:
+            yield
+        except (OSError, UsageError, TrainingError) as error:
+            if self.size == 1:
+                raise
+            failure = error
+        plain = OSError(str(failure)) if isinstance(failure, OSError) else failure  # a library's own may not pickle
+        failures = self.gather(plain)
+        if first := failure or next(filter(None, failures), None):
+            raise first
