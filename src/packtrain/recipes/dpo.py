@@ -33,6 +33,13 @@ def dpo(
     Takes the options of `packtrain dpo`. A source may also be an iterable of dicts or a `datasets.Dataset`.
     """
     training = Training("dpo", DpoOptions, (model, data, output_dir), options)
+    if (metrics := training.launch()) is not None:
+        return metrics
+    with training:
+        return _train(training)
+
+
+def _train(training: Training[DpoOptions]) -> dict[str, float | None]:
     is_unpaired = training.settings.is_unpaired
     for source in training.sources:
         _check_shape(source, is_unpaired)

@@ -21,9 +21,12 @@ def sft(
     Takes the options of `packtrain sft`. A source may also be an iterable of dicts or a `datasets.Dataset`.
     """
     training = Training("sft", SftOptions, (model, data, output_dir), options)
-    training.sources[0].require("sft", "answers")
-    training.prepare()
-    return training.train(_lessons)
+    if (metrics := training.launch()) is not None:
+        return metrics
+    with training:
+        training.sources[0].require("sft", "answers")
+        training.prepare()
+        return training.train(_lessons)
 
 
 def _lessons(places: Iterable[Place]) -> Iterator[Lesson]:

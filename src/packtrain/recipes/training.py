@@ -3,14 +3,16 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from contextlib import ExitStack
+from typing import Any, Generic, Self, TypeVar
 
 from packtrain.config import EngineOptions, RunOptions, TrainingOptions
 from packtrain.data.corpus import Corpus, Selection, prepare_all, summary_of
 from packtrain.data.preparation import Labels
 from packtrain.data.sources import open_sources
 from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
-from packtrain.errors import UsageError
+from packtrain.parallel.joining import joined
+from packtrain.parallel.launch import first_on_each_node, launch_if_asked
 from packtrain.parsing import parse, subset
 from packtrain.train.checkpoints import naming_the_checkpoint_before, restore_optimizer
 from packtrain.train.engine import Engine
@@ -26,28 +28,45 @@ Settings = TypeVar("Settings", bound=TrainingOptions)
 
 
 class Training(Generic[Settings]):
-    """Three stages, from the cheapest checks to the dearest. Only the last writes to the run folder."""
+    """Four stages, from the cheapest checks to the dearest. Only the last writes to the run folder."""
 
     def __init__(self, method: str, schema: type[Settings], named: Sequence[Any], options: Mapping[str, Any]) -> None:
-        """Reads the options and the first rows. `named` are the model, the data and the output folder, or None."""
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise UsageError(f"{method} trains in one process, and this is one of several. Start it without torchrun.")
+        """Reads the options. `named` are the model, the data and the output folder, or None."""
         keys = "model", "data", "output_dir"
         given = {key: value for key, value in zip(keys, named, strict=True) if value is not None} | dict(options)
         where = parse(RunOptions, {key: given[key] for key in ("output_dir", "resume") if key in given})
         self.run = RunFolder(where.output_dir, method, resume=where.resume)
         self.settings = parse(schema, self.run.with_stored(given))
-        self.sources, self._eval_sources = open_sources(self.settings, self.settings.eval_data)
+        self._method, self._given = method, given
+
+    def launch(self) -> dict[str, float | None] | None:
+        """The last step's metrics if other processes did the training, or None if this one is to."""
+        return launch_if_asked(self._method, self._given, self.settings)
+
+    def __enter__(self) -> Self:
+        """Joins the other ranks, and reads the first rows."""
+        with ExitStack() as stack:
+            self.ranks = stack.enter_context(joined(self.settings))
+            self.run.join(self.ranks)
+            with first_on_each_node(self.ranks):
+                self.sources, self._eval_sources = open_sources(self.settings, self.settings.eval_data)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
 
     def prepare(self, *, labels: Labels = "drop false") -> None:
         """Tokenises the data and plans the steps. It loads no weights."""
         settings, loading = self.settings, self.run.for_loading(self.settings)
-        self.engine = engine = Engine(loading.model, **subset(loading, EngineOptions))
-        engine.check_trainable()
+        with self.ranks.together():
+            self.engine = engine = Engine(loading.model, ranks=self.ranks, **subset(loading, EngineOptions))
+            engine.check_trainable()
         engine.encoder.today = self.run.started.date()
-        trained = prepare_all(self.sources, engine.encoder, settings, labels=labels)
-        corpus = Corpus(trained, settings.seed, settings.data_weights, settings.eval_fraction)
-        evaluated = prepare_all(self._eval_sources, engine.encoder, settings, labels=labels)
+        with first_on_each_node(self.ranks):
+            trained = prepare_all(self.sources, engine.encoder, settings, labels=labels)
+            corpus = Corpus(trained, settings.seed, settings.data_weights, settings.eval_fraction)
+            evaluated = prepare_all(self._eval_sources, engine.encoder, settings, labels=labels)
         self.evaluation = corpus.held_out or Selection.of_all(each.store for each in evaluated)
         self.prepared, self.plan, self._summary = (
             [*trained, *evaluated],
@@ -62,9 +81,10 @@ class Training(Generic[Settings]):
             "batch_size": None if settings.batch_tokens else settings.batch_size or DEFAULT_BATCH_SIZE,
         }
         self.settings = settings.model_copy(update=resolved)
-        self.run.check_continues(self.settings, self._summary, self.plan.total)
-        if (source := engine.pretrained).adapter is not None or settings.lora_r is not None:
-            self.run.check_base(source.base, source.base_fingerprint)
+        with self.ranks.together():
+            self.run.check_continues(self.settings, self._summary, self.plan.total)
+            if (source := engine.pretrained).adapter is not None or settings.lora_r is not None:
+                self.run.check_base(source.base, source.base_fingerprint)
         if settings.warmup_steps >= self.plan.total:
             logger.warning(
                 "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps

@@ -5,14 +5,14 @@ The batches, the learning rate and the rounding noise all follow from the step's
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from packtrain.errors import UsageError
-from packtrain.storage import new_folder, read_json, remove_folder, write_json
+from packtrain.storage import new_folder, partial_path, read_json, remove_folder, write_json
 from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Engine
 
@@ -34,11 +34,15 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def save_checkpoint(folder: Path, engine: Engine, position: Position, keep: int | None) -> None:
-    with new_folder(folder / f"checkpoint-{position.step}") as staging:
+    ranks, checkpoint = engine.ranks, folder / f"checkpoint-{position.step}"
+    with ranks.together(), ExitStack() as stack:
+        with ranks.together():
+            staging = stack.enter_context(new_folder(checkpoint)) if ranks.is_first else partial_path(checkpoint)
         snapshot = engine.snapshot(with_optimizer=True)
-        snapshot.write(staging, snapshot.tensors, engine.ranks)
-        write_json(staging / "state.json", {"format_version": FORMAT_VERSION, **asdict(position)})
-    for old in checkpoints_in(folder)[:-keep] if keep else ():
+        snapshot.write(staging, snapshot.tensors, ranks)
+        if ranks.is_first:
+            write_json(staging / "state.json", {"format_version": FORMAT_VERSION, **asdict(position)})
+    for old in checkpoints_in(folder)[:-keep] if keep and ranks.is_first else ():
         remove_folder(old)
 
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
@@ -44,7 +44,9 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
     engine, lessons, plan, evaluated, options, store_state = job
     ledger = _Ledger(job, run)
     with StopRequest() as stop, Progress(plan.total) as progress, ledger.saving_on_failure():
-        store_state()
+        with engine.ranks.together():
+            if engine.ranks.is_first:
+                store_state()
         ahead = _Prefetch(job)
         for number in range(ledger.position.step + 1, plan.total + 1):
             step, rate = plan[number], learning_rate(options, number, plan.total)
@@ -63,15 +65,18 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
             progress.show(metrics)
 
             ledger.check_progress()
-            if ledger.save_is_due():
+            due, signal_number = map(
+                max, zip(*engine.ranks.gather((ledger.save_is_due(), stop.signal_number or 0)), strict=True)
+            )
+            if due:
                 ledger.save()
-            if stop.signal_number and number < plan.total:
+            if signal_number and number < plan.total:
                 ledger.save()
-                raise Interrupted(ledger.how_to_resume(), stop.signal_number)
+                raise Interrupted(ledger.how_to_resume(), signal_number)
         ledger.check_progress()  # also when a resumed run has no step left
         engine.snapshot(with_optimizer=False).write_over(run.path, engine.ranks)
         run.add_card(is_adapter=engine.loaded.adapter is not None)
-    return ledger.metrics.last
+    return engine.ranks.gather(ledger.metrics.last)[0]
 
 
 def _evaluation_is_due(options: LoopOptions, step: int, epoch: float, total: int) -> bool:
@@ -95,7 +100,8 @@ class _Prefetch:
 
     def start(self, number: int) -> None:
         if number <= self._job.plan.total:
-            with suppress(Exception):  # `take` meets the error again, once this step is on the books
+            # `take` meets the error again, once this step is on the books. Among ranks, that would repeat collectives.
+            with suppress(Exception) if self._job.engine.ranks.size == 1 else nullcontext():
                 self._ready = self._lessons(number, ahead=True)
 
     def take(self, number: int) -> Iterator[Lesson]:
@@ -114,7 +120,7 @@ class _Ledger:
     def __init__(self, job: Job, run: RunFolder) -> None:
         self._job, self._run = job, run
         self.position, self._saved_step = run.position, run.position.step
-        self.metrics = MetricsFile(run.path / "metrics.jsonl", run.position.step)
+        self.metrics = MetricsFile(run.path / "metrics.jsonl", run.position.step, writes=job.engine.ranks.is_first)
         self._saved_at = self._step_started = time.perf_counter()
 
     def advance(self, tokens: int, *, skipped: bool) -> dict[str, float]:
@@ -168,7 +174,8 @@ class _Ledger:
             try:
                 yield
             except torch.OutOfMemoryError as error:
-                self.save()
+                if self._job.engine.ranks.size == 1:  # any others are inside a collective
+                    self.save()
                 advice = _to_save_memory(self._job.engine)
                 raise TrainingError(f"Out of memory. {advice} {self.how_to_resume()}") from error
             except TrainingError as error:

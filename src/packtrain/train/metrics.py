@@ -9,21 +9,24 @@ from packtrain.storage import sync, write_text
 
 
 class MetricsFile:
-    def __init__(self, path: Path, steps_kept: int) -> None:
+    def __init__(self, path: Path, steps_kept: int, *, writes: bool) -> None:
         """Forgets the steps after `steps_kept`, which a resumed run takes again, and a line that a kill tore."""
-        self._path = path
+        self._path, self._writes = path, writes
         lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
         kept = [line for line in lines if _step_of(line) <= steps_kept]
-        write_text(path, "".join(f"{line}\n" for line in kept))
+        if writes:
+            write_text(path, "".join(f"{line}\n" for line in kept))
         self.last: dict[str, float | None] = json.loads(kept[-1]) if kept else {}
 
     def append(self, metrics: Mapping[str, float]) -> None:
         self.last = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(self.last) + "\n")
+        if self._writes:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(self.last) + "\n")
 
     def sync(self) -> None:
-        sync(self._path)
+        if self._writes:
+            sync(self._path)
 
 
 def _step_of(line: str) -> float:

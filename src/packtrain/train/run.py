@@ -17,6 +17,7 @@ from packtrain.credentials import HIDDEN
 from packtrain.data.reading.inputs import recorded
 from packtrain.errors import UsageError
 from packtrain.models.card import write_card
+from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import override
 from packtrain.storage import read_json, write_json
 from packtrain.train.checkpoints import Position, checkpoints_in, naming_the_checkpoint_before, read_position
@@ -55,6 +56,10 @@ class RunFolder:
         if self._record:
             with suppress(ValueError):  # if it was edited, the data's fingerprint still guards the run
                 self.started = datetime.fromisoformat(self._record["started"])
+
+    def join(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.checkpoint, self.position, self.started = ranks.gather((self.checkpoint, self.position, self.started))[0]
 
     @property
     def how_to_resume(self) -> str:
@@ -158,17 +163,9 @@ class RunFolder:
     def claim(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int, device: str) -> Iterator[None]:
         """Creates the folder and `run.json`, and keeps other jobs out meanwhile."""
         with ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.path / ".lock", timeout=0))
-            except Timeout:
-                raise UsageError(f"Another job is training in {self.path}. Wait, or choose another folder.") from None
-            except OSError as error:
-                raise UsageError(f"{self.path}: {error.strerror}; choose another --output-dir.") from error
-            if RunFolder(str(self.path), self._method, resume=bool(self._record)).position != self.position:
-                raise UsageError(f"Another job moved {self.path} on while this one was starting. Run it again.")
-            for unfinished in self.path.glob(".checkpoint-*.partial"):  # left by a kill during a save
-                shutil.rmtree(unfinished)
+            with self._ranks.together():
+                if self._ranks.is_first:
+                    self._lock(stack)
             self._record = {
                 "format_version": FORMAT_VERSION,
                 "method": self._method,
@@ -183,12 +180,27 @@ class RunFolder:
                 "device": device,
                 "versions": _versions(),
             }
-            write_json(self.path / "run.json", self._record)
+            with self._ranks.together():
+                if self._ranks.is_first:
+                    write_json(self.path / "run.json", self._record)
             yield
+
+    def _lock(self, stack: ExitStack) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+        except Timeout:
+            raise UsageError(f"Another job is training in {self.path}. Wait, or choose another folder.") from None
+        except OSError as error:
+            raise UsageError(f"{self.path}: {error.strerror}; choose another --output-dir.") from error
+        if RunFolder(str(self.path), self._method, resume=bool(self._record)).position != self.position:
+            raise UsageError(f"Another job moved {self.path} on while this one was starting. Run it again.")
+        for unfinished in self.path.glob(".checkpoint-*.partial"):  # left by a kill during a save
+            shutil.rmtree(unfinished)
 
     def add_card(self, *, is_adapter: bool) -> None:
         """A README that is already there may be the user's."""
-        if not (self.path / "README.md").exists():
+        if self._ranks.is_first and not (self.path / "README.md").exists():
             settings = self._record["settings"]
             write_card(self.path, settings["model"], card_settings(settings), is_adapter=is_adapter)
 
