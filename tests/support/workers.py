@@ -1,13 +1,20 @@
 """What the ranks of a test run. They live here because a spawned process imports them by name."""
 
+from functools import cache
+from unittest.mock import patch
+
 import torch
 from torch import distributed
-from torch.distributed.device_mesh import init_device_mesh
 
-from packtrain import Engine
+from packtrain import Engine, Objective, tensor_files
+from packtrain.kernels import backend
 from packtrain.kernels.head import Head
 from packtrain.kernels.logsumexp import VocabularyShard
 from packtrain.kernels.tiles import Logits
+from packtrain.objectives.likelihood import CROSS_ENTROPY
+from packtrain.parallel.ranks import Ranks
+from packtrain.parallel.sharding import local
+from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Lesson
 
 
@@ -20,24 +27,39 @@ def split_vocabulary(rank, hidden, weight, targets):
     return logprobs.detach(), entropy.detach(), hidden.grad, weight.grad
 
 
-def take_steps(engine, steps, folder):
-    metrics = []
-    for examples in steps:
-        engine.forward_backward(examples)
+def _prefer_first(logprobs, scored):
+    sums = scored.sequence_sums(logprobs).view(-1, 2)
+    margins = 0.05 * (sums[:, 0] - sums[:, 1]) * (1 + scored.sequence_ids[::2])
+    return {"loss": -torch.nn.functional.logsigmoid(margins).sum(), "margin": margins.sum()}
+
+
+def train_and_save(model, options, steps, pairs, folder, ranks=None):
+    """Some steps of cross-entropy and one of preferences. Writes the model and a checkpoint's files."""
+    engine, metrics = Engine(model, ranks=ranks, **options), []
+    for examples, objective in [
+        *((each, CROSS_ENTROPY) for each in steps),
+        (pairs, Objective(_prefer_first, lambda _: 1)),
+    ]:
+        engine.forward_backward(examples, objective)
         metrics.append(engine.step())
+    logprobs = torch.cat(engine.logprobs(steps[0]))
+    metrics.append(engine.evaluate([Lesson(steps[0])]))
     engine.save(folder)
-    return {
-        "metrics": metrics,
-        "logprobs": torch.cat(engine.logprobs(steps[0])),
-        "eval": engine.evaluate([Lesson(steps[0])]),
-    }
+    snapshot = engine.snapshot(with_optimizer=True)
+    (folder / "checkpoint").mkdir(exist_ok=True)
+    snapshot.write(folder / "checkpoint", snapshot.tensors, engine.ranks)
+    before = [piece.values.clone() for piece in engine.optimizer.pieces()]
+    for piece in engine.optimizer.pieces():
+        piece.values.zero_()
+    engine.optimizer.load(TensorFiles(folder / "checkpoint", "optimizer"), 1, "")
+    assert all(torch.equal(piece.values, old) for piece, old in zip(engine.optimizer.pieces(), before, strict=True))
+    return {"metrics": metrics, "logprobs": logprobs, "held": sum(local(p).numel() for p in engine.model.parameters())}
 
 
-def sharded_steps(rank, jobs, steps):
-    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
-    results = []
-    for model, folder, options in jobs:
-        engine = Engine(model, mesh=mesh, **options)
-        results.append(take_steps(engine, steps, folder))
-        results[-1]["held"] = sum(segment.weights.numel() for segment in engine.gradients.segments)
-    return results
+def train_in_layouts(rank, jobs, steps, pairs):
+    """Returns the result of each job, which is a grid with a model, options and a folder."""
+    grid_of = cache(lambda grid: Ranks(grid, torch.device("cpu")))
+    with patch.object(backend, "has_fp8", lambda device: True), patch.object(tensor_files, "SHARD_BYTES", 100_000):
+        return [
+            train_and_save(model, options, steps, pairs, folder, grid_of(grid)) for grid, model, options, folder in jobs
+        ]

@@ -1,5 +1,6 @@
 """Cuts a step's examples into micro-batches, and lays each out as a batch."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,24 +21,30 @@ class Tree(NamedTuple):
     first_sequence: int  # counted over all the step's examples
 
 
-def pack(examples: Sequence[Example], max_tokens: int, *, split: bool, ranks: int = 1) -> list[list[list[Tree]]]:
+def pack(
+    examples: Sequence[Example], max_tokens: int, *, split: bool, ranks: int = 1, keys_worth_a_token: float = math.inf
+) -> list[list[list[Tree]]]:
     """Returns each rank's micro-batches, the same number for all; those that make up the number are empty.
 
     With `split`, a tree over the budget is cut between its sequences. What still exceeds it gets a micro-batch alone.
+    Ranks get about equal costs, where attending to `keys_worth_a_token` costs as much as the rest of a token.
     """
+
+    def cost(tree: Tree) -> float:
+        return sum(run.length * (1 + (run.start + run.length / 2) / keys_worth_a_token) for run in tree.example.runs)
+
     trees, first = [], 0
     for example in examples:
         trees += _split(Tree(example, first), max_tokens) if split else [Tree(example, first)]
         first += len(example.sequences)
-    trees.sort(key=lambda tree: -tree.example.num_tokens)
 
     shares: list[list[Tree]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for tree in trees:
+    loads = [0.0] * ranks
+    for tree in sorted(trees, key=cost, reverse=True):
         lightest = loads.index(min(loads))
         shares[lightest].append(tree)
-        loads[lightest] += tree.example.num_tokens
-    plans = [_first_fit(share, max_tokens) for share in shares]
+        loads[lightest] += cost(tree)
+    plans = [_first_fit(sorted(share, key=lambda tree: -tree.example.num_tokens), max_tokens) for share in shares]
     most = max(map(len, plans))
     return [plan + [[] for _ in range(most - len(plan))] for plan in plans]
 
@@ -72,10 +79,11 @@ def _first_fit(trees: Sequence[Tree], max_tokens: int) -> list[list[Tree]]:
     return micro_batches
 
 
-def collate(trees: Sequence[Tree], multiple: int = 1) -> Batch:
+def collate(trees: Sequence[Tree], multiple: int = 1, least_runs: int = 0) -> Batch:
     """Targets are shifted here, inside each sequence.
 
-    A run of unscored filler rounds the tokens up to `multiple`. A batch with no trees is all filler.
+    A run of unscored filler rounds the tokens up to `multiple`. More such runs make up `least_runs`, of which an empty
+    one is none. A batch with no trees is all filler.
     """
     runs: list[Run] = []
     sequences: list[TokenSequence] = []
@@ -85,14 +93,16 @@ def collate(trees: Sequence[Tree], multiple: int = 1) -> Batch:
         runs += (run if run.parent < 0 else run._replace(parent=first_run + run.parent) for run in example.runs)
         sequences += example.sequences
         sequence_ids += range(first_sequence, first_sequence + len(example.runs))
-    if spare := -sum(run.length for run in runs) % multiple if trees else multiple:
-        runs.append(Run(-1, 0, spare))
-        sequences.append(TokenSequence(np.zeros(spare, np.int32), np.zeros(spare, np.float32)))
+    spare = -sum(run.length for run in runs) % multiple if trees else multiple
+    fillers = [spare] if spare else []
+    for length in fillers + [1] * (least_runs - len(fillers) - sum(run.length > 0 for run in runs)):
+        runs.append(Run(-1, 0, length))
+        sequences.append(TokenSequence(np.zeros(length, np.int32), np.zeros(length, np.float32)))
 
     layout = Layout(tuple(runs))
     columns: list[tuple[NDArray[Any], ...]] = []
     for number, ((tokens, weights), run, path) in enumerate(zip(sequences, runs, layout.paths, strict=True)):
-        scored = np.flatnonzero(weights) if trees else np.zeros(1, np.int64)  # the head takes part on every rank
+        scored = np.flatnonzero(weights if trees else number == 0)  # the head takes part on every rank
         own = tokens[run.start :], np.arange(run.start, len(tokens))
         columns.append((*own, path[scored - 1], tokens[scored], weights[scored], np.full(len(scored), number)))
     types = np.int64, np.int64, np.int64, np.int64, np.float32, np.int64

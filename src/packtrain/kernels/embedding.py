@@ -29,6 +29,8 @@ class _Embed(torch.autograd.Function):
         if ctx.padding_id is not None:
             grad = grad.masked_fill((tokens == ctx.padding_id)[:, None], 0)
         total, rows = ctx.accumulator or (torch.zeros_like(weight, dtype=wide_dtype(weight)), None)
+        if rows is not None and not len(rows):
+            return None, None, None
         if rows is not None:
             places = torch.searchsorted(rows, tokens).clamp_(max=len(rows) - 1)
             tokens, grad = places, grad.masked_fill((rows[places] != tokens)[:, None], 0)

@@ -85,17 +85,22 @@ class Head:
     def budget(self, hidden: Tensor) -> int:
         return self.scratch_bytes or (GPU_SCRATCH_BYTES if hidden.is_cuda else CPU_SCRATCH_BYTES)
 
+    @property
+    def width(self) -> int:
+        """That of a block which spans the whole vocabulary."""
+        return self.shard.largest or len(self.logits.weight)
+
     def sizes(self, hidden: Tensor, accumulator: Accumulator | None = None) -> Sizes:
-        weight = self.logits.weight
-        trained = len(accumulator.total if accumulator else weight) if weight.requires_grad else 0
-        return Sizes(len(hidden), hidden.shape[1], len(weight), trained, hidden.element_size(), tiles_for(hidden))
+        trained = len(accumulator.total) if accumulator and not self.shard.largest else self.width
+        trained *= self.logits.weight.requires_grad
+        return Sizes(len(hidden), hidden.shape[1], self.width, trained, hidden.element_size(), tiles_for(hidden))
 
     def plan_for(
         self, hidden: Tensor, accumulator: Accumulator | None = None, *, held: int = 0, have_statistics: bool = False
     ) -> Plan:
         """`held` bytes of the budget are taken already."""
         if self.plan is not None:
-            return Plan(self.plan.rows, min(self.plan.columns, len(self.logits.weight)))
+            return Plan(self.plan.rows, min(self.plan.columns, self.width))
         budget = self.budget(hidden) - held
         if self.scratch_bytes is None and not self.logits.weight.requires_grad:
             budget = min(budget, _FROZEN_SCRATCH_BYTES)
@@ -128,12 +133,12 @@ def _stored_blocks(
     """Spans of rows with their statistics and all their exponentials, which the next span overwrites."""
     scratch = plan.scratch(hidden)
     for rows in spans(len(hidden), plan.rows):
-        out = scratch[: rows.stop - rows.start]
+        out = scratch[: rows.stop - rows.start, : len(head.logits.weight)]
         yield rows, softmax(hidden[rows], targets[rows], head.logits, head.shard, entropy, out), out
 
 
 def _can_store(head: Head, hidden: Tensor, plan: Plan) -> bool:
-    return len(hidden) > 0 and plan.columns == len(head.logits.weight)
+    return len(hidden) > 0 and plan.columns == head.width
 
 
 def _loss_and_row_weights(loss: ChunkLoss, logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:

@@ -26,13 +26,11 @@ from packtrain.kernels.tiles import Logits, RowTerms, Tiles, TwinTiles
 
 @dataclass(frozen=True)
 class VocabularyShard:
-    """Says that the weight holds only the tokens from `offset` on; `group` holds the rest.
-
-    The ranks must cut the rows alike, which they do if their shards and budgets are of one size.
-    """
+    """Says that the weight holds only the tokens from `offset` on; `group` holds the rest."""
 
     offset: int = 0
     group: distributed.ProcessGroup | None = None
+    largest: int | None = None  # of the shards. All ranks plan for that one, since they must cut the rows alike
 
     def own_numbers(self, tokens: Tensor) -> Tensor:
         return tokens - self.offset if self.offset else tokens

@@ -16,7 +16,7 @@ def mix(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
-def dropout(values: Tensor, row_keys: Tensor, key: int, rate: float) -> Tensor:
+def dropout(values: Tensor, row_keys: Tensor, key: int, rate: float, first_column: int = 0) -> Tensor:
     """values [rows, width], row_keys [rows]. The mask follows from the row's key, the 31-bit `key` and the column.
 
     The same call on a gradient is its backward pass. The Triton form is not differentiable.
@@ -25,7 +25,7 @@ def dropout(values: Tensor, row_keys: Tensor, key: int, rate: float) -> Tensor:
     if backend.uses_triton(values):
         from packtrain.kernels.triton import noise
 
-        return noise.dropout(values, row_keys, key, threshold, gain)
-    columns = mix(torch.arange(values.shape[1], device=values.device))
+        return noise.dropout(values, row_keys, key, threshold, gain, first_column)
+    columns = mix(torch.arange(values.shape[1], device=values.device) + first_column)
     kept = mix(mix(row_keys + key)[:, None] ^ columns) >> 8 >= threshold
     return torch.where(kept, backend.widen(values) * gain, 0).to(values.dtype)

@@ -1,7 +1,7 @@
 """What the engine and the adapters need of a model, be it our decoder or a stock one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -44,10 +44,12 @@ class CausalModel(nn.Module, ABC):
         super().__init__()
         self.config, self.noise = config, Noise()
         self.trained_rows: dict[nn.Parameter, Tensor] = {}  # of the parameters that are trained only in part
+        self.deferred: Mapping[str, Tensor] = {}  # the values of the parameters that are still on the meta device
         self.cuts: dict[str, Cut] = {}  # of the tensors that are narrowed
         self.tied_across_stages: str | None = None  # the tensor that the other end of a pipeline holds too
         self.head_scratch_bytes: int | None = None
         self.token_multiple = 1  # to which batches are padded
+        self.needs_equal_runs = False  # in all ranks' batches, since it gathers its weights for each run
         self.overwrites = False
 
     @abstractmethod

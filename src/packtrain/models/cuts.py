@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch import Tensor
+
 
 class Cut(NamedTuple):
     """The narrow tensor is these spans of the whole one, end to end."""
@@ -10,6 +12,10 @@ class Cut(NamedTuple):
     dim: int
     spans: tuple[slice, ...]
     length: int  # of the whole one, along `dim`
+
+    def parts_of(self, whole: Tensor) -> list[Tensor]:
+        """Only rows are ever cut into several spans."""
+        return [whole.narrow(self.dim, span.start, span.stop - span.start) for span in self.spans]
 
     def rectangles(self, first: int, stop: int) -> Iterator[tuple[int, int, tuple[int, int]]]:
         """Splits those rows of the narrow tensor into first rows, stops, and corners in the whole one."""

@@ -39,13 +39,16 @@ class Decoder(CausalModel):
         self.lm_head = OutputHead(head, shape.logit_softcap, shape.logit_divisor)
         self.graphs: Graphs | None = None
 
-    def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
-        stream = self.embed_tokens(batch.tokens)
-        hidden = self._through_stages(stream, self._context(batch, stream)).index_select(0, batch.scored.rows)
+    def forward(self, batch: Batch, loss: ChunkLoss | None = None, stream: Tensor | None = None) -> Outputs:
+        hidden = self._advance(batch, stream).index_select(0, batch.scored.rows)
         if self.overwrites and hidden.requires_grad:  # an objective's loss need not lead back to the blocks
             hidden.register_hook(lambda _: setattr(self, "overwrites", False))
         with phase("head"):
             return Outputs(*self.lm_head(hidden, batch.scored, loss, self.head_scratch_bytes))
+
+    def advance(self, batch: Batch, stream: Tensor | None) -> Tensor:
+        """All but the head. In a pipeline, `stream` comes from the stage before. FSDP2 wraps this like `forward`."""
+        return self._advance(batch, stream)
 
     def anticipate(self, batch: Batch) -> None:
         if self.graphs is not None:
@@ -58,7 +61,7 @@ class Decoder(CausalModel):
 
     @property
     def _stages(self) -> list[Stage]:
-        return [*(block for block in self.layers if isinstance(block, Block)), self.norm]
+        return [each for each in (*self.layers, self.norm) if isinstance(each, Stage)]
 
     def _context(self, batch: Batch, stream: Tensor) -> Context:
         shape = self.shape
@@ -70,7 +73,9 @@ class Decoder(CausalModel):
         rotations = {name: rotary(batch) for name, rotary in self._rotaries.items()}
         return Context(rotations, kernels, self.noise.row_keys, self.overwrites and torch.is_grad_enabled())
 
-    def _through_stages(self, stream: Tensor, context: Context) -> Tensor:
+    def _advance(self, batch: Batch, given: Tensor | None) -> Tensor:
+        stream: Tensor = self.embed_tokens(batch.tokens) if given is None else given
+        context = self._context(batch, stream)
         if self.graphs is not None and (outputs := self.graphs.run(stream, context)) is not None:
             return outputs
         for stage in self._stages:

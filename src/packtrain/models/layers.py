@@ -8,6 +8,7 @@ from packtrain.kernels.accumulate import accumulator_of
 from packtrain.kernels.embedding import embed
 from packtrain.kernels.fp8 import Operand
 from packtrain.kernels.head import ChunkLoss, Head
+from packtrain.kernels.logsumexp import VocabularyShard
 from packtrain.kernels.norm import Gain, add_norm, norm_backward, normalised
 from packtrain.kernels.tape import Tape
 from packtrain.kernels.tiles import Logits
@@ -57,22 +58,30 @@ class Embedding(nn.Module):
     def __init__(self, vocabulary: int, hidden: int, padding_id: int | None, scale: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(vocabulary, hidden))
-        self.padding_id, self.scale = padding_id, scale
+        self.padding_id, self.scale, self.shard = padding_id, scale, VocabularyShard()
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = embed(tokens, self.weight, self.padding_id)
+        rows = embed(tokens, self.weight, self.padding_id) if self.shard.group is None else self._from_all_ranks(tokens)
         return rows if self.scale == 1 else rows * torch.tensor(self.scale, dtype=rows.dtype)  # Gemma rounds it too
+
+    def _from_all_ranks(self, tokens: Tensor) -> Tensor:
+        numbers = self.shard.own_numbers(tokens)
+        held = numbers.clamp(0, len(self.weight) - 1)
+        padding_id = None if self.padding_id is None else self.padding_id - self.shard.offset
+        own = embed(held, self.weight, padding_id).masked_fill((held != numbers)[:, None], 0)
+        return own + (self.shard.sum_(own.detach().clone()) - own.detach())  # each rank has the whole gradient
 
 
 class OutputHead(nn.Module):
     def __init__(self, weight: nn.Parameter, softcap: float | None, temperature: float) -> None:
         super().__init__()
         self.weight, self.softcap, self.temperature = weight, softcap, temperature
+        self.shard = VocabularyShard()
 
     def forward(
         self, hidden: Tensor, scored: Scored, loss: ChunkLoss | None, scratch_bytes: int | None
     ) -> tuple[Tensor, Tensor | None]:
-        head = Head(Logits(self.weight, None, self.softcap, self.temperature), scratch_bytes=scratch_bytes)
+        head = Head(Logits(self.weight, None, self.softcap, self.temperature), self.shard, scratch_bytes)
         return score_entries(hidden, head, scored, loss)
 
 

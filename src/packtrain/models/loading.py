@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
 
 def why_frozen(source: Pretrained, options: EngineOptions) -> str | None:
     """Why the model can be scored but not trained."""
-    four_bit = _is_four_bit(source, options)
+    four_bit = is_four_bit(source, options)
     if source.adapter is not None or options.lora_r is not None:
         return None
     if four_bit:
@@ -59,7 +59,7 @@ def stored_tensors(source: Pretrained, model: CausalModel) -> TensorFiles:
     return files
 
 
-def _is_four_bit(source: Pretrained, options: EngineOptions) -> bool:
+def is_four_bit(source: Pretrained, options: EngineOptions) -> bool:
     """Refuses other quantised formats, which have no gradient that can be trusted."""
     settings = getattr(source.config, "quantization_config", None)
     if settings is not None and not (isinstance(settings, dict) and settings.get("load_in_4bit")):
@@ -72,9 +72,9 @@ def _is_four_bit(source: Pretrained, options: EngineOptions) -> bool:
     return four_bit
 
 
-def load(source: Pretrained, options: EngineOptions, like: Tensor) -> Loaded:
-    """`like` gives the device and the type."""
-    model = _load_base(source, options, like)
+def load(source: Pretrained, options: EngineOptions, like: Tensor, *, defer: bool = False) -> Loaded:
+    """`like` gives the device and the type. `defer` is for a model that is about to be cut."""
+    model = _load_base(source, options, like, defer)
     base, old = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base, model.vocabulary
     if source.vocabulary != old:
         model.resize_vocabulary(source.vocabulary)
@@ -105,7 +105,7 @@ def why_stock(source: Pretrained) -> str | None:
     return "code of its own" if source.runs_own_code else unimplemented_setting(source.config)
 
 
-def _load_base(source: Pretrained, options: EngineOptions, like: Tensor) -> CausalModel:
+def _load_base(source: Pretrained, options: EngineOptions, like: Tensor, defer: bool) -> CausalModel:
     config, folder = copy.deepcopy(source.config), source.fetch_weights()
     if (reason := why_stock(source)) is not None:
         from packtrain.models.stock.model import load_stock  # transformers' layers take seconds to import
@@ -117,4 +117,4 @@ def _load_base(source: Pretrained, options: EngineOptions, like: Tensor) -> Caus
         raise UsageError(f"{source.base} has no router. Leave out --router-aux-loss-coef.")
     if key := next((key for key in ("attention_dropout", "resid_pdrop") if getattr(config, key, 0)), None):
         logger.warning("%s sets %s to %s. packtrain uses no dropout.", source.base, key, getattr(config, key))
-    return load_decoder(folder, config, like, four_bit=options.load_in_4bit)
+    return load_decoder(folder, config, like, four_bit=options.load_in_4bit, defer=defer)

@@ -51,12 +51,17 @@ class Lora(nn.Module):
     def __init__(self, inputs: int, targets: Sequence[Target], noise: Noise, like: Tensor) -> None:
         super().__init__()
         self._names, self._noise = [target.name for target in targets], noise
+        self.first_input = 0  # its column among all ranks' inputs, which decides dropout's mask
         self._spans, first = [], 0
         for name, columns, rank, scale in targets:
             self._spans.append(_Span(columns, slice(first, first + rank), scale, zlib.crc32(name.encode()) >> 1))
             first += rank
         self.down = nn.Parameter(like.new_zeros(first, inputs))
         self.ups = nn.ParameterList(like.new_zeros(t.columns.stop - t.columns.start, t.rank) for t in targets)
+
+    def narrow_outputs(self, parts: int) -> None:
+        columns = (slice(span.columns.start // parts, span.columns.stop // parts) for span in self._spans)
+        self._spans = [span._replace(columns=each) for span, each in zip(self._spans, columns, strict=True)]
 
     def named_slices(self) -> Iterator[tuple[str, nn.Parameter, slice]]:
         for name, span, up in zip(self._names, self._spans, self.ups, strict=True):
@@ -112,7 +117,9 @@ class Lora(nn.Module):
             add_product(total[span.ranks], grad_low[:, span.ranks].T, self._dropped(inputs, row_keys, span))
 
     def _dropped(self, values: Tensor, row_keys: Tensor | None, span: _Span) -> Tensor:
-        return values if row_keys is None else dropout(values, row_keys, span.dropout_key, self._noise.rate)
+        if row_keys is None:
+            return values
+        return dropout(values, row_keys, span.dropout_key, self._noise.rate, self.first_input)
 
     def forward(self, inputs: Tensor, width: int) -> Tensor:
         """The update alone and under autograd, for a layer of a stock model."""

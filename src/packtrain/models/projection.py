@@ -17,6 +17,7 @@ from packtrain.models.four_bit import FourBitWeight
 from packtrain.models.lora import Lora
 
 Learn = Callable[[Tensor], None]  # takes the product's inputs, and adds the gradients that need them
+Sum = Callable[[Tensor], Tensor]  # over the ranks that share a layer, in place
 
 
 class Projection(nn.Module):
@@ -35,6 +36,20 @@ class Projection(nn.Module):
         self.lora: Lora | None = None
         self._packed: FourBitWeight | fp8.Quantised | None = None  # a frozen weight, in place of the parameter
         self._unit_scales: Tensor | None = None  # [inputs], if it multiplies in FP8
+        self._sum_outputs: Sum | None = None
+        self._sum_input_gradients: Sum | None = None
+
+    def narrow_outputs(self, parts: int, sum_: Sum) -> None:
+        """Its parameters have been cut to one of so many equal `parts` of each slice."""
+        self.outputs, self._sum_input_gradients = self.outputs // parts, sum_
+        self.slices = {name: slice(rows.start // parts, rows.stop // parts) for name, rows in self.slices.items()}
+        if self.lora is not None:
+            self.lora.narrow_outputs(parts)
+
+    def narrow_inputs(self, number: int, parts: int, sum_: Sum) -> None:
+        self.inputs, self._sum_outputs = self.inputs // parts, sum_
+        if self.lora is not None:
+            self.lora.first_input = number * self.inputs
 
     def quantise(self) -> None:
         self._packed = FourBitWeight([self.weight.detach()[rows] for rows in self.slices.values()])
@@ -44,10 +59,11 @@ class Projection(nn.Module):
     def fits_fp8(self) -> bool:
         return self.inputs % fp8.MULTIPLE == self.outputs % fp8.MULTIPLE == 0
 
-    def use_fp8(self) -> None:
-        self._unit_scales = self.weight.new_ones(self.inputs, dtype=torch.float32)
+    def use_fp8(self, *, is_sharded: bool = False) -> None:
+        """FSDP2 gathers only parameters, so a sharded weight is rounded at each use even if it is frozen."""
+        self._unit_scales = torch.ones(self.inputs, dtype=torch.float32, device=self.weight.device)
         self._dtype = self.weight.dtype
-        if not self.weight.requires_grad:
+        if not (self.weight.requires_grad or is_sharded):
             self._packed = fp8.quantised(self.weight.detach())
             del self.weight
 
@@ -68,10 +84,12 @@ class Projection(nn.Module):
                 inputs.rounded or fp8.quantised(plain), weight.values.T, weight.scales, self._dtype, update
             )
             tape.keep(weight.scales)
-        elif update is None and self.bias is not None:
+        elif update is None and self.bias is not None and self._sum_outputs is None:
             return torch.addmm(self.bias, plain, self._dense().T)
         else:
             outputs = product(plain, self._dense().T, update)
+        if self._sum_outputs is not None:
+            self._sum_outputs(outputs)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
     def only_record(self, inputs: Operand, row_keys: Tensor | None, tape: Tape) -> None:
@@ -114,10 +132,12 @@ class Projection(nn.Module):
             return None, rest
         addend = None if lora is None or grad_low is None else lora.input_gradient(grad_low, row_keys)
         if scales is None or self._unit_scales is None:
-            return product(grad, self._dense(), addend), rest
-        stored = self._packed.values if isinstance(self._packed, fp8.Quantised) else self.weight
-        weight = fp8.transposed(stored, scales, grad).T
-        return fp8_product(rounded or fp8.quantised(grad, scales), weight, self._unit_scales, grad.dtype, addend), rest
+            result = product(grad, self._dense(), addend)
+        else:
+            stored = self._packed.values if isinstance(self._packed, fp8.Quantised) else self.weight
+            weight = fp8.transposed(stored, scales, grad).T
+            result = fp8_product(rounded or fp8.quantised(grad, scales), weight, self._unit_scales, grad.dtype, addend)
+        return result if self._sum_input_gradients is None else self._sum_input_gradients(result), rest
 
     def _dense(self) -> Tensor:
         return self._packed() if isinstance(self._packed, FourBitWeight) else self.weight

@@ -24,7 +24,9 @@ def _outline(config: PreTrainedConfig) -> Decoder:
 
 
 @torch.no_grad()
-def _materialise(model: Decoder, fill: Callable[[str, Tensor], object], like: Tensor, four_bit: bool) -> Decoder:
+def _materialise(
+    model: Decoder, fill: Callable[[str, Tensor], object], like: Tensor, four_bit: bool, defer: bool = False
+) -> Decoder:
     """A module at a time, so that only one is ever held before it is quantised."""
     slices: dict[nn.Parameter, list[tuple[str, slice]]] = {}
     for name, parameter, rows in model.named_slices():
@@ -34,7 +36,8 @@ def _materialise(model: Decoder, fill: Callable[[str, Tensor], object], like: Te
             if module is model.lm_head and model.config.tie_word_embeddings:
                 module.weight = model.embed_tokens.weight
                 continue
-            setattr(module, kind, nn.Parameter(like.new_empty(outline.shape)))
+            device = "meta" if defer and isinstance(module, Projection) and kind == "weight" else like.device
+            setattr(module, kind, nn.Parameter(like.new_empty(outline.shape, device=device)))
             for name, rows in slices[outline]:
                 fill(name, module.get_parameter(kind)[rows])
         if four_bit and isinstance(module, Projection):
@@ -52,8 +55,13 @@ def random_decoder(config: PreTrainedConfig, like: Tensor, *, four_bit: bool = F
     return _materialise(_outline(config), fill, like, four_bit)
 
 
-def load_decoder(folder: Path, config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False) -> Decoder:
-    """Every weight must be there, and nothing may be left over. Corrects a `config` that ties in error."""
+def load_decoder(
+    folder: Path, config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False, defer: bool = False
+) -> Decoder:
+    """Every weight must be there, and nothing may be left over. Corrects a `config` that ties in error.
+
+    With `defer`, the blocks' linear layers stay in their files until the model is cut.
+    """
     stored = TensorFiles(folder, "model")
     # Old exports hold the rotary frequencies, and a backbone saved alone has no prefix.
     stored.places = {
@@ -78,9 +86,11 @@ def load_decoder(folder: Path, config: PreTrainedConfig, like: Tensor, *, four_b
         shape, dtype, _ = stored.chunked(name)
         if shape != target.shape or not dtype.is_floating_point:
             raise mismatch(folder, f"{name} is {dtype} {list(shape)}, not floats {list(target.shape)}")
-        stored.copy_into(target, name)
+        if not target.is_meta:
+            stored.copy_into(target, name)
 
-    return _materialise(model, fill, like, four_bit)
+    model.deferred = stored
+    return _materialise(model, fill, like, four_bit, defer)
 
 
 def some_of(names: set[str]) -> str:

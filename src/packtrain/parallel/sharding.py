@@ -12,16 +12,18 @@ if TYPE_CHECKING:  # DTensor and FSDP take a second to import, which a run on on
     from torch.distributed.tensor import DTensor
 
 
-def shard(module: nn.Module, shards: Axis) -> None:
-    """Makes a unit of the module's parameters that are not yet in one."""
+def shard(module: nn.Module, shards: Axis, *, also: str | None = None) -> None:
+    """Makes a unit of the parameters that are not yet in one. The method `also` gathers them as `forward` does."""
     if shards.mesh is None:
         return
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     unit: Any = fully_shard(module, mesh=shards.mesh, mp_policy=policy, reshard_after_forward=True)
     unit.set_gradient_divide_factor(1.0)  # the engine divides once, by the whole step's count
     unit.set_force_sum_reduction_for_comms(True)
+    if also is not None:
+        register_fsdp_forward_method(module, also)
 
 
 def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:

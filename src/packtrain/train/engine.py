@@ -10,7 +10,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -25,19 +25,22 @@ from packtrain.config import (
     RECOMPUTED_MICRO_BATCH_TOKENS,
     EngineOptions,
 )
-from packtrain.data.packing import collate, pack
 from packtrain.data.sources import read_document
 from packtrain.data.tokens.encoding import Encoder, check_vocabulary
 from packtrain.errors import UsageError
 from packtrain.models.adapters.adapter import check_options
 from packtrain.models.causal import CausalModel, Outputs
+from packtrain.models.decoder import Decoder
 from packtrain.models.loading import Loaded, load, stored_tensors, why_frozen, why_stock
 from packtrain.models.pretrained import Pretrained, position_limit
 from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
+from packtrain.parallel.pipeline import Forward, Pipeline
+from packtrain.parallel.placing import check_layout, place
 from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import parse
 from packtrain.phases import phase
+from packtrain.train.cutting import micro_batches
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order, start_copy
@@ -118,7 +121,7 @@ class Engine:
         self.options = parse(EngineOptions, options)
         self.ranks = ranks or Ranks()
         self.device = self.ranks.device or default_device()
-        if isinstance(model, CausalModel):
+        if isinstance(model, CausalModel) and ranks is None:
             self.device = model.device
         self.dtype = compute_dtype(self.options.dtype, self.device)
         check_fp8(self.options, self.device, self.dtype)
@@ -134,6 +137,7 @@ class Engine:
                 for_adapter=self.options.lora_r is not None,
             )
             check_options(self.options, source.adapter)
+            check_layout(source, self.options, self.ranks.grid)
             if self.options.fp8 and why_stock(source):
                 raise fp8_needs_decoder(source.name)
             self._why_frozen = why_frozen(source, self.options)
@@ -157,8 +161,8 @@ class Engine:
         """Returns the function that waits for them. Without `split` they are packed as for a per-sequence objective."""
         checked = self._checked(examples)
         parts = []
-        for batch in self._micro_batches(checked, split=split):
-            logprobs, scored = self._scored(batch).logprobs, batch.scored
+        for batch, outputs in self._scored(checked, split=split):
+            logprobs, scored = outputs.logprobs, batch.scored
             if len(scored.sequence_ids) and self.ranks.reports:
                 parts.append(start_copy(scored.sequence_ids[scored.sequences], logprobs))
 
@@ -181,8 +185,11 @@ class Engine:
         shares = _Shares(checked, objective)
         try:
             with torch.enable_grad(), fixed_order(self.options.full_determinism):
-                for batch in batches:
-                    self._totals.add(self._backward(batch, objective, shares))
+                if self._pipeline:
+                    self._pipeline.train([*batches], partial(self._loss, objective, shares), self.gradients.collect)
+                else:
+                    for batch in batches:
+                        self._backward(batch, objective, shares)
             self._totals.count += sum(map(objective.count, checked))
         except BaseException:
             self._discard()
@@ -248,8 +255,8 @@ class Engine:
             for checked in map(self._checked, in_groups(examples) if objective.per_token else [examples]):
                 totals.count += sum(map(objective.count, checked))
                 shares = _Shares(checked, objective)
-                for batch in self._micro_batches(checked, split=objective.per_token):
-                    totals.add(_sums(self._scored(batch), batch, objective, shares))
+                for batch, outputs in self._scored(checked, split=objective.per_token):
+                    totals.add(_sums(outputs, batch, objective, shares))
         return totals.start_reading(totals.over(self.ranks))()
 
     def prepare(self) -> None:
@@ -262,7 +269,9 @@ class Engine:
 
     @cached_property
     def loaded(self) -> Loaded:
-        return self._adopt(load(self.pretrained, self.options, torch.empty(0, device=self.device, dtype=self.dtype)))
+        is_cut = self.ranks.cut_the_model
+        like = torch.empty(0, device="cpu" if is_cut else self.device, dtype=self.dtype)
+        return self._adopt(load(self.pretrained, self.options, like, defer=is_cut))
 
     @property
     def model(self) -> CausalModel:
@@ -286,7 +295,9 @@ class Engine:
         return Encoder(model.tokenizer, self.options, model.length_limit(self.options.max_length), model.vocabulary)
 
     def _adopt(self, loaded: Loaded) -> Loaded:
-        tune(loaded.model, self.options, self.dtype, is_sharded=self.ranks.cut_the_model)
+        if self.ranks.cut_the_model:
+            place(loaded.model, self.ranks, torch.empty(0, device=self.device, dtype=self.dtype))
+        tune(loaded.model, self.options, self.dtype, self.ranks)
         return loaded
 
     def _checked(self, examples: Examples, *, training: bool = False) -> list[Example]:
@@ -319,32 +330,36 @@ class Engine:
         return Example.joined(encoded.examples)
 
     def _micro_batches(self, examples: list[Example], *, split: bool) -> Iterator[Batch]:
-        for trees in pack(examples, self.micro_batch_tokens, split=split, ranks=self.ranks.data.size)[
-            self.ranks.data.rank
-        ]:
-            with phase("batch"):
-                batch = collate(trees, self.model.token_multiple).to(self.device)
-            yield batch
+        return micro_batches(examples, self.model, self.ranks, self.micro_batch_tokens, split=split)
 
-    def _scored(self, batch: Batch) -> Outputs:
-        """In training's mode, which decides the kernels: this call may also capture a training graph again."""
+    def _scored(self, examples: list[Example], *, split: bool) -> Iterator[tuple[Batch, Outputs]]:
+        """In training's mode, which decides the kernels: this may also capture a training graph again."""
+        batches = self._micro_batches(examples, split=split)
         with fixed_order(self.options.full_determinism):
-            outputs: Outputs = self.model(batch)
-        return outputs
+            yield from self._pipeline.score(batches) if self._pipeline else ((b, self.model(b)) for b in batches)
 
-    def _backward(self, batch: Batch, objective: Objective, shares: _Shares) -> Mapping[str, Tensor]:
+    @cached_property
+    def _pipeline(self) -> Pipeline | None:
+        stages = self.ranks.stages
+        return Pipeline(self.model, stages, self.dtype) if stages.size > 1 and isinstance(self.model, Decoder) else None
+
+    def _loss(self, objective: Objective, shares: _Shares, batch: Batch, forward: Forward) -> Tensor:
         def chunk_loss(logprobs: Tensor, span: slice) -> Tensor:
             return objective.sums(logprobs, batch.scored[span])["loss"]
 
+        with phase("forward"):
+            sums = _sums(forward(chunk_loss if objective.per_token else None), batch, objective, shares)
+        self._totals.add(sums)
+        return sums["loss"]
+
+    def _backward(self, batch: Batch, objective: Objective, shares: _Shares) -> None:
         if not self._is_compiled:
             compile_ahead(self.model, self.gradients, self.optimizer, batch, per_token=objective.per_token)
             self._is_compiled = True
-        with phase("forward"):
-            sums = _sums(self.model(batch, chunk_loss if objective.per_token else None), batch, objective, shares)
+        loss = self._loss(objective, shares, batch, partial(self.model, batch))
         with phase("backward"):
-            sums["loss"].backward()
+            loss.backward()
             self.gradients.collect()
-        return sums
 
     def _discard(self) -> None:
         self.model.abandon()

@@ -1,5 +1,6 @@
 """The trained model or adapter as a folder, written by all ranks together."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -50,7 +51,7 @@ class Snapshot:
         optimizer: Sequence[Piece] | None = None,
     ) -> None:
         self._source, self._stop_tokens = source, set(stop_tokens)
-        self._parts = [_weights(loaded, ranks)]
+        self._parts = [_weights(loaded, source, ranks)]
         if optimizer is not None:
             assembly = Assembly("optimizer", optimizer, ranks)
             self._parts.append((assembly.tensors, assembly.write))
@@ -80,7 +81,7 @@ class Snapshot:
             self.write(staging, self.tensors, ranks)
 
 
-def _weights(loaded: Loaded, ranks: Ranks) -> tuple[list[Tensor], _Write]:
+def _weights(loaded: Loaded, source: Pretrained, ranks: Ranks) -> tuple[list[Tensor], _Write]:
     model, adapter = loaded
     if adapter is not None:
         assembly = Assembly(ADAPTER_STEM, list(_adapter_pieces(model, adapter)), ranks, shard=False)
@@ -97,6 +98,8 @@ def _weights(loaded: Loaded, ranks: Ranks) -> tuple[list[Tensor], _Write]:
             adapter.write_config(folder)
         elif ranks.is_first:
             save_config(folder, model.config, dtype)
+            for code in source.fetch_weights().glob("*.py") if source.runs_own_code else ():
+                shutil.copyfile(code, folder / code.name)
 
     return assembly.tensors, write
 

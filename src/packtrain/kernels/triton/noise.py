@@ -21,17 +21,18 @@ def _dropout(
     key: tl.tensor,
     threshold: tl.tensor,
     gain: tl.tensor,
+    FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    bits = mix(mix((tl.load(row_keys + row) + key).to(tl.uint32)) ^ mix(columns.to(tl.uint32)))
+    bits = mix(mix((tl.load(row_keys + row) + key).to(tl.uint32)) ^ mix((columns + FIRST).to(tl.uint32)))
     scaled = tl.load(values + row * WIDTH + columns, columns < WIDTH).to(tl.float32) * gain
     tl.store(out + row * WIDTH + columns, tl.where((bits >> 8).to(tl.int32) >= threshold, scaled, 0.0), columns < WIDTH)
 
 
-def dropout(values: Tensor, row_keys: Tensor, key: int, threshold: int, gain: float) -> Tensor:
+def dropout(values: Tensor, row_keys: Tensor, key: int, threshold: int, gain: float, first_column: int) -> Tensor:
     values = values.contiguous()
     out, (rows, width) = torch.empty_like(values), values.shape
-    _dropout[(rows, -(-width // _BLOCK))](values, row_keys, out, key, threshold, gain, width, _BLOCK)
+    _dropout[(rows, -(-width // _BLOCK))](values, row_keys, out, key, threshold, gain, first_column, width, _BLOCK)
     return out

@@ -2,8 +2,10 @@
 
 import math
 import zlib
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -83,14 +85,18 @@ class Adapter:
         config = stored.config.model_copy(update={"base_model_name_or_path": base, "lora_dropout": dropout})
         adapter = cls(model, config, stored.ranks, like)
         adapter._whole.update(stored.whole)
-        tensors, by_token = adapter._tensors(), model.vocabulary_parameters()
+        tensors, by_token, replaced = adapter._tensors(), model.vocabulary_parameters(), []
         for name in (*stored.whole, *(module + kind for module in stored.ranks for kind in (DOWN, UP))):
             shape, target = stored.places[name].shape, tensors.get(name)
             if target is not None and name in by_token:
                 target = target[: shape[0]]  # tokens are being added after those
             if target is None or target.shape != shape:
                 raise stored.error(f"its {name} of shape {list(shape)} has no place in the model")
-            stored.copy_into(target, name)
+            if target.is_meta:
+                replaced.append(name)
+            else:
+                stored.copy_into(target, name)
+        model.deferred = ChainMap({name: stored[name] for name in replaced}, cast(Any, model.deferred))
         for module, ids in stored.token_ids.items():
             weight, rows = by_token.get(f"{module}.weight"), stored[module + ROWS]
             if weight is None or rows.shape[1:] != weight.shape[1:]:

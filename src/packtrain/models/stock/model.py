@@ -60,10 +60,10 @@ class StockModel(CausalModel):
             logger.warning("%s trains more slowly: %s.", name, reason)
 
         self._called, self._reached = checks.usage()
-        self._blocks = [each for each in stock.modules() if each in self._called and _is_block(stock, each)]
+        self.blocks = [each for each in stock.modules() if each in self._called and _is_block(stock, each)]
         # Which experts a few tokens reach is chance, so all of a block counts. A vision tower is left as it is.
-        self._in_blocks = {module for block in self._blocks for module in block.modules()}
-        used = self._reached | {each for block in self._blocks for each in block.parameters()}
+        self._in_blocks = {module for block in self.blocks for module in block.modules()}
+        used = self._reached | {each for block in self.blocks for each in block.parameters()}
         for parameter in stock.parameters():
             parameter.data = parameter.data.contiguous()
             if parameter not in used:
@@ -94,9 +94,9 @@ class StockModel(CausalModel):
     def set_recomputation(self, level: Recompute) -> None:
         if level != "blocks":  # its layers decide what they keep
             return
-        if not self._blocks:
+        if not self.blocks:
             logger.warning("%s does not show its blocks, so they cannot be recomputed.", self._name)
-        for block in self._blocks:
+        for block in self.blocks:
             block.forward = partial(self._recomputed, block.forward)
 
     def _recomputed(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -150,6 +150,25 @@ class StockModel(CausalModel):
         for name, parameter in ({embeddings: parameters[embeddings]} | parameters).items():
             if ".lora." not in name:
                 yield NamedSlice(name, parameter, slice(0, len(torch.atleast_1d(parameter))))
+
+    def prepare_for_sharding(self) -> str | None:
+        """Returns what stands in the way. All ranks must gather and reduce the same parameters in the same order."""
+        if self._backbone.packs_up_to is not None:  # or one rank might pack where another cannot
+            self.route.packs = False
+        self.needs_equal_runs, self._reached = not self.route.packs, set()
+        units = {module: block for block in self.blocks for module in block.modules()}
+        owners: dict[nn.Parameter, nn.Module | None] = {}
+        types: dict[nn.Module | None, torch.dtype] = {}
+        for name, module in self.stock.named_modules():
+            unit = units.get(module)
+            if unit and isinstance(module, nn.ModuleList | nn.ModuleDict) and "expert" in name.rpartition(".")[2]:
+                return "a batch may leave some of its experts unused"
+            for parameter in module.parameters(recurse=False):
+                if owners.setdefault(parameter, unit) is not unit:
+                    return "its blocks share weights"
+                if not parameter.ndim or types.setdefault(unit, parameter.dtype) != parameter.dtype:
+                    return f"{name} has a scalar, or another type than the weights beside it"
+        return None if self.blocks else "it does not show its blocks"
 
     def stored_buffers(self) -> dict[str, Tensor]:
         return {

@@ -1,0 +1,99 @@
+"""Cuts a model that lies on the host, or still in its files, and puts this rank's part on its device."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor, nn
+
+from packtrain.config import EngineOptions
+from packtrain.errors import UsageError
+from packtrain.models.block import Block
+from packtrain.models.causal import CausalModel
+from packtrain.models.decoder import Decoder
+from packtrain.models.families import architecture_of
+from packtrain.models.loading import is_four_bit, why_stock
+from packtrain.models.pretrained import Pretrained
+from packtrain.parallel.pipeline import keep_stage
+from packtrain.parallel.ranks import Grid, Ranks
+from packtrain.parallel.sharding import shard
+from packtrain.parallel.tensor import check_split, cuts_for, narrow_block, narrow_ends
+
+if TYPE_CHECKING:
+    from packtrain.models.stock.model import StockModel
+
+_REPLICATE = "Give --sharding replicated"
+
+
+def check_layout(source: Pretrained, options: EngineOptions, grid: Grid) -> None:
+    """What can be known without the weights."""
+    if grid.size > grid.replicas and is_four_bit(source, options):
+        raise UsageError(f"Weights in 4 bits cannot be split. {_REPLICATE}, without tensor or pipeline parallelism.")
+    if grid.tensor * grid.stages == 1:
+        return
+    if why_stock(source):
+        raise UsageError(
+            f"--tensor-parallel and --pipeline-parallel need packtrain's own decoder, and {source.name} runs on "
+            "transformers' layers. Leave them out; it is then sharded by FSDP2."
+        )
+    check_split(architecture_of(source.config), grid.tensor, source.name)
+    if (blocks := source.config.num_hidden_layers) < grid.stages:
+        raise UsageError(f"{source.name} has {blocks} blocks. Give --pipeline-parallel no more than that.")
+
+
+@torch.no_grad()
+def place(model: CausalModel, ranks: Ranks, like: Tensor) -> None:
+    """`like` gives the device and the type. Besides its own part, a rank holds one block at a time."""
+    trained_rows = {
+        name: model.trained_rows[each].to(like.device)
+        for name, each in model.vocabulary_parameters().items()
+        if each in model.trained_rows
+    }
+    if isinstance(model, Decoder):
+        _place_decoder(model, ranks, like)
+    else:
+        _place_stock(cast("StockModel", model), ranks)
+    parameters = {name: parameter for name, parameter, _ in model.base_slices()}
+    model.trained_rows = {parameters[name]: rows for name, rows in trained_rows.items() if name in parameters}
+
+
+def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor) -> None:
+    model.cuts = cuts_for(model, ranks.tensor)
+    if ranks.tensor.size > 1:
+        narrow_ends(model, ranks.tensor)
+    if ranks.stages.size > 1:
+        keep_stage(model, ranks.stages)
+    slices: dict[nn.Parameter, list[tuple[str, slice]]] = {}
+    for name, parameter, rows in model.named_slices():
+        slices.setdefault(parameter, []).append((name, rows))
+
+    def own_part(parameter: nn.Parameter) -> nn.Parameter:
+        parts = []
+        for name, rows in slices.pop(parameter):
+            whole, cut = model.deferred[name] if parameter.is_meta else parameter[rows], model.cuts.get(name)
+            parts += [part.to(like) for part in (cut.parts_of(whole) if cut else [whole])]
+        return nn.Parameter(torch.cat(parts), parameter.requires_grad)
+
+    def move(modules: Iterable[nn.Module]) -> None:
+        moved: dict[nn.Parameter, nn.Parameter] = {}  # a tied one stays so
+        for module in modules:
+            for kind, parameter in list(module.named_parameters(recurse=False)):
+                if parameter not in moved:
+                    moved[parameter] = own_part(parameter)
+                setattr(module, kind, moved[parameter])
+
+    for block in model.layers:
+        if isinstance(block, Block):
+            move(block.modules())
+            if ranks.tensor.size > 1:
+                narrow_block(block, ranks.tensor)
+            shard(block, ranks.shards)
+    move([model.embed_tokens, model.norm, model.lm_head])
+    shard(model, ranks.shards, also="advance")  # the embeddings and the head together, since they may be one weight
+
+
+def _place_stock(model: "StockModel", ranks: Ranks) -> None:
+    if obstacle := model.prepare_for_sharding():
+        raise UsageError(f"This model cannot be sharded, since {obstacle}. {_REPLICATE}.")
+    for unit in (*reversed(model.blocks), model):  # inner ones first; FSDP2 moves each to the device
+        shard(unit, ranks.shards)

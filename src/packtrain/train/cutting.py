@@ -1,0 +1,32 @@
+"""A call's examples as this rank's micro-batches."""
+
+from collections.abc import Iterator, Sequence
+
+from packtrain.batch import Batch, Example
+from packtrain.data.packing import collate, pack
+from packtrain.models.causal import CausalModel
+from packtrain.parallel.ranks import Ranks
+from packtrain.phases import phase
+
+_KEYS_FOR_EACH_HIDDEN_UNIT = 3  # cost as much as a token's products; 6 by the arithmetic, but attention runs slower
+_BATCHES_FOR_EACH_STAGE = 4  # which keep a pipeline busy four fifths of the time
+_FEWEST_TOKENS = 2048  # in a micro-batch that keeps a card busy
+
+
+def micro_batches(
+    examples: Sequence[Example], model: CausalModel, ranks: Ranks, most_tokens: int, *, split: bool
+) -> Iterator[Batch]:
+    """Made one at a time, on the model's device. All ranks get the same number, and a pipeline enough to fill it."""
+    data, stages, device = ranks.data, ranks.stages.size, model.device
+    if stages > 1:
+        even = sum(example.num_tokens for example in examples) // (data.size * stages * _BATCHES_FOR_EACH_STAGE)
+        most_tokens = min(most_tokens, max(even, _FEWEST_TOKENS))
+    keys = _KEYS_FOR_EACH_HIDDEN_UNIT * getattr(model.config.get_text_config(), "hidden_size", 1024)
+    plans = pack(examples, most_tokens, split=split, ranks=data.size, keys_worth_a_token=keys)
+    for number in range(max(len(plans[0]), stages) if examples else 0):
+        with phase("batch"):
+            beside = [plan[number] if number < len(plan) else [] for plan in plans]
+            runs = (sum(run.length > 0 for tree in trees for run in tree.example.runs) for trees in beside)
+            batch = collate(beside[data.rank], model.token_multiple, max(runs) if model.needs_equal_runs else 0)
+            batch = batch.to(device)
+        yield batch

@@ -1,0 +1,131 @@
+"""Every way of spreading a model over gloo ranks gives one rank's steps. Each number of ranks is started only once."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from packtrain.kernels import backend
+from packtrain.parallel.ranks import Grid
+from packtrain.tensor_files import TensorFiles
+from tests.support import adapters, oracle, ranks, shrinking, tiny, workers
+
+# The large epsilon keeps rounding noise in a near-zero gradient from becoming a whole update.
+OPTIONS = {
+    "dtype": "float32",
+    "micro_batch_tokens": 32,
+    "learning_rate": 3e-3,
+    "weight_decay": 0.1,
+    "adam_epsilon": 1e-4,
+}
+STEPS = [
+    [*tiny.documents([90, 30, 29, 20]), tiny.tree(9, [4, 11])],  # the ranks have unequal numbers of micro-batches
+    tiny.documents([17], seed=1),  # only one rank has an example
+    [],
+    tiny.documents([8, 9, 10] * 20, seed=2),  # more micro-batches than one schedule takes
+]
+PAIRS = [tiny.tree(5 + seed, [3, 7], seed=seed) for seed in range(3)]
+LORA = {"lora_r": 4, "lora_dropout": 0.2}
+NATIVE = {
+    "tied": ("qwen3", {"tie_word_embeddings": True}, {}),
+    "biases, recomputed": ("llama", {"attention_bias": True, "mlp_bias": True}, {"recompute": "blocks"}),
+    "softcap, small scratch": ("gemma2", {"sliding_window": 8}, {"head_scratch_mib": 1}),
+    "stored fused": ("phi3", {}, {}),
+    "lora, new tied tokens": ("qwen3", {"tie_word_embeddings": True}, LORA | {"add_tokens": True}),
+    "lora, fused, new tokens": ("phi3", {}, LORA | {"add_tokens": True, "recompute": "blocks"}),
+    "lora in one block": ("llama", {}, {"lora_r": 4, "lora_target_modules": ["layers.3.mlp.down_proj"]}),
+    "stored adapter": ("llama", {}, {"adapter": {"lora_r": 4, "lora_modules_to_save": ["o_proj", "lm_head"]}}),
+}
+OTHERS = {
+    "fp8": ("llama", {"intermediate_size": 64, "num_attention_heads": 2, "head_dim": 16}, LORA | {"fp8": True}),
+    "stock": ("gpt2", None, {"recompute": "blocks"}),
+    "stock with lora": ("gpt_neox", None, LORA),
+    "experts": ("mixtral", None, {"router_aux_loss_coef": 0.1}),
+    "unpacked": ("mamba", None, {}),
+}
+CASES = [
+    *((grid, name) for grid in (Grid(shards=2), Grid(tensor=2), Grid(stages=2)) for name in NATIVE),
+    *((Grid(shards=2), name) for name in OTHERS),
+    *((Grid(replicas=2), name) for name in ("tied", "lora, new tied tokens", "stock", "unpacked")),
+    *(
+        (grid, name)
+        for grid in (Grid(2, 1, 2, 1), Grid(1, 2, 2, 1), Grid(1, 1, 2, 2), Grid(1, 2, 1, 2), Grid(2, 2), Grid(stages=4))
+        for name in ("tied", "lora, fused, new tokens")
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """A function from a case to the start's folder, one rank's result and folder, and those of all ranks."""
+    root = tmp_path_factory.mktemp("layouts")
+    (root / "tokens.txt").write_text("<new>\nharbour\n<newer>\n")
+
+    @cache
+    def job(name):
+        family, sizes, options = (NATIVE | OTHERS)[name]
+        model, options = root / name, OPTIONS | options
+        if sizes is None:
+            shrinking.save_model(model, family)
+        else:
+            tiny.save_model(model, family, num_hidden_layers=4, **sizes)
+        if options.get("add_tokens"):
+            options["add_tokens"] = str(root / "tokens.txt")
+        if settings := options.pop("adapter", None):
+            adapters.trained(model, model := root / f"{name} trained", **settings)
+        return model, options
+
+    @cache
+    def alone(name):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setattr(backend, "has_fp8", lambda device: True)
+            workers.Engine(job(name)[0], **job(name)[1]).save(root / f"{name} start")
+            return workers.train_and_save(*job(name), STEPS, PAIRS, root / f"{name} alone")
+
+    @cache
+    def together(size):
+        cases = [(grid, name) for grid, name in CASES if grid.size == size]
+        jobs = [(grid, *job(name), root / f"{name} {grid}") for grid, name in cases]
+        found = ranks.spawn(workers.train_in_layouts, size, tmp_path_factory.mktemp("ranks"), jobs, STEPS, PAIRS)
+        return dict(zip(cases, zip(*found, strict=True), strict=True))
+
+    return lambda grid, name: (alone(name), together(grid.size)[grid, name], lambda kind: root / f"{name} {kind}")
+
+
+def tensors_in(folder):
+    if (folder / "adapter_config.json").exists():
+        return TensorFiles(folder, "adapter_model")
+    return oracle.load(folder).state_dict()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("grid", "name"),
+    [case for case in CASES if case[1] != "fp8"],
+    ids=lambda each: each if isinstance(each, str) else str(tuple(each)),
+)
+def test_several_ranks_give_one_ranks_steps_weights_and_optimizer(results, grid, name):
+    expected, of_ranks, folder = results(grid, name)
+    for result in of_ranks:
+        assert result["metrics"] == [pytest.approx(metrics, rel=1e-4) for metrics in expected["metrics"]]
+        assert oracle.error(result["logprobs"], expected["logprobs"]) < 1e-4
+    if name == "tied":  # a stage at either end holds the embeddings, and each tensor rank the norms
+        assert max(each["held"] for each in of_ranks) < expected["held"] * grid.replicas / grid.size * (
+            1.02 + grid.stages / 8
+        )
+
+    start, alone, spread = (tensors_in(folder(kind)) for kind in ("start", "alone", grid))
+    moments, their_moments = (TensorFiles(folder(kind) / "checkpoint", "optimizer") for kind in ("alone", grid))
+    assert (spread.keys(), their_moments.keys()) == (alone.keys(), moments.keys())
+    changes = ({key: each[key] - start[key] for key in start} for each in (spread, alone))
+    for ours, reference in (changes, (their_moments, moments)):
+        oracle.assert_same_step((1, ours), (1, reference))
+
+
+@pytest.mark.slow
+def test_sharded_fp8_starts_as_one_rank_does(results):
+    """Later on, a last bit of difference flips some rounding to 8 bits."""
+    expected, of_ranks, _ = results(Grid(shards=2), "fp8")
+    for result in of_ranks:
+        assert result["metrics"][:2] == [pytest.approx(metrics, rel=1e-4) for metrics in expected["metrics"][:2]]
