@@ -96,7 +96,7 @@ def test_a_base_model_takes_a_template_from_a_file_or_a_model(run, tmp_path):
         (f"{SFT} --model 'not a name'", "not a name is not a folder"),
         (f"{SFT} --output-dir MODEL", "already holds config.json"),
         (f"{SFT} --output-dir chats.jsonl/out", "chats.jsonl is not a folder"),
-        (f"{SFT} --output-dir s3://bucket/out", "looks like a URL"),
+        (f"{SFT} --output-dir gs://bucket/out", "looks like a URL"),
         (SFT.replace("chats", "missing"), "missing.jsonl: No such file"),
         (SFT.replace("chats", "empty"), "empty.jsonl is empty"),
         (SFT.replace("chats", "bad"), "bad.jsonl, line 2: not valid JSON"),
