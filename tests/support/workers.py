@@ -1,8 +1,15 @@
 """What the ranks of a test run. They live here because a spawned process imports them by name."""
 
+import ctypes
+import errno
+import re
+import threading
+from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch import distributed
 
@@ -12,7 +19,8 @@ from packtrain.kernels.head import Head
 from packtrain.kernels.logsumexp import VocabularyShard
 from packtrain.kernels.tiles import Logits
 from packtrain.objectives.likelihood import CROSS_ENTROPY
-from packtrain.parallel.ranks import Ranks
+from packtrain.parallel import assembling
+from packtrain.parallel.ranks import Grid, Ranks
 from packtrain.parallel.sharding import local
 from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Lesson
@@ -63,3 +71,38 @@ def train_in_layouts(rank, jobs, steps, pairs):
         return [
             train_and_save(model, options, steps, pairs, folder, grid_of(grid)) for grid, model, options, folder in jobs
         ]
+
+
+def private_peak(rank, model, grid, folder):
+    """The most bytes of its own that this rank takes on while it loads a model in bf16 and saves it."""
+
+    def own_bytes():
+        return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    def watch():
+        while not done.wait(0.001):
+            seen.append(own_bytes())
+
+    ctypes.CDLL(None).mallopt(-3, 1 << 17)  # a fixed threshold for mmap, so that freed tensors go back at once
+    ranks = Ranks(grid, torch.device("cpu"))
+    Engine(model.with_name("small"), ranks=ranks, dtype="bfloat16").save(folder / "small")  # imports everything
+    seen, done, watcher = [own_bytes()], threading.Event(), threading.Thread(target=watch)
+    watcher.start()
+    with patch.object(tensor_files, "SHARD_BYTES", 10**7):
+        Engine(model, ranks=ranks, dtype="bfloat16").save(folder / "saved")
+    done.set()
+    watcher.join()
+    return max(seen) - seen[0]
+
+
+def save_with_a_full_disk(rank, model, folder):
+    """Only the second rank's disk is full, and only at first."""
+    engine = Engine(model, ranks=Ranks(Grid(shards=2), torch.device("cpu")))
+    with patch.object(tensor_files, "SHARD_BYTES", 20_000):
+        full = patch.object(assembling, "write_file", side_effect=OSError(errno.ENOSPC, "No space left"))
+        with full if rank else nullcontext(), pytest.raises(OSError, match="No space left"):
+            engine.save(folder)
+        left = sorted(path.name for path in folder.iterdir())
+        distributed.barrier()
+        engine.save(folder)
+    return left

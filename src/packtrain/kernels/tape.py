@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packtrain.kernels.accumulate import accumulator_of
+from packtrain.kernels.accumulate import accumulator_of, add_product
 from packtrain.kernels.backend import wide_dtype
 
 
@@ -37,6 +37,13 @@ class Tape:
         if parameter not in self.own_totals:
             self.own_totals[parameter] = torch.zeros_like(parameter, dtype=wide_dtype(parameter))
         return self.own_totals[parameter]
+
+    def add_product(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
+        """The one term of a large weight's gradient. Without an accumulator it needs no sum."""
+        if (accumulator := accumulator_of(weight)) is None:
+            self.own_totals[weight] = left @ right
+        else:
+            add_product(accumulator.total, left, right, overwrite=self.overwrites)
 
     def total_if_trained(self, parameter: Tensor | None) -> Tensor | None:
         return self.total(parameter) if parameter is not None and parameter.requires_grad else None

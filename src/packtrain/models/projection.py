@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from packtrain.kernels import fp8
-from packtrain.kernels.accumulate import add_product
 from packtrain.kernels.backend import wide_dtype
 from packtrain.kernels.fp8 import Operand
 from packtrain.kernels.product import fp8_product, product
@@ -116,18 +115,18 @@ class Projection(nn.Module):
     ) -> tuple[Tensor | None, Learn | None]:
         """The inputs' gradient if it is needed, and what is left to do. `grad` must stay as it is until then."""
         scales = None if self._unit_scales is None else tape.take(1)[0]
-        lora, total = self.lora, tape.total_if_trained(self.weight) if self._packed is None else None
+        lora, is_trained = self.lora, self._packed is None and self.weight.requires_grad
         grad_low = None if lora is None else lora.lower_gradient(grad, tape)
         if (bias_total := tape.total_if_trained(self.bias)) is not None:
             bias_total += grad.sum(0, dtype=wide_dtype(grad))
 
         def learn(inputs: Tensor) -> None:
-            if total is not None:  # never in FP8: a sum over tokens would need scales across them
-                add_product(total, grad.T, inputs, overwrite=tape.overwrites)
+            if is_trained:  # never in FP8: a sum over tokens would need scales across them
+                tape.add_product(self.weight, grad.T, inputs)
             if lora is not None and grad_low is not None:
                 lora.learn(grad_low, inputs, row_keys, tape)
 
-        rest = None if total is None and lora is None else learn
+        rest = learn if is_trained or lora is not None else None
         if not is_needed:
             return None, rest
         addend = None if lora is None or grad_low is None else lora.input_gradient(grad_low, row_keys)

@@ -1,5 +1,6 @@
 """Cuts a model that lies on the host, or still in its files, and puts this rank's part on its device."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
@@ -89,11 +90,37 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor) -> None:
                 narrow_block(block, ranks.tensor)
             shard(block, ranks.shards)
     move([model.embed_tokens, model.norm, model.lm_head])
-    shard(model, ranks.shards, also="advance")  # the embeddings and the head together, since they may be one weight
+    ends = [each for each in (model.embed_tokens, model.lm_head) if not isinstance(each, nn.Identity)]
+    if len({each.weight for each in ends}) == len(ends):  # a tied weight must stay in the unit that has both
+        for end in ends:
+            shard(end, ranks.shards)
+    shard(model, ranks.shards, also="advance")
 
 
 def _place_stock(model: "StockModel", ranks: Ranks) -> None:
-    if obstacle := model.prepare_for_sharding():
+    """A block that shares a weight with another part of the model stays in the outermost unit."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+
+    def is_apart(block: nn.Module) -> bool:
+        own = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
+        return all(uses[parameter] == count for parameter, count in own.items())
+
+    units = list(filter(is_apart, model.blocks))
+    if obstacle := _obstacle(model, units) if model.blocks else "it does not show its blocks":
         raise UsageError(f"This model cannot be sharded, since {obstacle}. {_REPLICATE}.")
-    for unit in (*reversed(model.blocks), model):  # inner ones first; FSDP2 moves each to the device
+    uses.clear()  # which would keep the whole weights alive
+    model.prepare_for_sharding()
+    for unit in (*reversed(units), model):  # inner ones first; FSDP2 moves each to the device
         shard(unit, ranks.shards)
+
+
+def _obstacle(model: nn.Module, units: list[nn.Module]) -> str | None:
+    unit_of = {module: unit for unit in units for module in unit.modules()}
+    types: dict[nn.Module | None, torch.dtype] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and "expert" in name.rpartition(".")[2]:
+            return "ranks whose batches use different experts would reduce different gradients"
+        for parameter in module.parameters(recurse=False):
+            if not parameter.ndim or types.setdefault(unit_of.get(module), parameter.dtype) != parameter.dtype:
+                return f"{name.removeprefix('stock.')} has a scalar, or another type than the weights beside it"
+    return None

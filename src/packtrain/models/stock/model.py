@@ -151,24 +151,11 @@ class StockModel(CausalModel):
             if ".lora." not in name:
                 yield NamedSlice(name, parameter, slice(0, len(torch.atleast_1d(parameter))))
 
-    def prepare_for_sharding(self) -> str | None:
-        """Returns what stands in the way. All ranks must gather and reduce the same parameters in the same order."""
+    def prepare_for_sharding(self) -> None:
+        """All ranks must then run the same blocks equally often."""
         if self._backbone.packs_up_to is not None:  # or one rank might pack where another cannot
             self.route.packs = False
         self.needs_equal_runs, self._reached = not self.route.packs, set()
-        units = {module: block for block in self.blocks for module in block.modules()}
-        owners: dict[nn.Parameter, nn.Module | None] = {}
-        types: dict[nn.Module | None, torch.dtype] = {}
-        for name, module in self.stock.named_modules():
-            unit = units.get(module)
-            if unit and isinstance(module, nn.ModuleList | nn.ModuleDict) and "expert" in name.rpartition(".")[2]:
-                return "a batch may leave some of its experts unused"
-            for parameter in module.parameters(recurse=False):
-                if owners.setdefault(parameter, unit) is not unit:
-                    return "its blocks share weights"
-                if not parameter.ndim or types.setdefault(unit, parameter.dtype) != parameter.dtype:
-                    return f"{name} has a scalar, or another type than the weights beside it"
-        return None if self.blocks else "it does not show its blocks"
 
     def stored_buffers(self) -> dict[str, Tensor]:
         return {

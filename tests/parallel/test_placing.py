@@ -1,0 +1,112 @@
+"""What is refused, how work is spread, and what a rank holds."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtrain import Engine, UsageError
+from packtrain.config import EngineOptions
+from packtrain.data.packing import collate, pack
+from packtrain.models.cuts import Cut
+from packtrain.models.pretrained import Pretrained
+from packtrain.parallel.pipeline import blocks_of
+from packtrain.parallel.placing import check_layout
+from packtrain.parallel.ranks import Axis, Grid
+from packtrain.tensor_files import TensorFiles
+from tests.support import oracle, ranks, shrinking, tiny, workers
+from tests.support.real import ROOT
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "grid", "message"),
+    [
+        ("llama", {}, Grid(tensor=3), "has 2 heads of keys. Give --tensor-parallel"),
+        ("llama", {}, Grid(stages=3), "has 2 blocks. Give --pipeline-parallel"),
+        ("llama", {"load_in_4bit": True}, Grid(shards=2), "Give --sharding replicated"),
+        ("gpt2", {}, Grid(tensor=2), "runs on transformers' layers. Leave them out"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_without_the_weights(tmp_path, family, options, grid, message):
+    (shrinking if family == "gpt2" else tiny).save_model(tmp_path, family)
+    (tmp_path / "model.safetensors").unlink()
+    check_layout(Pretrained.open(str(tmp_path)), EngineOptions(**options), Grid(replicas=4))
+    with pytest.raises(UsageError, match=message):
+        check_layout(Pretrained.open(str(tmp_path)), EngineOptions(**options), grid)
+
+
+def test_a_long_document_counts_for_more_than_its_tokens():
+    examples = tiny.documents([4000, *[100] * 80])
+
+    def tokens(**options):
+        plans = pack(examples, 10**6, split=True, ranks=2, **options)
+        return [sum(tree.example.num_tokens for trees in plan for tree in trees) for plan in plans]
+
+    assert tokens() == [6000, 6000]
+    assert tokens(keys_worth_a_token=2000) == [4100, 7900]
+
+
+@pytest.mark.parametrize("lengths", [[], [5], [5, 6, 7]])
+def test_filler_makes_up_a_number_of_runs_and_scores_nothing(lengths):
+    [batches] = pack(examples := tiny.documents(lengths), 100, split=True)
+    batch = collate(batches[0] if batches else [], least_runs=3)
+    assert len(batch.layout.runs) == 3
+    assert batch.scored.sequence_sums(batch.scored.weights).shape == (len(lengths),)
+    assert int((batch.scored.weights != 0).sum()) == sum(example.num_scored for example in examples)
+
+
+@pytest.mark.parametrize(("vocabulary", "sizes"), [(8, [3, 3, 3]), (1200, [4, 4, 1]), (10**5, [7, 1, 1])])
+def test_stages_share_the_blocks_and_the_heads_stage_gets_fewer(tmp_path, vocabulary, sizes):
+    model = Engine(tiny.save_model(tmp_path, "llama", num_hidden_layers=9, vocab_size=vocabulary)).model
+    stages = [blocks_of(model, Axis(rank, 3)) for rank in range(3)]
+    assert ([len(each) for each in stages], [block for each in stages for block in each]) == (sizes, list(range(9)))
+
+
+@given(st.lists(st.integers(0, 30), min_size=2, max_size=6, unique=True), st.integers(0, 20), st.integers(0, 20))
+def test_a_cuts_rectangles_lead_back_to_the_same_rows(bounds, first, count):
+    bounds, whole = sorted(bounds), torch.arange(30)
+    cut = Cut(0, tuple(map(slice, bounds[::2], bounds[1::2])), 30)
+    found = [
+        row for low, high, (top, _) in cut.rectangles(first, first + count) for row in range(top, top + high - low)
+    ]
+    assert found == torch.cat(cut.parts_of(whole))[first : first + count].tolist()
+
+
+def test_a_full_disk_on_one_rank_fails_the_save_on_all_and_the_next_one_works(model_folder, tmp_path):
+    assert ranks.spawn(workers.save_with_a_full_disk, 2, tmp_path, model_folder, tmp_path / "saved") == [[], []]
+    saved, start = (oracle.load(folder).state_dict() for folder in (tmp_path / "saved", model_folder))
+    assert all(torch.equal(saved[name], start[name]) for name in start)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "stored", "grid"),
+    [
+        ("llama", torch.float32, Grid(shards=4)),
+        ("llama", torch.float32, Grid(stages=2, tensor=2)),
+        ("olmo2", torch.bfloat16, Grid(shards=4)),
+    ],
+)
+def test_no_rank_holds_the_whole_model_while_loading_or_saving(tmp_path, family, stored, grid):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 20}
+    tiny.save_model(tmp_path / "small", family)
+    tiny.model(family, **sizes).to(stored).save_pretrained(tmp_path / "large")
+    tiny.tokenizer().save_pretrained(tmp_path / "large")
+    peaks = ranks.spawn(workers.private_peak, 4, tmp_path, tmp_path / "large", grid, tmp_path)
+    saved = TensorFiles(tmp_path / "saved", "model")
+    assert max(peaks) < 0.6 * sum(saved.chunked(name).nbytes for name in saved)
+
+
+@pytest.mark.slow
+def test_a_step_of_70b_shapes_traces_on_64_ranks_and_sends_what_fsdp_should():
+    command = [sys.executable, ROOT / "benchmarks/simulate.py", "--blocks", "4", "--ranks", "63"]
+    full, hybrid, tensor = map(json.loads, subprocess.check_output(command, text=True).splitlines())
+    parameters = 4 * 855_654_400 + 2 * 128_256 * 8192 + 8192
+    assert [each["parameters"] for each in (full, hybrid)] == [parameters / 64, parameters / 32]
+    assert full["state_bytes"] == pytest.approx(10 * parameters / 64, rel=1e-3)
+    assert full["sent_bytes"]["reduce_scatter"] == pytest.approx(4 * parameters * 63 / 64, rel=1e-6)
+    assert tensor["state_bytes"] < tensor["peak_bytes"] < full["peak_bytes"] / 2
