@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,16 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_tree(path: Path) -> None:
+    for each in [*path.rglob("*"), path]:
+        sync(each)
+
+
+def files_under(path: Path) -> list[Path]:
+    """A folder's at any depth, or a file itself."""
+    return sorted(each for each in [*path.rglob("*"), path] if each.is_file())
 
 
 def partial_path(path: Path) -> Path:
@@ -38,18 +48,27 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
 
 def read_json(path: Path, *, newest_format: int | None = None) -> dict[str, Any]:
     """Reads a JSON object. For a file of our own, `newest_format` is the highest version that this code knows."""
+    return load_json(path.read_bytes, str(path), newest_format=newest_format)
+
+
+def load_json(read: Callable[[], bytes], place: str, *, newest_format: int | None = None) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(read())
     except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"{path} cannot be read: {first_line(error)}. Restore it from a copy.") from error
+        raise UsageError(f"{place} cannot be read: {first_line(error)}. Restore it from a copy.") from error
     if not isinstance(value, dict):
-        raise UsageError(f"{path} does not hold a JSON object. Restore it from a copy.")
-    if newest_format is not None and (version := value.get("format_version")) not in range(1, newest_format + 1):
+        raise UsageError(f"{place} does not hold a JSON object. Restore it from a copy.")
+    if newest_format is not None:
+        check_format(value, place, newest_format)
+    return value
+
+
+def check_format(record: Mapping[str, Any], place: str, newest: int) -> None:
+    if (version := record.get("format_version")) not in range(1, newest + 1):
         raise UsageError(
-            f"{path} has format version {version!r}, and this packtrain reads up to {newest_format}. "
+            f"{place} has format version {version!r}, and this packtrain reads up to {newest}. "
             "Upgrade packtrain, or choose another folder if packtrain did not write this one."
         )
-    return value
 
 
 @contextmanager
@@ -67,8 +86,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which becomes `path` once everything in it is on disk."""
     with _staged(partial_path(path)) as staging:
         yield staging
-        for written in [*staging.rglob("*"), staging]:
-            sync(written)
+        sync_tree(staging)
         staging.rename(path)
         sync(path.parent)
 
@@ -81,7 +99,7 @@ def new_files(folder: Path, superseding: Iterable[str] = ()) -> Iterator[Path]:
     """
     with _staged(partial_path(folder / "files")) as staging:
         yield staging
-        files = sorted(path for path in staging.rglob("*") if path.is_file())
+        files = files_under(staging)
         stale = [old for pattern in superseding for old in folder.glob(pattern) if not (staging / old.name).exists()]
         for file in files:
             sync(file)

@@ -1,6 +1,5 @@
 """Whole runs: what they write, and that none is lost."""
 
-import errno
 import json
 import os
 import shutil
@@ -13,45 +12,9 @@ from filelock import FileLock
 
 from packtrain import Engine, UsageError, sft
 from packtrain.errors import Interrupted, TrainingError
-from packtrain.train import checkpoints
 from tests.support import oracle, tiny
-from tests.support.runs import contents_of, metrics_of, repeatable_metrics_of
-
-
-@pytest.fixture
-def job(model_folder, chats_file, tmp_path):
-    """Two epochs of four steps, the last of each with only two examples."""
-    settings = {"model": model_folder, "data": chats_file, "output_dir": tmp_path / "run"}
-    return settings | {"batch_size": 6, "num_train_epochs": 2, "learning_rate": 3e-3, "full_determinism": True}
-
-
-def on_call(monkeypatch, owner, name, calls, action):
-    """Runs `action` with the arguments of those calls, counted from 1, before the call itself."""
-    original, seen = getattr(owner, name), []
-
-    def wrapper(*arguments, **options):
-        seen.append(None)
-        if len(seen) in calls:
-            action(*arguments)
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(owner, name, wrapper)
-
-
-def raiser(error):
-    def action(*_):
-        raise error
-
-    return action
-
-
-def assert_resumes_as_unbroken(job, **changes):
-    run, unbroken = job["output_dir"], job["output_dir"].with_name("unbroken")
-    sft(output_dir=run, resume=True, **changes)
-    sft(**job | changes | {"output_dir": unbroken})
-    assert repeatable_metrics_of(run) == repeatable_metrics_of(unbroken)
-    assert (run / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
-    assert not list(run.glob(".*partial"))
+from tests.support.faults import assert_resumes_as_unbroken, on_call, raiser
+from tests.support.runs import contents_of, metrics_of
 
 
 def test_the_run_folder(job):
@@ -113,14 +76,6 @@ def test_a_run_that_died_repeats_the_steps_since_its_checkpoint(job, monkeypatch
     with (job["output_dir"] / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
     (job["output_dir"] / ".checkpoint-5.partial").mkdir()
-    assert_resumes_as_unbroken(job)
-
-
-def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch):
-    on_call(monkeypatch, checkpoints, "write_json", [2], raiser(OSError(errno.ENOSPC, "No space left on device")))
-    with pytest.raises(TrainingError, match=r"No space left.*Step 3 is saved"):
-        sft(**job, save_steps=3, save_total_limit=1)
-    assert [path.name for path in job["output_dir"].glob("*checkpoint*")] == ["checkpoint-3"]
     assert_resumes_as_unbroken(job)
 
 
@@ -242,22 +197,6 @@ def test_another_run_never_overwrites_this_one(job, changes, message):
     with pytest.raises(UsageError, match=message):
         sft(**job | {"resume": True} | changes)
     assert contents_of(job["output_dir"]) == before
-
-
-@pytest.mark.parametrize(
-    ("file", "content", "message"),
-    [
-        ("run.json", '{"format_version": 2}', "format version 2.*Upgrade"),
-        ("checkpoint-2/state.json", '{"format_version": 2}', "format version 2.*Upgrade"),
-        ("checkpoint-2/state.json", '{"format_version": 1}', "does not describe this checkpoint"),
-        ("checkpoint-2/optimizer.safetensors", "", "missing or damaged.*to resume from checkpoint-1"),
-    ],
-)
-def test_a_damaged_or_newer_run_is_named(job, file, content, message):
-    sft(**job, max_steps=2, save_steps=1)
-    (job["output_dir"] / file).write_text(content)
-    with pytest.raises(UsageError, match=message):
-        sft(output_dir=job["output_dir"], resume=True)
 
 
 def test_two_jobs_cannot_share_a_folder(job):

@@ -15,6 +15,7 @@ from packtrain.recipes.reference_pass import reference_for
 from packtrain.recipes.training import Data, Location, Training
 from packtrain.train.engine import Engine, Lesson, in_groups
 from packtrain.train.reference import Reference
+from packtrain.train.run import REFERENCE
 
 _PAIR_SHAPES = (
     "chosen and rejected columns, as text or messages, after an optional prompt, conversations or instruction column; "
@@ -46,9 +47,8 @@ def _train(training: Training[DpoOptions]) -> dict[str, float | None]:
     training.prepare(labels="require" if is_unpaired else "drop false")
     if not training.settings.needs_reference:
         return training.train(_Lessons(training.engine, None, training.settings))
-    folder = training.run.path / "reference"
-    reference = reference_for(training, folder)
-    return training.train(_Lessons(training.engine, reference, training.settings), lambda: reference.save(folder))
+    reference = reference_for(training, training.run.path / REFERENCE)
+    return training.train(_Lessons(training.engine, reference, training.settings), reference.save)
 
 
 def _check_shape(source: Source, is_unpaired: bool) -> None:

@@ -13,9 +13,11 @@ from packtrain.errors import TrainingError, UsageError, first_line
 from packtrain.models.adapters.merging import merged
 from packtrain.models.card import write_card
 from packtrain.models.pretrained import Pretrained, save_config
+from packtrain.parallel.ranks import Ranks
 from packtrain.storage import new_folder
 from packtrain.tensor_files import Chunked, TensorFiles, write_tensors
-from packtrain.train.checkpoints import checkpoints_in
+from packtrain.train.checkpoints import newest_good
+from packtrain.train.outputs.folder import FolderOutput
 from packtrain.train.placement import dtype_name
 from packtrain.train.run import card_settings, settings_beside
 
@@ -67,10 +69,11 @@ def export(options: ExportOptions) -> None:
 
 def _newest_model_in(name: str) -> str:
     folder = Path(name)
-    if any(folder.glob("*.safetensors")) or not (checkpoints := checkpoints_in(folder)):
+    if any(folder.glob("*.safetensors")) or not any(folder.glob("checkpoint-*/state.json")):
         return name
-    logger.warning("%s has not finished, so its newest checkpoint is exported: %s.", name, checkpoints[-1].name)
-    return str(checkpoints[-1])
+    checkpoint = newest_good(FolderOutput(folder), Ranks()).position.checkpoint
+    logger.warning("%s has not finished, so its newest checkpoint is exported: %s.", name, checkpoint)
+    return str(folder / checkpoint)
 
 
 def _dtype(name: str, stored: torch.dtype, settings: dict[str, Any]) -> torch.dtype:

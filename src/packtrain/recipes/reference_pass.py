@@ -36,7 +36,7 @@ def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
         identity = identity_of(engine)
         if training.run.checkpoint and identity != reference.identity:
             raise UsageError(
-                f"{engine.pretrained.name} has changed since it gave {training.run.path} its reference, and that lacks "
+                f"{engine.pretrained.name} has changed since it gave {training.run.name} its reference, and that lacks "
                 "some of these examples. Restore the model, or keep the run's length and evaluation data."
             )
         reference.identity = identity

@@ -4,9 +4,11 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from packtrain.config import EngineOptions, RunOptions, TrainingOptions
+from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Corpus, Selection, prepare_all, summary_of
 from packtrain.data.preparation import Labels
 from packtrain.data.sources import open_sources
@@ -14,7 +16,7 @@ from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
 from packtrain.parallel.joining import joined
 from packtrain.parallel.launch import first_on_each_node, launch_if_asked
 from packtrain.parsing import parse, subset
-from packtrain.train.checkpoints import naming_the_checkpoint_before, restore_optimizer
+from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Engine
 from packtrain.train.loop import Job, Lessons, train
 from packtrain.train.placement import device_name, dtype_name
@@ -44,10 +46,10 @@ class Training(Generic[Settings]):
         return launch_if_asked(self._method, self._given, self.settings)
 
     def __enter__(self) -> Self:
-        """Joins the other ranks, and reads the first rows."""
+        """Joins the other ranks, finds the checkpoint to resume from, and reads the first rows."""
         with ExitStack() as stack:
             self.ranks = stack.enter_context(joined(self.settings))
-            self.run.join(self.ranks)
+            stack.enter_context(self.run.opened(self.ranks, cache_folder(self.settings.cache_dir)))
             with first_on_each_node(self.ranks):
                 self.sources, self._eval_sources = open_sources(self.settings, self.settings.eval_data)
             self._stack = stack.pop_all()
@@ -90,15 +92,16 @@ class Training(Generic[Settings]):
                 "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps
             )
 
-    def train(self, lessons: Lessons, store_state: Callable[[], None] = lambda: None) -> dict[str, float | None]:
-        """`store_state` writes what else a resumed run needs, before the first step."""
+    def train(self, lessons: Lessons, save_reference: Callable[[Path], None] | None = None) -> dict[str, float | None]:
+        """`save_reference` fills a folder of the run before the first step."""
         engine, run, settings, steps = self.engine, self.run, self.settings, self.plan.total
-        with naming_the_checkpoint_before(run.checkpoint):
-            engine.prepare()
-            if run.checkpoint:
-                restore_optimizer(run.checkpoint, engine, run.position)
-                logger.info("Resuming after step %d.", run.position.step)
+        engine.prepare()
+        if run.checkpoint:
+            with self.ranks.together():
+                stored = TensorFiles(run.checkpoint, "optimizer")
+                engine.optimizer.load(stored, run.position.updates, str(run.checkpoint))
+            logger.info("Resuming after step %d.", run.position.step)
         size, place = sum(segment.weights.numel() for segment in engine.gradients.segments), device_name(engine.device)
         logger.info("Training %s parameters for %d steps in %s on the %s.", f"{size:,}", steps, settings.dtype, place)
-        with run.claim(settings, self._summary, steps, place):
-            return train(Job(engine, lessons, self.plan, self.evaluation, settings, store_state), run)
+        run.begin(settings, self._summary, steps, place)
+        return train(Job(engine, lessons, self.plan, self.evaluation, settings, save_reference), run)

@@ -5,28 +5,24 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from packtrain.storage import sync, write_text
+from packtrain.storage import write_text
+
+METRICS = "metrics.jsonl"
 
 
 class MetricsFile:
-    def __init__(self, path: Path, steps_kept: int, *, writes: bool) -> None:
+    def __init__(self, folder: Path, steps_kept: int) -> None:
         """Forgets the steps after `steps_kept`, which a resumed run takes again, and a line that a kill tore."""
-        self._path, self._writes = path, writes
+        self._path = path = folder / METRICS
         lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
         kept = [line for line in lines if _step_of(line) <= steps_kept]
-        if writes:
-            write_text(path, "".join(f"{line}\n" for line in kept))
+        write_text(path, "".join(f"{line}\n" for line in kept))
         self.last: dict[str, float | None] = json.loads(kept[-1]) if kept else {}
 
     def append(self, metrics: Mapping[str, float]) -> None:
         self.last = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        if self._writes:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(self.last) + "\n")
-
-    def sync(self) -> None:
-        if self._writes:
-            sync(self._path)
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(self.last) + "\n")
 
 
 def _step_of(line: str) -> float:

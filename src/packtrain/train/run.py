@@ -2,33 +2,38 @@
 
 import os
 import shlex
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from fnmatch import fnmatch
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from packtrain.config import LoopOptions, LoraOptions, ParallelOptions, TrainingOptions, flag
-from packtrain.credentials import HIDDEN
+from packtrain.credentials import HIDDEN, public_name
 from packtrain.data.reading.inputs import recorded
-from packtrain.errors import UsageError
+from packtrain.data.reading.locations import is_url
+from packtrain.errors import UsageError, first_line
 from packtrain.models.card import write_card
 from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import override
-from packtrain.storage import read_json, write_json
-from packtrain.train.checkpoints import Position, checkpoints_in, naming_the_checkpoint_before, read_position
+from packtrain.storage import load_json, read_json, write_json
+from packtrain.train.checkpoints import Position, newest_good, set_aside
+from packtrain.train.metrics import METRICS
+from packtrain.train.outputs.folder import FolderOutput
+from packtrain.train.outputs.output import STATE, Output
+from packtrain.train.outputs.s3 import S3Output
 from packtrain.train.schedule import learning_rate
 from packtrain.version import __version__
 
 FORMAT_VERSION = 1
+REFERENCE = "reference"
 
 # What a run writes. A folder with other things in it, such as a log or a config file, may be used.
 _OUR_FILES = (
-    *("metrics.jsonl", "checkpoint-*", "config.json", "generation_config.json", "*.safetensors*", "*model*.bin"),
+    *(METRICS, "checkpoint-*", "config.json", "generation_config.json", "*.safetensors*", "*model*.bin"),
     *("tokenizer*.json", "chat_template.jinja", "adapter_config.json"),
 )
 # Options that a resumed run may change. The data and the run's length are compared by their effect instead.
@@ -44,22 +49,42 @@ _DATA = ("data", "eval_data")
 
 
 class RunFolder:
-    def __init__(self, path: str, method: str, *, resume: bool) -> None:
-        """Only looks: nothing is written before `claim`."""
-        self.path, self._method = Path(path), method
-        self._record = self._read_record(resume)
+    def __init__(self, location: str, method: str, *, resume: bool) -> None:
+        """Only looks: the run is not changed before `begin`."""
+        self.output, self._method = _output_at(location), method
+        self.name = self.output.name
+        with self._refusing_on_failure():
+            self._record = self._read_record(resume)
         self._base: dict[str, str] = {}
-        self.checkpoint = next(reversed(checkpoints_in(self.path)), None) if self._record else None
-        with naming_the_checkpoint_before(self.checkpoint):
-            self.position = read_position(self.checkpoint) if self.checkpoint else Position()
-        self.started = datetime.now().replace(microsecond=0)
+        self._damaged: list[str] = []
+        self.position, self.started = Position(), datetime.now().replace(microsecond=0)
         if self._record:
             with suppress(ValueError):  # if it was edited, the data's fingerprint still guards the run
                 self.started = datetime.fromisoformat(self._record["started"])
 
-    def join(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self.checkpoint, self.position, self.started = ranks.gather((self.checkpoint, self.position, self.started))[0]
+    @contextmanager
+    def opened(self, ranks: Ranks, cache: Path) -> Iterator[None]:
+        """All ranks find the checkpoint to resume from. An existing run is claimed first, so that it stands still."""
+        self._ranks, output = ranks, self.output
+        with ExitStack() as self._held:
+            with self._refusing_on_failure():
+                self._held.enter_context(output.shared_by(ranks, cache))
+                self._record, self.started = ranks.gather((self._record, self.started))[0]
+                if self._record:
+                    self._claim()
+                    self.position, self._damaged = newest_good(output, ranks)
+                    with ranks.together():
+                        for name in (METRICS, REFERENCE) if output.sharers.rank == 0 else ():
+                            output.fetch(name)
+            yield
+
+    @property
+    def path(self) -> Path:
+        return self.output.path
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self.path / self.position.checkpoint if self.position.step else None
 
     @property
     def how_to_resume(self) -> str:
@@ -67,51 +92,56 @@ class RunFolder:
             return f"Continue by calling packtrain.{self._method} again, with resume=True."
         again = "".join(f" {flag(key)} URL" for key in self._with_secrets)
         again += " --trust-remote-code" if self._record.get("settings", {}).get("trust_remote_code") else ""
-        return f"Continue with: packtrain {self._method} --output-dir {shlex.quote(str(self.path))} --resume{again}"
+        return f"Continue with: packtrain {self._method} --output-dir {shlex.quote(self.name)} --resume{again}"
 
     @property
     def _with_secrets(self) -> list[str]:
         return [key for key in _DATA if HIDDEN in str(self._record.get("settings", {}).get(key))]
 
-    def _read_record(self, resume: bool) -> dict[str, Any]:
-        path, elsewhere = self.path, "choose another --output-dir"
+    @property
+    def _as_model(self) -> str:
+        checkpoint = f"{self.name}/{self.position.checkpoint}"
+        return f"a local copy of {checkpoint} as --model" if is_url(self.name) else f"--model {checkpoint}"
+
+    @contextmanager
+    def _refusing_on_failure(self) -> Iterator[None]:
         try:
-            nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+            yield
         except OSError as error:
-            raise UsageError(f"{path}: {error.strerror}; {elsewhere}.") from error
-        if path.parts[:1] and path.parts[0].endswith(":"):
-            raise UsageError(f"{path} looks like a URL. Give --output-dir a local folder.")
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise UsageError(f"{nearest} is not a folder that can be written to; {elsewhere}.")
-        if not (path / "run.json").exists():
-            if taken := next((file for pattern in _OUR_FILES for file in path.glob(pattern)), None):
-                raise UsageError(f"{path} already holds {taken.name}, and no packtrain run to resume; {elsewhere}.")
+            advice = self.output.advice if is_url(self.name) else "Mend that, or choose another --output-dir."
+            raise UsageError(f"{self.name} cannot be used: {first_line(error)}. {advice}") from error
+
+    def _read_record(self, resume: bool) -> dict[str, Any]:
+        name, entries, elsewhere = self.name, self.output.entries(), "choose another --output-dir"
+        if "run.json" not in entries:
+            if taken := next((entry for pattern in _OUR_FILES for entry in entries if fnmatch(entry, pattern)), None):
+                raise UsageError(f"{name} already holds {taken}, and no packtrain run to resume; {elsewhere}.")
             return {}
         if not resume:
-            raise UsageError(f"{path} already holds a run. Add --resume to continue it, or {elsewhere}.")
-        record = read_json(path / "run.json", newest_format=FORMAT_VERSION)
+            raise UsageError(f"{name} already holds a run. Add --resume to continue it, or {elsewhere}.")
+        record = load_json(partial(self.output.read, "run.json"), f"{name}/run.json", newest_format=FORMAT_VERSION)
         kinds = {"settings": dict, "data": dict, "total_steps": int, "started": str}
         if not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
-            raise UsageError(f"{path / 'run.json'} is incomplete. Restore it from a copy.")
+            raise UsageError(f"{name}/run.json is incomplete. Restore it from a copy.")
         if record.get("method") != self._method:
-            raise UsageError(f"{path} holds a run of {record.get('method')!r}, not {self._method}; {elsewhere}.")
-        if not checkpoints_in(path) and any(path.glob("*.safetensors")):
+            raise UsageError(f"{name} holds a run of {record.get('method')!r}, not {self._method}; {elsewhere}.")
+        if any(entry.endswith(".safetensors") for entry in entries) and not self.output.checkpoints():
             raise UsageError(
-                f"{path} holds a finished model, and no checkpoint to resume from. To train it further, {elsewhere} "
-                f"and give --model {path}."
+                f"{name} holds a finished model, and no checkpoint to resume from. To train it further, {elsewhere} "
+                "and give that model's folder as --model."
             )
         return record
 
     def with_stored(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given` over the options of the run being resumed."""
         if given.get("resume") and not self._record and not given.keys() & {"model", "data"}:
-            raise UsageError(f"{self.path} holds no run to resume. Check --output-dir, or add --model and --data.")
+            raise UsageError(f"{self.name} holds no run to resume. Check --output-dir, or add --model and --data.")
         for key in self._record.get("given_in_python", ()):
             if key not in given:
-                raise UsageError(f"{self.path} was started with rows from Python as {key}. Pass {key} again.")
+                raise UsageError(f"{self.name} was started with rows from Python as {key}. Pass {key} again.")
         for key in self._with_secrets:
             if key not in given:
-                raise UsageError(f"{self.path} does not store the secret in its {flag(key)}. Give {flag(key)} again.")
+                raise UsageError(f"{self.name} does not store the secret in its {flag(key)}. Give {flag(key)} again.")
         stored = {key: value for key, value in self._record.get("settings", {}).items() if value is not None}
         stored.pop("trust_remote_code", None)  # a folder must not be able to vouch for its own code
         paths = (key for key in _PATHS if isinstance(given.get(key), str | os.PathLike) and key != "output_dir")
@@ -132,13 +162,13 @@ class RunFolder:
         if not self.checkpoint:
             return
         stored = self._record["settings"]
-        remedy = f"To train on with changes, start a run with --model {self.checkpoint}."
+        remedy = f"To train on with changes, start a run with {self._as_model}."
         for key, value in _settings(options).items():
             before = stored.get(key, type(options).model_fields[key].default)  # an older run lacks newer options
             if key not in _FREE_ON_RESUME and value != before:
-                raise UsageError(f"{self.path} was started with {flag(key)} {before}, not {value}. {remedy}")
+                raise UsageError(f"{self.name} was started with {flag(key)} {before}, not {value}. {remedy}")
         if data["fingerprint"] != self._record["data"].get("fingerprint"):
-            raise UsageError(f"The data or its chat template has changed since {self.path} was started. {remedy}")
+            raise UsageError(f"The data or its chat template has changed since {self.name} was started. {remedy}")
         done, planned = self.position.step, self._record["total_steps"]
         old, new = (
             [learning_rate(options, step, total) for step in range(1, min(done, total) + 1)]
@@ -146,7 +176,7 @@ class RunFolder:
         )
         if old != new:
             raise UsageError(
-                f"{self.path} has taken {done} steps of a schedule for {planned}, which is not how one for "
+                f"{self.name} has taken {done} steps of a schedule for {planned}, which is not how one for "
                 f"{total_steps} begins (--max-steps, --num-train-epochs). {remedy}"
             )
 
@@ -154,18 +184,16 @@ class RunFolder:
         """An adapter's checkpoints do not hold the weights that it was trained on."""
         if self.checkpoint and self._record.get("base_fingerprint", fingerprint) != fingerprint:
             raise UsageError(
-                f"The weights of {name} have changed since {self.path} was started. Restore them, or to train on "
-                f"the new ones, start a run with --model {self.checkpoint}."
+                f"The weights of {name} have changed since {self.name} was started. Restore them, or to train on "
+                f"the new ones, start a run with {self._as_model}."
             )
         self._base = {"base_fingerprint": fingerprint}
 
-    @contextmanager
-    def claim(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int, device: str) -> Iterator[None]:
-        """Creates the folder and `run.json`, and keeps other jobs out meanwhile."""
-        with ExitStack() as stack:
-            with self._ranks.together():
-                if self._ranks.is_first:
-                    self._lock(stack)
+    def begin(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int, device: str) -> None:
+        """Makes the first changes, once nothing can refuse the job any more and its checkpoint is loaded."""
+        with self._refusing_on_failure():
+            if not self._record:
+                self._claim()
             self._record = {
                 "format_version": FORMAT_VERSION,
                 "method": self._method,
@@ -181,33 +209,50 @@ class RunFolder:
                 "versions": _versions(),
             }
             with self._ranks.together():
+                if self.output.sharers.rank == 0:
+                    self.output.forget(self.position.checkpoint)
                 if self._ranks.is_first:
+                    self.output.tidy()
+                    for checkpoint in self._damaged:
+                        set_aside(self.output, checkpoint)
                     write_json(self.path / "run.json", self._record)
-            yield
+                    self.output.publish("run.json")
 
-    def _lock(self, stack: ExitStack) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(self.path / ".lock", timeout=0))
-        except Timeout:
-            raise UsageError(f"Another job is training in {self.path}. Wait, or choose another folder.") from None
-        except OSError as error:
-            raise UsageError(f"{self.path}: {error.strerror}; choose another --output-dir.") from error
-        if RunFolder(str(self.path), self._method, resume=bool(self._record)).position != self.position:
-            raise UsageError(f"Another job moved {self.path} on while this one was starting. Run it again.")
-        for unfinished in self.path.glob(".checkpoint-*.partial"):  # left by a kill during a save
-            shutil.rmtree(unfinished)
+    def _claim(self) -> None:
+        with self._ranks.together():
+            if self._ranks.is_first:
+                self._held.enter_context(self.output.claimed())
+                if self._read_record(resume=True) != self._record:
+                    raise UsageError(f"Another job changed {self.name} while this one was starting. Run it again.")
+
+    def add_reference(self, save: Callable[[Path], None]) -> None:
+        with self._ranks.together():
+            if self._ranks.is_first:
+                save(self.path / REFERENCE)
+                self.output.publish(REFERENCE)
 
     def add_card(self, *, is_adapter: bool) -> None:
         """A README that is already there may be the user's."""
-        if self._ranks.is_first and not (self.path / "README.md").exists():
-            settings = self._record["settings"]
-            write_card(self.path, settings["model"], card_settings(settings), is_adapter=is_adapter)
+        with self._ranks.together():
+            if self._ranks.is_first and "README.md" not in self.output.entries():
+                settings = self._record["settings"]
+                write_card(self.path, settings["model"], card_settings(settings), is_adapter=is_adapter)
+                self.output.publish("README.md")
+
+
+def _output_at(location: str) -> Output:
+    if location.startswith(("s3://", "s3a://")):
+        return S3Output(location)
+    if is_url(location) or location.partition("/")[0].endswith(":"):
+        raise UsageError(
+            f"{public_name(location)} looks like a URL. Give --output-dir a folder, or s3://bucket/prefix."
+        )
+    return FolderOutput(Path(location))
 
 
 def settings_beside(model: Path) -> dict[str, Any]:
     """Those of the run whose final model or checkpoint this is, if it is one."""
-    for folder in (model, model.resolve().parent) if (model / "state.json").exists() else (model,):
+    for folder in (model, model.resolve().parent) if (model / STATE).exists() else (model,):
         if (folder / "run.json").exists():
             settings = read_json(folder / "run.json", newest_format=FORMAT_VERSION).get("settings")
             return settings if isinstance(settings, dict) else {}
@@ -224,7 +269,7 @@ def _settings(options: LoopOptions) -> dict[str, Any]:
     """Paths become absolute, so that a run resumes from any working folder. Rows given in Python become null."""
     settings = {key: value for key, value in options if key != "resume"}
     for key in _PATHS:
-        if (value := settings.get(key)) and (key.endswith("_dir") or Path(value).exists()):
+        if (value := settings.get(key)) and not is_url(value) and (key.endswith("_dir") or Path(value).exists()):
             settings[key] = str(Path(value).resolve())
     for key in _DATA:
         if isinstance(value := settings.get(key), list) and all(isinstance(each, str) for each in value):

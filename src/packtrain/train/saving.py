@@ -1,5 +1,6 @@
 """The trained model or adapter as a folder, written by all ranks together."""
 
+import copy
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from packtrain.parallel.pieces import held_by, rows_within
 from packtrain.parallel.ranks import Ranks
 from packtrain.storage import new_files
 from packtrain.tensor_files import Piece
+from packtrain.train.at_rest import at_rest
 
 if TYPE_CHECKING:
     from packtrain.models.stock.model import StockModel
@@ -89,15 +91,16 @@ def _weights(loaded: Loaded, source: Pretrained, ranks: Ranks) -> tuple[list[Ten
         pieces = [held.piece for held in held_by(model)]
         assembly = Assembly("model", pieces + [Piece.whole(*each) for each in model.stored_buffers().items()], ranks)
     else:
-        return _as_published(cast("StockModel", model), ranks)
+        return _as_published(at_rest(cast("StockModel", model)), ranks)
     dtype = max(model.parameters(), key=Tensor.numel).dtype
+    config = copy.deepcopy(model.config)  # a stock model's changes while it runs, and `write` may run meanwhile
 
     def write(folder: Path, tensors: Sequence[Tensor], ranks: Ranks) -> None:
         assembly.write(folder, tensors, ranks)
         if ranks.is_first and adapter is not None:
             adapter.write_config(folder)
         elif ranks.is_first:
-            save_config(folder, model.config, dtype)
+            save_config(folder, config, dtype)
             for code in source.fetch_weights().glob("*.py") if source.runs_own_code else ():
                 shutil.copyfile(code, folder / code.name)
 

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    def __init__(self, *, announce: bool) -> None:
+        self._announce = announce
         self.signal_number: int | None = None
         self._previous: dict[int, Any] = {}
 
@@ -28,5 +29,6 @@ class StopRequest:
         if self.signal_number is not None and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal_number = number
-        with suppress(OSError):  # not `print`: the signal may have arrived inside one
-            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")
+        if self._announce:
+            with suppress(OSError):  # not `print`: the signal may have arrived inside one
+                os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")

@@ -1,0 +1,151 @@
+"""Where a run stands, how much of that is saved, and what the ranks agree to do after a step."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from packtrain.config import LoopOptions
+from packtrain.errors import Interrupted, TrainingError, first_line
+from packtrain.train.checkpoints import Position
+from packtrain.train.engine import Engine
+from packtrain.train.metrics import MetricsFile
+from packtrain.train.outputs.output import ClaimLost
+from packtrain.train.run import RunFolder
+from packtrain.train.saver import Saver
+from packtrain.train.schedule import in_steps
+
+logger = logging.getLogger(__name__)
+
+MOST_SKIPS_IN_A_ROW = 10
+
+
+class Ledger:
+    def __init__(self, engine: Engine, run: RunFolder, options: LoopOptions, total: int) -> None:
+        self._engine, self._run, self._options, self._total = engine, run, options, total
+        self._ranks, self.position = engine.ranks, run.position
+        self._saver = Saver(engine, run.output, run.position.step)
+        self._metrics: MetricsFile | None = None  # the first rank's
+        self._trouble: OSError | ClaimLost | None = None  # kept until all ranks can hear of it
+        self._saved_at = self._step_started = time.perf_counter()
+
+    def open(self) -> None:
+        with self._ranks.together():
+            if self._ranks.is_first:
+                self._metrics = MetricsFile(self._run.path, self.position.step)
+
+    def last_metrics(self) -> dict[str, float | None]:
+        return self._ranks.gather(self._metrics.last if self._metrics else {})[0]
+
+    def advance(self, tokens: int, *, skipped: bool) -> dict[str, float]:
+        now = time.perf_counter()
+        speed, self._step_started = tokens / (now - self._step_started), now
+        updates = self._engine.optimizer.updates
+        skips = self.position.skips_in_a_row + 1 if skipped else 0
+        self.position = Position(self.position.step + 1, updates, skips, self.position.num_tokens + tokens)
+        if skipped:
+            logger.warning("Step %d is skipped: its loss or gradient is not finite.", self.position.step)
+        return {"num_tokens": self.position.num_tokens, "tokens_per_second": speed}
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        if self._metrics is not None:
+            try:
+                self._metrics.append(metrics)
+                self._run.output.check_claim()
+            except (OSError, ClaimLost) as error:
+                self._trouble = error
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._step_started += time.perf_counter() - started
+
+    def end_step(self, signal_number: int | None) -> None:
+        """Saves, stops or fails if any rank has a reason to. Their clocks and signals differ."""
+        reasons = self._trouble is not None or self._saver.has_failed, self._save_is_due(), signal_number or 0
+        has_trouble, is_due, stop = map(max, zip(*self._ranks.gather(reasons), strict=True))
+        if has_trouble:
+            self._raise_trouble()
+        self.check_progress()
+        if self.position.step == self._total:
+            self._save()
+        elif stop:
+            self._save()
+            raise Interrupted(self._how_to_resume(), stop)
+        elif is_due:
+            self._save(in_background=True)
+
+    def check_progress(self) -> None:
+        """One bad step is a bad batch. Many, or several that end the run, mean that the weights have diverged."""
+        step, skips = self.position.step, self.position.skips_in_a_row
+        if skips >= MOST_SKIPS_IN_A_ROW or (step == self._total and skips >= min(2, step)):
+            raise TrainingError(
+                f"The loss or gradient was not finite in the {skips} steps up to {step}, and none of them changed the "
+                "weights. Check the model, or start again from an earlier checkpoint with a lower --learning-rate."
+            )
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Keeps what the run has learnt when a step or an evaluation fails, since neither touches the weights."""
+        output = self._run.output
+        try:
+            try:
+                yield
+            except ClaimLost:
+                raise
+            except torch.OutOfMemoryError as error:
+                if self._ranks.size == 1:  # any others are waiting inside a collective
+                    self._save_what_is_left()
+                advice = _to_save_memory(self._engine)
+                raise TrainingError(f"Out of memory. {advice} {self._how_to_resume()}") from error
+            except TrainingError as error:
+                self._save_what_is_left()
+                raise TrainingError(f"{error} Step {self._saver.saved_step} is saved in {output.name}.") from None
+        except OSError as error:
+            raise TrainingError(
+                f"Writing to {output.name} failed: {first_line(error)}. {output.advice} {self._how_to_resume()}"
+            ) from error
+        except Interrupted:
+            raise
+        except KeyboardInterrupt:
+            raise Interrupted(self._how_to_resume(), 2) from None
+        finally:
+            self._saver.settle()  # the claim must outlast it
+
+    def _raise_trouble(self) -> None:
+        with self._ranks.together():
+            self._saver.wait()
+            if self._trouble is not None:
+                raise self._trouble
+
+    def _save_what_is_left(self) -> None:
+        self._raise_trouble()  # a step without its line must not be saved
+        self._save()
+
+    def _save_is_due(self) -> bool:
+        overdue = time.perf_counter() - self._saved_at >= 60 * self._options.save_minutes
+        regular = self.position.step % in_steps(self._options.save_steps, self._total) == 0
+        return (overdue or regular) and not self.position.skips_in_a_row
+
+    def _save(self, *, in_background: bool = False) -> None:
+        # After a skipped step the weights may have diverged, so they must not push out an older checkpoint.
+        keep = None if self.position.skips_in_a_row else self._options.save_total_limit
+        with self.off_the_clock():
+            self._saver.save(self.position, keep, in_background=in_background)
+        self._saved_at = time.perf_counter()
+
+    def _how_to_resume(self) -> str:
+        self._saver.settle()
+        saved = f"Step {step} is saved" if (step := self._saver.saved_step) else "No step is saved yet"
+        return f"{saved}. {self._run.how_to_resume}"
+
+
+def _to_save_memory(engine: Engine) -> str:
+    first = "Lower --head-scratch-mib" if engine.options.recomputed == "blocks" else "Add --recompute blocks"
+    return (
+        f"{first}, or set --micro-batch-tokens below {engine.micro_batch_tokens}; a single row that does not fit needs "
+        "a new run with a lower --max-length."
+    )

@@ -1,0 +1,74 @@
+"""Writes checkpoints while training goes on. The run waits only for a copy of its state in host memory."""
+
+import logging
+import threading
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from packtrain.parallel.ranks import Ranks
+from packtrain.train.checkpoints import Position, write_checkpoint
+from packtrain.train.engine import Engine
+from packtrain.train.host_copy import HostCopy
+from packtrain.train.outputs.output import Output
+from packtrain.train.saving import Snapshot
+
+logger = logging.getLogger(__name__)
+
+
+class Saver:
+    """All ranks make one, and save together. One checkpoint is written at a time."""
+
+    def __init__(self, engine: Engine, output: Output, saved_step: int) -> None:
+        self.saved_step = saved_step  # that of the newest checkpoint that is whole
+        self._engine, self._output, self._writers = engine, output, engine.ranks.for_another_thread()
+        self._copy = HostCopy(engine.snapshot(with_optimizer=True).tensors, engine.device, engine.ranks)
+        self._idle = threading.Event()  # not `Thread.join`, which forgets the thread if Ctrl-C interrupts it
+        self._idle.set()
+        self._failure: BaseException | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def save(self, position: Position, keep: int | None, *, in_background: bool) -> None:
+        """Once the checkpoint is whole, only the newest `keep` remain."""
+        self.wait()
+        if position.step <= self.saved_step:
+            return
+        snapshot, ranks = self._engine.snapshot(with_optimizer=True), self._engine.ranks
+        if in_background and all(ranks.gather(self._copy.is_ready())):
+            arguments = position, keep, snapshot, self._copy.of(snapshot.tensors)
+            thread = threading.Thread(target=self._write_behind, args=arguments, name="packtrain saver", daemon=True)
+            self._idle.clear()
+            thread.start()
+            return
+        if in_background:
+            logger.info("Training waits for each save, since the host has no memory for a copy of the checkpoint.")
+        self._write(position, keep, snapshot, snapshot.tensors, ranks)
+
+    def wait(self) -> None:
+        """Raises what the save that was under way has met."""
+        self.settle()
+        if self._failure is not None:
+            raise self._failure
+
+    def settle(self) -> None:
+        self._idle.wait()
+
+    def _write_behind(self, position: Position, keep: int | None, snapshot: Snapshot, copies: list[Tensor]) -> None:
+        try:
+            self._write(position, keep, snapshot, copies, self._writers)
+        except BaseException as error:
+            self._failure = error
+        finally:
+            self._idle.set()
+
+    def _write(
+        self, position: Position, keep: int | None, snapshot: Snapshot, tensors: Sequence[Tensor], ranks: Ranks
+    ) -> None:
+        write_checkpoint(self._output, position, snapshot, tensors, ranks)
+        self.saved_step = position.step
+        with ranks.together():
+            for old in self._output.checkpoints()[:-keep] if keep and ranks.is_first else ():
+                self._output.remove(old)
