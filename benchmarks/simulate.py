@@ -6,9 +6,11 @@ allocated, but its kernel, which allocates and sends nothing, does not run. A pi
 
 import argparse
 import json
+import multiprocessing
 import weakref
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from unittest.mock import patch
 
 import torch
@@ -91,11 +93,10 @@ def main():
     options = parser.parse_args()
     shape = WORKLOADS["lora8b"].shape | LLAMA_70B | {"num_hidden_layers": options.blocks}
     workload = replace(WORKLOADS["lora8b"], shape=shape, lora_r=None, tokens=4096, equal_length=4096)
-    for layout in options.layouts:
-        for rank in options.ranks:
-            report = trace(
-                workload, LAYOUTS[layout], rank, recompute="blocks", micro_batch_tokens=4096, head_scratch_mib=1536
-            )
+    settings = {"recompute": "blocks", "micro_batch_tokens": 4096, "head_scratch_mib": 1536}
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:  # DTensor remembers a rank's mesh
+        for layout, rank in product(options.layouts, options.ranks):
+            report = pool.apply(trace, (workload, LAYOUTS[layout], rank), settings)
             print(json.dumps({"layout": layout, "rank": rank, **report}), flush=True)
 
 

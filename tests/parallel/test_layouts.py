@@ -38,6 +38,7 @@ NATIVE = {
 }
 OTHERS = {
     "fp8": ("llama", {"intermediate_size": 64, "num_attention_heads": 2, "head_dim": 16}, LORA | {"fp8": True}),
+    "masters": ("phi3", {}, {"dtype": "bfloat16", "master_weights": True, "learning_rate": 0}),
     "stock": ("gpt2", None, {"recompute": "blocks"}),
     "stock with lora": ("gpt_neox", None, LORA),
     "experts": ("mixtral", None, {"router_aux_loss_coef": 0.1}),
@@ -46,6 +47,7 @@ OTHERS = {
 CASES = [
     *((grid, name) for grid in (Grid(shards=2), Grid(tensor=2), Grid(stages=2)) for name in NATIVE),
     *((Grid(shards=2), name) for name in OTHERS),
+    (Grid(tensor=2), "masters"),
     *((Grid(replicas=2), name) for name in ("tied", "lora, new tied tokens", "stock", "unpacked")),
     *(
         (grid, name)
@@ -102,7 +104,7 @@ def tensors_in(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("grid", "name"),
-    [case for case in CASES if case[1] != "fp8"],
+    [case for case in CASES if case[1] not in ("fp8", "masters")],
     ids=lambda each: each if isinstance(each, str) else str(tuple(each)),
 )
 def test_several_ranks_give_one_ranks_steps_weights_and_optimizer(results, grid, name):
@@ -129,3 +131,15 @@ def test_sharded_fp8_starts_as_one_rank_does(results):
     expected, of_ranks, _ = results(Grid(shards=2), "fp8")
     for result in of_ranks:
         assert result["metrics"][:2] == [pytest.approx(metrics, rel=1e-4) for metrics in expected["metrics"][:2]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grid", [Grid(shards=2), Grid(tensor=2)])
+def test_in_bf16_each_rank_starts_its_master_weights_from_its_own_part_of_the_files(results, grid):
+    expected, [first, _], folder = results(grid, "masters")
+    stored, masters = (
+        TensorFiles(folder("start").with_name("masters"), "model"),
+        TensorFiles(folder(grid) / "checkpoint", "optimizer"),
+    )
+    assert all(torch.equal(masters[f"{name}.master"], stored[name]) for name in stored)
+    assert first["metrics"][0] == pytest.approx(expected["metrics"][0], rel=2e-2)

@@ -4,7 +4,6 @@ A step has a gradient phase, which only adds to sums and so can be thrown away a
 Nothing is divided before the commit, so the way a step is cut into calls, micro-batches and ranks cannot matter.
 """
 
-import logging
 import math
 import os
 import zlib
@@ -25,14 +24,13 @@ from packtrain.config import (
     RECOMPUTED_MICRO_BATCH_TOKENS,
     EngineOptions,
 )
-from packtrain.data.sources import read_document
-from packtrain.data.tokens.encoding import Encoder, check_vocabulary
+from packtrain.data.tokens.encoding import Encoder
 from packtrain.errors import UsageError
 from packtrain.models.adapters.adapter import check_options
 from packtrain.models.causal import CausalModel, Outputs
 from packtrain.models.decoder import Decoder
 from packtrain.models.loading import Loaded, load, stored_tensors, why_frozen, why_stock
-from packtrain.models.pretrained import Pretrained, position_limit
+from packtrain.models.pretrained import Pretrained
 from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
 from packtrain.parallel.pipeline import Forward, Pipeline
@@ -41,17 +39,14 @@ from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import parse
 from packtrain.phases import phase
 from packtrain.train.cutting import micro_batches
+from packtrain.train.examples import Examples, checked_examples, encoded_row
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order, start_copy
 from packtrain.train.rehearsal import compile_ahead
 from packtrain.train.saving import Snapshot, check_target
-from packtrain.train.totals import Totals
+from packtrain.train.totals import Shares, Totals, sums_of
 from packtrain.train.tuning import check_fp8, fp8_needs_decoder, tune
-
-logger = logging.getLogger(__name__)
-
-Examples = Iterable[Example | Mapping[str, Any]]
 
 Item = TypeVar("Item")
 
@@ -79,32 +74,6 @@ def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
     rest = iter(items)
     while group := list(islice(rest, _EXAMPLES_AT_ONCE)):
         yield group
-
-
-@dataclass
-class _Shares:
-    """A sequence's part of the objective's count, which weighs what the model adds to that sequence's mean loss."""
-
-    examples: list[Example]
-    objective: Objective
-
-    @cached_property
-    def values(self) -> Tensor:
-        shares: list[float] = []
-        for example in self.examples:
-            each = self.objective.count(example) / (example.num_scored or 1)
-            shares += (each * int((sequence.weights != 0).sum()) for sequence in example.sequences)
-        return torch.tensor(shares)
-
-
-def _sums(outputs: Outputs, batch: Batch, objective: Objective, shares: _Shares) -> dict[str, Tensor]:
-    sums = dict(objective.sums(outputs.logprobs, batch.scored))
-    if outputs.fused_loss is not None:
-        sums["loss"] = outputs.fused_loss
-    if outputs.auxiliary is not None:
-        sums["auxiliary_loss"] = outputs.auxiliary @ shares.values.to(outputs.auxiliary)[batch.scored.sequence_ids]
-        sums["loss"] = sums["loss"] + sums["auxiliary_loss"]
-    return sums
 
 
 class Engine:
@@ -182,7 +151,7 @@ class Engine:
             raise UsageError("These packed examples have been trained on. Pack them again.")
         self.prepare()
         self.model.noise.step_key = zlib.crc32(f"{self.options.seed} {self.optimizer.updates}".encode())
-        shares = _Shares(checked, objective)
+        shares = Shares(checked, objective)
         try:
             with torch.enable_grad(), fixed_order(self.options.full_determinism):
                 if self._pipeline:
@@ -254,9 +223,9 @@ class Engine:
         for examples, objective in lessons:
             for checked in map(self._checked, in_groups(examples) if objective.per_token else [examples]):
                 totals.count += sum(map(objective.count, checked))
-                shares = _Shares(checked, objective)
+                shares = Shares(checked, objective)
                 for batch, outputs in self._scored(checked, split=objective.per_token):
-                    totals.add(_sums(outputs, batch, objective, shares))
+                    totals.add(sums_of(outputs, batch, objective, shares))
         return totals.start_reading(totals.over(self.ranks))()
 
     def prepare(self) -> None:
@@ -301,33 +270,10 @@ class Engine:
         return loaded
 
     def _checked(self, examples: Examples, *, training: bool = False) -> list[Example]:
-        if isinstance(examples, Example | Mapping | str):
-            raise UsageError("Give the engine a list of examples, even for one.")
-        checked, positions = [], position_limit(self.model.config)
-        for number, example in enumerate(examples, 1):
-            place = f"Example {number}"
-            if not isinstance(example, Example):
-                example = self._encoded(example, place, training=training)
-            highest = max(int(sequence.tokens.max()) for sequence in example.sequences)
-            check_vocabulary(highest, self.model.vocabulary, place)
-            if positions and example.longest > positions:
-                raise UsageError(f"{place} has {example.longest} tokens, and the model {positions} positions. Cut it.")
-            checked.append(example if self.model.can_share(example) else example.flattened())
-        return checked
+        def encode(row: Mapping[str, Any], place: str) -> Example:
+            return encoded_row(row, place, self.encoder, self.stop_tokens, training=training)
 
-    def _encoded(self, row: Mapping[str, Any], place: str, *, training: bool) -> Example:
-        document = read_document(row, place)
-        if training and not document.desirable:
-            raise UsageError(f"{place} is labelled as a bad answer. Leave it out, or remove its label.")
-        if len(document.sides) > 1:
-            raise UsageError(f"{place} is a preference pair. Give each side as a row of its own.")
-        (encoded,) = self.encoder.encode([document])
-        if encoded.dropped or document.is_prompt:
-            raise UsageError(f"{place} has nothing to score: {encoded.dropped or 'it has no answer'}. Leave it out.")
-        if encoded.cut:
-            logger.warning("%s is cut at %d tokens (max_length).", place, self.encoder.max_length)
-        self.stop_tokens.update(stop for stop in encoded.stops if isinstance(stop, int))
-        return Example.joined(encoded.examples)
+        return checked_examples(examples, self.model, encode)
 
     def _micro_batches(self, examples: list[Example], *, split: bool) -> Iterator[Batch]:
         return micro_batches(examples, self.model, self.ranks, self.micro_batch_tokens, split=split)
@@ -343,16 +289,16 @@ class Engine:
         stages = self.ranks.stages
         return Pipeline(self.model, stages, self.dtype) if stages.size > 1 and isinstance(self.model, Decoder) else None
 
-    def _loss(self, objective: Objective, shares: _Shares, batch: Batch, forward: Forward) -> Tensor:
+    def _loss(self, objective: Objective, shares: Shares, batch: Batch, forward: Forward) -> Tensor:
         def chunk_loss(logprobs: Tensor, span: slice) -> Tensor:
             return objective.sums(logprobs, batch.scored[span])["loss"]
 
         with phase("forward"):
-            sums = _sums(forward(chunk_loss if objective.per_token else None), batch, objective, shares)
+            sums = sums_of(forward(chunk_loss if objective.per_token else None), batch, objective, shares)
         self._totals.add(sums)
         return sums["loss"]
 
-    def _backward(self, batch: Batch, objective: Objective, shares: _Shares) -> None:
+    def _backward(self, batch: Batch, objective: Objective, shares: Shares) -> None:
         if not self._is_compiled:
             compile_ahead(self.model, self.gradients, self.optimizer, batch, per_token=objective.per_token)
             self._is_compiled = True

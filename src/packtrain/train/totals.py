@@ -1,12 +1,43 @@
 """An objective's sums, which stay on the device until they are read."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from packtrain.batch import Batch, Example
+from packtrain.models.causal import Outputs
+from packtrain.objectives import Objective
 from packtrain.parallel.ranks import Ranks
 from packtrain.train.placement import start_copy
+
+
+@dataclass
+class Shares:
+    """A sequence's part of the objective's count, which weighs what the model adds to that sequence's mean loss."""
+
+    examples: list[Example]
+    objective: Objective
+
+    @cached_property
+    def values(self) -> Tensor:
+        shares: list[float] = []
+        for example in self.examples:
+            each = self.objective.count(example) / (example.num_scored or 1)
+            shares += (each * int((sequence.weights != 0).sum()) for sequence in example.sequences)
+        return torch.tensor(shares)
+
+
+def sums_of(outputs: Outputs, batch: Batch, objective: Objective, shares: Shares) -> dict[str, Tensor]:
+    sums = dict(objective.sums(outputs.logprobs, batch.scored))
+    if outputs.fused_loss is not None:
+        sums["loss"] = outputs.fused_loss
+    if outputs.auxiliary is not None:
+        sums["auxiliary_loss"] = outputs.auxiliary @ shares.values.to(outputs.auxiliary)[batch.scored.sequence_ids]
+        sums["loss"] = sums["loss"] + sums["auxiliary_loss"]
+    return sums
 
 
 class Totals:
