@@ -16,6 +16,9 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(message)
         self.signal_number = signal_number
 
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return Interrupted, (str(self), self.signal_number)
+
 
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""

@@ -23,16 +23,22 @@ def subset(options: Options, schema: type[Options]) -> dict[str, Any]:
     return {name: value for name, value in options if name in schema.model_fields}
 
 
-def override(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` over `base`. Of options that decide the same thing, giving one replaces the others too."""
+def override(base: Mapping[str, Any], given: Mapping[str, Any], *, new_layout: bool = True) -> dict[str, Any]:
+    """`given` over `base`. Of options that decide the same thing, giving one replaces the others too.
+
+    With `new_layout`, any option for several GPUs replaces the whole layout, which may not fit another number of them.
+    """
     rivals = (
         {"batch_size", "batch_tokens"},
         {"max_steps", "num_train_epochs"},
         {"eval_data", "eval_fraction"},
         {"recompute", "gradient_checkpointing"},
-        set(ParallelOptions.model_fields),
     )
     replaced = {key for pair in rivals if pair & given.keys() for key in pair}
+    if given.get("sharding", "hybrid") != "hybrid":
+        replaced.add("shard_size")
+    if new_layout and given.keys() & ParallelOptions.model_fields.keys():
+        replaced |= ParallelOptions.model_fields.keys() - {"nproc"}
     return {key: value for key, value in base.items() if key not in replaced} | dict(given)
 
 

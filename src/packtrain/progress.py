@@ -6,6 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from packtrain.seat import seat
 from packtrain.terminal import say, silence
 
 _SECONDS_BETWEEN_LINES = 10
@@ -13,8 +14,9 @@ _SECONDS_BETWEEN_LINES = 10
 
 class Bar:
     def __init__(self, quiet_seconds: float = 0) -> None:
-        """Work that ends within `quiet_seconds` shows nothing."""
-        console = Console(stderr=True)
+        """Work that ends within `quiet_seconds` shows nothing, and nor does any rank but the first."""
+        self._is_shown = seat().rank == 0
+        console = Console(stderr=True, force_interactive=None if self._is_shown else False, quiet=not self._is_shown)
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=console, disable=not console.is_interactive, redirect_stdout=False)
         self._task = self._bar.add_task("starting", total=None)
@@ -40,6 +42,6 @@ class Bar:
         if self._quiet and now >= self._shown_from:
             self._quiet = False
             self._bar.start()
-        if self._bar.disable and (notable or now >= self._line_due):
+        if self._is_shown and self._bar.disable and (notable or now >= self._line_due):
             say(text)
             self._line_due = now + _SECONDS_BETWEEN_LINES

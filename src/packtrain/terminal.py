@@ -1,7 +1,13 @@
 """Text for the terminal."""
 
+import logging
 import os
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from packtrain.seat import seat
 
 
 def printable(text: str) -> str:
@@ -22,3 +28,40 @@ def silence(descriptor: int) -> None:
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, descriptor)
     os.close(nowhere)
+
+
+def restore_cursor() -> None:
+    """After a process was ended with its bar on the screen."""
+    with suppress(OSError):
+        if os.isatty(2):
+            os.write(2, b"\x1b[?25h")
+
+
+def quiet_libraries() -> None:
+    """On all ranks but the first, which shows the same. Hugging Face's libraries read these when they are imported."""
+    if seat().rank > 0:
+        warnings.simplefilter("ignore")
+        os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_VERBOSITY="error", TQDM_DISABLE="1")
+        os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+
+
+@contextmanager
+def logging_to_terminal(level: int) -> Iterator[None]:
+    logger, handler = logging.getLogger("packtrain"), _Messages()
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Messages(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()  # a file is opened once for its shape, and again for its rows
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if seat().rank == 0 and (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            say(f"{'warning: ' if record.levelno >= logging.WARNING else ''}{message}")

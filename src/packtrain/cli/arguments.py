@@ -27,7 +27,7 @@ def read_arguments(command: str, description: str, schema: type[Options], argume
     if leftover:
         parser.error(f"unexpected argument {leftover[0]!r}; that option takes one value")
     flags = vars(namespace)
-    return override(read_config(flags.pop("config"), schema) if "config" in flags else {}, flags)
+    return override(read_config(flags.pop("config"), schema) if "config" in flags else {}, flags, new_layout=False)
 
 
 def _hyphenated(argument: str) -> str:

@@ -3,15 +3,19 @@
 import difflib
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
 
 from packtrain.cli import bench, data, dpo, export, fetch, profile, score, sft
 from packtrain.cli.arguments import read_arguments
+from packtrain.config import TrainingOptions
 from packtrain.credentials import load_env_file, redacted
 from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
-from packtrain.terminal import say, silence
+from packtrain.seat import seat
+from packtrain.terminal import logging_to_terminal, quiet_libraries, say, silence
 from packtrain.version import __version__
 
+_HELP = {"-h", "--help"}
 _COMMANDS = {
     "sft": sft,
     "dpo": dpo,
@@ -25,41 +29,66 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    logger, handler = logging.getLogger("packtrain"), _Messages()
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        with logging_to_terminal(logging.INFO):
+            _take_part(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
-    except UsageError as error:
-        say(redacted(f"error: {error}"))
-        return 2
-    except TrainingError as error:
-        say(f"error: {error}")
-        return 1
-    except Interrupted as stop:
-        say(f"Stopped. {stop}")
-        return 128 + stop.signal_number
-    except KeyboardInterrupt:
-        say("Stopped.")
-        return 130
-    except BrokenPipeError:  # as after `| head`
-        silence(1)
-        return 141
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # by name, since this module must not import torch
+    except BaseException as error:
+        if (status := _explain(error)) is None:
             raise
-        say(f"error: {first_line(error)[:150]}. Choose a smaller model or --micro-batch-tokens, or a larger card.")
-        return 1
-    finally:
-        logger.removeHandler(handler)
+        return status
     return 0
+
+
+def _explain(error: BaseException) -> int | None:
+    """Prints an expected failure, and returns its exit status."""
+    match error:
+        case UsageError():
+            say(redacted(f"error: {error}"))
+            return 2
+        case TrainingError():
+            say(f"error: {error}")
+            return 1
+        case Interrupted():
+            say(f"Stopped. {error}")
+            if seat().node_size < seat().size:
+                say("That continues on one node. For several, add --resume to their torchrun command.")
+            return 128 + error.signal_number
+        case KeyboardInterrupt():
+            say("Stopped.")
+            return 130
+        case BrokenPipeError():  # as after `| head`
+            silence(1)
+            return 141
+        case RuntimeError() if type(error).__name__ == "OutOfMemoryError":  # this module must not import torch
+            say(f"error: {first_line(error)[:150]}. Choose a smaller model or --micro-batch-tokens, or a larger card.")
+            return 1
+    return None
+
+
+def _report(error: BaseException) -> int:
+    if (status := _explain(error)) is None:
+        say(redacted("".join(traceback.format_exception(error)).rstrip()))
+    return status or 1
+
+
+def _take_part(arguments: list[str]) -> None:
+    """Under torchrun, all ranks train, a node's first fills its model cache, and any other command runs once."""
+    here, command = seat(), _COMMANDS.get(arguments[0]) if arguments and not _HELP & {*arguments} else None
+    quiet_libraries()
+    if here.size > 1 and command and issubclass(command.OPTIONS, TrainingOptions):
+        from packtrain.parallel.failures import reported_once
+
+        with reported_once(_report):
+            _dispatch(arguments)
+    elif (here.local_rank if command is fetch else here.rank) == 0:
+        _dispatch(arguments)
 
 
 def _dispatch(arguments: list[str]) -> None:
     listing = "".join(f"\n  {name:<9}{module.__doc__}" for name, module in _COMMANDS.items())
     name = arguments[0] if arguments else ""
-    if name in ("-h", "--help"):
+    if name in _HELP:
         print(
             f"usage: packtrain COMMAND [options]\n\ncommands:{listing}\n\n`packtrain COMMAND --help` has the options."
         )
@@ -72,14 +101,3 @@ def _dispatch(arguments: list[str]) -> None:
         raise UsageError(f"Unknown command {name!r}. Did you mean {nearest[0]}?")
     else:
         raise UsageError(f"{f'Unknown command {name!r}. ' if name else ''}Start with one of these commands:{listing}")
-
-
-class _Messages(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._said: set[str] = set()  # a file is opened once for its shape, and again for its rows
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._said:
-            self._said.add(message)
-            say(f"{'warning: ' if record.levelno >= logging.WARNING else ''}{message}")

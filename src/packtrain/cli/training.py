@@ -6,6 +6,7 @@ from typing import Any
 from packtrain.config import TrainingOptions
 from packtrain.models.auto_classes import import_without_generation
 from packtrain.parsing import parse
+from packtrain.seat import seat
 
 
 def run_method(method: str, schema: type[TrainingOptions], given: dict[str, Any]) -> None:
@@ -13,4 +14,5 @@ def run_method(method: str, schema: type[TrainingOptions], given: dict[str, Any]
         parse(schema, given)
     import_without_generation()
     getattr(import_module("packtrain"), method)(**given)
-    print(given["output_dir"])
+    if seat().rank == 0:
+        print(given["output_dir"])

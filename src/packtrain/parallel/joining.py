@@ -1,15 +1,27 @@
 """From the options and torchrun's variables to this process's place among the ranks."""
 
-import os
-from collections.abc import Iterator
+import atexit
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import distributed
 
-from packtrain.config import TrainingOptions
+from packtrain.config import TrainingOptions, flag
+from packtrain.credentials import public_name
+from packtrain.data.preparation import Prepared
 from packtrain.errors import UsageError
+from packtrain.parallel.failures import rank_name
 from packtrain.parallel.ranks import Grid, Ranks
+from packtrain.seat import seat
+from packtrain.version import __version__
+
+Settings = TypeVar("Settings", bound=TrainingOptions)
+
+# The data may lie elsewhere on each node. It is compared by its tokens instead.
+_FREE_ON_EACH_NODE = {"data", "eval_data", "cache_dir", "dataset_num_proc", "nproc"}
 
 
 def grid_for(options: TrainingOptions, size: int, node_size: int) -> Grid:
@@ -29,16 +41,87 @@ def grid_for(options: TrainingOptions, size: int, node_size: int) -> Grid:
     return Grid(copies // shards, stages, shards, tensor)
 
 
+def check_cards(processes: int, asked_by: str) -> None:
+    if torch.cuda.is_available() and processes > (cards := torch.cuda.device_count()):
+        raise UsageError(
+            f"{asked_by} needs a GPU for each process, and this machine shows {cards}. Lower it, or check "
+            "CUDA_VISIBLE_DEVICES."
+        )
+
+
 @contextmanager
 def joined(options: TrainingOptions) -> Iterator[Ranks]:
-    size = int(os.environ.get("WORLD_SIZE", "1"))
-    grid = grid_for(options, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-    if size == 1:
+    here = seat()
+    if here.size == 1:
+        grid_for(options, 1, 1)
         yield Ranks()
         return
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
+    check_cards(here.node_size, f"torchrun's --nproc-per-node {here.node_size}")
+    device = torch.device("cuda", here.local_rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Ranks(grid, device)
-    distributed.destroy_process_group()
+    with _process_group(device), _only_first_logs():
+        # Ranks that disagree on the grid would wait for one another for good, so they first meet in a row.
+        row = Ranks()
+        row.rank, row.size = here.rank, here.size
+        nodes = {"--nproc-per-node": here.node_size} if options.sharding == "hybrid" and not options.shard_size else {}
+        require_same(row, {"packtrain's version": __version__, **_shared_settings(options), **nodes})
+        ranks = Ranks(grid_for(options, here.size, here.node_size), device)
+        ranks.on_host = row.on_host
+        yield ranks
+        ranks.gather(None)  # a rank that left now would fail those that still wait for its last message
+
+
+def agreed_settings(ranks: Ranks, settings: Settings, prepared: Sequence[Prepared]) -> Settings:
+    """Checks the resolved settings and the tokens. `nproc` becomes what repeats this node's ranks without torchrun."""
+    sources = {
+        f"source {number} of the data": "{rows_kept} rows, {tokens} tokens, fingerprint {fingerprint:.12}".format_map(
+            each.summary
+        )
+        for number, each in enumerate(prepared, 1)
+    }
+    require_same(ranks, _shared_settings(settings) | sources)
+    return settings.model_copy(update={"nproc": seat().node_size})
+
+
+def _shared_settings(options: TrainingOptions) -> dict[str, object]:
+    return {flag(key): value for key, value in options if key not in _FREE_ON_EACH_NODE}
+
+
+def require_same(ranks: Ranks, facts: Mapping[str, object]) -> None:
+    """Refuses ranks that would not train the same run. A key names its fact to the user."""
+    (_, expected), *others = ranks.gather((rank_name(), dict(facts)))
+    for name, found in others:
+        for key in expected | found:
+            if found.get(key) != expected.get(key):
+                theirs, ours = (public_name(str(each.get(key))) for each in (found, expected))
+                raise UsageError(
+                    f"{name} differs from rank 0 in {key}: {theirs:.200}, not {ours:.200}. Give every node the same "
+                    "command and the same files."
+                )
+
+
+@contextmanager
+def _process_group(device: torch.device) -> Iterator[None]:
+    """It lasts until the process ends: a script's second job would find the first one's addresses in the store."""
+    if not distributed.is_initialized():
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    atexit.unregister(_leave)
+    yield
+    atexit.register(_leave)  # not after a failure, when it would wait for the others
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def _only_first_logs() -> Iterator[None]:
+    logger = logging.getLogger("packtrain")
+    level = logger.level
+    logger.setLevel(level if seat().rank == 0 else logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,32 +1,98 @@
 """What a training command does about several processes before it trains."""
 
+import copy
+import logging
 import os
+import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
-from packtrain.config import TrainingOptions
-from packtrain.errors import UsageError
+from torch import distributed
+
+from packtrain.config import TrainingOptions, flag
+from packtrain.data.reading.inputs import inputs_in, is_pipe
+from packtrain.errors import TrainingError, UsageError, first_line
+from packtrain.parallel.failures import rank_name
+from packtrain.parallel.joining import check_cards, grid_for
 from packtrain.parallel.ranks import Ranks
+from packtrain.parallel.supervising import Metrics, run_ranks
+from packtrain.seat import is_under_torchrun, seat
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_PREPARATION = timedelta(days=7)
 
 
-def launch_if_asked(method: str, given: Mapping[str, Any], settings: TrainingOptions) -> dict[str, float | None] | None:
+def launch_if_asked(method: str, given: Mapping[str, Any], settings: TrainingOptions) -> Metrics | None:
     """Runs the job in new processes and returns its last step's metrics. None if this process is to train."""
-    if settings.nproc == 1 or "WORLD_SIZE" in os.environ:
+    if is_under_torchrun():
+        here = seat()
+        if "nproc" in given and settings.nproc != here.node_size and here.rank == 0:
+            logger.warning("--nproc %d is ignored, since torchrun started %d.", settings.nproc, here.node_size)
+        if here.size > 1:
+            _refuse_pipes(settings)
         return None
-    raise UsageError(f"Start {method} under torchrun to use several processes.")
+    if settings.nproc == 1:
+        if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
+            raise UsageError(
+                "WORLD_SIZE says that this is one of several processes, but torchrun did not start it. Start it with "
+                f"`torchrun -m packtrain {method}`, or unset WORLD_SIZE to train alone."
+            )
+        return None
+    check_cards(settings.nproc, f"--nproc {settings.nproc}" + ("" if "nproc" in given else ", as the run stores it,"))
+    grid_for(settings, settings.nproc, settings.nproc)
+    _refuse_pipes(settings)
+    return run_ranks(method, _pickled(given), settings.nproc)
+
+
+def _refuse_pipes(settings: TrainingOptions) -> None:
+    for key in ("data", "eval_data", "chat_template", "add_tokens"):
+        for each in inputs_in(getattr(settings, key)):
+            if is_pipe(each):
+                raise UsageError(f"{flag(key)} {each} is a pipe, and every rank must read it. Write it to a file.")
+
+
+def _pickled(given: Mapping[str, Any]) -> bytes:
+    remedy = "Give a list of plain dicts, a datasets.Dataset or a file"
+    for key in ("data", "eval_data"):
+        if any(isinstance(each, Iterator) for each in inputs_in(given.get(key))):
+            raise UsageError(f"{key} is an iterator, which gives its rows once, and every rank must read it. {remedy}.")
+    try:
+        return pickle.dumps(dict(given))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UsageError(f"The data cannot be sent to the processes of nproc: {first_line(error)}. {remedy}.") from None
 
 
 @contextmanager
 def first_on_each_node(ranks: Ranks) -> Iterator[None]:
-    """A node's first rank runs the body before its others, which then find what it left in the cache."""
-    if int(os.environ.get("LOCAL_RANK", "0")) > 0:
-        with ranks.together():
-            pass
-        with ranks.together():
-            yield
-    else:
-        with ranks.together():
-            yield
-        with ranks.together():
-            pass
+    """A node's first rank runs the body before its others, which then find what it left in the cache.
+
+    The body may take days, and must not involve other ranks. An expected error of any rank is raised on all.
+    """
+    if ranks.size == 1:
+        yield
+        return
+    patient, goes_first = copy.copy(ranks), seat().local_rank == 0
+    patient.on_host = distributed.new_group(backend="gloo", timeout=_LONGEST_PREPARATION)
+    if not goes_first:
+        _end_turn(patient, took_it=False)
+    try:
+        yield
+    except (OSError, UsageError, TrainingError) as error:
+        _end_turn(patient, took_it=True, error=error)
+    _end_turn(patient, took_it=True)
+    if goes_first:
+        _end_turn(patient, took_it=False)
+    distributed.destroy_process_group(patient.on_host)
+
+
+def _end_turn(ranks: Ranks, *, took_it: bool, error: Exception | None = None) -> None:
+    """Raises the first error, with its rank's name unless all who took the turn met it."""
+    kind = next((kind for kind in (UsageError, TrainingError, OSError) if isinstance(error, kind)), None)
+    turns = [each for each in ranks.gather((rank_name(), kind, str(error)) if took_it else None) if each]
+    for name, failed_with, message in turns:
+        if failed_with:
+            is_common = all(other[1:] == (failed_with, message) for other in turns)
+            raise failed_with(message if is_common else f"{name}: {message}") from error

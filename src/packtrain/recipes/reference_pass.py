@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +16,12 @@ from packtrain.data.judgements import judged_at, mismatched
 from packtrain.data.store import Place
 from packtrain.errors import UsageError
 from packtrain.models.pretrained import position_limit
+from packtrain.parallel.joining import require_same
+from packtrain.parallel.launch import first_on_each_node
 from packtrain.parsing import subset
 from packtrain.progress import Bar
 from packtrain.recipes.training import Training
+from packtrain.seat import seat
 from packtrain.train.engine import Engine, in_groups
 from packtrain.train.reference import Reference, identity_of
 
@@ -27,13 +30,14 @@ logger = logging.getLogger(__name__)
 
 def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
     """`folder` is where a resumed run has its own."""
-    settings, reference = training.settings, Reference(training.prepared)
+    settings, ranks, reference = training.settings, training.ranks, Reference(training.prepared)
     if training.run.checkpoint:
-        reference.load(folder)
+        with ranks.together():
+            reference.load(folder)
         if not any(_missing(training, reference)):
             return reference
     with _reference_engine(training) as engine:
-        identity = identity_of(engine)
+        identity = _shared_identity(engine)
         if training.run.checkpoint and identity != reference.identity:
             raise UsageError(
                 f"{engine.pretrained.name} has changed since it gave {training.run.name} its reference, and that lacks "
@@ -41,26 +45,47 @@ def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
             )
         reference.identity = identity
         mismatched_length = settings.max_length if settings.is_unpaired else None
-        reference.use_cache(cache_folder(settings.cache_dir) / "references", (engine.device.type, mismatched_length))
-        done, most = 0, reference.num_missing
+        with ranks.together():
+            cache = cache_folder(settings.cache_dir) / "references"
+            reference.use_cache(cache, (engine.device.type, mismatched_length))
+        done, most = 0, max(ranks.gather(reference.num_missing))
         with Bar(quiet_seconds=2) as bar:
             for share_of_run, places, scores in _scoring(engine, _missing(training, reference), settings):
                 for place, values in zip(places, scores, strict=True):
                     reference[place] = values
                 done += len(set(places))
-                bar.update(share := max(share_of_run, done / most), f"{share:.0%}  reference: {done:,} examples")
+                bar.update(
+                    share := max(share_of_run, min(done / most, 1)), f"{share:.0%}  reference: {done:,} examples"
+                )
     logger.info("Reference: %s.", f"scored {done:,} examples" if done else "found in the cache")
     return reference
 
 
+def _shared_identity(engine: Engine) -> str:
+    """Each node reads its own copy of the weights, once."""
+    with first_on_each_node(engine.ranks):
+        own = identity_of(engine) if seat().local_rank == 0 else None
+    identity = engine.ranks.gather(own)[0]
+    require_same(engine.ranks, {f"the weights of {engine.pretrained.name}": own or identity})
+    assert identity is not None
+    return identity
+
+
 def _missing(training: Training[DpoOptions], reference: Reference) -> Iterator[tuple[float, list[Place]]]:
-    """Step by step, as they will be trained. The same packing has the same rounding, so the first margins are 0."""
+    """Step by step, as they will be trained. The same packing has the same rounding, so the first margins are 0.
+
+    Scoring takes all ranks, and each node has a cache of its own, so what any rank lacks is missing.
+    """
+    ranks = training.ranks
     plan, evaluated = training.plan, ((0.0, places) for places in in_groups(training.evaluation))
     steps = ((step / plan.total, plan[step].places) for step in range(training.run.position.step + 1, plan.total + 1))
     for number, (share, places) in enumerate(chain(evaluated, steps)):
-        if number % 1024 == 0 and not reference.num_missing:
+        if number % 1024 == 0 and not any(ranks.gather(reference.num_missing)):
             return
-        if missing := reference.missing(places):
+        group = list(places)
+        lacking = set(reference.missing(group))
+        anywhere = np.any(ranks.gather([place in lacking for place in group]), axis=0)
+        if missing := list(compress(group, anywhere)):
             yield share, missing
 
 
@@ -74,9 +99,13 @@ def _scoring(
         if places := [place for place in missing if place not in begun]:
             try:
                 started = _start_scores(engine, places, settings)
-            finally:  # what is computed reaches the cache, even if this group fails
-                if awaited:
+            except BaseException:
+                # What is computed reaches the cache, unless reading it would wait for ranks that have not failed.
+                if awaited and engine.ranks.size == 1:
                     yield awaited[0], awaited[1], awaited[2]()
+                raise
+            if awaited:
+                yield awaited[0], awaited[1], awaited[2]()
             awaited = share, places, started
     if awaited:
         yield awaited[0], awaited[1], awaited[2]()
@@ -114,7 +143,8 @@ def _reference_engine(training: Training[DpoOptions]) -> Iterator[Engine]:
     options = subset(settings, EngineOptions) | {"chat_template": None}
     if settings.ref_model is not None:
         options |= dict(LoraOptions()) | {"router_aux_loss_coef": None}
-    engine = Engine(settings.ref_model or settings.model, **options)
+    with training.ranks.together():
+        engine = Engine(settings.ref_model or settings.model, ranks=training.ranks, **options)
     ours, theirs = (each.pretrained.tokenizer.get_vocab() for each in (training.engine, engine))
     # Rows of padding have names only under LoRA.
     if other := next((t for t, id_ in ours.items() if theirs.get(t) != id_ and not t.startswith("<|padding_")), None):

@@ -1,7 +1,9 @@
 """What every training command does around its own data and objective."""
 
 import logging
+import math
 import os
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +15,7 @@ from packtrain.data.corpus import Corpus, Selection, prepare_all, summary_of
 from packtrain.data.preparation import Labels
 from packtrain.data.sources import open_sources
 from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
-from packtrain.parallel.joining import joined
+from packtrain.parallel.joining import agreed_settings, joined
 from packtrain.parallel.launch import first_on_each_node, launch_if_asked
 from packtrain.parsing import parse, subset
 from packtrain.tensor_files import TensorFiles
@@ -82,7 +84,7 @@ class Training(Generic[Settings]):
             "micro_batch_tokens": engine.micro_batch_tokens,
             "batch_size": None if settings.batch_tokens else settings.batch_size or DEFAULT_BATCH_SIZE,
         }
-        self.settings = settings.model_copy(update=resolved)
+        self.settings = agreed_settings(self.ranks, settings.model_copy(update=resolved), self.prepared)
         with self.ranks.together():
             self.run.check_continues(self.settings, self._summary, self.plan.total)
             if (source := engine.pretrained).adapter is not None or settings.lora_r is not None:
@@ -101,7 +103,8 @@ class Training(Generic[Settings]):
                 stored = TensorFiles(run.checkpoint, "optimizer")
                 engine.optimizer.load(stored, run.position.updates, str(run.checkpoint))
             logger.info("Resuming after step %d.", run.position.step)
-        size, place = sum(segment.weights.numel() for segment in engine.gradients.segments), device_name(engine.device)
+        shapes = self.ranks.gather({segment.name: segment.shape for segment in engine.gradients.segments})
+        size, place = sum(map(math.prod, ChainMap(*shapes).values())), device_name(engine.device)
         logger.info("Training %s parameters for %d steps in %s on the %s.", f"{size:,}", steps, settings.dtype, place)
         run.begin(settings, self._summary, steps, place)
         return train(Job(engine, lessons, self.plan, self.evaluation, settings, save_reference), run)

@@ -55,6 +55,14 @@ def open_input(data: object, hints: Hints, cache: Path, usual_splits: Sequence[s
     raise UsageError(f"{public_name(written)}: No such file or folder. Check the path.")
 
 
+def is_pipe(data: object) -> bool:
+    """Whether it names a local file that gives its contents only once."""
+    if not isinstance(data, str | os.PathLike):
+        return False
+    path = os.path.expanduser(data)  # noqa: PTH111
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112, PTH113
+
+
 def recorded(written: str) -> str:
     """The location as a run stores it: valid from any working folder, and without secrets."""
     if is_url(written) or _hub_name(_readings(written)[-1][0]):

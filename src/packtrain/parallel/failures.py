@@ -1,0 +1,135 @@
+"""However many ranks fail, a job ends with one report, and at once.
+
+The ranks settle it through torchrun's store, which works while they are stuck in a collective. The first to fail waits
+a moment to see whether all fail alike. It stays alive meanwhile, so that its death does not fail the others first.
+"""
+
+import hashlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn, TypeVar
+
+from torch import OutOfMemoryError, distributed
+from torch.distributed.rendezvous import rendezvous
+
+from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
+from packtrain.seat import seat
+from packtrain.terminal import restore_cursor, silence
+
+Report = Callable[[BaseException], int]  # tells the user, and returns the exit status
+Error = TypeVar("Error", bound=BaseException)
+
+_ALL = -1
+_POLL_SECONDS = 0.2
+_SECONDS_TO_FAIL_ALIKE = 3
+_SECONDS_TO_STOP = 30  # after a save, a rank may still be tidying up
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+
+
+def rank_name() -> str:
+    here = seat()
+    return f"Rank {here.rank}" + (f" on {socket.gethostname()}" if here.node_size < here.size else "")
+
+
+def naming_this_rank(error: Error) -> Error:
+    if isinstance(error, UsageError | TrainingError | OutOfMemoryError):
+        error.args = (f"{rank_name()}: {error}",)
+    else:
+        error.add_note(f"{rank_name()} failed with this error.")
+    return error
+
+
+@contextmanager
+def reported_once(report: Report) -> Iterator[None]:
+    """For a process that is ours. If the body fails on any rank, one calls `report`, and all exit with its status."""
+    ending = _Ending(report)
+    watcher = threading.Thread(target=ending.watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    except BaseException as error:
+        ending.fail(error)
+    ending.is_done.set()
+    watcher.join()
+
+
+class _Ending:
+    def __init__(self, report: Report) -> None:
+        self._report, self._seat, self.is_done = report, seat(), threading.Event()
+        self._leaving = threading.Lock()  # never released: of the two threads, one ends the process
+        try:
+            store, _, _ = next(rendezvous("env://"))
+        except ValueError as error:
+            raise UsageError(f"{first_line(error)}. Start the ranks with torchrun.") from None
+        prefix = f"packtrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        self._store = distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+    def watch(self) -> None:
+        try:
+            while not self.is_done.wait(_POLL_SECONDS):
+                if self._store.check(["status"]):
+                    self._leave(int(self._store.get("status")))
+        except RuntimeError:
+            if not self.is_done.wait(_SECONDS_TO_FAIL_ALIKE):  # the store's host may only have finished first
+                self._leave_alone(TrainingError(f"{rank_name()} lost contact with torchrun. Start the job again."))
+
+    def fail(self, error: BaseException) -> NoReturn:
+        for number in (signal.SIGINT, signal.SIGTERM):  # torchrun ends a node's ranks as soon as one has gone
+            signal.signal(number, signal.SIG_IGN)
+        error = _explained(error)
+        with suppress(RuntimeError):  # the store has gone with its node
+            speaker = self._speaker(error)
+            if speaker == self._seat.rank or (speaker == _ALL and self._seat.rank == 0):
+                is_own = speaker != _ALL and not isinstance(error, KeyboardInterrupt)
+                status = self._report(naming_this_rank(error) if is_own else error)
+                with suppress(RuntimeError):
+                    self._store.set("status", str(status))
+                self._leave(status)
+            if _within(_SECONDS_TO_STOP, lambda: self._store.check(["status"])):
+                self._leave(int(self._store.get("status")))
+        self._leave_alone(error)
+
+    def _speaker(self, error: BaseException) -> int | None:
+        """The rank whose failure came first, or `_ALL`. None if that rank died before it could say."""
+        store, size = self._store, self._seat.size
+        alike = hashlib.sha256(repr(error).encode(errors="replace")).hexdigest()
+        store.add(alike, 1)
+        if store.add("failed", 1) == 1:
+            patience = _SECONDS_TO_STOP if isinstance(error, Interrupted) else _SECONDS_TO_FAIL_ALIKE
+            _within(patience, lambda: store.add("failed", 0) == size)
+            store.set("speaker", str(_ALL if store.add(alike, 0) == size else self._seat.rank))
+        return int(store.get("speaker")) if _within(2 * _SECONDS_TO_STOP, lambda: store.check(["speaker"])) else None
+
+    def _leave(self, status: int) -> NoReturn:
+        self._leaving.acquire()
+        restore_cursor()
+        silence(2)  # whatever else fails here now is a consequence
+        time.sleep(3 * _POLL_SECONDS)  # all ranks must see the status before the store goes
+        os._exit(status)  # a normal exit would wait for threads and collectives
+
+    def _leave_alone(self, error: BaseException) -> NoReturn:
+        self._leaving.acquire()
+        restore_cursor()
+        os._exit(self._report(error))
+
+
+def _explained(error: BaseException) -> BaseException:
+    is_from_torch = type(error) is RuntimeError or isinstance(error, distributed.DistError)
+    if is_from_torch and any(sign in str(error) for sign in _LOST_PEER):
+        return TrainingError(
+            "Another rank was killed, or its node cannot be reached; torchrun's log on that node says which. Add "
+            "--resume to continue from the last checkpoint."
+        )
+    return error
+
+
+def _within(seconds: float, has_happened: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (answer := has_happened()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS / 4)
+    return answer
