@@ -28,4 +28,4 @@ test-slow: install
 	$(BIN)/pytest -m slow
 
 test-gpu: install
-	$(BIN)/pytest tests/kernels tests/gpu tests/train/test_fp8.py
+	$(BIN)/pytest tests/kernels tests/gpu tests/train/test_fp8.py tests/parallel/test_one_shard.py

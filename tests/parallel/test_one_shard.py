@@ -1,8 +1,12 @@
 """FSDP2 in this process alone: over NCCL with the tuned kernels if there is a card, and otherwise over gloo."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from torch import distributed
+from transformers import AutoModelForCausalLM
 
 from packtrain import Engine, UsageError
 from packtrain.kernels import backend
@@ -50,3 +54,16 @@ def test_a_block_that_shares_a_weight_with_the_head_is_sharded_with_it(tmp_path,
     folder, examples = shrinking.save_model(tmp_path, "bert"), tiny.documents([20, 11])
     engines = (Engine(folder, ranks=each, dtype="float32") for each in (ranks, None))
     oracle.assert_same_step(*(oracle.engine_loss_and_gradients(engine, examples) for engine in engines))
+
+
+def test_a_sharded_model_is_saved_with_its_own_code_though_its_folder_is_gone(tmp_path, ranks, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    base = tiny.save_model(tmp_path / "base", "llama")
+    (base / "mine.py").write_text("import transformers\nclass Mine(transformers.LlamaForCausalLM): ...\n")
+    config = json.loads((base / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "mine.Mine"}}
+    (base / "config.json").write_text(json.dumps(config))
+    engine = Engine(base, ranks=ranks, trust_remote_code=True)
+    engine.prepare()
+    shutil.rmtree(base)
+    engine.save(tmp_path / "saved")
+    assert type(AutoModelForCausalLM.from_pretrained(tmp_path / "saved", trust_remote_code=True)).__name__ == "Mine"

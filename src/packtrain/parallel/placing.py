@@ -54,6 +54,7 @@ def place(model: CausalModel, ranks: Ranks, like: Tensor) -> None:
         _place_decoder(model, ranks, like)
     else:
         _place_stock(cast("StockModel", model), ranks)
+    model.deferred = {}
     parameters = {name: parameter for name, parameter, _ in model.base_slices()}
     model.trained_rows = {parameters[name]: rows for name, rows in trained_rows.items() if name in parameters}
 

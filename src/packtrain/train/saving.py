@@ -1,7 +1,6 @@
 """The trained model or adapter as a folder, written by all ranks together."""
 
 import copy
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -23,7 +22,6 @@ from packtrain.parallel.pieces import held_by, rows_within
 from packtrain.parallel.ranks import Ranks
 from packtrain.storage import new_files
 from packtrain.tensor_files import Piece
-from packtrain.train.at_rest import at_rest
 
 if TYPE_CHECKING:
     from packtrain.models.stock.model import StockModel
@@ -53,7 +51,7 @@ class Snapshot:
         optimizer: Sequence[Piece] | None = None,
     ) -> None:
         self._source, self._stop_tokens = source, set(stop_tokens)
-        self._parts = [_weights(loaded, source, ranks)]
+        self._parts = [_weights(loaded, ranks)]
         if optimizer is not None:
             assembly = Assembly("optimizer", optimizer, ranks)
             self._parts.append((assembly.tensors, assembly.write))
@@ -83,7 +81,7 @@ class Snapshot:
             self.write(staging, self.tensors, ranks)
 
 
-def _weights(loaded: Loaded, source: Pretrained, ranks: Ranks) -> tuple[list[Tensor], _Write]:
+def _weights(loaded: Loaded, ranks: Ranks) -> tuple[list[Tensor], _Write]:
     model, adapter = loaded
     if adapter is not None:
         assembly = Assembly(ADAPTER_STEM, list(_adapter_pieces(model, adapter)), ranks, shard=False)
@@ -91,7 +89,7 @@ def _weights(loaded: Loaded, source: Pretrained, ranks: Ranks) -> tuple[list[Ten
         pieces = [held.piece for held in held_by(model)]
         assembly = Assembly("model", pieces + [Piece.whole(*each) for each in model.stored_buffers().items()], ranks)
     else:
-        return _as_published(at_rest(cast("StockModel", model)), ranks)
+        return _as_published(cast("StockModel", model).at_rest(), ranks)
     dtype = max(model.parameters(), key=Tensor.numel).dtype
     config = copy.deepcopy(model.config)  # a stock model's changes while it runs, and `write` may run meanwhile
 
@@ -101,8 +99,8 @@ def _weights(loaded: Loaded, source: Pretrained, ranks: Ranks) -> tuple[list[Ten
             adapter.write_config(folder)
         elif ranks.is_first:
             save_config(folder, config, dtype)
-            for code in source.fetch_weights().glob("*.py") if source.runs_own_code else ():
-                shutil.copyfile(code, folder / code.name)
+            for name, code in model.own_code.items():
+                (folder / name).write_bytes(code)
 
     return assembly.tensors, write
 

@@ -1,11 +1,12 @@
 """A stock transformers model behind the engine's interface."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -164,6 +165,13 @@ class StockModel(CausalModel):
             if not isinstance(each, nn.Parameter)
         }
 
+    def at_rest(self) -> Self:
+        """The same weights, for another thread to save. Training writes each micro-batch's layout into the config."""
+        twin, stock = copy.copy(self), copy.copy(self.stock)
+        stock.config = copy.deepcopy(stock.config)
+        twin._modules = self._modules | {"stock": stock}
+        return twin
+
     def save(self, folder: Path, state: dict[str, Tensor]) -> None:
         """transformers turns fused experts and renamed tensors back into the form in which they are published."""
         try:
@@ -245,4 +253,7 @@ def load_stock(source: Pretrained, config: Any, options: EngineOptions, like: Te
         if names := set(report["unexpected_keys"]):
             logger.warning("%s: the model has no use for %s, which will not be saved.", source.base, some_of(names))
         stock.generation_config = transformers.GenerationConfig()  # ours is saved; it would refuse to save some
-        return StockModel(stock, source.base, options.router_aux_loss_coef)
+        model = StockModel(stock, source.base, options.router_aux_loss_coef)
+    if source.runs_own_code:
+        model.own_code = {path.name: path.read_bytes() for path in source.fetch_weights().glob("*.py")}
+    return model
