@@ -116,9 +116,9 @@ def test_a_longer_run_gets_the_rest_of_its_reference_from_the_first_model_alone(
 def test_only_one_model_is_ever_loaded_at_a_time(base, tmp_path, monkeypatch, scored, other):
     alive, load = [], engine_module.load
 
-    def watching(*given):
+    def watching(*given, **options):
         assert not any(each() for each in alive)
-        alive.append(weakref.ref((loaded := load(*given)).model))
+        alive.append(weakref.ref((loaded := load(*given, **options)).model))
         return loaded
 
     monkeypatch.setattr(engine_module, "load", watching)

@@ -1,0 +1,27 @@
+"""A model folder of a workload's shape, made without a network."""
+
+WORDS = ["the", "red", "boat", "sails", "past", "a", "quiet", "harbour", "at", "dawn", "user", "assistant"]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}assistant{% endif %}"
+)
+
+
+def save_random_model(folder, workload):
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from packtrain.bench.workloads import WORKLOADS
+    from packtrain.models.pretrained import save_config
+    from packtrain.models.weights import random_decoder
+    from packtrain.tensor_files import write_tensors
+    from packtrain.train.placement import default_device
+
+    core = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(["<end>", "<other>", *WORDS])}, "<other>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE).save_pretrained(folder)
+    config = WORKLOADS[workload].config()
+    model = random_decoder(config, torch.empty(0, device=default_device(), dtype=torch.bfloat16))
+    save_config(folder, config, torch.bfloat16)
+    write_tensors(folder, "model", {each.name: each.parameter[each.rows] for each in model.named_slices()})

@@ -1,0 +1,34 @@
+"""The scripts in benchmarks/ that concern checkpoints, in their short forms."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def output_of(line):
+    script, *arguments = line.split()
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, BENCHMARKS / script, *arguments]
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--kills 3 --seed 1", pytest.param("--kills 4 --seed 1 --nproc 2", marks=pytest.mark.slow)],
+)
+def test_a_run_killed_in_saves_and_later_epochs_equals_an_unbroken_one(options):
+    report = json.loads(output_of(f"faults.py {options}").splitlines()[-1])
+    assert report["inside_a_save"] >= 1
+    assert report["equal_weights"]
+    assert report["equal_metrics"]
+
+
+def test_the_stall_of_a_save_can_be_measured():
+    report = json.loads(output_of("saving.py --workload tiny --saves 2"))
+    assert [row["stall_seconds"] > 0 for row in report["in_background"]] == [True, True]

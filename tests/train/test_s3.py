@@ -1,0 +1,187 @@
+"""A run on S3 is the run that a folder would hold, whatever the server and other jobs do."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from packtrain import Engine, UsageError, dpo, sft
+from packtrain.errors import TrainingError
+from packtrain.train.machine import this_machine
+from packtrain.train.outputs import lease
+from packtrain.train.outputs.bucket import Bucket
+from packtrain.train.outputs.s3 import S3Output
+from tests.support import preferences, tiny
+from tests.support.faults import assert_same_run, die_in_step, on_call
+
+
+@pytest.fixture
+def job(job, s3, tmp_path):
+    return job | {"output_dir": s3.url, "cache_dir": tmp_path / "cache", "save_steps": 3}
+
+
+@pytest.fixture
+def assert_equals_a_local_run(s3, tmp_path):
+    def check(job, method=sft):
+        method(**job | {"output_dir": tmp_path / "local"})
+        assert_same_run(s3.download(tmp_path / "remote"), tmp_path / "local")
+        assert not list((tmp_path / "cache/outputs").iterdir())
+
+    return check
+
+
+def held_by(machine, process):
+    return json.dumps({"job": "other", "machine": machine, "process": process})
+
+
+def test_a_run_resumes_from_s3_as_an_unbroken_local_one(job, s3, tmp_path, assert_equals_a_local_run):
+    die_in_step(5, **job, save_total_limit=2)
+    assert sft(output_dir=f"{s3.url}/", resume=True)["step"] == 8
+    assert_equals_a_local_run(job | {"save_total_limit": 2})
+    local = {file.relative_to(tmp_path / "local").as_posix() for file in (tmp_path / "local").rglob("*.*")}
+    assert set(s3.keys()) == local - {".lock"}
+    assert s3.puts.count("checkpoint-3/state.json") == 1
+    last = max(at for at, key in enumerate(s3.puts) if key.startswith("checkpoint-3/"))
+    assert s3.puts[last] == "checkpoint-3/state.json"
+    assert "metrics.jsonl" in s3.puts[:last]
+    with pytest.raises(UsageError, match=f"{s3.url} already holds a run"):
+        sft(**job)
+
+
+def test_dpo_keeps_its_reference_and_its_adapter_on_s3(job, tmp_path, assert_equals_a_local_run):
+    job |= {"data": tiny.write_jsonl(tmp_path / "pairs.jsonl", preferences.pairs(20)), "lora_r": 4}
+    die_in_step(5, dpo, **job)
+    dpo(**job, resume=True)
+    assert_equals_a_local_run(job, dpo)
+
+
+def test_the_local_disk_holds_no_old_checkpoints(job, tmp_path, monkeypatch):
+    die_in_step(3, **job | {"save_steps": 1})
+    (left := tmp_path / "cache/outputs/of-a-killed-job").mkdir()
+    (left / "model.safetensors").touch()
+    counts = []
+    on_call(
+        monkeypatch, S3Output, "deliver", range(9), lambda *_: counts.append(len([*tmp_path.rglob("*.safetensors")]))
+    )
+    sft(output_dir=job["output_dir"], resume=True)
+    assert counts == [2] * 6
+
+
+@pytest.mark.parametrize("file", ["optimizer.safetensors", "state.json"])
+def test_a_server_that_fails_during_an_upload_costs_only_that_checkpoint(job, s3, assert_equals_a_local_run, file):
+    is_down = threading.Event()
+
+    def fails(method, key):
+        if key == f"checkpoint-6/{file}":
+            is_down.set()
+        return is_down.is_set()
+
+    s3.fails = fails
+    with pytest.raises(TrainingError, match=f"Check the connection.*Step 3 is saved.*--output-dir {s3.url} --resume"):
+        sft(**job, save_total_limit=1)
+    s3.fails = lambda *_: False
+    assert s3.folders() == ["checkpoint-3", "checkpoint-6"]
+    s3.put(".lease", held_by(this_machine(), ended_process()))  # as it would be, had this process ended
+    for key in ("checkpoint-6/large.safetensors", "another tool's"):
+        s3.client.create_multipart_upload(Bucket=s3.bucket, Key=f"runs/one/{key}")
+    sft(output_dir=s3.url, resume=True, save_steps=100, save_total_limit=9)
+    assert s3.folders() == ["checkpoint-3", "checkpoint-8"]
+    uploads = s3.client.list_multipart_uploads(Bucket=s3.bucket)["Uploads"]
+    assert [each["Key"] for each in uploads] == ["runs/one/another tool's"]
+    assert_equals_a_local_run(job)
+
+
+@pytest.mark.parametrize("how", ["fails", "loses_the_answer"])
+def test_a_request_that_fails_once_is_sent_again(job, s3, assert_equals_a_local_run, how):
+    seen = set()
+    setattr(s3, how, lambda *request: request not in seen and not seen.add(request))
+    sft(**job)
+    setattr(s3, how, lambda *_: False)
+    assert_equals_a_local_run(job)
+
+
+def test_a_damaged_checkpoint_is_set_aside_but_one_that_cannot_be_fetched_is_not(job, s3, assert_equals_a_local_run):
+    die_in_step(8, **job)
+    s3.fails = lambda _, key: key == "checkpoint-6/model.safetensors"
+    with pytest.raises(UsageError, match=r"cannot be used.*Check the connection"):
+        sft(**job, resume=True)
+    s3.fails = lambda *_: False
+    s3.put("checkpoint-6/model.safetensors", b"cut")
+    sft(**job, resume=True)
+    assert s3.get("damaged-checkpoint-6/model.safetensors") == b"cut"
+    assert_equals_a_local_run(job)
+
+
+def ended_process():
+    with subprocess.Popen([sys.executable, "-S", "-c", ""]) as process:
+        return process.pid
+
+
+def test_a_second_job_is_refused_while_the_first_runs(job, monkeypatch, assert_equals_a_local_run):
+    def second(*_):
+        with pytest.raises(UsageError, match="Another job is training"):
+            sft(**job, resume=True)
+
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.2)
+    on_call(monkeypatch, Engine, "step", [5], second)
+    sft(**job)
+    assert_equals_a_local_run(job)
+
+
+def test_of_two_jobs_that_start_at_once_one_gets_the_lease(s3, monkeypatch):
+    first, second, results = lease.Lease(s3.url), lease.Lease(s3.url), []
+    on_call(monkeypatch, Bucket, "replace", [1], lambda *_: results.append(second.acquire()))
+    assert [first.acquire(), *results] == [False, True]
+
+
+@pytest.mark.parametrize(("holder", "waits"), [("ended here", False), ("running here", True), ("elsewhere", True)])
+def test_a_lease_that_nobody_renews_is_taken_over(s3, monkeypatch, caplog, holder, waits):
+    caplog.set_level("INFO", "packtrain")
+    process = os.getpid() if holder == "running here" else ended_process()
+    s3.put(".lease", held_by("another" if holder == "elsewhere" else this_machine(), process))
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
+    version = Bucket.version
+    monkeypatch.setattr(Bucket, "version", lambda *given: version(*given)._replace(age=0))
+    assert lease.Lease(s3.url).acquire()
+    assert ("Waiting up to" in caplog.text) == waits
+
+
+@pytest.mark.parametrize("noticed", ["by the heartbeat", "at the next save"])
+def test_a_job_that_has_lost_its_lease_stops_and_writes_nothing(job, s3, monkeypatch, noticed):
+    leases, steps = [], []
+
+    def take_over(*_):
+        s3.put(".lease", held_by("another", 1))
+        s3.puts.clear()
+        if noticed == "by the heartbeat":
+            with pytest.raises(TrainingError):
+                leases[0].renew()
+
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 999)
+    on_call(monkeypatch, lease.Lease, "acquire", [1], leases.append)
+    on_call(monkeypatch, Engine, "step", [1], take_over)
+    on_call(monkeypatch, Engine, "step", range(9), lambda *_: steps.append(None))
+    with pytest.raises(TrainingError, match="Another job has taken over"):
+        sft(**job)
+    assert (len(steps) == 1) == (noticed == "by the heartbeat")
+    assert s3.puts == []
+    assert json.loads(s3.get(".lease"))["job"] == "other"
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [("s3://missing/run", "bucket does not exist"), ("s3://key:hush@bucket/run", r"\*\*\*@bucket/run is more than")],
+)
+def test_a_bad_address_is_refused(job, url, message):
+    with pytest.raises(UsageError, match=message):
+        sft(**job | {"output_dir": url})
+
+
+def test_a_prefix_that_holds_a_model_is_refused(job, s3):
+    s3.put("config.json", b"{}")
+    with pytest.raises(UsageError, match=r"already holds config\.json"):
+        sft(**job)
+    assert s3.keys() == ["config.json"]
