@@ -42,6 +42,7 @@ OTHERS = {
     "stock": ("gpt2", None, {"recompute": "blocks"}),
     "stock with lora": ("gpt_neox", None, LORA),
     "experts": ("mixtral", None, {"router_aux_loss_coef": 0.1}),
+    "unpacked, with weights that one token does not reach": ("rwkv", None, {}),
     "unpacked": ("mamba", None, {}),
 }
 CASES = [

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from packtrain import Engine, UsageError
 from packtrain.kernels import backend
 from packtrain.parallel.ranks import Grid, Ranks
+from packtrain.tensor_files import TensorFiles
 from packtrain.train.placement import default_device
 from tests.support import oracle, shrinking, tiny
 from tests.support.routes import ON_GPU
@@ -67,3 +68,9 @@ def test_a_sharded_model_is_saved_with_its_own_code_though_its_folder_is_gone(tm
     shutil.rmtree(base)
     engine.save(tmp_path / "saved")
     assert type(AutoModelForCausalLM.from_pretrained(tmp_path / "saved", trust_remote_code=True)).__name__ == "Mine"
+
+
+def test_a_sharded_model_is_saved_under_its_published_names(tmp_path, ranks):
+    base = shrinking.save_model(tmp_path / "base", "gpt_neox")
+    Engine(base, ranks=ranks).save(tmp_path / "saved")
+    assert "embed_out.weight" in TensorFiles(base, "model").keys() == TensorFiles(tmp_path / "saved", "model").keys()

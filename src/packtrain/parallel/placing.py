@@ -17,7 +17,7 @@ from packtrain.models.loading import is_four_bit, why_stock
 from packtrain.models.pretrained import Pretrained
 from packtrain.parallel.pipeline import keep_stage
 from packtrain.parallel.ranks import Grid, Ranks
-from packtrain.parallel.sharding import shard
+from packtrain.parallel.sharding import reduce_unused_too, shard
 from packtrain.parallel.tensor import check_split, cuts_for, narrow_block, narrow_ends
 
 if TYPE_CHECKING:
@@ -112,6 +112,7 @@ def _place_stock(model: "StockModel", ranks: Ranks) -> None:
     uses.clear()  # which would keep the whole weights alive
     model.prepare_for_sharding()
     for unit in (*reversed(units), model):  # inner ones first; FSDP2 moves each to the device
+        reduce_unused_too(unit)
         shard(unit, ranks.shards)
 
 
@@ -119,8 +120,6 @@ def _obstacle(model: nn.Module, units: list[nn.Module]) -> str | None:
     unit_of = {module: unit for unit in units for module in unit.modules()}
     types: dict[nn.Module | None, torch.dtype] = {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList | nn.ModuleDict) and "expert" in name.rpartition(".")[2]:
-            return "ranks whose batches use different experts would reduce different gradients"
         for parameter in module.parameters(recurse=False):
             if not parameter.ndim or types.setdefault(unit_of.get(module), parameter.dtype) != parameter.dtype:
                 return f"{name.removeprefix('stock.')} has a scalar, or another type than the weights beside it"

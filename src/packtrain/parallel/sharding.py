@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from packtrain.parallel.ranks import Axis
 
@@ -24,6 +25,24 @@ def shard(module: nn.Module, shards: Axis, *, also: str | None = None) -> None:
     unit.set_force_sum_reduction_for_comms(True)
     if also is not None:
         register_fsdp_forward_method(module, also)
+
+
+def reduce_unused_too(module: nn.Module) -> None:
+    """Before `shard`. FSDP2 reduces only the gradients that there are, so all ranks must have the same ones."""
+
+    def before_reshard(_: nn.Module, __: Any, outputs: Any) -> None:
+        gathered = [each for each in module.parameters() if each.requires_grad and not _is_sharded(each)]
+
+        def start_at_zero(_: Tensor) -> None:
+            for parameter in gathered:
+                if parameter.grad is None:
+                    parameter.grad = parameter.new_zeros(parameter.shape)
+
+        for output in pytree.tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.requires_grad:
+                output.register_hook(start_at_zero)
+
+    module.register_forward_hook(before_reshard)
 
 
 def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -86,8 +86,9 @@ def _weights(loaded: Loaded, ranks: Ranks) -> tuple[list[Tensor], _Write]:
     if adapter is not None:
         assembly = Assembly(ADAPTER_STEM, list(_adapter_pieces(model, adapter)), ranks, shard=False)
     elif isinstance(model, Decoder) or ranks.cut_the_model:
-        pieces = [held.piece for held in held_by(model)]
-        assembly = Assembly("model", pieces + [Piece.whole(*each) for each in model.stored_buffers().items()], ranks)
+        pieces = [*(held.piece for held in held_by(model)), *starmap(Piece.whole, model.stored_buffers().items())]
+        pieces = [piece._replace(name=model.published_names.get(piece.name, piece.name)) for piece in pieces]
+        assembly = Assembly("model", pieces, ranks)
     else:
         return _as_published(cast("StockModel", model).at_rest(), ranks)
     dtype = max(model.parameters(), key=Tensor.numel).dtype

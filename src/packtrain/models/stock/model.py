@@ -30,7 +30,7 @@ from packtrain.models.pretrained import Pretrained
 from packtrain.models.stock.backbone import Backbone
 from packtrain.models.stock.checks import Checks
 from packtrain.models.stock.dropout import dropout_rates
-from packtrain.models.stock.outline import end_names
+from packtrain.models.stock.outline import end_names, published_names
 from packtrain.models.weights import mismatch, some_of
 from packtrain.phases import phase
 
@@ -81,7 +81,7 @@ class StockModel(CausalModel):
             lengths = sent(torch.tensor([run.length for run in batch.layout.runs]), batch.tokens.device)
             auxiliary = self.route.router(rows.router_logits, lengths)
         if auxiliary is not None:
-            auxiliary = auxiliary[: len(scored.sequence_ids)]  # filler comes last
+            auxiliary = auxiliary[: len(scored.sequence_ids)].clone()  # filler comes last; FSDP2 warns of views
         values = rows.values.index_select(0, scored.rows)
         if logits is None:
             return Outputs(-functional.cross_entropy(values.float(), scored.targets, reduction="none"), None, auxiliary)
@@ -157,6 +157,7 @@ class StockModel(CausalModel):
         if self._backbone.packs_up_to is not None:  # or one rank might pack where another cannot
             self.route.packs = False
         self.needs_equal_runs, self._reached = not self.route.packs, set()
+        self.published_names = published_names(self.stock)
 
     def stored_buffers(self) -> dict[str, Tensor]:
         return {

@@ -43,3 +43,15 @@ def keys_in_files(outline: Any, files: Iterable[str]) -> dict[str, str]:
         elif converter is None and name in state:
             keys[name] = key
     return keys
+
+
+def published_names(model: Any) -> dict[str, str]:
+    """Those that `save_pretrained` would give. None at all if it would also split or join some tensors."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    outlines = {
+        name: torch.empty_like(each, device="meta") for name, each in model.state_dict().items() if ".lora." not in name
+    }
+    own = {each: name for name, each in outlines.items()}
+    names = {own.get(each, ""): name for name, each in revert_weight_conversion(model, outlines).items()}
+    return names if names.keys() == outlines.keys() else {}
