@@ -4,10 +4,10 @@ The files are dealt out to the ranks. Each receives its files' pieces through ho
 """
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
@@ -49,15 +49,36 @@ class Assembly:
 
     def write(self, folder: Path, tensors: Sequence[Tensor], ranks: Ranks) -> None:
         """`tensors` are this rank's, or copies of them. A rank that cannot write still lets the others finish."""
-        sends, awaited = [], set()
-        for name, held in self._held.items():
-            writer = self._writers[self._files[name]]
-            for rank, tag, _ in held.values():
-                if rank == ranks.rank != writer:
-                    values = _as_bytes(tensors[tag].cpu().contiguous())
-                    sends.append((values, distributed.isend(values, writer, group=ranks.on_host, tag=tag)))
-                elif writer == ranks.rank != rank:
-                    awaited.add(name)
+        files, failure = list(self._writers), None
+        for first in range(0, len(files), ranks.size):  # a file for each rank at a time, which bounds the host's copies
+            names = [name for name, file in self._files.items() if file in files[first : first + ranks.size]]
+            own = [name for name in names if self._writers[self._files[name]] == ranks.rank]
+            sends = [send for name in names if name not in own for send in self._sent(name, tensors, ranks)]
+            awaited = set(own)
+            try:
+                if own and failure is None:
+                    self._write_file(folder, own, awaited, tensors, ranks)
+            except OSError as error:
+                failure = error
+            for name in awaited:
+                self._assembled(name, tensors, ranks)
+            while sends:
+                sends.pop()[1].wait()
+        if failure is not None:
+            raise failure
+        if ranks.is_first:
+            write_index(folder, self._stem, self._files, sum(self._sizes.values()))
+
+    def _sent(self, name: str, tensors: Sequence[Tensor], ranks: Ranks) -> Iterator[tuple[Tensor, Any]]:
+        for rank, tag, _ in self._held[name].values():
+            if rank == ranks.rank:
+                values = _as_bytes(tensors[tag].cpu().contiguous())
+                yield values, distributed.isend(values, self._writers[self._files[name]], ranks.on_host, tag)
+
+    def _write_file(
+        self, folder: Path, names: Sequence[str], awaited: set[str], tensors: Sequence[Tensor], ranks: Ranks
+    ) -> None:
+        """Takes each name out of `awaited` once its pieces are received."""
 
         @lru_cache(maxsize=1)
         def whole(name: str) -> Tensor:
@@ -65,20 +86,9 @@ class Assembly:
             return self._assembled(name, tensors, ranks)
 
         def chunked(name: str) -> Chunked:
-            first = self._first(name)
-            return Chunked(first.shape, first.values.dtype, partial(lambda name, span: whole(name)[span], name))
+            return Chunked(self._first(name).shape, self._first(name).values.dtype, lambda span: whole(name)[span])
 
-        try:
-            for file in (file for file, writer in self._writers.items() if writer == ranks.rank):
-                write_file(folder / file, {name: chunked(name) for name, its in self._files.items() if its == file})
-            if ranks.is_first:
-                write_index(folder, self._stem, self._files, sum(self._sizes.values()))
-        finally:
-            for name in list(awaited):
-                whole(name)
-            for _, send in sends:
-                assert send is not None
-                send.wait()
+        write_file(folder / self._files[names[0]], {name: chunked(name) for name in names})
 
     def _assembled(self, name: str, tensors: Sequence[Tensor], ranks: Ranks) -> Tensor:
         def values_of(held: _Held) -> Tensor:

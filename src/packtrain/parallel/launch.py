@@ -1,15 +1,11 @@
 """What a training command does about several processes before it trains."""
 
-import copy
 import logging
 import os
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
-
-from torch import distributed
 
 from packtrain.config import TrainingOptions, flag
 from packtrain.data.reading.inputs import inputs_in, is_pipe
@@ -21,8 +17,6 @@ from packtrain.parallel.supervising import Metrics, run_ranks
 from packtrain.seat import is_under_torchrun, seat
 
 logger = logging.getLogger(__name__)
-
-_LONGEST_PREPARATION = timedelta(days=7)
 
 
 def launch_if_asked(method: str, given: Mapping[str, Any], settings: TrainingOptions) -> Metrics | None:
@@ -74,18 +68,16 @@ def first_on_each_node(ranks: Ranks) -> Iterator[None]:
     if ranks.size == 1:
         yield
         return
-    patient, goes_first = copy.copy(ranks), seat().local_rank == 0
-    patient.on_host = distributed.new_group(backend="gloo", timeout=_LONGEST_PREPARATION)
+    goes_first = seat().local_rank == 0
     if not goes_first:
-        _end_turn(patient, took_it=False)
+        _end_turn(ranks, took_it=False)
     try:
         yield
     except (OSError, UsageError, TrainingError) as error:
-        _end_turn(patient, took_it=True, error=error)
-    _end_turn(patient, took_it=True)
+        _end_turn(ranks, took_it=True, error=error)
+    _end_turn(ranks, took_it=True)
     if goes_first:
-        _end_turn(patient, took_it=False)
-    distributed.destroy_process_group(patient.on_host)
+        _end_turn(ranks, took_it=False)
 
 
 def _end_turn(ranks: Ranks, *, took_it: bool, error: Exception | None = None) -> None:

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -14,6 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from packtrain.errors import TrainingError, UsageError
 
 Item = TypeVar("Item")
+
+# Another rank may be tokenising, downloading or uploading. One that has died closes its connections.
+_PATIENCE = timedelta(days=7)
 
 
 class Grid(NamedTuple):
@@ -86,13 +90,13 @@ class Ranks:
     @cached_property
     def on_host(self) -> Any:
         """The group for what lies in host memory, so that it does not wait for the cards."""
-        return distributed.new_group(backend="gloo")
+        return distributed.new_group(backend="gloo", timeout=_PATIENCE)
 
     def for_another_thread(self) -> Self:
         """The same ranks, with a host group of their own. Nothing else of them may be used in that thread."""
         other = copy.copy(self)
         if self.size > 1:
-            other.on_host = distributed.new_group(backend="gloo")
+            other.on_host = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         return other
 
     def gather(self, item: Item) -> list[Item]:
