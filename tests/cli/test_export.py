@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from packtrain import tensor_files
+from packtrain.train.outputs.folder import FolderOutput
 from tests.support import oracle, tiny
 
 TRAIN = "sft --model MODEL --data chats.jsonl --output-dir run --max-steps 2 --save-steps 1 --learning-rate 0.01"
@@ -54,6 +56,18 @@ def test_an_unfinished_run_gives_its_newest_checkpoint(run):
     assert status == 0
     assert "newest checkpoint is exported: checkpoint-2" in errors
     torch.testing.assert_close(load_file("out/model.safetensors"), load_file("run/checkpoint-2/model.safetensors"))
+
+
+def test_a_run_that_was_made_longer_and_stopped_gives_its_checkpoint_and_not_its_old_model(run, monkeypatch):
+    assert run(f"{TRAIN} --lr-scheduler-type constant")[0] == 0
+    assert "checkpoint" not in run("export run --output-dir first")[2]
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderOutput, "save_model", Mock(side_effect=KeyboardInterrupt))
+        assert run("sft --output-dir run --resume --max-steps 3")[0] == 130
+    assert "newest checkpoint is exported: checkpoint-3" in run("export run --output-dir out")[2]
+    assert "newer than its model" in run("score --model run --data chats.jsonl")[2]
+    assert run("sft --output-dir run --resume")[0] == 0
+    assert "checkpoint" not in run("export run --output-dir last")[2]
 
 
 def test_a_refused_export_overwrites_and_leaves_nothing(run, model_folder):

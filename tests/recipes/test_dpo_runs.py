@@ -101,6 +101,16 @@ def test_an_interrupted_pass_goes_on_where_it_stopped(base, tmp_path, scored, mo
     assert [line["loss"] for line in metrics_of(tmp_path / "run")] == pytest.approx([math.log(2)] * 9, abs=1e-5)
 
 
+def test_a_damaged_reference_in_the_run_is_scored_again(base, tmp_path, caplog):
+    options = FAST | {"lr_scheduler_type": "constant", "max_steps": 6}
+    expected = packtrain.dpo(base, ROWS, tmp_path / "unbroken", **options)["loss"]
+    packtrain.dpo(base, ROWS, tmp_path / "run", **options | {"max_steps": 4})
+    path = tmp_path / "run/reference/logprobs.safetensors"
+    path.write_bytes(path.read_bytes()[:-192] + bytes(192))
+    assert packtrain.dpo(base, ROWS, tmp_path / "run", resume=True, **options)["loss"] == expected
+    assert "is damaged" in caplog.text
+
+
 def test_a_longer_run_gets_the_rest_of_its_reference_from_the_first_model_alone(base, tmp_path, scored):
     packtrain.dpo(base, ROWS, tmp_path / "whole", max_steps=2, cache_dir=tmp_path / "other", **FAST)
     for steps in (1, 2):

@@ -19,7 +19,7 @@ from packtrain.tensor_files import Chunked, TensorFiles, write_tensors
 from packtrain.train.checkpoints import newest_good
 from packtrain.train.outputs.folder import FolderOutput
 from packtrain.train.placement import dtype_name
-from packtrain.train.run import card_settings, settings_beside
+from packtrain.train.run import card_settings, is_overtaken, settings_beside
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,9 @@ def export(options: ExportOptions) -> None:
 
 def _newest_model_in(name: str) -> str:
     folder = Path(name)
-    if any(folder.glob("*.safetensors")) or not any(folder.glob("checkpoint-*/state.json")):
+    if (any(folder.glob("*.safetensors")) and not is_overtaken(folder)) or not any(
+        folder.glob("checkpoint-*/state.json")
+    ):
         return name
     checkpoint = newest_good(FolderOutput(folder), Ranks()).position.checkpoint
     logger.warning("%s has not finished, so its newest checkpoint is exported: %s.", name, checkpoint)

@@ -1,6 +1,5 @@
 """Finds or computes the reference for every example that a run will meet, with one model in memory at a time."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -154,6 +153,4 @@ def _reference_engine(training: Training[DpoOptions]) -> Iterator[Engine]:
     if (positions := position_limit(engine.pretrained.config)) and positions < training.engine.encoder.max_length:
         raise UsageError(f"{engine.pretrained.name} has only {positions} positions. Give --max-length {positions}.")
     yield engine
-    vars(engine).pop("loaded", None)
-    gc.collect()
-    torch.cuda.empty_cache()
+    engine.unload()

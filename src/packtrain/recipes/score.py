@@ -15,6 +15,7 @@ from packtrain.data.sources import open_sources
 from packtrain.data.tokens.encoding import Encoded
 from packtrain.parsing import subset
 from packtrain.train.engine import Engine
+from packtrain.train.run import warn_if_overtaken
 
 _ROWS_AT_ONCE = 256
 
@@ -23,6 +24,7 @@ def score(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     """One result for each row, in order."""
     sources, _ = open_sources(options)
     sources[0].require("score", "answers", "pairs")
+    warn_if_overtaken(options.model)
     engine = Engine(options.model, **subset(options, EngineOptions))
     stores = [prepare(source, engine.encoder, options, labels="keep").store for source in sources]
     rows = (store.row(index) for store in stores for index in range(store.num_rows))

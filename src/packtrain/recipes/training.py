@@ -22,7 +22,7 @@ from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Engine
 from packtrain.train.loop import Job, Lessons, train
 from packtrain.train.placement import device_name, dtype_name
-from packtrain.train.run import RunFolder
+from packtrain.train.run import RunFolder, warn_if_overtaken
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +64,7 @@ class Training(Generic[Settings]):
         """Tokenises the data and plans the steps. It loads no weights."""
         settings, loading = self.settings, self.run.for_loading(self.settings)
         with self.ranks.together():
+            warn_if_overtaken(loading.model)
             self.engine = engine = Engine(loading.model, ranks=self.ranks, **subset(loading, EngineOptions))
             engine.check_trainable()
         engine.encoder.today = self.run.started.date()

@@ -104,8 +104,8 @@ def newest_good(output: Output, ranks: Ranks) -> Found:
         return Found(outcome, list(faults))
     if faults:
         raise UsageError(
-            f"{next(iter(faults.values()))} No other checkpoint there is whole. Restore one from a copy, or to train "
-            "from step 1, choose another --output-dir."
+            f"{next(iter(faults.values()))} No other checkpoint there is whole. Restore one from a copy, or start "
+            "again in another --output-dir; if only its optimizer is damaged, with that checkpoint as --model."
         )
     return Found(Position(), [])
 

@@ -4,6 +4,7 @@ A step has a gradient phase, which only adds to sums and so can be thrown away a
 Nothing is divided before the commit, so the way a step is cut into calls, micro-batches and ranks cannot matter.
 """
 
+import gc
 import math
 import os
 import zlib
@@ -231,6 +232,13 @@ class Engine:
     def prepare(self) -> None:
         """Loads the weights and allocates the gradients and the optimizer's state."""
         _ = self.optimizer
+
+    def unload(self) -> None:
+        """Frees a model that has only scored."""
+        for name in ("loaded", "_pipeline"):
+            vars(self).pop(name, None)
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def check_trainable(self) -> None:
         if self._why_frozen:

@@ -57,7 +57,7 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
             ledger.end_step(stop.signal_number)
         ledger.check_progress()  # also when a resumed run has no step left
         run.output.save_model(engine.snapshot(with_optimizer=False), engine.ranks)
-        run.add_card(is_adapter=engine.loaded.adapter is not None)
+        run.finish(is_adapter=engine.loaded.adapter is not None)
     return ledger.last_metrics()
 
 

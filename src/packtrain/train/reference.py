@@ -1,8 +1,10 @@
 """The reference model's log-probabilities: two numbers for each example, kept in the cache and in the run folder."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ from packtrain.storage import new_files, read_json, write_json
 from packtrain.tensor_files import TensorFiles, write_tensors
 from packtrain.train.engine import Engine
 from packtrain.version import __version__
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -94,8 +98,15 @@ class Reference:
             ) from error
 
     def load(self, folder: Path) -> None:
-        self.identity = read_json(folder / "reference.json", newest_format=FORMAT_VERSION).get("identity")
-        for name, stored in TensorFiles(folder, "logprobs").items():
+        """What is damaged is left to be scored again."""
+        record = read_json(folder / "reference.json", newest_format=FORMAT_VERSION)
+        self.identity, files = record.get("identity"), None
+        with suppress(UsageError):
+            files = TensorFiles(folder, "logprobs")
+        if files is None or files.fingerprint() != record.get("xxh3"):
+            logger.warning("%s is damaged, so the reference model scores the examples again.", folder)
+            return
+        for name, stored in files.items():
             if name not in self._tables:
                 self._others[name] = stored.clone()
             elif stored.shape == self._tables[name].shape and stored.dtype == torch.float64:
@@ -107,4 +118,5 @@ class Reference:
         tensors = {name: torch.from_numpy((~table).view(np.float64)) for name, table in self._tables.items()}
         with new_files(folder) as staging:
             write_tensors(staging, "logprobs", self._others | tensors, shard=False)
-            write_json(staging / "reference.json", {"format_version": FORMAT_VERSION, "identity": self.identity})
+            record = {"identity": self.identity, "xxh3": TensorFiles(staging, "logprobs").fingerprint()}
+            write_json(staging / "reference.json", {"format_version": FORMAT_VERSION, **record})

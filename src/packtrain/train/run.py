@@ -1,5 +1,6 @@
 """The run folder: whose it is, what was asked for, and where a resumed run stands."""
 
+import logging
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping
@@ -27,6 +28,8 @@ from packtrain.train.outputs.output import STATE, Output
 from packtrain.train.outputs.s3 import S3Output
 from packtrain.train.schedule import learning_rate
 from packtrain.version import __version__
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 REFERENCE = "reference"
@@ -205,6 +208,7 @@ class RunFolder:
                 "data": data,
                 **self._base,
                 "total_steps": total_steps,
+                "model_step": self._record.get("model_step"),
                 "device": device,
                 "versions": _versions(),
             }
@@ -231,9 +235,13 @@ class RunFolder:
                 save(self.path / REFERENCE)
                 self.output.publish(REFERENCE)
 
-    def add_card(self, *, is_adapter: bool) -> None:
-        """A README that is already there may be the user's."""
+    def finish(self, *, is_adapter: bool) -> None:
+        """Once the model is written. A README that is already there may be the user's."""
+        self._record["model_step"] = self._record["total_steps"]
         with self._ranks.together():
+            if self._ranks.is_first:
+                write_json(self.path / "run.json", self._record)
+                self.output.publish("run.json")
             if self._ranks.is_first and "README.md" not in self.output.entries():
                 settings = self._record["settings"]
                 write_card(self.path, settings["model"], card_settings(settings), is_adapter=is_adapter)
@@ -248,6 +256,21 @@ def _output_at(location: str) -> Output:
             f"{public_name(location)} looks like a URL. Give --output-dir a folder, or s3://bucket/prefix."
         )
     return FolderOutput(Path(location))
+
+
+def is_overtaken(model: Path) -> bool:
+    """Whether this is a run that finished, was then made longer, and has a checkpoint newer than its model."""
+    try:
+        step = read_json(model / "run.json").get("model_step")
+    except UsageError:  # any model may be asked about
+        return False
+    saved = (path.parent.name.removeprefix("checkpoint-") for path in model.glob(f"checkpoint-*/{STATE}"))
+    return isinstance(step, int) and any(number.isdecimal() and int(number) > step for number in saved)
+
+
+def warn_if_overtaken(model: str) -> None:
+    if is_overtaken(Path(model)):
+        logger.warning("%s has a checkpoint that is newer than its model. To use that, give it as --model.", model)
 
 
 def settings_beside(model: Path) -> dict[str, Any]:
