@@ -1,7 +1,7 @@
 """What the engine and the adapters need of a model, be it our decoder or a stock one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -53,6 +53,7 @@ class CausalModel(nn.Module, ABC):
         self.token_multiple = 1  # to which batches are padded
         self.needs_equal_runs = False  # in all ranks' batches, since it gathers its weights for each run
         self.overwrites = False
+        self.settle_gradients: Callable[[], None] = lambda: None  # waits for those on their way from other ranks
 
     @abstractmethod
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:

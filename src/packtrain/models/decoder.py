@@ -125,7 +125,7 @@ class Decoder(CausalModel):
         for path, parameter in self.named_parameters(remove_duplicate=False):
             owner, _, kind = path.rpartition(".")
             if isinstance(module := self.get_submodule(owner), Projection):
-                for name, rows in module.slices.items():
+                for name, rows in module.slices.items() if kind != "fp8_bytes" else ():
                     yield NamedSlice(f"model.{owner.rpartition('.')[0]}.{name}.{kind}", parameter, rows)
             elif ".lora." not in path:
                 name = path if owner == self.head_name else f"model.{path}"

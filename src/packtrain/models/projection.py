@@ -17,6 +17,7 @@ from packtrain.models.lora import Lora
 
 Learn = Callable[[Tensor], None]  # takes the product's inputs, and adds the gradients that need them
 Sum = Callable[[Tensor], Tensor]  # over the ranks that share a layer, in place
+AddProduct = Callable[[Tensor, Tensor, bool], None]  # to a weight's gradient sum, or with the flag in its place
 
 
 class Projection(nn.Module):
@@ -33,7 +34,10 @@ class Projection(nn.Module):
         self.weight = nn.Parameter(torch.empty(self.outputs, inputs))
         self.bias = nn.Parameter(torch.empty(self.outputs)) if bias else None
         self.lora: Lora | None = None
-        self._packed: FourBitWeight | fp8.Quantised | None = None  # a frozen weight, in place of the parameter
+        self.add_gradient: AddProduct | None = None  # for a sharded weight, which has no sum here
+        # A frozen weight may be held in either form instead. FSDP2 shards only parameters, and gloo sends no FP8.
+        self._four_bit: FourBitWeight | None = None
+        self.fp8_bytes: nn.Parameter | None = None
         self._unit_scales: Tensor | None = None  # [inputs], if it multiplies in FP8
         self._sum_outputs: Sum | None = None
         self._sum_input_gradients: Sum | None = None
@@ -51,19 +55,19 @@ class Projection(nn.Module):
             self.lora.first_input = number * self.inputs
 
     def quantise(self) -> None:
-        self._packed = FourBitWeight([self.weight.detach()[rows] for rows in self.slices.values()])
+        self._four_bit = FourBitWeight([self.weight.detach()[rows] for rows in self.slices.values()])
         del self.weight
 
     @property
     def fits_fp8(self) -> bool:
         return self.inputs % fp8.MULTIPLE == self.outputs % fp8.MULTIPLE == 0
 
-    def use_fp8(self, *, is_sharded: bool = False) -> None:
-        """FSDP2 gathers only parameters, so a sharded weight is rounded at each use even if it is frozen."""
+    def use_fp8(self) -> None:
         self._unit_scales = torch.ones(self.inputs, dtype=torch.float32, device=self.weight.device)
         self._dtype = self.weight.dtype
-        if not (self.weight.requires_grad or is_sharded):
-            self._packed = fp8.quantised(self.weight.detach())
+        if not self.weight.requires_grad:
+            values, self._frozen_scales = fp8.quantised(self.weight.detach())
+            self.fp8_bytes = nn.Parameter(values.view(torch.uint8), requires_grad=False)
             del self.weight
 
     def operand(self, like: Tensor, keeps_plain: bool) -> Operand:
@@ -115,13 +119,15 @@ class Projection(nn.Module):
     ) -> tuple[Tensor | None, Learn | None]:
         """The inputs' gradient if it is needed, and what is left to do. `grad` must stay as it is until then."""
         scales = None if self._unit_scales is None else tape.take(1)[0]
-        lora, is_trained = self.lora, self._packed is None and self.weight.requires_grad
+        lora, is_trained = self.lora, self._four_bit is self.fp8_bytes is None and self.weight.requires_grad
         grad_low = None if lora is None else lora.lower_gradient(grad, tape)
         if (bias_total := tape.total_if_trained(self.bias)) is not None:
             bias_total += grad.sum(0, dtype=wide_dtype(grad))
 
         def learn(inputs: Tensor) -> None:
-            if is_trained:  # never in FP8: a sum over tokens would need scales across them
+            if is_trained and self.add_gradient is not None:
+                self.add_gradient(grad.T, inputs, tape.overwrites)
+            elif is_trained:  # never in FP8: a sum over tokens would need scales across them
                 tape.add_product(self.weight, grad.T, inputs)
             if lora is not None and grad_low is not None:
                 lora.learn(grad_low, inputs, row_keys, tape)
@@ -133,13 +139,15 @@ class Projection(nn.Module):
         if scales is None or self._unit_scales is None:
             result = product(grad, self._dense(), addend)
         else:
-            stored = self._packed.values if isinstance(self._packed, fp8.Quantised) else self.weight
+            stored = self.weight if self.fp8_bytes is None else self._in_fp8().values
             weight = fp8.transposed(stored, scales, grad).T
             result = fp8_product(rounded or fp8.quantised(grad, scales), weight, self._unit_scales, grad.dtype, addend)
         return result if self._sum_input_gradients is None else self._sum_input_gradients(result), rest
 
     def _dense(self) -> Tensor:
-        return self._packed() if isinstance(self._packed, FourBitWeight) else self.weight
+        return self.weight if self._four_bit is None else self._four_bit()
 
     def _in_fp8(self) -> fp8.Quantised:
-        return self._packed if isinstance(self._packed, fp8.Quantised) else fp8.quantised(self.weight)
+        if self.fp8_bytes is None:
+            return fp8.quantised(self.weight)
+        return fp8.Quantised(self.fp8_bytes.view(fp8.FP8), self._frozen_scales)

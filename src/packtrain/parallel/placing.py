@@ -1,7 +1,8 @@
 """Cuts a model that lies on the host, or still in its files, and puts this rank's part on its device."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -15,8 +16,10 @@ from packtrain.models.decoder import Decoder
 from packtrain.models.families import architecture_of
 from packtrain.models.loading import is_four_bit, why_stock
 from packtrain.models.pretrained import Pretrained
+from packtrain.models.projection import Projection
 from packtrain.parallel.pipeline import keep_stage
 from packtrain.parallel.ranks import Grid, Ranks
+from packtrain.parallel.scattering import Scattering
 from packtrain.parallel.sharding import reduce_unused_too, shard
 from packtrain.parallel.tensor import check_split, cuts_for, narrow_block, narrow_ends
 
@@ -43,15 +46,18 @@ def check_layout(source: Pretrained, options: EngineOptions, grid: Grid) -> None
 
 
 @torch.no_grad()
-def place(model: CausalModel, ranks: Ranks, like: Tensor) -> None:
-    """`like` gives the device and the type. Besides its own part, a rank holds one block at a time."""
+def place(model: CausalModel, ranks: Ranks, like: Tensor, convert: Callable[[nn.Module], None]) -> None:
+    """`like` gives the device and the type. Besides its own part, a rank holds one block at a time.
+
+    `convert` is given each of our decoder's blocks on the device, before it is sharded.
+    """
     trained_rows = {
         name: model.trained_rows[each].to(like.device)
         for name, each in model.vocabulary_parameters().items()
         if each in model.trained_rows
     }
     if isinstance(model, Decoder):
-        _place_decoder(model, ranks, like)
+        _place_decoder(model, ranks, like, convert)
     else:
         _place_stock(cast("StockModel", model), ranks)
     model.deferred = {}
@@ -59,7 +65,7 @@ def place(model: CausalModel, ranks: Ranks, like: Tensor) -> None:
     model.trained_rows = {parameters[name]: rows for name, rows in trained_rows.items() if name in parameters}
 
 
-def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor) -> None:
+def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable[[nn.Module], None]) -> None:
     model.cuts = cuts_for(model, ranks.tensor)
     if ranks.tensor.size > 1:
         narrow_ends(model, ranks.tensor)
@@ -89,6 +95,7 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor) -> None:
             move(block.modules())
             if ranks.tensor.size > 1:
                 narrow_block(block, ranks.tensor)
+            convert(block)
             shard(block, ranks.shards)
     move([model.embed_tokens, model.norm, model.lm_head])
     ends = [each for each in (model.embed_tokens, model.lm_head) if not isinstance(each, nn.Identity)]
@@ -96,6 +103,12 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor) -> None:
         for end in ends:
             shard(end, ranks.shards)
     shard(model, ranks.shards, also="advance")
+    if ranks.shards.mesh is not None:
+        scattering = Scattering(ranks.shards)
+        model.settle_gradients = scattering.finish
+        for each in model.modules():
+            if isinstance(each, Projection) and each.fp8_bytes is None:
+                each.add_gradient = partial(scattering.add_product, each.weight)
 
 
 def _place_stock(model: "StockModel", ranks: Ranks) -> None:

@@ -35,7 +35,7 @@ from packtrain.models.pretrained import Pretrained
 from packtrain.objectives import Objective
 from packtrain.objectives.likelihood import CROSS_ENTROPY
 from packtrain.parallel.pipeline import Forward, Pipeline
-from packtrain.parallel.placing import check_layout, place
+from packtrain.parallel.placing import check_layout
 from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import parse
 from packtrain.phases import phase
@@ -272,9 +272,7 @@ class Engine:
         return Encoder(model.tokenizer, self.options, model.length_limit(self.options.max_length), model.vocabulary)
 
     def _adopt(self, loaded: Loaded) -> Loaded:
-        if self.ranks.cut_the_model:
-            place(loaded.model, self.ranks, torch.empty(0, device=self.device, dtype=self.dtype))
-        tune(loaded.model, self.options, self.dtype, self.ranks)
+        tune(loaded.model, self.options, torch.empty(0, device=self.device, dtype=self.dtype), self.ranks)
         return loaded
 
     def _checked(self, examples: Examples, *, training: bool = False) -> list[Example]:

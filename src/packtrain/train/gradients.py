@@ -25,8 +25,8 @@ class _Room(NamedTuple):
 
 class Gradients:
     def __init__(self, model: CausalModel, ranks: Ranks) -> None:
-        # FSDP2 hands gradients over through autograd, and a pipeline runs several forward passes before a backward one.
-        overwritten = set() if ranks.cut_the_model else set(model.overwritten())
+        # A pipeline runs several forward passes before a backward one.
+        overwritten = set() if ranks.stages.size > 1 else set(model.overwritten())
         self._model, self._overwrites = model, bool(overwritten)
         held = [each for each in held_by(model) if each.parameter.requires_grad]
         own_rows = {p: rows_within(piece, model.trained_rows[p])[1] for piece, p, _ in held if p in model.trained_rows}
@@ -55,6 +55,7 @@ class Gradients:
 
     def collect(self) -> None:
         """Takes in what a backward pass left in `.grad` rather than adding to the sums itself."""
+        self._model.settle_gradients()
         for parameter, (total, rows) in self._sums.items():
             if parameter.grad is not None:
                 total.add_(local(parameter.grad) if rows is None else local(parameter.grad)[rows])

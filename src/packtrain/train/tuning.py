@@ -1,4 +1,4 @@
-"""Applies the options of speed and memory to a loaded model."""
+"""Applies the layout of the ranks, and the options of speed and memory, to a loaded model."""
 
 import logging
 
@@ -10,6 +10,7 @@ from packtrain.kernels import backend, fp8
 from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
 from packtrain.models.projection import Projection
+from packtrain.parallel.placing import place
 from packtrain.parallel.ranks import Ranks
 from packtrain.train.placement import device_name
 
@@ -28,12 +29,18 @@ def check_fp8(options: EngineOptions, device: torch.device, dtype: torch.dtype) 
         raise UsageError("--fp8 works beside bfloat16. Leave out --dtype.")
 
 
-def tune(model: CausalModel, options: EngineOptions, dtype: torch.dtype, ranks: Ranks) -> None:
+def tune(model: CausalModel, options: EngineOptions, like: torch.Tensor, ranks: Ranks) -> None:
+    """`like` gives the device and the type."""
+    convert = _use_fp8 if options.fp8 else lambda _: None
+    if ranks.cut_the_model:
+        place(model, ranks, like, convert)
+    else:
+        convert(model)
     model.set_recomputation(options.recomputed)
     model.head_scratch_bytes = options.head_scratch_mib and options.head_scratch_mib << 20
     if options.fp8:
-        _use_fp8(model, is_sharded=ranks.shards.mesh is not None)
-    can_replay = not ranks.cut_the_model and backend.is_tuned(model.device, dtype)
+        _check_layers(model)
+    can_replay = not ranks.cut_the_model and backend.is_tuned(model.device, like.dtype)
     if options.cuda_graphs and isinstance(model, Decoder) and can_replay:
         model.use_graphs()
 
@@ -42,12 +49,14 @@ def fp8_needs_decoder(name: str) -> UsageError:
     return UsageError(f"--fp8 needs packtrain's own decoder, and {name} runs on transformers' layers. Leave it out.")
 
 
-def _use_fp8(model: CausalModel, *, is_sharded: bool) -> None:
+def _use_fp8(module: torch.nn.Module) -> None:
+    for each in module.modules():
+        if isinstance(each, Projection) and each.fits_fp8:
+            each.use_fp8()
+
+
+def _check_layers(model: CausalModel) -> None:
     if not isinstance(model, Decoder):
         raise fp8_needs_decoder("this model")
-    projections = [module for module in model.modules() if isinstance(module, Projection)]
-    if odd := sum(not each.fits_fp8 for each in projections):
+    if odd := sum(isinstance(each, Projection) and not each.fits_fp8 for each in model.modules()):
         logger.warning("%d linear layers stay out of FP8: their sizes are not multiples of %d.", odd, fp8.MULTIPLE)
-    for each in projections:
-        if each.fits_fp8:
-            each.use_fp8(is_sharded=is_sharded)
