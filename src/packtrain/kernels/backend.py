@@ -30,21 +30,35 @@ def card(device: torch.device) -> Card:
     return Card(properties.major, properties.multi_processor_count)
 
 
+def why_untuned(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return "needs an NVIDIA card"
+    if card(device).generation < 8:
+        return "needs a card from Ampere on"
+    return None if dtype == torch.bfloat16 else "needs --dtype bfloat16"
+
+
 @cache
 def is_tuned(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the GPU kernels apply: bf16 on an NVIDIA card from Ampere on."""
-    if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
-        return False
-    return card(device).generation >= 8
+    return why_untuned(device, dtype) is None
 
 
 def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def why_triton_cannot_build() -> str | None:
+    if find_spec("triton") is None:
+        return "is not installed: a CUDA build of torch brings it"
+    if not any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang"))):
+        return "needs a C compiler: install gcc, or set CC"
+    return None
+
+
 @cache
 def _triton_can_build() -> bool:
-    found = find_spec("triton") is not None and any(map(shutil.which, (os.environ.get("CC") or "gcc", "clang")))
+    found = why_triton_cannot_build() is None
     if not found:
         logger.warning("The GPU kernels need Triton and a C compiler (gcc). Without them training is slower.")
     return found

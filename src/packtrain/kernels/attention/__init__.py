@@ -1,6 +1,6 @@
 """Causal attention over packed runs. A run's queries see the keys on its path from the root, up to their own."""
 
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,6 +17,8 @@ from packtrain.kernels.attention.twin import Twin, attention_twin
 # On Hopper, cuDNN overtakes our kernel at about this many keys for the average query.
 _CUDNN_FROM_KEYS = 1500
 
+KernelName = Literal["cudnn", "linked", "flash", "twin"]
+
 _plans: WeakKeyDictionary[Layout, dict[tuple[Sizes, Scoring], Kernel]] = WeakKeyDictionary()
 
 
@@ -29,21 +31,32 @@ def kernel_for(layout: Layout, sizes: Sizes, scoring: Scoring) -> Kernel:
 
 
 def _planned(layout: Layout, sizes: Sizes, scoring: Scoring) -> Kernel:
+    name = choose(layout, sizes, scoring)
+    if name in ("cudnn", "flash"):
+        return Gathered.plan(layout, sizes, with_cudnn=name == "cudnn")
+    return Linked.plan(layout, sizes, scoring) if name == "linked" else Twin(layout.runs)
+
+
+def choose(layout: Layout, sizes: Sizes, scoring: Scoring) -> KernelName:
+    """The first of `ranking` that can run here. Its last always can."""
+    for name in ranking(layout, sizes, scoring):
+        if name == "cudnn" and not cudnn.takes(layout, sizes):
+            continue
+        if name != "linked" or backend.uses_triton(torch.empty(0, dtype=sizes.dtype, device=sizes.device)):
+            break
+    return name
+
+
+def ranking(layout: Layout, sizes: Sizes, scoring: Scoring) -> list[KernelName]:
+    """The kernels that suit the problem and the card, the fastest first."""
     if sizes.head_dim % 8 or sizes.head_dim > 256:
-        return Twin(layout.runs)
-    has_triton = backend.uses_triton(torch.empty(0, dtype=sizes.dtype, device=sizes.device))
-    has_flash = scoring.softcap is None and backend.is_tuned(sizes.device, sizes.dtype)
-    suits_hopper = has_flash and backend.card(sizes.device).generation == 9 and sizes.head_dim <= 128
-    if (
-        suits_hopper
-        and scoring.window is None
-        and _keys_per_query(layout) >= _CUDNN_FROM_KEYS
-        and cudnn.takes(layout, sizes)
-    ):
-        return Gathered.plan(layout, sizes, with_cudnn=True)
-    if has_triton and (suits_hopper or not has_flash):
-        return Linked.plan(layout, sizes, scoring)
-    return Gathered.plan(layout, sizes, with_cudnn=False) if has_flash else Twin(layout.runs)
+        return ["twin"]
+    if scoring.softcap is not None or not backend.is_tuned(sizes.device, sizes.dtype):
+        return ["linked", "twin"]
+    if backend.card(sizes.device).generation != 9 or sizes.head_dim > 128:
+        return ["flash"]
+    is_long = scoring.window is None and _keys_per_query(layout) >= _CUDNN_FROM_KEYS
+    return ["cudnn", "linked", "flash"] if is_long else ["linked", "flash"]
 
 
 def _keys_per_query(layout: Layout) -> float:

@@ -33,22 +33,33 @@ class _Problem(NamedTuple):
 
 
 def takes(layout: Layout, sizes: Sizes) -> bool:
-    """Its offsets count elements in 32 bits, and its backward pass adds in no fixed order."""
-    elements = sum(run.keys for run in layout.runs) * sizes.heads * sizes.head_dim
-    return elements < 2**31 and not torch.are_deterministic_algorithms_enabled() and _handle(sizes.device) is not None
+    return why_not(layout, sizes) is None
+
+
+def why_not(layout: Layout, sizes: Sizes) -> str | None:
+    if sum(run.keys for run in layout.runs) * sizes.heads * sizes.head_dim >= 2**31:
+        return "counts elements in 32 bits"
+    if torch.are_deterministic_algorithms_enabled():
+        return "adds in no fixed order, which --full-determinism forbids"
+    return _opened(sizes.device)[1]
+
+
+def _handle(device: torch.device) -> Any:
+    return _opened(device)[0]
 
 
 @cache
-def _handle(device: torch.device) -> Any:
+def _opened(device: torch.device) -> tuple[Any, str | None]:
+    """The handle, or why there is none."""
     if find_spec("cudnn") is None:
         logger.info("Sequences this long train faster with: pip install 'packtrain[cudnn]'")
-        return None
+        return None, "needs pip install 'packtrain[cudnn]'"
     try:
         with torch.cuda.device(device):
-            return import_module("cudnn").create_handle()
+            return import_module("cudnn").create_handle(), None
     except (ImportError, OSError, RuntimeError) as error:
         logger.warning("cuDNN cannot be used, so long sequences are slower: %s", first_line(error))
-        return None
+        return None, f"cannot start: {first_line(error)}"
 
 
 @cache
