@@ -1,0 +1,1 @@
+"""From run folders to one self-contained HTML page. Imports no torch."""

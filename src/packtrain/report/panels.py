@@ -1,0 +1,49 @@
+"""Which metrics share a chart, and in which section it stands."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from packtrain.report.units import BYTES, COUNT, PLAIN, SECONDS, SHARE, Unit
+
+PLANNED = "memory/planned_bytes"  # not a metric: the plan's peak, drawn as a level line
+
+_NOT_DRAWN = {"step", "epoch", "num_tokens", "skipped"}
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    labels: dict[str, str]  # by metric, in the order solid, dashed, dotted
+    unit: Unit = PLAIN
+    from_zero: bool = False
+
+
+def _with_evaluation(title: str, metric: str) -> Panel:
+    return Panel(title, {metric: "train", f"eval_{metric}": "eval"})
+
+
+_TRAINING = [
+    _with_evaluation("Loss", "loss"),
+    Panel("Gradient norm", {"grad_norm": ""}),
+    Panel("Learning rate", {"learning_rate": ""}, from_zero=True),
+]
+_SPEED = [
+    Panel("Tokens per second", {"tokens_per_second": ""}, COUNT, from_zero=True),
+    Panel("Share of the card's peak", {"share_of_peak": ""}, SHARE, from_zero=True),
+    Panel("Wait for data", {"data_wait_seconds": ""}, SECONDS, from_zero=True),
+]
+_ALLOCATOR = {f"memory/{name}_bytes": name for name in ("reserved", "allocated", "active")}
+_MEMORY = [
+    Panel("Peak memory", {"memory/peak_bytes": "measured", PLANNED: "planned"}, BYTES, from_zero=True),
+    Panel("Allocator", _ALLOCATOR, BYTES, from_zero=True),
+    Panel("Allocator retries", {"memory/retries": ""}, COUNT, from_zero=True),
+]
+
+
+def sections(metrics: Collection[str]) -> dict[str, list[Panel]]:
+    """Whatever metric has no panel of its own is taken to be the method's."""
+    known = _NOT_DRAWN.union(*(panel.labels for panel in _TRAINING + _SPEED + _MEMORY))
+    names = sorted({metric.removeprefix("eval_") for metric in metrics if metric not in known})
+    names.sort(key=lambda name: not name.startswith("reward"))
+    method = [_with_evaluation(name, name) for name in names]
+    return {"Training": _TRAINING, "Method": method, "Speed": _SPEED, "Memory": _MEMORY}

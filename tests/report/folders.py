@@ -1,0 +1,43 @@
+"""Run folders written by hand."""
+
+import json
+
+GIB = 2**30
+
+
+def write_lines(path, rows):
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def steps(count, **more):
+    return [
+        {"step": step, "loss": 2 / step, "grad_norm": 1.5, "learning_rate": 2e-5, "tokens_per_second": 9e3, **more}
+        for step in range(1, count + 1)
+    ]
+
+
+def write_run(folder, metrics=None, events=None, **record):
+    folder.mkdir(parents=True)
+    (folder / "run.json").write_text(json.dumps({"format_version": 1, "method": "sft", **record}))
+    for name, rows in {"metrics.jsonl": metrics, "events.jsonl": events}.items():
+        if rows is not None:
+            write_lines(folder / name, rows)
+    return folder
+
+
+def write_run_full_of(text, folder):
+    """`text` stands in every place where a run folder has some."""
+    process = {"pid": 7, "owner": text, "name": text, "bytes": GIB}
+    memory = {"request_bytes": GIB, "parts": {text: GIB}, "other_processes": [process], "snapshot": text}
+    return write_run(
+        folder,
+        steps(30, **{text: 1.0, "memory/peak_bytes": GIB}),
+        [{"kind": text, "step": 3, "message": text}, {"kind": "out_of_memory", "step": 9, "memory": memory}],
+        method=text,
+        device=text,
+        settings={"model": text, text: [text], "output_dir": str(folder)},
+        versions={text: text},
+        data={"shape": text, "dropped": {text: 2}, "lengths": {"64": 3}, "sources": [{"name": text}]},
+        plan={"peak_bytes": GIB, "parts": {text: GIB}, "recompute": text},
+    )
