@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-slow test-gpu
+.PHONY: install browser demo lint test test-slow test-gpu
 
 install: .venv/installed
 
@@ -11,6 +11,11 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet 'triton==3.6.*; sys_platform == "linux"'
 	touch $@
+
+# For the tests of the report's page, which skip without it. Needs root, on Debian.
+browser:
+	command -v chromium || (apt-get update -qq && apt-get install -qq --no-install-recommends chromium fonts-dejavu-core)
+	chromium --version
 
 demo: install
 	$(BIN)/python examples/demo.py
