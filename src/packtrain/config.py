@@ -50,9 +50,7 @@ Data = Annotated[Any, BeforeValidator(_data_paths)]  # a location or from Python
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
 Recompute = Literal["nothing", "cheap", "blocks"]
 
-GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048
-# Whoever recomputes is short of memory. Exactly half would leave a few tokens of a round step for a pass of their own.
-RECOMPUTED_MICRO_BATCH_TOKENS = 4352
+GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048  # where nothing is planned
 DEFAULT_LORA_ALPHA = 32
 
 
@@ -120,7 +118,7 @@ class MicroBatchOptions(Options):
     """speed and memory"""
 
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """tokens computed at once; never changes the result (default: 8192, or 4352 with recomputation; 2048 on the CPU)"""
+    """tokens computed at once; never changes the result (default: what fits; 2048 on the CPU)"""
 
 
 class ComputeOptions(MicroBatchOptions):
@@ -140,12 +138,12 @@ class FourBitOptions(Options):
 class MemoryOptions(Options):
     """speed and memory"""
 
-    recompute: Recompute = "cheap"
+    recompute: Literal["auto", Recompute] = "auto"
     """what the backward pass makes again rather than keep: nothing, cheap activations, or whole blocks"""
     gradient_checkpointing: bool = False
     """TRL's name for --recompute blocks"""
     head_scratch_mib: int | None = Field(None, ge=1)
-    """the most memory for the output head's temporaries; less is slower (default: up to 1536; 256 on the CPU)"""
+    """the most memory for the output head's temporaries; less is slower (default: what fits; 256 on the CPU)"""
 
     @model_validator(mode="after")
     def _check_level(self) -> Self:
@@ -154,8 +152,9 @@ class MemoryOptions(Options):
         return self
 
     @property
-    def recomputed(self) -> Recompute:
-        return "blocks" if self.gradient_checkpointing else self.recompute
+    def recomputed(self) -> Recompute | None:
+        """The level that was asked for."""
+        return "blocks" if self.gradient_checkpointing else None if self.recompute == "auto" else self.recompute
 
 
 class GraphOptions(Options):
@@ -237,6 +236,15 @@ class RunOptions(Options):
     """also save when this long has passed since the last checkpoint"""
     save_total_limit: int | None = Field(None, ge=1)
     """keep only this many of the newest checkpoints (default: all)"""
+
+
+class WatchOptions(Options):
+    """run folder"""
+
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "none"]], BeforeValidator(_comma_separated)] = []
+    """also send the metrics to tensorboard, to wandb, or to both"""
+    memory_snapshot: bool = False
+    """record allocations, and on running out of memory write a snapshot for pytorch.org/memory_viz; slower"""
 
 
 class BatchOptions(Options):
@@ -330,7 +338,7 @@ class EngineOptions(
     pass
 
 
-class LoopOptions(RunOptions, StepOptions, EvalOptions, EngineOptions):
+class LoopOptions(RunOptions, WatchOptions, StepOptions, EvalOptions, EngineOptions):
     pass
 
 
@@ -449,6 +457,28 @@ class InspectOptions(
     """rows to show from each source"""
     export: Name | None = None
     """a new folder or URL for packed MDS shards"""
+
+
+class TargetOptions(Options):
+    """plan"""
+
+    method: Literal["sft", "dpo"] = "sft"
+    """the command to plan for"""
+    gpu: Name | None = None
+    """a card such as h100, a100, l40s or rtx-4090 (default: the one present, with the memory that is free now)"""
+    gpu_memory_gib: float | None = Field(None, gt=0, le=2**20)
+    """the memory of each card"""
+    price_per_hour: float | None = Field(None, gt=0)
+    """the rent of one GPU in dollars, to show the cost"""
+
+
+class PlanOptions(TargetOptions, JsonOptions, TrainingOptions, PreferenceOptions):
+    """plan"""
+
+    data: Data = None
+    """as for training (default: rows that all have --max-length)"""
+    output_dir: Name = "OUTPUT"
+    """only for the command that is printed"""
 
 
 class FetchOptions(ModelOptions, TrustOptions):

@@ -9,6 +9,14 @@ class TrainingError(RuntimeError):
     """A job that started cannot go on. The message says what was saved."""
 
 
+class OutOfRoom(TrainingError):
+    """Memory ran out, and the work cannot be repeated here with less."""
+
+
+class HalfUpdated(TrainingError):
+    """An update failed part-way, so the weights must not be saved."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run after it had saved."""
 

@@ -15,6 +15,10 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
 def say(message: str) -> None:
     """Never fails: a closed terminal, or a pipe whose reader got the same Ctrl-C, must not stop a run from saving."""
     try:

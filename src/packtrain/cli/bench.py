@@ -22,10 +22,10 @@ def _measure(options: BenchOptions) -> dict[str, Any]:
 
     from packtrain.bench.kernels import bench_kernels
     from packtrain.bench.loss import LossProblem
-    from packtrain.bench.memory import release_memory
     from packtrain.bench.step import bench_step
     from packtrain.bench.strategies import bench_strategies, compared
     from packtrain.bench.workloads import chosen_workload
+    from packtrain.memory.readings import release_memory
     from packtrain.train.placement import compute_dtype, default_device, device_name, dtype_name
 
     device = default_device()

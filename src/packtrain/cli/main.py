@@ -6,9 +6,8 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from packtrain.cli import bench, data, dpo, export, fetch, profile, score, sft
+from packtrain.cli import bench, data, doctor, dpo, export, fetch, plan, profile, report, score, sft
 from packtrain.cli.arguments import read_arguments
-from packtrain.config import TrainingOptions
 from packtrain.credentials import load_env_file, redacted
 from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
 from packtrain.seat import seat
@@ -19,9 +18,12 @@ _HELP = {"-h", "--help"}
 _COMMANDS = {
     "sft": sft,
     "dpo": dpo,
+    "plan": plan,
     "data": data,
     "score": score,
     "export": export,
+    "report": report,
+    "doctor": doctor,
     "fetch": fetch,
     "bench": bench,
     "profile": profile,
@@ -76,7 +78,7 @@ def _take_part(arguments: list[str]) -> None:
     """Under torchrun, all ranks train, a node's first fills its model cache, and any other command runs once."""
     here, command = seat(), _COMMANDS.get(arguments[0]) if arguments and not _HELP & {*arguments} else None
     quiet_libraries()
-    if here.size > 1 and command and issubclass(command.OPTIONS, TrainingOptions):
+    if here.size > 1 and command in (sft, dpo):
         from packtrain.parallel.failures import reported_once
 
         with reported_once(_report):

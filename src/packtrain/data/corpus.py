@@ -76,6 +76,11 @@ class Selection:
     def __iter__(self) -> Iterator[Place]:
         return ((store, int(index)) for store, indices in self._parts for index in indices)
 
+    def most_tokens(self) -> tuple[int, int]:
+        """In any example, and in all together."""
+        sizes = [store.sizes(np.asarray(indices)) for store, indices in self._parts if len(indices)]
+        return max((int(each.max()) for each in sizes), default=0), sum(int(each.sum()) for each in sizes)
+
 
 class Corpus:
     """An epoch has as many examples as the sources together. With weights, each source gives its share of them.
@@ -87,6 +92,7 @@ class Corpus:
         self, prepared: Sequence[Prepared], seed: int, weights: Sequence[float] = (), held_fraction: float = 0
     ) -> None:
         self.stores, self._seed = [each.store for each in prepared], seed
+        self.largest: int = max(each.summary["longest"] for each in prepared)  # in tokens; it may be held out
         self._held = [_held_out(each, held_fraction, seed) for each in prepared]
         self._counts = [len(store) - len(held) for store, held in zip(self.stores, self._held, strict=True)]
         self._draws = self._counts

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from packtrain.batch import Example
 from packtrain.config import StepOptions
 from packtrain.data.corpus import Corpus
 from packtrain.data.store import Place
 
 DEFAULT_BATCH_SIZE = 8
+_MOST_EXAMPLES_SCANNED, _LEAST_EFFORT = 1 << 21, 1 << 12  # an epoch takes as long as this many, however few it has
 
 
 class Step(NamedTuple):
@@ -52,6 +55,17 @@ class StepPlan:
         starts, done = self._starts(epoch), number - self._epoch_starts[epoch]
         places = self._corpus.places(epoch, starts[done - 1], starts[done] if done < len(starts) else len(self._corpus))
         return Step(list(places), epoch + done / len(starts))
+
+    def most_tokens(self) -> tuple[int, int]:
+        """In any example, and in any step. Of a very long run, only a bound on the second."""
+        corpus, largest, most, seen = self._corpus, self._corpus.largest, 0, 0
+        for epoch, first_step in enumerate(self._epoch_starts[:-1]):
+            if (seen := seen + max(len(corpus), _LEAST_EFFORT)) > _MOST_EXAMPLES_SCANNED:
+                bound = self._options.batch_tokens or largest * (self._options.batch_size or DEFAULT_BATCH_SIZE)
+                return largest, max(largest, bound)
+            sums = np.add.reduceat(np.concatenate([*corpus.sizes(epoch)]), np.asarray(self._starts(epoch)))
+            most = max(most, int(sums[: self.total - first_step].max(initial=0)))
+        return min(largest, most), most
 
     def _find_starts(self, epoch: int) -> Sequence[int]:
         """The position in the epoch at which each step starts."""

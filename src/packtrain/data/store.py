@@ -107,6 +107,9 @@ class Store:
     def rejected(self, index: int) -> int:
         return int(self._examples[index, 2])
 
+    def row_of(self, index: int) -> int:
+        return int(self._rows[:, 0].searchsorted(index, "right"))
+
     def examples_of(self, row: int) -> range:
         return _span(self._rows, row)
 

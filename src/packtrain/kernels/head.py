@@ -35,6 +35,11 @@ _FROZEN_SCRATCH_BYTES = 352 << 20  # large chunks pay by adding to the weight's 
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # the log-probabilities of a span of rows -> their summed loss
 
 
+def usual_scratch_bytes(*, on_gpu: bool, is_trained: bool = True) -> int:
+    most = GPU_SCRATCH_BYTES if on_gpu else CPU_SCRATCH_BYTES
+    return most if is_trained else min(most, _FROZEN_SCRATCH_BYTES)
+
+
 @dataclass(frozen=True)
 class Head:
     logits: Logits
@@ -83,7 +88,7 @@ class Head:
         return torch.is_grad_enabled() and (hidden.requires_grad or self.logits.are_trained)
 
     def budget(self, hidden: Tensor) -> int:
-        return self.scratch_bytes or (GPU_SCRATCH_BYTES if hidden.is_cuda else CPU_SCRATCH_BYTES)
+        return self.scratch_bytes or usual_scratch_bytes(on_gpu=hidden.is_cuda)
 
     @property
     def width(self) -> int:

@@ -7,11 +7,9 @@ few times, but they are formed twice: a row's statistics must be complete before
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
-
-from packtrain.kernels.tiles import Tiles
 
 _ROW_MULTIPLE = 128
 _FEWEST_COLUMNS = 256
@@ -34,6 +32,13 @@ def spans(length: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, length)) for first in range(0, length, size)]
 
 
+class TileCosts(Protocol):
+    @property
+    def operations_per_byte(self) -> int: ...
+
+    def scratch_bytes_per_row(self, vocabulary: int, width: int) -> int: ...
+
+
 @dataclass(frozen=True)
 class Sizes:
     rows: int
@@ -41,7 +46,7 @@ class Sizes:
     vocabulary: int
     trained: int  # how many of the weight's rows get a gradient
     itemsize: int
-    tiles: Tiles
+    tiles: TileCosts
 
     @property
     def wide_itemsize(self) -> int:
@@ -51,14 +56,21 @@ class Sizes:
         """The height of a block of which nothing is stored."""
         return self._even_rows(self._usable(budget) // self.tiles.scratch_bytes_per_row(self.vocabulary, self.width))
 
+    @property
+    def whole_bytes(self) -> int:
+        """The scratch with which all rows are one block."""
+        return self.rows * (self._row_bytes(self.vocabulary) + _VALUES_PER_ROW * self.wide_itemsize)
+
     def most_rows(self, budget: int, columns: int) -> int:
-        usable, stored = self._usable(budget), _aligned(columns)
+        usable = self._usable(budget)
         if 0 < self.trained < self.vocabulary:  # their columns are copied, or formed from a copy of their weights
-            if columns == self.vocabulary:
-                stored += _aligned(self.trained)
             usable -= min(columns, self.trained) * self.width * self.itemsize
+        return usable // self._row_bytes(columns)
+
+    def _row_bytes(self, columns: int) -> int:
+        stored = _aligned(columns) + _aligned(self.trained) * (self.trained < columns == self.vocabulary)
         gradients = self.width * (self.wide_itemsize + self.itemsize)  # the hidden states' sum, and their scaled copy
-        return usable // (stored * self.itemsize + gradients + self.tiles.scratch_bytes_per_row(columns, self.width))
+        return stored * self.itemsize + gradients + self.tiles.scratch_bytes_per_row(columns, self.width)
 
     def plan(self, budget: int, columns: int) -> Plan:
         return Plan(self._even_rows(self.most_rows(budget, columns)), columns)

@@ -82,9 +82,13 @@ class Decoder(CausalModel):
             stream = stage(stream, context)
         return stream
 
-    def use_graphs(self) -> None:
+    def use_graphs(self, enabled: bool) -> None:
         """The parameters must be final: a graph holds their addresses."""
-        self.graphs, self.token_multiple = Graphs(self._stages), TOKEN_MULTIPLE
+        self.graphs, self.token_multiple = (Graphs(self._stages), TOKEN_MULTIPLE) if enabled else (None, 1)
+
+    @property
+    def graph_bytes(self) -> int:
+        return 0 if self.graphs is None else self.graphs.pool_bytes
 
     def overwritten(self) -> list[nn.Parameter]:
         weights = (getattr(each, "weight", None) for each in self.modules() if isinstance(each, Projection))

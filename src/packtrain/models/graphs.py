@@ -57,6 +57,7 @@ class Graphs:
         self._largest: dict[bool, _Call] = {}  # by whether it trains
         self._buffers: dict[tuple[Any, ...], Tensor] = {}  # with a row for each token; all graphs use their first rows
         self._pool: Any = None
+        self.pool_bytes = 0
         self._awaited: weakref.ref[Any] | None = None  # lives while a backward pass may still come
 
     def __len__(self) -> int:
@@ -114,7 +115,7 @@ class Graphs:
         return self._captured[call.key]
 
     def _forget(self) -> None:
-        self._captured, self._largest, self._buffers = {}, {}, {}
+        self._captured, self._largest, self._buffers, self.pool_bytes = {}, {}, {}, 0
 
     def _start_again(self, largest: dict[bool, _Call]) -> None:
         self._forget()
@@ -130,6 +131,7 @@ class Graphs:
         outputs, tape = self._fixed(stream, -1, call.tokens), Tape(records=call.trains)
         trained = [any(each.requires_grad for each in stage.parameters()) for stage in self._stages]
         first = 0 if call.needs_gradient or not call.trains else trained.index(True)  # earlier ones need no tape
+        reserved = torch.cuda.memory_reserved(stream.device)
         with self._capturing() as forward:
             hidden = stream
             for index, stage in enumerate(self._stages):
@@ -144,6 +146,7 @@ class Graphs:
                     grad = self._stages[index].differentiate(grad, context, tape, index > first or call.needs_gradient)
                 if call.needs_gradient:
                     stream.copy_(grad)
+        self.pool_bytes += torch.cuda.memory_reserved(stream.device) - reserved
         self._captured[call.key] = _Captured(call._replace(leaves=leaves), outputs, forward, backward)
         return self._captured[call.key]
 

@@ -59,7 +59,7 @@ class Pretrained:
     ) -> Self:
         adapter = StoredAdapter(name) if fetch(name, ADAPTER_CONFIG) else None
         base = adapter.find_base() if adapter else name
-        config, runs_own_code = _load_config(base, trust_remote_code)
+        config, runs_own_code = load_config(base, trust_remote_code)
         has_tokenizer = base == name or fetch(name, "tokenizer_config.json") or fetch(name, "tokenizer.json")
         tokenizer = _load_tokenizer(name if has_tokenizer else base, trust_remote_code)
         if chat_template is not None:
@@ -80,14 +80,7 @@ class Pretrained:
         return self.added.vocabulary
 
     def length_limit(self, max_length: int | None) -> int:
-        context = _context(self.config)
-        if max_length and context and max_length > context:
-            if position_limit(self.config):
-                raise UsageError(f"{self.name} has only {context} positions. Give --max-length {context} or less.")
-            logger.warning("--max-length %d exceeds the model's context of %d.", max_length, context)
-        if limit := max_length or context:
-            return limit
-        raise UsageError(f"{self.name} does not state the length of its context. Give --max-length.")
+        return length_limit(self.name, self.config, max_length)
 
     def fetch_weights(self) -> Path:
         """Returns the folder that holds the base model's."""
@@ -113,6 +106,17 @@ class Pretrained:
         write_json(folder / "generation_config.json", generation)
 
 
+def length_limit(name: str, config: PreTrainedConfig, max_length: int | None) -> int:
+    context = _context(config)
+    if max_length and context and max_length > context:
+        if position_limit(config):
+            raise UsageError(f"{name} has only {context} positions. Give --max-length {context} or less.")
+        logger.warning("--max-length %d exceeds the model's context of %d.", max_length, context)
+    if limit := max_length or context:
+        return limit
+    raise UsageError(f"{name} does not state the length of its context. Give --max-length.")
+
+
 def _context(config: PreTrainedConfig) -> int | None:
     text = config.get_text_config()
     lengths = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
@@ -134,7 +138,7 @@ def save_config(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> N
     saved.to_json_file(folder / "config.json")
 
 
-def _load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool]:
+def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool]:
     """Also returns whether the model's class is its own code."""
     path = config_file(name)
     written = read_json(path)

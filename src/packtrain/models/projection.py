@@ -119,7 +119,7 @@ class Projection(nn.Module):
     ) -> tuple[Tensor | None, Learn | None]:
         """The inputs' gradient if it is needed, and what is left to do. `grad` must stay as it is until then."""
         scales = None if self._unit_scales is None else tape.take(1)[0]
-        lora, is_trained = self.lora, self._four_bit is self.fp8_bytes is None and self.weight.requires_grad
+        lora, is_trained = self.lora, hasattr(self, "weight") and self.weight.requires_grad
         grad_low = None if lora is None else lora.lower_gradient(grad, tape)
         if (bias_total := tape.total_if_trained(self.bias)) is not None:
             bias_total += grad.sum(0, dtype=wide_dtype(grad))

@@ -15,6 +15,7 @@ from packtrain.data.preparation import Prepared
 from packtrain.errors import UsageError
 from packtrain.parallel.failures import rank_name
 from packtrain.parallel.ranks import Grid, Ranks
+from packtrain.parallel.restarts import attempt, store_of_this_attempt
 from packtrain.seat import seat
 from packtrain.version import __version__
 
@@ -105,7 +106,8 @@ def require_same(ranks: Ranks, facts: Mapping[str, object]) -> None:
 def _process_group(device: torch.device) -> Iterator[None]:
     """It lasts until the process ends: a script's second job would find the first one's addresses in the store."""
     if not distributed.is_initialized():
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        place = {"store": store_of_this_attempt(), "rank": seat().rank, "world_size": seat().size} if attempt() else {}
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", **place)
     atexit.unregister(_leave)
     yield
     atexit.register(_leave)  # not after a failure, when it would wait for the others

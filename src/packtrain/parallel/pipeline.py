@@ -18,34 +18,39 @@ from packtrain.errors import UsageError
 from packtrain.kernels.head import ChunkLoss
 from packtrain.models.causal import Outputs
 from packtrain.models.decoder import Decoder
-from packtrain.parallel.ranks import Axis
+from packtrain.parallel.ranks import Axis, Grid
 
 # For each stage, the micro-batches in one schedule. More leave the stages idle for less, but each holds two buffers.
 _MOST_AT_ONCE = 8
+_BATCHES_FOR_EACH_STAGE = 4  # which keep a pipeline busy four fifths of the time
+_FEWEST_TOKENS = 2048  # in a micro-batch that keeps a card busy
 
 Forward = Callable[[ChunkLoss | None], Outputs]
 LossOf = Callable[[Batch, Forward], Tensor]
 
 
-def blocks_of(model: Decoder, stages: Axis) -> range:
-    """The last stage gets fewer, by what the head costs."""
-    count = len(model.layers)
-    head = model.lm_head.weight.numel() / sum(each.numel() for each in model.layers[0].parameters())
+def blocks_of(count: int, head: float, stage: int, stages: int) -> range:
+    """The last stage gets fewer, since the head costs as much as `head` blocks."""
 
     def start(stage: int) -> int:
-        return max(min(round((count + head) * stage / stages.size), count - stages.size + stage), stage)
+        return max(min(round((count + head) * stage / stages), count - stages + stage), stage)
 
-    return range(start(stages.rank), count if stages.rank + 1 == stages.size else start(stages.rank + 1))
+    return range(start(stage), count if stage + 1 == stages else start(stage + 1))
+
+
+def micro_batch_limit(most_tokens: int, step_tokens: int, grid: Grid) -> int:
+    """Lower for a pipeline, which needs several to fill it."""
+    if grid.stages == 1:
+        return most_tokens
+    even = step_tokens // (grid.replicas * grid.shards * grid.stages * _BATCHES_FOR_EACH_STAGE)
+    return min(most_tokens, max(even, _FEWEST_TOKENS))
 
 
 def keep_stage(model: Decoder, stages: Axis) -> None:
     """Drops the other stages' modules. Tied embeddings stay at both ends, under the one name."""
-    is_first, is_last, is_tied, own = (
-        stages.rank == 0,
-        stages.rank + 1 == stages.size,
-        model.is_tied,
-        blocks_of(model, stages),
-    )
+    is_first, is_last, is_tied = stages.rank == 0, stages.rank + 1 == stages.size, model.is_tied
+    head = model.lm_head.weight.numel() / sum(each.numel() for each in model.layers[0].parameters())
+    own = blocks_of(len(model.layers), head, stages.rank, stages.size)
     dropped = [f"layers.{index}" for index in range(len(model.layers)) if index not in own]
     if not is_last:
         dropped += "norm", "lm_head"

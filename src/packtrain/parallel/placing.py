@@ -13,7 +13,7 @@ from packtrain.errors import UsageError
 from packtrain.models.block import Block
 from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
-from packtrain.models.families import architecture_of
+from packtrain.models.families import Architecture, architecture_of
 from packtrain.models.loading import is_four_bit, why_stock
 from packtrain.models.pretrained import Pretrained
 from packtrain.models.projection import Projection
@@ -31,18 +31,24 @@ _REPLICATE = "Give --sharding replicated"
 
 def check_layout(source: Pretrained, options: EngineOptions, grid: Grid) -> None:
     """What can be known without the weights."""
-    if grid.size > grid.replicas and is_four_bit(source, options):
+    if grid.size > grid.replicas:
+        shape = None if why_stock(source) else architecture_of(source.config)
+        check_grid(source.name, shape, is_four_bit(source, options), grid)
+
+
+def check_grid(name: str, shape: Architecture | None, four_bit: bool, grid: Grid) -> None:
+    if grid.size > grid.replicas and four_bit:
         raise UsageError(f"Weights in 4 bits cannot be split. {_REPLICATE}, without tensor or pipeline parallelism.")
     if grid.tensor * grid.stages == 1:
         return
-    if why_stock(source):
+    if shape is None:
         raise UsageError(
-            f"--tensor-parallel and --pipeline-parallel need packtrain's own decoder, and {source.name} runs on "
+            f"--tensor-parallel and --pipeline-parallel need packtrain's own decoder, and {name} runs on "
             "transformers' layers. Leave them out; it is then sharded by FSDP2."
         )
-    check_split(architecture_of(source.config), grid.tensor, source.name)
-    if (blocks := source.config.num_hidden_layers) < grid.stages:
-        raise UsageError(f"{source.name} has {blocks} blocks. Give --pipeline-parallel no more than that.")
+    check_split(shape, grid.tensor, name)
+    if (blocks := len(shape.windows)) < grid.stages:
+        raise UsageError(f"{name} has {blocks} blocks. Give --pipeline-parallel no more than that.")
 
 
 @torch.no_grad()

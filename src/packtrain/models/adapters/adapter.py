@@ -58,7 +58,7 @@ class Adapter:
         )
         _choose_modules_to_save(model, config, options.lora_modules_to_save)
         sites = model.sites()
-        chosen = [name for name in _chosen(sites, options.lora_target_modules) if not config.saves(f"{name}.")]
+        chosen = [name for name in chosen_sites(sites, options.lora_target_modules) if not config.saves(f"{name}.")]
         if not chosen:
             raise UsageError("No layer is left for LoRA. Change --lora-target-modules or --lora-modules-to-save.")
         extra = {"fan_in_fan_out": isinstance(sites[chosen[0]].holder, Conv1D)}
@@ -79,7 +79,7 @@ class Adapter:
         sites = model.sites()
         if unknown := stored.ranks.keys() - sites.keys():
             raise stored.error(f"it has LoRA on {min(unknown)}, where packtrain cannot put it")
-        if options.lora_target_modules and set(_chosen(sites, options.lora_target_modules)) != stored.ranks.keys():
+        if options.lora_target_modules and set(chosen_sites(sites, options.lora_target_modules)) != stored.ranks.keys():
             raise _fixed("lora_target_modules", stored, stored.config.target_modules)
         dropout = stored.config.lora_dropout if options.lora_dropout is None else options.lora_dropout
         config = stored.config.model_copy(update={"base_model_name_or_path": base, "lora_dropout": dropout})
@@ -169,7 +169,7 @@ def _last_parts(names: Iterable[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
 
 
-def _chosen(sites: Mapping[str, Site], endings: Sequence[str]) -> list[str]:
+def chosen_sites(sites: Mapping[str, Site], endings: Sequence[str]) -> list[str]:
     used = [name for name, site in sites.items() if site.is_offered]
     if not endings or "all-linear" in endings:
         return used

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
 from packtrain import tensor_files
 from packtrain.batch import Batch, Example, sent
@@ -30,20 +29,19 @@ from packtrain.models.pretrained import Pretrained
 from packtrain.models.stock.backbone import Backbone
 from packtrain.models.stock.checks import Checks
 from packtrain.models.stock.dropout import dropout_rates
-from packtrain.models.stock.outline import end_names, published_names
+from packtrain.models.stock.outline import end_names, linear_sizes, published_names
 from packtrain.models.weights import mismatch, some_of
 from packtrain.phases import phase
 
 logger = logging.getLogger(__name__)
 
-_LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "FalconLinear")  # some other subclasses are whole routers
 _MAMBA_TYPES = {"falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h"}
 
 
 class StockModel(CausalModel):
     def __init__(self, stock: Any, name: str, router_coefficient: float | None = None) -> None:
         super().__init__(stock.config)
-        self.stock, self._name = stock, name
+        self.stock, self._name, self._recomputes = stock, name, False
         self._backbone = Backbone(stock, stock, self.noise, **_router_arguments(stock, name, router_coefficient))
         self.route, checks = self._backbone.route, Checks(self._backbone, name)
         self.embedding_name, self.head_name = end_names(stock)
@@ -93,12 +91,11 @@ class StockModel(CausalModel):
         return self._backbone.can_pack(example.longest) and self.route.router is None
 
     def set_recomputation(self, level: Recompute) -> None:
-        if level != "blocks":  # its layers decide what they keep
-            return
-        if not self.blocks:
+        was_on, self._recomputes = self._recomputes, level == "blocks"  # otherwise its layers decide what they keep
+        if self._recomputes and not (was_on or self.blocks):
             logger.warning("%s does not show its blocks, so they cannot be recomputed.", self._name)
-        for block in self.blocks:
-            block.forward = partial(self._recomputed, block.forward)
+        for block in self.blocks if self._recomputes != was_on else ():
+            block.forward = partial(self._recomputed, block.forward) if self._recomputes else block.forward.args[0]
 
     def _recomputed(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         row_keys = self.noise.row_keys
@@ -112,13 +109,11 @@ class StockModel(CausalModel):
     def sites(self) -> dict[str, Site]:
         sites = {}
         for name, module in self.stock.named_modules():
-            if type(module).__name__ not in _LINEAR_CLASSES or name == self.head_name:
+            if (sizes := linear_sizes(module)) is None or name == self.head_name:
                 continue
             if module not in self._called and module.weight in self._reached:
                 continue  # the model reads its weight without calling it, and would pass its LoRA by
-            inputs, outputs = (
-                (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
-            )
+            inputs, outputs = sizes
             is_used = module in self._called or module in self._in_blocks
             peft_refuses = self.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj")
             sites[name] = Site(module, inputs, slice(0, outputs), is_used and not peft_refuses)

@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from packtrain.errors import UsageError, first_line
 
+_LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "FalconLinear")  # some other subclasses are whole routers
+
 
 def outline_of(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
     config = copy.deepcopy(config)
@@ -18,6 +20,13 @@ def outline_of(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
             return AutoModelForCausalLM.from_config(config, trust_remote_code=runs_own_code)
     except Exception as error:
         raise UsageError(f"{config.name_or_path}: {first_line(error)}. Check its config.json.") from error
+
+
+def linear_sizes(module: Any) -> tuple[int, int] | None:
+    """Its inputs and outputs, if it is a linear layer."""
+    if (kind := type(module).__name__) not in _LINEAR_CLASSES:
+        return None
+    return (module.nx, module.nf) if kind == "Conv1D" else (module.in_features, module.out_features)
 
 
 def end_names(model: Any) -> tuple[str, str]:

@@ -1,0 +1,80 @@
+"""Say whether a job fits a GPU, with which settings, how fast and at what cost."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+from packtrain.config import JsonOptions, PlanOptions, TargetOptions, flag
+from packtrain.credentials import redacted
+from packtrain.parsing import keys_of, parse
+from packtrain.terminal import gib, printable
+
+OPTIONS = PlanOptions
+
+
+def run(given: dict[str, Any]) -> None:
+    options, own = parse(OPTIONS, given), {*keys_of(TargetOptions), *keys_of(JsonOptions)}
+    training = {key: value for key, value in given.items() if key not in own}
+    from packtrain.models.auto_classes import import_without_generation
+
+    import_without_generation()
+    from packtrain.recipes.plan import plan
+
+    report = plan(options, training)
+    report["command"] = _command(options.method, training, report["settings"]) if report["fits"] else None
+    print(json.dumps(report) if options.json_output else printable("\n".join(_lines(options, report))))
+
+
+def _command(method: str, training: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    chosen = {key: value for key, value in settings.items() if key != "cuda_graphs"}
+    words = ["packtrain", method]
+    for key, value in ({"model": None, "data": "DATA", "output_dir": "OUTPUT"} | dict(training) | chosen).items():
+        if isinstance(value, dict):  # a config file's columns
+            value = [f"{target}={path}" for target, path in value.items()]
+        if key != "gradient_checkpointing":
+            values = value if isinstance(value, list) else [value]
+            texts = [redacted(str(each).lower() if each is False else str(each)) for each in values if each is not True]
+            is_like_a_flag = len(texts) == 1 and texts[0].startswith("-")
+            words += [f"{flag(key)}={texts[0]}"] if is_like_a_flag else [flag(key), *texts] if values else []
+    return shlex.join(words)
+
+
+def _lines(options: PlanOptions, report: Mapping[str, Any]) -> Iterator[str]:
+    cards = f"{report['gpus']} x {report['gpu']}" if report["gpus"] > 1 else report["gpu"]
+    yield f"{options.model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, on {cards}"
+    if options.data is None:
+        yield f"Without --data, every row is taken to have --max-length, {report['max_length']:,} tokens."
+    if report["is_rough"]:
+        yield "These figures are rough, since the job does not run on packtrain's tuned kernels."
+    yield ""
+    for name, size in {**report["parts"], "peak on each GPU": report["peak_bytes"]}.items():
+        yield f"  {name:<18}{size / 2**30:9,.2f} GiB"
+    yield ""
+    needed, available = gib(report["needed_bytes"]), gib(report["available_bytes"])
+    if report["fits"]:
+        yield f"It fits: with a margin it needs {needed}, and {available} are available."
+        yield from _pace(report)
+        yield from ("", report["command"])
+        return
+    yield f"It does not fit: with a margin it needs at least {needed}, and {available} are available."
+    yield "Any one of these would fit:" if report["remedies"] else "Choose a smaller model or a larger card."
+    for remedy in report["remedies"]:
+        yield f"  {remedy['name']}: {remedy['flags']} ({gib(remedy['peak_bytes'])})"
+
+
+def _pace(report: Mapping[str, Any]) -> Iterator[str]:
+    if "step_seconds" not in report:
+        yield "Name a listed card with --gpu to see the time."
+        return
+    yield "A step takes about {step_seconds:.3g} s, at {tokens_per_second:,.0f} tokens/s.".format_map(report)
+    if report["seconds"]:
+        cost = f", or ${report['dollars']:,.2f}" if report["dollars"] else ""
+        hours = report["seconds"] * report["gpus"] / 3600
+        time = timedelta(seconds=round(report["seconds"]))
+        yield f"Its {report['steps']:,} steps take about {time}: {hours:,.2f} GPU hours{cost}."
+    else:
+        yield "Give --data or --max-steps to see the whole run's time."
+    price = report["dollars_per_million_tokens"]
+    yield f"A million tokens cost ${price:.3g}." if price else "Give --price-per-hour to see the cost in dollars."

@@ -1,0 +1,82 @@
+"""What some examples ask of a model: enough to count their arithmetic, and to know a run's worst micro-batch."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from packtrain.batch import Example, Run, TokenSequence
+from packtrain.data.corpus import Selection
+from packtrain.data.steps import StepPlan
+
+_STEPS_SAMPLED, _EXAMPLES_SAMPLED = 16, 2048
+
+
+class Work(NamedTuple):
+    runs: Sequence[Run]
+    scored: int
+
+    @classmethod
+    def of(cls, examples: Iterable[Example]) -> Self:
+        runs, scored = list[Run](), 0
+        for example in examples:
+            runs += example.runs
+            scored += example.num_scored
+        return cls(runs, scored)
+
+    @property
+    def tokens(self) -> int:
+        return sum(run.length for run in self.runs)
+
+    def pairs(self, window: int | None) -> int:
+        """Of a query and a key that it sees."""
+
+        def up_to(position: int) -> int:
+            rising = min(position, window or position)
+            return rising * (rising + 1) // 2 + (position - rising) * rising
+
+        return sum(up_to(run.start + run.length) - up_to(run.start) for run in self.runs)
+
+
+class Extent(NamedTuple):
+    largest: int  # tokens that cannot be cut apart
+    total: int  # the most that one call packs
+
+    def most_tokens(self, micro_batch_tokens: int, ranks: int) -> int:
+        """In a micro-batch."""
+        share = min(self.total, self.total // ranks + self.largest * (self.total % max(self.largest * ranks, 1) > 0))
+        return max(min(micro_batch_tokens, share), self.largest)
+
+
+class Demand(NamedTuple):
+    steps: Sequence[Sequence[Example]]  # a sample
+    trained: Extent
+    evaluated: Extent
+    per_token: bool  # the objective is, so that trees can be split
+
+    @classmethod
+    def of_steps(cls, steps: Sequence[Sequence[Example]], *, per_token: bool = True) -> Self:
+        largest = max(uncut_tokens(example, per_token) for step in steps for example in step)
+        return cls(steps, Extent(largest, max(Work.of(step).tokens for step in steps)), Extent(0, 0), per_token)
+
+    @classmethod
+    def of_run(cls, plan: StepPlan, evaluated: Selection, max_length: int, *, per_token: bool) -> Self:
+        """Every example counts for the extents, not only those of the sample."""
+        steps: list[list[Example]] = []
+        for number in range(1, min(plan.total, _STEPS_SAMPLED) + 1):
+            if sum(map(len, steps)) < _EXAMPLES_SAMPLED:
+                steps.append(plan[number].examples)
+        sizes = (*plan.most_tokens(), *evaluated.most_tokens())
+        largest = (min(each, max_length) if per_token else each for each in sizes[::2])
+        trained, held = map(Extent, largest, sizes[1::2])
+        return cls(steps, trained, held, per_token)
+
+
+def uncut_tokens(example: Example, per_token: bool) -> int:
+    return example.longest if per_token else example.num_tokens
+
+
+def blank_example(length: int, sequences: int = 1) -> Example:
+    """Sequences that share nothing and are scored throughout. They take no memory."""
+    blank = TokenSequence(np.broadcast_to(np.int32(0), length), np.broadcast_to(np.float32(1), length))
+    return Example((blank,) * sequences, (Run(-1, 0, length),) * sequences)

@@ -1,0 +1,168 @@
+"""The sizes of a model as a job trains it, found from its config with no weight in memory."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from packtrain.config import EngineOptions
+from packtrain.data.demand import Work
+from packtrain.models.adapters.adapter import chosen_sites
+from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter
+from packtrain.models.causal import Site
+from packtrain.models.decoder import Decoder
+from packtrain.models.families import Architecture, unimplemented_setting
+from packtrain.models.hub import fetch
+from packtrain.models.pretrained import load_config
+from packtrain.models.stock.outline import end_names, linear_sizes, outline_of
+
+
+class Layer(NamedTuple):
+    """One of the blocks' products."""
+
+    inputs: int
+    outputs: int
+    is_trained: bool
+    rank: int = 0  # the sum over its LoRAs
+    lora_parameters: int = 0
+    parts: int = 1  # how many of Hugging Face's layers it joins
+    use: float = 1  # the share of the tokens that pass through it; less for an expert
+    is_linear: bool = True  # fused experts are not, and stay out of LoRA and 4 bits
+
+    @property
+    def size(self) -> int:
+        return self.inputs * self.outputs
+
+
+@dataclass(frozen=True)
+class Outline:
+    parameters: int  # without an adapter's
+    hidden: int
+    vocabulary: int
+    blocks: int
+    layers: Counter[Layer]
+    is_tied: bool
+    trains_embeddings: bool
+    trains_head: bool
+    is_adapter: bool
+    is_four_bit: bool
+    shape: Architecture | None  # None on transformers' layers
+
+    @classmethod
+    def of(
+        cls,
+        config: PreTrainedConfig,
+        options: EngineOptions,
+        adapter: StoredAdapter | None = None,
+        *,
+        runs_own_code: bool = False,
+    ) -> Self:
+        model, sites, embeddings, head = _skeleton(config, runs_own_code)
+        ranks, saved = {}, options.lora_modules_to_save
+        if adapter is not None:
+            ranks, saved = adapter.ranks, adapter.config.modules_to_save or []
+        elif options.lora_r is not None:
+            ranks = dict.fromkeys(chosen_sites(sites, options.lora_target_modules), options.lora_r)
+
+        def is_trained(module: str) -> bool:
+            return not ranks or any(f".{ending}." in f".{module}." for ending in saved)
+
+        layers: dict[nn.Module, Layer] = {}
+        for name, (holder, inputs, columns, _) in sites.items():
+            before, width = layers.get(holder, Layer(inputs, 0, False, parts=0)), columns.stop - columns.start
+            rank = 0 if is_trained(name) else ranks.get(name, 0)
+            lora = before.rank + rank, before.lora_parameters + rank * (inputs + width)
+            layers[holder] = Layer(inputs, before.outputs + width, is_trained(name), *lora, before.parts + 1)
+        text: Any = config.get_text_config()
+        table = model.get_submodule(embeddings).weight
+        is_tied = bool(head) and getattr(model.get_submodule(head), "weight", None) is table
+        trains_ends = is_trained(embeddings), is_trained(head)
+        return cls(
+            sum(each.numel() for each in model.parameters()),
+            table.shape[-1],
+            text.vocab_size,
+            getattr(text, "num_hidden_layers", None) or 1,
+            Counter(layers.values()) + _experts(model, text, is_trained=not ranks),
+            is_tied,
+            *((any(trains_ends),) * 2 if is_tied else trains_ends),
+            is_adapter=bool(ranks),
+            is_four_bit=options.load_in_4bit or getattr(config, "quantization_config", None) is not None,
+            shape=model.shape if isinstance(model, Decoder) else None,
+        )
+
+    @classmethod
+    def named(cls, model: str, options: EngineOptions) -> tuple[Self, PreTrainedConfig]:
+        """It needs only the config, and of an adapter its files."""
+        adapter = StoredAdapter(model) if fetch(model, ADAPTER_CONFIG) else None
+        config, runs_own_code = load_config(adapter.find_base() if adapter else model, options.trust_remote_code)
+        return cls.of(config, options, adapter, runs_own_code=runs_own_code), config
+
+    @property
+    def table(self) -> int:
+        """The size of the embeddings, and of the head."""
+        return self.vocabulary * self.hidden
+
+    @property
+    def in_layers(self) -> int:
+        return sum(layer.size * count for layer, count in self.layers.items())
+
+    @property
+    def small(self) -> int:
+        """Norms, biases and whatever else is neither a layer nor a table."""
+        return max(self.parameters - self.in_layers - self.table * (2 - self.is_tied), 0)
+
+    @property
+    def trained_in_blocks(self) -> int:
+        layers = sum((each.size * each.is_trained + each.lora_parameters) * n for each, n in self.layers.items())
+        return layers + (0 if self.is_adapter else self.small)
+
+    @property
+    def trained(self) -> int:
+        return self.trained_in_blocks + self.table * (self.trains_embeddings + self.trains_head * (not self.is_tied))
+
+    def attention_flops(self, work: Work) -> int:
+        """Of the forward pass; the backward one has twice as many."""
+        if self.shape is None:
+            return 4 * self.hidden * self.blocks * work.pairs(None)
+        pairs = sum(work.pairs(window) * count for window, count in Counter(self.shape.windows).items())
+        return 4 * self.shape.heads * self.shape.head_dim * pairs
+
+    def flops(self, work: Work) -> float:
+        """What a step cannot avoid. A trained weight is in three products, and a frozen one in two."""
+        blocks = sum(
+            ((2 + layer.is_trained) * layer.size + 3 * layer.lora_parameters) * layer.use * count
+            for layer, count in self.layers.items()
+        )
+        head = (2 + self.trains_head) * self.table
+        return 2 * (blocks * work.tokens + head * work.scored) + 3 * self.attention_flops(work)
+
+
+def _skeleton(config: PreTrainedConfig, runs_own_code: bool) -> tuple[Any, dict[str, Site], str, str]:
+    """The model on the meta device, its linear layers, and the names of its embeddings and its head."""
+    config = copy.deepcopy(config)
+    if not runs_own_code and unimplemented_setting(config) is None:
+        with torch.device("meta"):
+            decoder = Decoder(config)
+        return decoder, decoder.sites(), "embed_tokens", "lm_head"
+    vars(config).pop("quantization_config", None)
+    stock = outline_of(config, runs_own_code=runs_own_code)
+    embeddings, head = end_names(stock)
+    found = ((name, module, linear_sizes(module)) for name, module in stock.named_modules() if name != head)
+    sites = {name: Site(module, sizes[0], slice(0, sizes[1])) for name, module, sizes in found if sizes}
+    return stock, sites, embeddings, head
+
+
+def _experts(model: nn.Module, config: Any, *, is_trained: bool) -> Counter[Layer]:
+    """transformers holds a block's experts in tensors of [experts, outputs, inputs]."""
+    layers: Counter[Layer] = Counter()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 3 and "expert" in name:
+            experts, outputs, inputs = parameter.shape
+            chosen = getattr(config, "num_experts_per_tok", None)
+            use = chosen / experts if isinstance(chosen, int) else 1
+            layers[Layer(inputs, outputs, is_trained, use=use, is_linear=False)] += experts
+    return layers

@@ -1,0 +1,148 @@
+"""Whether a job fits a card, with which settings, how fast and at what cost. It reads no weights."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from packtrain.config import DpoOptions, PlanOptions, SftOptions, TargetOptions, TrainingOptions
+from packtrain.data.corpus import Corpus, Selection, prepare_all
+from packtrain.data.demand import Demand, Work, blank_example
+from packtrain.data.sources import open_sources
+from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
+from packtrain.data.tokens.encoding import Encoder
+from packtrain.errors import UsageError
+from packtrain.memory import readings
+from packtrain.memory.gpus import UNLISTED, Gpu, gpu_at, listed_gpu
+from packtrain.memory.outline import Outline
+from packtrain.memory.planner import CONTEXT_BYTES, Planner
+from packtrain.memory.remedies import remedies
+from packtrain.memory.task import Task
+from packtrain.models.pretrained import Pretrained, length_limit
+from packtrain.parallel.joining import grid_for
+from packtrain.parallel.placing import check_grid
+from packtrain.parsing import parse
+from packtrain.train.placement import default_device
+from packtrain.train.tuning import check_fp8_settings, fp8_needs_decoder
+
+_GPUS_IN_A_NODE = 8
+_MOST_BLANK_ROWS = 256  # of a step; the time of more is scaled up
+
+
+def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
+    """`training` are the options that were given for the method itself."""
+    schema: type[TrainingOptions] = DpoOptions if options.method == "dpo" else SftOptions
+    settings = parse(schema, {"data": None, "output_dir": "unused", **training})
+    gpu, room = _card(options)
+    outline, config = Outline.named(settings.model, settings)
+    grid = grid_for(settings, settings.nproc, min(settings.nproc, _GPUS_IN_A_NODE))
+    itemsize = _itemsize(settings, gpu)
+    check_grid(settings.model, outline.shape, outline.is_four_bit, grid)
+    if outline.is_four_bit and not outline.is_adapter:
+        raise UsageError("Weights in 4 bits cannot be trained. Add --lora-r, such as --lora-r 16, for an adapter.")
+    if settings.fp8 and outline.shape is None:
+        raise fp8_needs_decoder(settings.model)
+
+    max_length, per_token = length_limit(settings.model, config, settings.max_length), options.method == "sft"
+    demand, steps, scale = (_blank_demand if settings.data is None else _demand)(settings, max_length, per_token)
+    ref_model = getattr(settings, "ref_model", None)
+    reference = None if ref_model is None else Outline.named(ref_model, settings)[0]
+    task = Task(outline, demand, gpu, grid, itemsize, settings.fp8, settings.master_weights, reference)
+    planner = Planner(task, settings)
+    if (best := planner.best(room)).needed_bytes > room:  # as training would
+        best = planner.best(room, override=True)
+    report = {
+        "fits": best.needed_bytes <= room,
+        "peak_bytes": best.peak_bytes,
+        "needed_bytes": best.needed_bytes,
+        "available_bytes": room,
+        "parts": best.parts,
+        "parameters": outline.parameters,
+        "trained_parameters": outline.trained,
+        "gpu": gpu.name,
+        "gpus": grid.size,
+        "is_rough": outline.shape is None or not task.is_tuned,
+        "max_length": max_length,
+        "largest_example_tokens": demand.trained.largest,
+        "settings": best.setup._asdict(),
+        "steps": steps,
+    }
+    if not report["fits"]:
+        return report | {"remedies": [each._asdict() for each in remedies(task, settings, room)]}
+    if not gpu.is_listed:
+        return report
+    tokens = sum(Work.of(step).tokens for step in demand.steps) / len(demand.steps)
+    seconds = planner.pace.step_seconds(best.setup, times=scale)
+    return report | _time_and_cost(settings, options.price_per_hour, seconds, scale * tokens, steps)
+
+
+def _card(options: TargetOptions) -> tuple[Gpu, int]:
+    """With the bytes that a job can have of it."""
+    if options.gpu is None and options.gpu_memory_gib is None:
+        if (allowance := readings.allowance(device := default_device())) is None:
+            raise UsageError("This machine has no GPU. Name one, as in --gpu h100, or give --gpu-memory-gib.")
+        return gpu_at(device), allowance - torch.cuda.memory_allocated(device)
+    gpu = UNLISTED if options.gpu is None else listed_gpu(options.gpu)
+    if options.gpu_memory_gib is not None:
+        gpu = gpu._replace(mib=round(options.gpu_memory_gib * 1024))
+    return gpu, max(gpu.bytes - CONTEXT_BYTES, 0)
+
+
+def _itemsize(settings: TrainingOptions, gpu: Gpu) -> int:
+    if settings.dtype == "bfloat16" and not gpu.has_bfloat16:
+        raise UsageError(f"The {gpu.name} has no bfloat16. Use --dtype float32.")
+    is_bfloat16 = settings.dtype != "float32" and gpu.has_bfloat16
+    check_fp8_settings(settings, gpu.name, has_fp8=gpu.has_fp8, is_bfloat16=is_bfloat16)
+    return 2 if is_bfloat16 else 4
+
+
+def _blank_demand(settings: TrainingOptions, max_length: int, per_token: bool) -> tuple[Demand, int | None, float]:
+    """The worst that data could be: all rows at full length. Also the run's steps, and a real step's size in these."""
+    example = blank_example(max_length, 1 if per_token or getattr(settings, "is_unpaired", False) else 2)
+    rows = settings.batch_size or DEFAULT_BATCH_SIZE
+    if settings.batch_tokens:
+        rows = max(settings.batch_tokens // example.num_tokens, 1)
+    packed = min(rows, _MOST_BLANK_ROWS * settings.nproc)
+    demand = Demand.of_steps([[example] * packed], per_token=per_token)
+    total = max(rows * example.num_tokens, settings.batch_tokens or 0)
+    demand = demand._replace(trained=demand.trained._replace(total=total))
+    return demand, settings.max_steps if settings.max_steps > 0 else None, rows / packed
+
+
+def _demand(settings: TrainingOptions, max_length: int, per_token: bool) -> tuple[Demand, int | None, float]:
+    sources, eval_sources = open_sources(settings, settings.eval_data)
+    is_unpaired = getattr(settings, "is_unpaired", False)
+    sources[0].require(f"--method {'sft' if per_token else 'dpo'}", "answers" if per_token or is_unpaired else "pairs")
+    model = Pretrained.open(
+        settings.model,
+        chat_template=settings.chat_template,
+        add_tokens=settings.add_tokens,
+        trust_remote_code=settings.trust_remote_code,
+        for_adapter=settings.lora_r is not None,
+    )
+    encoder = Encoder(model.tokenizer, settings, max_length, model.vocabulary)
+    trained, evaluated = (
+        prepare_all(each, encoder, settings, labels="require" if is_unpaired else "drop false")
+        for each in (sources, eval_sources)
+    )
+    corpus = Corpus(trained, settings.seed, settings.data_weights, settings.eval_fraction)
+    steps, held = StepPlan(corpus, settings), corpus.held_out or Selection.of_all(each.store for each in evaluated)
+    return Demand.of_run(steps, held, max_length, per_token=per_token), steps.total, 1
+
+
+def _time_and_cost(
+    settings: TrainingOptions, price: float | None, step_seconds: float, step_tokens: float, steps: int | None
+) -> dict[str, Any]:
+    seconds = None if steps is None else steps * step_seconds
+    if seconds and getattr(settings, "needs_reference", False):  # a third of a step, once for each example
+        epochs = 1 if settings.max_steps > 0 else max(settings.num_train_epochs, 1)
+        seconds *= 1 + 1 / (3 * epochs)
+    rent = (price or math.nan) * settings.nproc / 3600
+    return {
+        "step_seconds": step_seconds,
+        "tokens_per_second": step_tokens / step_seconds,
+        "seconds": seconds,
+        "dollars": price and seconds and rent * seconds,
+        "dollars_per_million_tokens": price and rent * step_seconds / step_tokens * 1e6,
+    }

@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from packtrain.batch import Example
+from packtrain.bench.workloads import WORKLOADS
+from packtrain.config import EngineOptions
+from packtrain.data.demand import Work
+from packtrain.memory.gpus import gpu_called
+from packtrain.memory.outline import Outline
+
+TINY = WORKLOADS["tiny"]
+PER_PAIR = 12 * 4 * 16  # six products over four heads
+
+
+def flops(workload, length):
+    outline = Outline.of(workload.config(), EngineOptions(lora_r=workload.lora_r))
+    return outline.flops(Work.of([Example.of((np.arange(length), np.ones(length)))]))
+
+
+@pytest.mark.parametrize("lora_r", [None, 4])
+def test_the_count_is_torchs_for_a_stock_model_less_what_is_masked(lora_r):
+    stock = transformers.AutoModelForCausalLM.from_config(TINY.config(), attn_implementation="eager")
+    if lora_r:
+        stock = peft.get_peft_model(stock, peft.LoraConfig(r=lora_r, target_modules="all-linear"))
+        stock.enable_input_require_grads()
+    with FlopCounterMode(display=False) as counter:
+        stock(input_ids=torch.arange(20)[None], logits_to_keep=19).logits.sum().backward()
+    rotary = sum(sum(counts.values()) for name, counts in counter.get_flop_counts().items() if "rotary" in name)
+    expected = counter.get_total_flops() - rotary - 2 * PER_PAIR * (20 * 19 // 2)
+    assert flops(replace(TINY, lora_r=lora_r), 20) == expected
+
+
+def test_a_window_saves_the_pairs_beyond_it():
+    def count(window):
+        return flops(replace(TINY, shape=TINY.shape | {"model_type": "mistral", "sliding_window": window}), 10)
+
+    assert count(None) - count(7) == 2 * PER_PAIR * (1 + 2 + 3)
+
+
+@pytest.mark.parametrize(
+    ("card", "peak"),
+    [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12), ("NVIDIA RTX A1000", None), ("NVIDIA L40", None)],
+)
+def test_a_card_has_its_own_peak_or_none(card, peak):
+    gpu = gpu_called(card)
+    assert (1e12 * gpu.teraflops if gpu.is_listed else None) == peak
