@@ -2,7 +2,7 @@ import weakref
 
 import torch
 
-from packtrain.bench import memory, step
+from packtrain.bench import step
 from packtrain.bench.strategies import bench_strategies, compared
 from packtrain.bench.workloads import WORKLOADS
 
@@ -31,14 +31,3 @@ def test_speeds_are_relative_to_the_first_timed_and_priced():
     rows = compared({"a": {"skipped": "why"}, "b": {"tokens_per_second": 500}, "c": {"tokens_per_second": 1000}}, 3.6)
     assert rows["a"] == {"skipped": "why"}
     assert (rows["c"]["relative_throughput"], rows["c"]["dollars_per_million_tokens"]) == (2, 1)
-
-
-def test_the_peak_includes_what_graph_pools_hold_unallocated(monkeypatch):
-    segments = [((0, 0), 100, 10), ((0, 1), 50, 20), ((2, 0), 7, 0)]
-    keys = "segment_pool_id", "total_size", "allocated_size"
-    monkeypatch.setattr(
-        torch.cuda, "memory_snapshot", lambda: [dict(zip(keys, each, strict=True)) for each in segments]
-    )
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 1000)
-    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: 2000)
-    assert memory.peak_memory(torch.device("cuda")) == {"peak_allocated_bytes": 1037, "peak_reserved_bytes": 2000}

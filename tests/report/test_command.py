@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from packtrain.cli.main import main
-from packtrain.report.runs import NEWEST_FORMAT
-from packtrain.train.run import FORMAT_VERSION
+from packtrain.train.layout import FORMAT_VERSION
 from tests.report.folders import steps, write_run
 from tests.support.runs import contents_of
 
@@ -20,10 +19,6 @@ def test_it_prints_the_path_leaves_the_run_alone_and_never_imports_torch(tmp_pat
     assert subprocess.check_output(command, text=True) == "pages/one.html\n"
     assert list(contents_of(tmp_path / "pages")) == [tmp_path / "pages/one.html"]
     assert contents_of(folder) == before
-
-
-def test_it_reads_the_format_that_training_writes():
-    assert NEWEST_FORMAT == FORMAT_VERSION
 
 
 def test_a_report_replaces_an_earlier_one_also_through_a_link(tmp_path, report):
@@ -72,7 +67,7 @@ def test_a_full_disk_keeps_the_earlier_report(tmp_path, report, monkeypatch, cap
 )
 def test_what_is_no_run_is_refused_with_a_remedy(tmp_path, capsys, given, message):
     (write_run(tmp_path / "runs/good", steps(3)) / "checkpoint-2").mkdir()
-    write_run(tmp_path / "newer", format_version=NEWEST_FORMAT + 1)
+    write_run(tmp_path / "newer", format_version=FORMAT_VERSION + 1)
     write_run(tmp_path / "damaged", plan={"parts": 3})
     assert main(["report", "runs/good", given]) == 2
     assert message in capsys.readouterr().err

@@ -37,7 +37,8 @@ def test_a_step_equals_transformers_for_any_micro_batch_size():
     branches = [[*prompt[:40], *answer] for answer in ([504, 1420, 314, 335, 30, 2], [2683, 28, 357, 314, 2])]
     examples.append(Example.of(*((tokens, np.arange(len(tokens)) >= 40) for tokens in branches)))
     expected = oracle.loss_and_gradients(oracle.load(SMOL), examples)
-    for engine.micro_batch_tokens in (1, 150, 4096):
+    for tokens in (1, 150, 4096):
+        engine.use(engine.setup._replace(micro_batch_tokens=tokens))
         oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples), expected)
 
 

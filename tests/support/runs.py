@@ -8,7 +8,13 @@ def metrics_of(folder):
 
 
 def repeatable_metrics_of(folder):
-    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in metrics_of(folder)]
+    varying = ("tokens_per_second", "data_wait_seconds", "share_of_peak", "memory/")
+    return [{key: value for key, value in line.items() if not key.startswith(varying)} for line in metrics_of(folder)]
+
+
+def events_of(folder, kind=None):
+    events = map(json.loads, (folder / "events.jsonl").read_text().splitlines())
+    return [event for event in events if kind in (None, event["kind"])]
 
 
 def contents_of(folder):

@@ -13,8 +13,8 @@ from filelock import FileLock
 from packtrain import Engine, UsageError, sft
 from packtrain.errors import Interrupted, TrainingError
 from tests.support import oracle, tiny
-from tests.support.faults import assert_resumes_as_unbroken, on_call, raiser
-from tests.support.runs import contents_of, metrics_of
+from tests.support.faults import assert_resumes_as_unbroken, die_in_step, on_call, raiser
+from tests.support.runs import contents_of, events_of, metrics_of
 
 
 def test_the_run_folder(job):
@@ -79,27 +79,23 @@ def test_a_run_that_died_repeats_the_steps_since_its_checkpoint(job, monkeypatch
     assert_resumes_as_unbroken(job)
 
 
-def test_running_out_of_memory_saves_the_steps_taken(job, monkeypatch):
-    on_call(monkeypatch, Engine, "_backward", [4], raiser(torch.OutOfMemoryError()))
-    with pytest.raises(TrainingError, match=r"--recompute blocks.*Step 3 is saved"):
-        sft(**job)
-    assert_resumes_as_unbroken(job)
-
-
 def test_a_step_that_cannot_be_read_ahead_does_not_cost_the_one_before(job, monkeypatch):
-    on_call(monkeypatch, Engine, "pack", [4, 5], raiser(torch.OutOfMemoryError()))
+    on_call(monkeypatch, Engine, "pack", [4, 5], raiser(TrainingError("The data is gone.")))
     with pytest.raises(TrainingError, match="Step 3 is saved"):
         sft(**job)
     assert_resumes_as_unbroken(job)
 
 
-def test_either_name_for_recomputation_replaces_the_other_on_resume(job, monkeypatch):
-    on_call(monkeypatch, Engine, "_backward", [2, 4], raiser(torch.OutOfMemoryError()))
-    with pytest.raises(TrainingError, match="Add --recompute blocks"):
-        sft(**job, recompute="nothing")
-    with pytest.raises(TrainingError, match="Lower --head-scratch-mib"):
-        sft(output_dir=job["output_dir"], resume=True, gradient_checkpointing=True)
+def test_either_name_for_recomputation_replaces_the_other_on_resume(job):
+    die_in_step(3, **job, recompute="nothing", save_steps=1)
+    die_in_step(3, output_dir=job["output_dir"], resume=True, gradient_checkpointing=True)
     assert sft(output_dir=job["output_dir"], resume=True, recompute="nothing")["step"] == 8
+    starts = [event for event in events_of(job["output_dir"]) if event["kind"] in ("start", "resume")]
+    assert [(event["step"], event["message"].split()[-1]) for event in starts] == [
+        (0, "nothing."),
+        (2, "blocks."),
+        (4, "nothing."),
+    ]
 
 
 def test_an_option_that_a_run_does_not_record_had_its_default(job):

@@ -15,7 +15,7 @@ from packtrain.bench.step import Steps, time_engine
 from packtrain.bench.trace import MEASURED, breakdown
 from packtrain.errors import UsageError
 from packtrain.phases import phase
-from packtrain.train.engine import Engine
+from packtrain.train.engine import Engine, Lesson
 
 
 def profile_steps(
@@ -51,7 +51,7 @@ def capture_steps(engine: Engine, batches: Sequence[Sequence[Example]]) -> dict[
 
 def _warmed_up(engine: Engine, batches: Sequence[Sequence[Example]]) -> Callable[[], None]:
     """Takes the last step, which packs the first, and returns the function that takes them all."""
-    step, wait = Steps(engine, batches), torch.get_device_module(engine.device).synchronize
+    step, wait = Steps(engine, list(map(Lesson, batches))), torch.get_device_module(engine.device).synchronize
 
     def take_steps() -> None:
         for number in range(len(batches)):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from packtrain.bench.memory import peak_memory, reset_peak_memory
+from packtrain.memory.readings import peak_memory, reset_peak_memory
 
 Step = TypeVar("Step")
 

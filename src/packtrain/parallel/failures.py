@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn, TypeVar
 
 from torch import OutOfMemoryError, distributed
-from torch.distributed.rendezvous import rendezvous
 
 from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
+from packtrain.parallel.restarts import store_of_this_attempt
 from packtrain.seat import seat
 from packtrain.terminal import restore_cursor, silence
 
@@ -63,11 +63,9 @@ class _Ending:
         self._report, self._seat, self.is_done = report, seat(), threading.Event()
         self._leaving = threading.Lock()  # never released: of the two threads, one ends the process
         try:
-            store, _, _ = next(rendezvous("env://"))
+            self._store = distributed.PrefixStore("ending", store_of_this_attempt())  # type: ignore[attr-defined]
         except ValueError as error:
             raise UsageError(f"{first_line(error)}. Start the ranks with torchrun.") from None
-        prefix = f"packtrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
-        self._store = distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
     def watch(self) -> None:
         try:

@@ -24,6 +24,7 @@ import torch
 
 from packtrain.data.workers import usable_cores
 from packtrain.errors import Interrupted, TrainingError
+from packtrain.parallel.restarts import LAUNCHERS_NOTES, Note, Restart
 from packtrain.terminal import restore_cursor
 
 Metrics = dict[str, float | None]
@@ -38,6 +39,15 @@ class _Rank(NamedTuple):
 
 def run_ranks(method: str, given: bytes, size: int) -> Metrics:
     """`given` are the pickled options. They may hold secrets, so they reach neither a command line nor a file."""
+    notes: list[Note] = []
+    while True:
+        try:
+            return _attempt(method, given, size, notes)
+        except Restart as restart:
+            notes.append(restart.note)
+
+
+def _attempt(method: str, given: bytes, size: int, notes: list[Note]) -> Metrics:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="packtrain-")))  # only its owner's
         listener = stack.enter_context(_listening(folder))
@@ -48,7 +58,7 @@ def run_ranks(method: str, given: bytes, size: int) -> Metrics:
             [sys.executable, "-m", "packtrain.parallel.agent", str(size), folder, str(os.getpid())],
             stdout=output.descriptor,
             stderr=output.descriptor,
-            env=_environment(size),
+            env=_environment(size) | {LAUNCHERS_NOTES: json.dumps(notes)},
             start_new_session=True,
         )
         try:
@@ -191,6 +201,8 @@ class _Job:
         restore_cursor()
         suspects = [rank for rank in list(exits)[:1] if rank not in self._started] or self._lost
         killed = [rank for rank in suspects if exits.get(rank, 0) < 0]
+        if isinstance(self._failure, Restart) and self._signal is not None:
+            raise Interrupted("Nothing more was saved.", self._signal)
         if self._failure is not None and not killed:
             raise self._failure
         if self._signal is not None and (self._is_overdue or any(exits[rank] == -self._signal for rank in killed)):

@@ -14,8 +14,8 @@ from packtrain.objectives.comparison import Statistics, comparison
 from packtrain.recipes.reference_pass import reference_for
 from packtrain.recipes.training import Data, Location, Training
 from packtrain.train.engine import Engine, Lesson, in_groups
+from packtrain.train.layout import REFERENCE
 from packtrain.train.reference import Reference
-from packtrain.train.run import REFERENCE
 
 _PAIR_SHAPES = (
     "chosen and rejected columns, as text or messages, after an optional prompt, conversations or instruction column; "
@@ -44,7 +44,7 @@ def _train(training: Training[DpoOptions]) -> dict[str, float | None]:
     is_unpaired = training.settings.is_unpaired
     for source in training.sources:
         _check_shape(source, is_unpaired)
-    training.prepare(labels="require" if is_unpaired else "drop false")
+    training.prepare(per_token=False, labels="require" if is_unpaired else "drop false")
     if not training.settings.needs_reference:
         return training.train(_Lessons(training.engine, None, training.settings))
     reference = reference_for(training, training.run.path / REFERENCE)

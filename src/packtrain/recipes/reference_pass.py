@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, compress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 
 from packtrain.config import DpoOptions, EngineOptions, LoraOptions
 from packtrain.data.cache import cache_folder
+from packtrain.data.corpus import Selection
 from packtrain.data.judgements import judged_at, mismatched
 from packtrain.data.store import Place
 from packtrain.errors import UsageError
@@ -47,17 +49,26 @@ def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
         with ranks.together():
             cache = cache_folder(settings.cache_dir) / "references"
             reference.use_cache(cache, (engine.device.type, mismatched_length))
-        done, most = 0, max(ranks.gather(reference.num_missing))
+        most = max(ranks.gather(reference.num_missing))
+        places = Selection.of_all(each.store for each in training.prepared)
         with Bar(quiet_seconds=2) as bar:
-            for share_of_run, places, scores in _scoring(engine, _missing(training, reference), settings):
-                for place, values in zip(places, scores, strict=True):
-                    reference[place] = values
-                done += len(set(places))
-                bar.update(
-                    share := max(share_of_run, min(done / most, 1)), f"{share:.0%}  reference: {done:,} examples"
-                )
-    logger.info("Reference: %s.", f"scored {done:,} examples" if done else "found in the cache")
+            fill = partial(_fill, training, engine, reference, bar, most, scored := list[int]())
+            training.recovery.attempt(fill, places, training.run.position.step, "The reference pass", engine)
+    logger.info("Reference: %s.", f"scored {sum(scored):,} examples" if scored else "found in the cache")
     return reference
+
+
+def _fill(
+    training: Training[DpoOptions], engine: Engine, reference: Reference, bar: Bar, most: int, scored: list[int]
+) -> None:
+    """Scores what is missing, of `most` examples at first. `scored` gets the size of each group."""
+    done = sum(scored)
+    for share_of_run, places, scores in _scoring(engine, _missing(training, reference), training.settings):
+        for place, values in zip(places, scores, strict=True):
+            reference[place] = values
+        scored.append(len(set(places)))
+        done += scored[-1]
+        bar.update(share := max(share_of_run, min(done / most, 1)), f"{share:.0%}  reference: {done:,} examples")
 
 
 def _shared_identity(engine: Engine) -> str:
@@ -144,6 +155,7 @@ def _reference_engine(training: Training[DpoOptions]) -> Iterator[Engine]:
         options |= dict(LoraOptions()) | {"router_aux_loss_coef": None}
     with training.ranks.together():
         engine = Engine(settings.ref_model or settings.model, ranks=training.ranks, **options)
+    engine.use(training.engine.setup)
     ours, theirs = (each.pretrained.tokenizer.get_vocab() for each in (training.engine, engine))
     # Rows of padding have names only under LoRA.
     if other := next((t for t, id_ in ours.items() if theirs.get(t) != id_ and not t.startswith("<|padding_")), None):

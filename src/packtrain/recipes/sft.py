@@ -25,7 +25,7 @@ def sft(
         return metrics
     with training:
         training.sources[0].require("sft", "answers")
-        training.prepare()
+        training.prepare(per_token=True)
         return training.train(_lessons)
 
 

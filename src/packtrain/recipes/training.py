@@ -6,23 +6,32 @@ import os
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from packtrain.config import EngineOptions, RunOptions, TrainingOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Corpus, Selection, prepare_all, summary_of
+from packtrain.data.demand import Demand
 from packtrain.data.preparation import Labels
 from packtrain.data.sources import open_sources
 from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
+from packtrain.data.store import Place
+from packtrain.memory.observer import Observer
+from packtrain.parallel import restarts
 from packtrain.parallel.joining import agreed_settings, joined
 from packtrain.parallel.launch import first_on_each_node, launch_if_asked
 from packtrain.parsing import parse, subset
 from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Engine
-from packtrain.train.loop import Job, Lessons, train
+from packtrain.train.feeding import Lessons
+from packtrain.train.fitting import Fitting
+from packtrain.train.loop import Job, train
 from packtrain.train.placement import device_name, dtype_name
+from packtrain.train.recovery import Recovery
 from packtrain.train.run import RunFolder, warn_if_overtaken
+from packtrain.train.trackers import check_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +47,12 @@ class Training(Generic[Settings]):
         """Reads the options. `named` are the model, the data and the output folder, or None."""
         keys = "model", "data", "output_dir"
         given = {key: value for key, value in zip(keys, named, strict=True) if value is not None} | dict(options)
+        self._notes = restarts.notes()
+        given |= {"resume": True} if self._notes else {}
         where = parse(RunOptions, {key: given[key] for key in ("output_dir", "resume") if key in given})
         self.run = RunFolder(where.output_dir, method, resume=where.resume)
         self.settings = parse(schema, self.run.with_stored(given))
+        check_trackers(self.settings.report_to)
         self._method, self._given = method, given
 
     def launch(self) -> dict[str, float | None] | None:
@@ -60,8 +72,8 @@ class Training(Generic[Settings]):
     def __exit__(self, *failure: Any) -> None:
         self._stack.__exit__(*failure)
 
-    def prepare(self, *, labels: Labels = "drop false") -> None:
-        """Tokenises the data and plans the steps. It loads no weights."""
+    def prepare(self, *, per_token: bool, labels: Labels = "drop false") -> None:
+        """Tokenises the data, and plans the steps and the memory, for an objective that may be `per_token`."""
         settings, loading = self.settings, self.run.for_loading(self.settings)
         with self.ranks.together():
             warn_if_overtaken(loading.model)
@@ -82,7 +94,6 @@ class Training(Generic[Settings]):
         resolved = {
             "dtype": dtype_name(engine.dtype),
             "max_length": engine.encoder.max_length,
-            "micro_batch_tokens": engine.micro_batch_tokens,
             "batch_size": None if settings.batch_tokens else settings.batch_size or DEFAULT_BATCH_SIZE,
         }
         self.settings = agreed_settings(self.ranks, settings.model_copy(update=resolved), self.prepared)
@@ -94,6 +105,21 @@ class Training(Generic[Settings]):
             logger.warning(
                 "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps
             )
+        self._fit(partial(Demand.of_run, self.plan, self.evaluation, engine.encoder.max_length, per_token=per_token))
+
+    def _fit(self, demand: Callable[[], Demand]) -> None:
+        ref_model = None if self.run.checkpoint else getattr(self.settings, "ref_model", None)
+        fitting = Fitting(self.engine, demand, ref_model)
+        self._estimate = fitting.choose()
+        observer = Observer(self.engine.device, keeps_history=self.settings.memory_snapshot)
+        self._stack.enter_context(observer.watching())
+        self.recovery = Recovery(fitting, observer, self.run, self._name_of)
+        self.recovery.take_up(self._notes)
+
+    def _name_of(self, place: Place) -> str:
+        store, index = place
+        source = next(each.name for each in self.prepared if each.store is store)
+        return f"row {store.row_of(index) + 1} of {source}, with {store.sizes(index):,} tokens"
 
     def train(self, lessons: Lessons, save_reference: Callable[[Path], None] | None = None) -> dict[str, float | None]:
         """`save_reference` fills a folder of the run before the first step."""
@@ -107,5 +133,6 @@ class Training(Generic[Settings]):
         shapes = self.ranks.gather({segment.name: segment.shape for segment in engine.gradients.segments})
         size, place = sum(map(math.prod, ChainMap(*shapes).values())), device_name(engine.device)
         logger.info("Training %s parameters for %d steps in %s on the %s.", f"{size:,}", steps, settings.dtype, place)
-        run.begin(settings, self._summary, steps, place)
-        return train(Job(engine, lessons, self.plan, self.evaluation, settings, save_reference), run)
+        planned = self._estimate and {"peak_bytes": self._estimate.peak_bytes, "parts": self._estimate.parts}
+        run.begin(settings, self._summary, steps, device=place, plan=planned and planned | engine.setup._asdict())
+        return train(Job(engine, self.recovery, lessons, self.plan, self.evaluation, settings, save_reference), run)

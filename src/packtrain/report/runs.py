@@ -12,9 +12,7 @@ from packtrain.report.lines import read_lines
 from packtrain.report.records import Event, Record
 from packtrain.report.series import Series, read_series
 from packtrain.storage import read_json
-from packtrain.train.metrics import METRICS
-
-NEWEST_FORMAT = 1  # of the run folders that this reader understands
+from packtrain.train.layout import EVENTS, FORMAT_VERSION, METRICS
 
 _COLOURS = 8  # in the style sheet
 _STATUS_AFTER = {"finish": "finished", "failure": "failed", "stop": "stopped", "start": None, "resume": None}
@@ -47,7 +45,7 @@ def read_runs(locations: Sequence[str]) -> list[Run]:
     for number, (folder, record) in enumerate(records.items()):
         notices: list[str] = []
         metrics = read_series(folder / METRICS, notices)
-        events = list(read_lines(folder / "events.jsonl", Event.model_validate, notices))
+        events = list(read_lines(folder / EVENTS, Event.model_validate, notices))
         if not metrics:
             notices.append(f"{METRICS} has no step yet. Report again after the first.")
         runs.append(Run(_name(folder, list(records)), f"run{number % _COLOURS}", record, metrics, events, notices))
@@ -57,7 +55,7 @@ def read_runs(locations: Sequence[str]) -> list[Run]:
 def _run_folder(location: str) -> Path:
     if "://" in location:
         raise UsageError(
-            f"{public_name(location)} is not a local folder. Copy its run.json, {METRICS} and events.jsonl into one, "
+            f"{public_name(location)} is not a local folder. Copy its run.json, {METRICS} and {EVENTS} into one, "
             "and give that."
         )
     folder = Path(location)
@@ -78,7 +76,7 @@ def _run_folder(location: str) -> Path:
 def _read_record(folder: Path) -> Record:
     path = folder / "run.json"
     try:
-        return Record.model_validate(read_json(path, newest_format=NEWEST_FORMAT))
+        return Record.model_validate(read_json(path, newest_format=FORMAT_VERSION))
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise UsageError(f"{path} has a damaged {key!r:.80}. Restore it from a copy.") from None

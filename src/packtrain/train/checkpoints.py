@@ -20,7 +20,7 @@ from torch import Tensor
 from packtrain.errors import UsageError, first_line
 from packtrain.parallel.ranks import Ranks
 from packtrain.storage import check_format, files_under, partial_path
-from packtrain.train.metrics import METRICS
+from packtrain.train.layout import EVENTS, METRICS
 from packtrain.train.outputs.output import STATE, Output
 from packtrain.train.saving import Snapshot
 
@@ -70,6 +70,7 @@ def write_checkpoint(
             own = {file.relative_to(folder).as_posix(): _described(file) for file in files_under(folder)}
             if ranks.is_first:
                 output.publish(METRICS)
+                output.publish(EVENTS)
         with ranks.together():  # apart, since publishing also shows that no other job has taken over
             output.deliver(folder, name)
         files = dict(sorted(each for theirs in ranks.gather(own) for each in theirs.items()))

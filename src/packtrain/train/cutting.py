@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from packtrain.batch import Batch, Example
 from packtrain.data.packing import collate, pack
 from packtrain.models.causal import CausalModel
+from packtrain.parallel.pipeline import micro_batch_limit
 from packtrain.parallel.ranks import Ranks
 from packtrain.phases import phase
 
 _KEYS_FOR_EACH_HIDDEN_UNIT = 3  # cost as much as a token's products; 6 by the arithmetic, but attention runs slower
-_BATCHES_FOR_EACH_STAGE = 4  # which keep a pipeline busy four fifths of the time
-_FEWEST_TOKENS = 2048  # in a micro-batch that keeps a card busy
 
 
 def micro_batches(
@@ -18,9 +17,7 @@ def micro_batches(
 ) -> Iterator[Batch]:
     """Made one at a time, on the model's device. All ranks get the same number, and a pipeline enough to fill it."""
     data, stages, device = ranks.data, ranks.stages.size, model.device
-    if stages > 1:
-        even = sum(example.num_tokens for example in examples) // (data.size * stages * _BATCHES_FOR_EACH_STAGE)
-        most_tokens = min(most_tokens, max(even, _FEWEST_TOKENS))
+    most_tokens = micro_batch_limit(most_tokens, sum(example.num_tokens for example in examples), ranks.grid)
     keys = _KEYS_FOR_EACH_HIDDEN_UNIT * getattr(model.config.get_text_config(), "hidden_size", 1024)
     plans = pack(examples, most_tokens, split=split, ranks=data.size, keys_worth_a_token=keys)
     for number in range(max(len(plans[0]), stages) if examples else 0):

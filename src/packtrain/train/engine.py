@@ -4,7 +4,6 @@ A step has a gradient phase, which only adds to sums and so can be thrown away a
 Nothing is divided before the commit, so the way a step is cut into calls, micro-batches and ranks cannot matter.
 """
 
-import gc
 import math
 import os
 import zlib
@@ -19,14 +18,11 @@ import torch
 from torch import Tensor
 
 from packtrain.batch import Batch, Example
-from packtrain.config import (
-    CPU_MICRO_BATCH_TOKENS,
-    GPU_MICRO_BATCH_TOKENS,
-    RECOMPUTED_MICRO_BATCH_TOKENS,
-    EngineOptions,
-)
+from packtrain.config import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS, EngineOptions
 from packtrain.data.tokens.encoding import Encoder
 from packtrain.errors import UsageError
+from packtrain.memory.readings import release_memory
+from packtrain.memory.task import Setup
 from packtrain.models.adapters.adapter import check_options
 from packtrain.models.causal import CausalModel, Outputs
 from packtrain.models.decoder import Decoder
@@ -47,7 +43,7 @@ from packtrain.train.placement import compute_dtype, default_device, fixed_order
 from packtrain.train.rehearsal import compile_ahead
 from packtrain.train.saving import Snapshot, check_target
 from packtrain.train.totals import Shares, Totals, sums_of
-from packtrain.train.tuning import check_fp8, fp8_needs_decoder, tune
+from packtrain.train.tuning import check_fp8, fp8_needs_decoder, set_up, tune
 
 Item = TypeVar("Item")
 
@@ -95,6 +91,9 @@ class Engine:
             self.device = model.device
         self.dtype = compute_dtype(self.options.dtype, self.device)
         check_fp8(self.options, self.device, self.dtype)
+        usual, given = GPU_MICRO_BATCH_TOKENS if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS, self.options
+        levels = given.recomputed or "cheap", given.head_scratch_mib, given.cuda_graphs
+        self.setup = Setup(given.micro_batch_tokens or usual, *levels)
         self._why_frozen = None
         if isinstance(model, CausalModel):
             self.loaded = self._adopt(Loaded(model, None))
@@ -115,9 +114,6 @@ class Engine:
             raise UsageError(
                 f"The model is a {type(model).__name__}. Save it with save_pretrained, and give the folder."
             )
-        on_gpu = RECOMPUTED_MICRO_BATCH_TOKENS if self.options.recomputed == "blocks" else GPU_MICRO_BATCH_TOKENS
-        usual = on_gpu if self.device.type == "cuda" else CPU_MICRO_BATCH_TOKENS
-        self.micro_batch_tokens = self.options.micro_batch_tokens or usual
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
         self._totals = Totals(self.device)
         self._is_compiled = self.ranks.cut_the_model  # such a model cannot take a step alone
@@ -237,8 +233,28 @@ class Engine:
         """Frees a model that has only scored."""
         for name in ("loaded", "_pipeline"):
             vars(self).pop(name, None)
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory(self.device)
+
+    def use(self, setup: Setup) -> None:
+        """Between steps."""
+        self.setup = setup
+        if self.is_loaded:
+            set_up(self.model, setup, self.dtype, self.ranks)
+
+    def release(self) -> None:
+        """Throws away the step that was under way, and gives back all memory but the model's and the optimizer's."""
+        if self.is_prepared:
+            self._discard()
+        self.use(self.setup)
+        release_memory(self.device)
+
+    @property
+    def is_loaded(self) -> bool:
+        return "loaded" in vars(self)
+
+    @property
+    def is_prepared(self) -> bool:
+        return "optimizer" in vars(self)
 
     def check_trainable(self) -> None:
         if self._why_frozen:
@@ -273,6 +289,7 @@ class Engine:
 
     def _adopt(self, loaded: Loaded) -> Loaded:
         tune(loaded.model, self.options, torch.empty(0, device=self.device, dtype=self.dtype), self.ranks)
+        set_up(loaded.model, self.setup, self.dtype, self.ranks)
         return loaded
 
     def _checked(self, examples: Examples, *, training: bool = False) -> list[Example]:
@@ -282,7 +299,7 @@ class Engine:
         return checked_examples(examples, self.model, encode)
 
     def _micro_batches(self, examples: list[Example], *, split: bool) -> Iterator[Batch]:
-        return micro_batches(examples, self.model, self.ranks, self.micro_batch_tokens, split=split)
+        return micro_batches(examples, self.model, self.ranks, self.setup.micro_batch_tokens, split=split)
 
     def _scored(self, examples: list[Example], *, split: bool) -> Iterator[tuple[Batch, Outputs]]:
         """In training's mode, which decides the kernels: this may also capture a training graph again."""

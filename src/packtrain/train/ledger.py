@@ -3,19 +3,24 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
 from packtrain.config import LoopOptions
-from packtrain.errors import Interrupted, TrainingError, first_line
+from packtrain.credentials import redacted
+from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, first_line
+from packtrain.parallel.restarts import Restart
 from packtrain.train.checkpoints import Position
 from packtrain.train.engine import Engine
+from packtrain.train.events import event
+from packtrain.train.layout import EVENTS, WANDB_RUN
 from packtrain.train.metrics import MetricsFile
 from packtrain.train.outputs.output import ClaimLost
 from packtrain.train.run import RunFolder
 from packtrain.train.saver import Saver
 from packtrain.train.schedule import in_steps
+from packtrain.train.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +31,23 @@ class Ledger:
     def __init__(self, engine: Engine, run: RunFolder, options: LoopOptions, total: int) -> None:
         self._engine, self._run, self._options, self._total = engine, run, options, total
         self._ranks, self.position = engine.ranks, run.position
-        self._saver = Saver(engine, run.output, run.position.step)
+        self._saver = Saver(engine, run.output, run.position.step, run.events)
         self._metrics: MetricsFile | None = None  # the first rank's
         self._trouble: OSError | ClaimLost | None = None  # kept until all ranks can hear of it
         self._saved_at = self._step_started = time.perf_counter()
 
-    def open(self) -> None:
-        with self._ranks.together():
-            if self._ranks.is_first:
-                self._metrics = MetricsFile(self._run.path, self.position.step)
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        run, step = self._run, self.position.step
+        names = self._options.report_to if self._ranks.is_first else []
+        self._trackers = Trackers(names, run.path, run.name, run.settings, step + 1)
+        with self._noting_the_end(), self._trackers, self._saving_on_failure():
+            with self._ranks.together():
+                if self._ranks.is_first:
+                    self._metrics = MetricsFile(run.path, step)
+                    run.events.open(run.path)
+            self._note("resume" if step else "start", f"Training with {self._engine.setup.flags}.")
+            yield
 
     def last_metrics(self) -> dict[str, float | None]:
         return self._ranks.gather(self._metrics.last if self._metrics else {})[0]
@@ -47,12 +60,14 @@ class Ledger:
         self.position = Position(self.position.step + 1, updates, skips, self.position.num_tokens + tokens)
         if skipped:
             logger.warning("Step %d is skipped: its loss or gradient is not finite.", self.position.step)
+            self._note("skip", "The loss or the gradient was not finite.")
         return {"num_tokens": self.position.num_tokens, "tokens_per_second": speed}
 
     def record(self, metrics: Mapping[str, float]) -> None:
         if self._metrics is not None:
             try:
                 self._metrics.append(metrics)
+                self._trackers.log(self._metrics.last)
                 self._run.output.check_claim()
             except (OSError, ClaimLost) as error:
                 self._trouble = error
@@ -87,20 +102,41 @@ class Ledger:
                 "weights. Check the model, or start again from an earlier checkpoint with a lower --learning-rate."
             )
 
+    def _note(self, kind: str, message: str) -> None:
+        self._run.events.add(event(kind, self.position.step, message))
+
     @contextmanager
-    def saving_on_failure(self) -> Iterator[None]:
+    def _noting_the_end(self) -> Iterator[None]:
+        ending = None
+        try:
+            yield
+            ending = "finish", "The model is saved."
+        except (ClaimLost, Restart):  # the folder is another job's, or the next attempt tells it
+            raise
+        except BaseException as error:
+            ending = "stop" if isinstance(error, KeyboardInterrupt) else "failure", redacted(first_line(error)) + "."
+            raise
+        finally:
+            if ending and self._metrics is not None:
+                self._note(*ending)
+                with suppress(OSError, ClaimLost):
+                    for name in (EVENTS, "tensorboard", WANDB_RUN):
+                        self._run.output.publish(name)
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
         """Keeps what the run has learnt when a step or an evaluation fails, since neither touches the weights."""
         output = self._run.output
         try:
             try:
                 yield
-            except ClaimLost:
+            except (ClaimLost, Restart):
                 raise
-            except torch.OutOfMemoryError as error:
-                if self._ranks.size == 1:  # any others are waiting inside a collective
+            except (OutOfRoom, HalfUpdated, torch.OutOfMemoryError) as error:
+                if self._ranks.size == 1 and not isinstance(error, HalfUpdated):  # any others wait in a collective
                     self._save_what_is_left()
-                advice = _to_save_memory(self._engine)
-                raise TrainingError(f"Out of memory. {advice} {self._how_to_resume()}") from error
+                cause = str(error) if isinstance(error, TrainingError) else "Out of memory."
+                raise TrainingError(f"{cause} {self._how_to_resume()}") from error
             except TrainingError as error:
                 self._save_what_is_left()
                 raise TrainingError(f"{error} Step {self._saver.saved_step} is saved in {output.name}.") from None
@@ -141,11 +177,3 @@ class Ledger:
         self._saver.settle()
         saved = f"Step {step} is saved" if (step := self._saver.saved_step) else "No step is saved yet"
         return f"{saved}. {self._run.how_to_resume}"
-
-
-def _to_save_memory(engine: Engine) -> str:
-    first = "Lower --head-scratch-mib" if engine.options.recomputed == "blocks" else "Add --recompute blocks"
-    return (
-        f"{first}, or set --micro-batch-tokens below {engine.micro_batch_tokens}; a single row that does not fit needs "
-        "a new run with a lower --max-length."
-    )

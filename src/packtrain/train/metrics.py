@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from packtrain.storage import write_text
-
-METRICS = "metrics.jsonl"
+from packtrain.train.layout import METRICS
 
 
 class MetricsFile:

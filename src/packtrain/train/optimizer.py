@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from packtrain.config import OptimizerOptions
-from packtrain.errors import UsageError
+from packtrain.errors import HalfUpdated, UsageError
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
+from packtrain.memory.observer import is_out_of_memory
 from packtrain.tensor_files import Piece
 from packtrain.train.gradients import Gradients
 
@@ -69,8 +70,13 @@ class AdamW:
             decay=learning_rate * options.weight_decay,
             noise_key=int.from_bytes(noise[:4], "little") >> 1,
         )
-        for group in self._groups:
-            group.apply(coefficients)
+        try:
+            for group in self._groups:
+                group.apply(coefficients)
+        except RuntimeError as error:
+            if is_out_of_memory(error):  # only the twin allocates, a few MiB at a time
+                raise HalfUpdated("Memory ran out in the middle of an update.") from error
+            raise
 
     def pieces(self) -> list[Piece]:
         """Views of this rank's state, under Hugging Face's names with a suffix."""

@@ -12,7 +12,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from packtrain.config import LoopOptions, LoraOptions, ParallelOptions, TrainingOptions, flag
+from packtrain.config import LoopOptions, LoraOptions, ParallelOptions, TrainingOptions, WatchOptions, flag
 from packtrain.credentials import HIDDEN, public_name
 from packtrain.data.reading.inputs import recorded
 from packtrain.data.reading.locations import is_url
@@ -22,7 +22,8 @@ from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import override
 from packtrain.storage import load_json, read_json, write_json
 from packtrain.train.checkpoints import Position, newest_good, set_aside
-from packtrain.train.metrics import METRICS
+from packtrain.train.events import Events
+from packtrain.train.layout import EVENTS, FORMAT_VERSION, METRICS, REFERENCE, WANDB_RUN
 from packtrain.train.outputs.folder import FolderOutput
 from packtrain.train.outputs.output import STATE, Output
 from packtrain.train.outputs.s3 import S3Output
@@ -31,12 +32,9 @@ from packtrain.version import __version__
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-REFERENCE = "reference"
-
 # What a run writes. A folder with other things in it, such as a log or a config file, may be used.
 _OUR_FILES = (
-    *(METRICS, "checkpoint-*", "config.json", "generation_config.json", "*.safetensors*", "*model*.bin"),
+    *(METRICS, EVENTS, "checkpoint-*", "config.json", "generation_config.json", "*.safetensors*", "*model*.bin"),
     *("tokenizer*.json", "chat_template.jinja", "adapter_config.json"),
 )
 # Options that a resumed run may change. The data and the run's length are compared by their effect instead.
@@ -44,7 +42,7 @@ _FREE_ON_RESUME = {
     *("output_dir", "save_steps", "save_minutes", "save_total_limit", "eval_data", "eval_steps"),
     *("micro_batch_tokens", "gradient_checkpointing", "data", "chat_template", "max_steps", "num_train_epochs"),
     *("full_determinism", "columns", "encoding", "skip_bad_rows", "cache_dir", "dataset_num_proc"),
-    *("trust_remote_code", "recompute", "head_scratch_mib", "cuda_graphs"),
+    *("trust_remote_code", "recompute", "head_scratch_mib", "cuda_graphs", "report_to", "memory_snapshot"),
     *ParallelOptions.model_fields,
 }
 _PATHS = ("model", "ref_model", "chat_template", "add_tokens", "output_dir", "cache_dir")
@@ -55,7 +53,7 @@ class RunFolder:
     def __init__(self, location: str, method: str, *, resume: bool) -> None:
         """Only looks: the run is not changed before `begin`."""
         self.output, self._method = _output_at(location), method
-        self.name = self.output.name
+        self.name, self.events = self.output.name, Events()
         with self._refusing_on_failure():
             self._record = self._read_record(resume)
         self._base: dict[str, str] = {}
@@ -77,13 +75,18 @@ class RunFolder:
                     self._claim()
                     self.position, self._damaged = newest_good(output, ranks)
                     with ranks.together():
-                        for name in (METRICS, REFERENCE) if output.sharers.rank == 0 else ():
+                        for name in (METRICS, EVENTS, WANDB_RUN, REFERENCE) if output.sharers.rank == 0 else ():
                             output.fetch(name)
             yield
 
     @property
     def path(self) -> Path:
         return self.output.path
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As they are stored, so with no secret."""
+        return dict(self._record["settings"])
 
     @property
     def checkpoint(self) -> Path | None:
@@ -192,7 +195,7 @@ class RunFolder:
             )
         self._base = {"base_fingerprint": fingerprint}
 
-    def begin(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int, device: str) -> None:
+    def begin(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int, **facts: Any) -> None:
         """Makes the first changes, once nothing can refuse the job any more and its checkpoint is loaded."""
         with self._refusing_on_failure():
             if not self._record:
@@ -209,7 +212,7 @@ class RunFolder:
                 **self._base,
                 "total_steps": total_steps,
                 "model_step": self._record.get("model_step"),
-                "device": device,
+                **facts,
                 "versions": _versions(),
             }
             with self._ranks.together():
@@ -285,6 +288,7 @@ def settings_beside(model: Path) -> dict[str, Any]:
 def card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those that shaped the model."""
     idle = {"model", "output_dir", "cache_dir", "dataset_num_proc", "save_steps", "save_minutes", "save_total_limit"}
+    idle |= WatchOptions.model_fields.keys()
     return {key: value for key, value in settings.items() if key not in idle and value is not None and value != []}
 
 

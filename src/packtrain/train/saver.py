@@ -9,6 +9,7 @@ from torch import Tensor
 from packtrain.parallel.ranks import Ranks
 from packtrain.train.checkpoints import Position, write_checkpoint
 from packtrain.train.engine import Engine
+from packtrain.train.events import Events, event
 from packtrain.train.host_copy import HostCopy
 from packtrain.train.outputs.output import Output
 from packtrain.train.saving import Snapshot
@@ -19,7 +20,8 @@ logger = logging.getLogger(__name__)
 class Saver:
     """All ranks make one, and save together. One checkpoint is written at a time."""
 
-    def __init__(self, engine: Engine, output: Output, saved_step: int) -> None:
+    def __init__(self, engine: Engine, output: Output, saved_step: int, events: Events) -> None:
+        self._events = events
         self.saved_step = saved_step  # that of the newest checkpoint that is whole
         self._engine, self._output, self._writers = engine, output, engine.ranks.for_another_thread()
         self._copy = HostCopy(engine.snapshot(with_optimizer=True).tensors, engine.device, engine.ranks)
@@ -69,6 +71,7 @@ class Saver:
     ) -> None:
         write_checkpoint(self._output, position, snapshot, tensors, ranks)
         self.saved_step = position.step
+        self._events.add(event("checkpoint", position.step, f"Saved {position.checkpoint}."))
         with ranks.together():
             for old in self._output.checkpoints()[:-keep] if keep and ranks.is_first else ():
                 self._output.remove(old)

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from packtrain.credentials import redacted
 from packtrain.errors import UsageError, first_line
+from packtrain.train.layout import WANDB_RUN
 
 logger = logging.getLogger(__name__)
 
@@ -194,7 +195,7 @@ def _to_new_wandb_run(run: _Run, line: Connection, feed: _Feed) -> None:
     os.environ.pop("WANDB_SERVICE", None)  # that of a run which the user has closed; it ends with their process
     import wandb
 
-    (id_file := run.folder / "wandb" / "run-id").parent.mkdir(parents=True, exist_ok=True)
+    (id_file := run.folder / WANDB_RUN).parent.mkdir(parents=True, exist_ok=True)
     known = id_file.read_text().strip() if run.first_step > 1 and id_file.exists() else None
     defaults = {"WANDB_RUN_ID": known or secrets.token_hex(6), "WANDB_PROJECT": "packtrain", "WANDB_NAME": run.name}
     os.environ.update({name: os.environ.get(name) or value for name, value in defaults.items()})

@@ -7,6 +7,7 @@ import torch
 from packtrain.config import EngineOptions
 from packtrain.errors import UsageError
 from packtrain.kernels import backend, fp8
+from packtrain.memory.task import Setup
 from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
 from packtrain.models.projection import Projection
@@ -19,13 +20,17 @@ logger = logging.getLogger(__name__)
 
 def check_fp8(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> None:
     """What can be known before the weights are loaded."""
-    if not options.fp8:
-        return
-    if options.load_in_4bit:
+    if options.fp8:
+        is_bfloat16 = dtype == torch.bfloat16 or device.type != "cuda"
+        check_fp8_settings(options, device_name(device), has_fp8=backend.has_fp8(device), is_bfloat16=is_bfloat16)
+
+
+def check_fp8_settings(options: EngineOptions, card: str, *, has_fp8: bool, is_bfloat16: bool) -> None:
+    if options.fp8 and options.load_in_4bit:
         raise UsageError("--fp8 and --load-in-4bit are two forms of the same weights. Give only one.")
-    if not backend.has_fp8(device):
-        raise UsageError(f"The {device_name(device)} has no FP8, which needs an Ada or Hopper card. Leave out --fp8.")
-    if device.type == "cuda" and dtype != torch.bfloat16:
+    if options.fp8 and not has_fp8:
+        raise UsageError(f"The {card} has no FP8, which needs an Ada or Hopper card. Leave out --fp8.")
+    if options.fp8 and not is_bfloat16:
         raise UsageError("--fp8 works beside bfloat16. Leave out --dtype.")
 
 
@@ -36,13 +41,16 @@ def tune(model: CausalModel, options: EngineOptions, like: torch.Tensor, ranks: 
         place(model, ranks, like, convert)
     else:
         convert(model)
-    model.set_recomputation(options.recomputed)
-    model.head_scratch_bytes = options.head_scratch_mib and options.head_scratch_mib << 20
     if options.fp8:
         _check_layers(model)
-    can_replay = not ranks.cut_the_model and backend.is_tuned(model.device, like.dtype)
-    if options.cuda_graphs and isinstance(model, Decoder) and can_replay:
-        model.use_graphs()
+
+
+def set_up(model: CausalModel, setup: Setup, dtype: torch.dtype, ranks: Ranks) -> None:
+    """It forgets any CUDA graphs, which hold the setup that they were captured with."""
+    model.set_recomputation(setup.recompute)
+    model.head_scratch_bytes = setup.head_scratch_mib and setup.head_scratch_mib << 20
+    if isinstance(model, Decoder):
+        model.use_graphs(setup.cuda_graphs and not ranks.cut_the_model and backend.is_tuned(model.device, dtype))
 
 
 def fp8_needs_decoder(name: str) -> UsageError:

@@ -75,7 +75,12 @@ class FolderOutput(Output):
         """A lock lasts as long as its process."""
 
     def publish(self, name: str) -> None:
-        sync_tree(self.path / name)
+        if (self.path / name).exists():
+            sync_tree(self.path / name)
+
+    def keep(self, file: str, content: bytes) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / file).write_bytes(content)
 
     def deliver(self, folder: Path, checkpoint: str) -> None:
         (staging := partial_path(self.path / checkpoint)).mkdir(exist_ok=True)

@@ -18,7 +18,7 @@ class ClaimLost(TrainingError):
 
 
 class Output(ABC):
-    """Every rank may read and `deliver`. Only the first claims the output, and makes any other change."""
+    """Every rank may read, `keep` and `deliver`. Only the first claims the output, and makes any other change."""
 
     name: str  # for the user
     path: Path  # where this machine reads and writes the run's files
@@ -58,7 +58,11 @@ class Output(ABC):
 
     @abstractmethod
     def publish(self, name: str) -> None:
-        """Makes a file or a folder under `path` durable."""
+        """Makes a file or a folder under `path` durable, if there is one."""
+
+    @abstractmethod
+    def keep(self, file: str, content: bytes) -> None:
+        """Adds a file that nothing depends on."""
 
     @abstractmethod
     def deliver(self, folder: Path, checkpoint: str) -> None:

@@ -82,6 +82,10 @@ class S3Output(Output):
         for file in files_under(self.path / name):
             self._bucket.upload(file, file.relative_to(self.path).as_posix())
 
+    def keep(self, file: str, content: bytes) -> None:
+        (self.path / file).write_bytes(content)
+        self._bucket.upload(self.path / file, file)
+
     def deliver(self, folder: Path, checkpoint: str) -> None:
         self._move_up(folder, f"{checkpoint}/")
 

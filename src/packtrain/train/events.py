@@ -1,0 +1,43 @@
+"""`events.jsonl`: what happened to a run besides its steps. It only grows, and a failure to write it stops nothing."""
+
+import json
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from packtrain.train.layout import EVENTS
+
+Event = dict[str, Any]
+
+
+def event(kind: str, step: int, message: str, **details: Any) -> Event:
+    time = datetime.now().astimezone().isoformat(timespec="milliseconds")
+    return {"kind": kind, "step": step, "time": time, "message": message, **details}
+
+
+class Events:
+    """They wait in memory until the run has a folder. Only the first rank opens one."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._waiting: list[str] = []
+
+    def open(self, folder: Path) -> None:
+        self._path = folder / EVENTS
+        with suppress(OSError):
+            known = self._path.read_text(encoding="utf-8", errors="replace") if self._path.exists() else ""
+            torn = "\n" if known and not known.endswith("\n") else ""
+            self._append(torn + "".join(line for line in self._waiting if line not in known))
+
+    def add(self, happened: Event) -> None:
+        line = json.dumps(happened) + "\n"
+        if self._path is None:
+            self._waiting.append(line)
+        else:
+            self._append(line)
+
+    def _append(self, text: str) -> None:
+        assert self._path is not None
+        with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+            file.write(text)

@@ -1,0 +1,5 @@
+"""The names in a run folder, and the version of its format. Imports no torch."""
+
+FORMAT_VERSION = 1
+METRICS, EVENTS, REFERENCE = "metrics.jsonl", "events.jsonl", "reference"
+WANDB_RUN = "wandb/run-id"
