@@ -8,7 +8,7 @@ from pathlib import Path
 
 from chart import REFERENCE, WINDOW, draw, gaps
 
-RUNS = {REFERENCE: {"master_weights": True}, "bf16": {}, "FP8": {"fp8": True}}
+RUNS = {REFERENCE: {"master_weights": True}, "bf16": {}, "FP8": {"fp8": True}, "fp32": {"dtype": "float32"}}
 # Low, and reached slowly: in a chaotic run any two roundings drift apart, and the gap would say nothing of either.
 RATE_FROM_RANDOM, RATE_FROM_PRETRAINED, WARMUP_SHARE = 1e-4, 2e-5, 0.2
 
@@ -48,11 +48,11 @@ def train(options):
     from transformers import AutoTokenizer
 
     from packtrain import Engine
-    from packtrain.bench.memory import release_memory
     from packtrain.bench.step import random_engine
     from packtrain.bench.workloads import WORKLOADS
     from packtrain.config import SftOptions
     from packtrain.kernels.backend import has_fp8
+    from packtrain.memory.readings import release_memory
     from packtrain.train.placement import default_device, device_name
 
     name, device = "tiny" if options.tiny else "notebook", default_device()
@@ -72,18 +72,18 @@ def train(options):
     settings = SftOptions(**recipe, data=options.data, output_dir="never written")
     steps, facts = read_steps(settings, tokenizer)
     print("{trained_tokens:,} tokens, which is {epochs:.2f} epochs of {data_tokens:,}".format_map(facts), flush=True)
-    start = None
+    engine = None if options.model else random_engine(workload, dtype="bfloat16")
     if options.first:  # a stand-in for pretrained weights
         before = settings.model_copy(update={"data": options.first, "learning_rate": RATE_FROM_RANDOM})
-        engine = random_engine(workload, dtype="bfloat16")
         losses_of(engine, read_steps(before, tokenizer)[0], before)
-        start, facts["first"] = engine.model.state_dict(), [Path(each).name for each in options.first]
+        facts["first"] = [Path(each).name for each in options.first]
+    start = engine and engine.model.state_dict()
     report = recipe | facts | {"device": device_name(device), "losses": {}}
     for run, chosen in RUNS.items():
         if "fp8" in chosen and not has_fp8(device):
             print(f"{run}: the {report['device']} has none")
             continue
-        started, given = time.monotonic(), chosen | {"dtype": "bfloat16"}
+        started, given = time.monotonic(), {"dtype": "bfloat16"} | chosen
         engine = Engine(options.model, **given) if options.model else random_engine(workload, **given)
         if start is not None:
             engine.model.load_state_dict(start)

@@ -20,6 +20,7 @@ from random_model import WORDS, save_random_model
 SAVE_STEPS = 3
 STEPS_FOR_A_KILL = 8
 PATIENCE_SECONDS = 300
+VARYING = ("tokens_per_second", "data_wait_seconds", "share_of_peak", "memory/")
 
 
 class Job:
@@ -135,7 +136,7 @@ def results_in(folder):
     weights = {file.name: file.read_bytes() for file in folder.glob("*.safetensors")}
     assert lines
     assert weights
-    return [line | {"tokens_per_second": None} for line in lines], weights
+    return [{key: value for key, value in line.items() if not key.startswith(VARYING)} for line in lines], weights
 
 
 def write_chats(path, count, generator):

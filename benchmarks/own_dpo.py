@@ -14,9 +14,9 @@ import torch
 from plan import own_options
 from setting import DEVICE, EPOCHS, JOB, LONGEST_PAIR, PAIRS_IN_A_STEP, serve
 
-from packtrain.bench.memory import peak_memory, release_memory, reset_peak_memory
 from packtrain.bench.timing import seconds
 from packtrain.data.corpus import summary_of
+from packtrain.memory.readings import peak_memory, release_memory
 from packtrain.recipes import dpo as recipe
 from packtrain.recipes.reference_pass import reference_for
 
@@ -29,7 +29,7 @@ class Watch:
     """Notes when the real command starts its reference pass, and when it ends each epoch."""
 
     def __init__(self):
-        self.times, self.losses = [], []
+        self.times, self.losses, self.memory = [], [], []
 
     def reference_for(self, training, folder):
         self.training, self._step = training, training.engine.step
@@ -43,11 +43,12 @@ class Watch:
         if "skipped" in metrics:
             raise RuntimeError("A step was not finite, so its time would mean nothing.")
         self.losses.append(metrics["loss"])
+        if len(self.losses) > (EPOCHS - 1) * epoch:  # the loop resets the peak after each step
+            self.memory.append(peak_memory(DEVICE))
         if len(self.losses) % epoch == 0:
             self._note_time()
             if len(self.losses) == EPOCHS * epoch:
                 raise TrainedError
-            reset_peak_memory(DEVICE)
         return metrics
 
     def _note_time(self):
@@ -76,7 +77,7 @@ def measure(row):
         "cold_pairs_per_second": data["rows_kept"] / cold,
         "share_of_tokens_saved": data["shared_tokens"] / (data["shared_tokens"] + data["tokens"]),
         "first_loss": float(watch.losses[0]),
-        **peak_memory(DEVICE),
+        **max(watch.memory, key=lambda each: each["peak_allocated_bytes"] or 0),
     }
 
 

@@ -13,7 +13,8 @@ from packtrain.bench.step import Steps
 from packtrain.bench.timing import seconds
 from packtrain.bench.workloads import WORKLOADS
 from packtrain.train.checkpoints import Position
-from packtrain.train.engine import Engine
+from packtrain.train.engine import Engine, Lesson
+from packtrain.train.events import Events
 from packtrain.train.metrics import MetricsFile
 from packtrain.train.outputs.folder import FolderOutput
 from packtrain.train.placement import device_name
@@ -25,7 +26,8 @@ def measure(scratch, name, saves):
     engine, batches = Engine(scratch / "model", lora_r=WORKLOADS[name].lora_r), WORKLOADS[name].batches(equal=True)
     (run := scratch / "run").mkdir()
     MetricsFile(run, 0)
-    saver, steps, numbers = Saver(engine, FolderOutput(run), 0), Steps(engine, batches), cycle(range(len(batches)))
+    saver, steps = Saver(engine, FolderOutput(run), 0, Events()), Steps(engine, list(map(Lesson, batches)))
+    numbers = cycle(range(len(batches)))
 
     def step():
         return seconds(lambda: steps(next(numbers)), engine.device)

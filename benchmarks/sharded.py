@@ -10,6 +10,7 @@ from torch import distributed
 from packtrain.bench.step import bench_step
 from packtrain.bench.workloads import chosen_workload
 from packtrain.kernels.backend import has_fp8
+from packtrain.memory.task import Setup
 from packtrain.parallel.ranks import Grid, Ranks
 from packtrain.train.placement import default_device, device_name
 
@@ -17,14 +18,17 @@ from packtrain.train.placement import default_device, device_name
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", default="auto", help="as for packtrain bench")
+    parser.add_argument("--model", help="as for packtrain bench")
     device = default_device()
-    name, workload = chosen_workload(parser.parse_args().workload, None, on_gpu=device.type == "cuda")
+    options = parser.parse_args()
+    name, workload = chosen_workload(options.workload, options.model, on_gpu=device.type == "cuda")
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
     for fp8 in [False, True] if has_fp8(device) else [False]:
         plain = bench_step(workload, equal=False, fp8=fp8)
-        sharded = bench_step(workload, equal=False, fp8=fp8, ranks=Ranks(Grid(), device, fsdp=True))
+        same = {key: plain[key] for key in Setup._fields}
+        sharded = bench_step(workload, equal=False, fp8=fp8, ranks=Ranks(Grid(), device, fsdp=True), **same)
         report = {"workload": name, "device": device_name(device), "fp8": fp8, "plain": plain, "sharded": sharded}
         print(json.dumps(report | {"ratio": sharded["milliseconds"] / plain["milliseconds"]}), flush=True)
     distributed.destroy_process_group()
