@@ -6,8 +6,8 @@ from statistics import fmean
 REFERENCE, WINDOW = "fp32 master", 20
 
 # Middle tones on no background, which show on light pages and dark ones.
-_INK, _COLOURS = "#7d8590", ("#7d8590", "#2f81f7", "#db6d28")
-_WIDTHS = (5, 2.5, 1.2)  # so that curves which coincide all show
+_INK, _COLOURS = "#7d8590", ("#7d8590", "#2f81f7", "#db6d28", "#2da44e")
+_WIDTHS = (6, 3.5, 2, 1)  # so that curves which coincide all show
 _LEFT, _TOP, _WIDTH, _HEIGHT, _PANEL = 50, 30, 310, 190, 380
 
 

@@ -18,7 +18,8 @@ from torch import Tensor
 from packtrain.kernels import backend
 from packtrain.kernels.noise import mix
 
-_TWIN_PIECE = 1 << 18  # elements; small enough for the temporaries to stay in cache
+# Elements of the twin's temporaries, which should stay in a CPU's cache, and be worth a launch on a card
+_CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,10 @@ def adamw_twin(segments: Sequence[Segment], state: State, step: Coefficients) ->
     if step.gradient_scale.isnan():
         state.gradient.zero_()
         return
+    piece = _GPU_PIECE if state.gradient.is_cuda else _CPU_PIECE
     for segment in segments:
-        for first in range(0, segment.weights.numel(), _TWIN_PIECE):
-            weights = segment.weights.view(-1)[first : first + _TWIN_PIECE]
+        for first in range(0, segment.weights.numel(), piece):
+            weights = segment.weights.view(-1)[first : first + piece]
             span = slice(segment.start + first, segment.start + first + len(weights))
             kept = weights if state.master is None else state.master[span]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from packtrain.memory.processes import processes_on
-from packtrain.memory.readings import segments_of
+from packtrain.memory.readings import allowance, capacity, segments_of
 from packtrain.terminal import gib
 
 logger = logging.getLogger(__name__)
@@ -68,11 +68,10 @@ class Observer:
 
     def look(self, request: int | None) -> None:
         pools, others = segments_of(self._device)
-        free, capacity = torch.cuda.mem_get_info(self._device)
         self._seen = {
             "request_bytes": request,
-            "capacity_bytes": capacity,
-            "free_bytes": free,
+            "capacity_bytes": capacity(self._device),
+            "free_bytes": max((allowance(self._device) or 0) - pools.reserved - others.reserved, 0),
             "graphs": pools.reserved,
             "allocated": others.allocated,
             "fragmented_bytes": others.reserved - others.allocated,

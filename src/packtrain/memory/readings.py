@@ -13,7 +13,7 @@ class Held(NamedTuple):
 
 def segments_of(device: torch.device) -> tuple[Held, Held]:
     """What the allocator holds for CUDA graphs, and for everything else."""
-    index, sums = torch.cuda.current_device() if device.index is None else device.index, [[0, 0], [0, 0]]
+    index, sums = _index(device), [[0, 0], [0, 0]]
     for segment in torch.cuda.memory_snapshot():
         if segment["device"] == index:
             its = sums[tuple(segment["segment_pool_id"]) == (0, 0)]
@@ -26,9 +26,16 @@ def allowance(device: torch.device) -> int | None:
     """The most that this process could hold on the card now, with what it holds already. None for the CPU."""
     if device.type != "cuda":
         return None
-    free, total = torch.cuda.mem_get_info(device)
-    limit = torch.cuda.get_per_process_memory_fraction(torch.cuda.current_device() if device.index is None else device)
-    return min(free + torch.cuda.memory_reserved(device), int(limit * total))
+    return min(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device), capacity(device))
+
+
+def capacity(device: torch.device) -> int:
+    """The card's size, or the limit that was set on torch's allocator."""
+    return int(torch.cuda.get_per_process_memory_fraction(_index(device)) * torch.cuda.mem_get_info(device)[1])
+
+
+def _index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def reset_peak_memory(device: torch.device) -> None:

@@ -35,7 +35,7 @@ class Projection(nn.Module):
         self.bias = nn.Parameter(torch.empty(self.outputs)) if bias else None
         self.lora: Lora | None = None
         self.add_gradient: AddProduct | None = None  # for a sharded weight, which has no sum here
-        # A frozen weight may be held in either form instead. FSDP2 shards only parameters, and gloo sends no FP8.
+        # A frozen weight may be held in either form instead. FP8 poses as the model's type, which FSDP2 can send.
         self._four_bit: FourBitWeight | None = None
         self.fp8_bytes: nn.Parameter | None = None
         self._unit_scales: Tensor | None = None  # [inputs], if it multiplies in FP8
@@ -67,7 +67,7 @@ class Projection(nn.Module):
         self._dtype = self.weight.dtype
         if not self.weight.requires_grad:
             values, self._frozen_scales = fp8.quantised(self.weight.detach())
-            self.fp8_bytes = nn.Parameter(values.view(torch.uint8), requires_grad=False)
+            self.fp8_bytes = nn.Parameter(values.view(self._dtype), requires_grad=False)
             del self.weight
 
     def operand(self, like: Tensor, keeps_plain: bool) -> Operand:
