@@ -12,7 +12,11 @@ from tests.support import adapters, oracle, shrinking, tiny
     [("llama", {"gradient_checkpointing": True}), ("qwen2", {"lora_target_modules": "v_proj"}), ("olmo2", {})],
 )
 def test_a_step_equals_peft_on_the_rounded_weights(tmp_path, model_type, options):
-    base, examples = shrinking.save_model(tmp_path / "base", model_type), tiny.documents([30, 7])
+    width = 128 if model_type == "olmo2" else 96
+    base, examples = (
+        shrinking.save_model(tmp_path / "base", model_type, intermediate_size=width),
+        tiny.documents([30, 7]),
+    )
     engine = adapters.trained(base, tmp_path / "adapter", load_in_4bit=True, **options)
     actual = oracle.engine_loss_and_gradients(engine, examples)
     assert oracle.error(actual[0], adapters.loss_and_gradients(adapters.load(tmp_path / "adapter"), examples)[0]) > 1e-3
@@ -21,7 +25,7 @@ def test_a_step_equals_peft_on_the_rounded_weights(tmp_path, model_type, options
 
 
 def test_a_model_that_was_saved_in_4_bits_takes_an_adapter_but_no_merge(tmp_path, capsys):
-    plain, examples = shrinking.save_model(tmp_path / "plain", "llama"), tiny.documents([30])
+    plain, examples = shrinking.save_model(tmp_path / "plain", "llama", intermediate_size=128), tiny.documents([30])
     adapters.quantised(plain).save_pretrained(tmp_path / "small")
     tiny.tokenizer().save_pretrained(tmp_path / "small")
     engine = adapters.trained(tmp_path / "small", tmp_path / "adapter")
@@ -31,3 +35,9 @@ def test_a_model_that_was_saved_in_4_bits_takes_an_adapter_but_no_merge(tmp_path
         Engine(tmp_path / "small").prepare()
     assert main(["export", str(tmp_path / "adapter"), "--output-dir", str(tmp_path / "merged")]) == 2
     assert "Give the unquantised model" in capsys.readouterr().err
+
+
+def test_the_fallback_refuses_widths_that_bitsandbytes_misreads_on_a_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(UsageError, match=r"down_proj.weight is not a multiple of 64. Use a GPU"):
+        Engine(shrinking.save_model(tmp_path, "olmo2"), lora_r=4, load_in_4bit=True).prepare()

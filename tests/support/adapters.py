@@ -57,5 +57,6 @@ def round_to_4_bits(folder, dtype=torch.float32):
     model = oracle.load(folder, dtype)
     for name, weight in quantised(folder, dtype).named_parameters():
         if hasattr(weight, "quant_state"):
-            model.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state).cpu()
+            shape, weight.quant_state.shape = weight.quant_state.shape, (1, weight.quant_state.shape.numel())
+            model.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state).view(shape).cpu()
     model.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """bitsandbytes' NF4 with quantised scales, back to floats. Its own route takes three launches and much Python."""
 
+import copy
 from typing import Any
 
 from torch import Tensor
@@ -16,4 +17,6 @@ def dequantise(packed: Tensor, state: Any, out: Tensor) -> None:
     else:
         from bitsandbytes.functional import dequantize_4bit
 
-        out.copy_(dequantize_4bit(packed, state))
+        flat = copy.copy(state)
+        flat.shape = 1, out.numel()  # its AVX-512 kernel misreads rows that end inside a group
+        out.copy_(dequantize_4bit(packed, flat).view(out.shape))

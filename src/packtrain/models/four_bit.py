@@ -22,6 +22,17 @@ def stock_settings(dtype: torch.dtype) -> dict[str, Any]:
     return {"load_in_4bit": True} | {f"bnb_4bit_{key}": value for key, value in settings.items()}
 
 
+def check_stock_widths(stock: torch.nn.Module, name: str) -> None:
+    """On CPUs with AVX-512, bitsandbytes' own layers misread a row that ends inside a group of weights."""
+    for path, parameter in stock.named_parameters():
+        state = getattr(parameter, "quant_state", None)
+        if state is not None and parameter.is_cpu and state.shape[-1] % state.blocksize:
+            raise UsageError(
+                f"{name} cannot run in 4 bits on a CPU, since the width of {path} is not a multiple of "
+                f"{state.blocksize}. Use a GPU, or the unquantised model without --load-in-4bit."
+            )
+
+
 class FourBitWeight:
     """Hugging Face's tensors are quantised apart, so they have the values that transformers would give them."""
 

@@ -22,7 +22,7 @@ from packtrain.config import EngineOptions, Recompute
 from packtrain.errors import UsageError, first_line
 from packtrain.kernels.head import ChunkLoss, Head
 from packtrain.models.causal import CausalModel, NamedSlice, Outputs, Site
-from packtrain.models.four_bit import stock_settings
+from packtrain.models.four_bit import check_stock_widths, stock_settings
 from packtrain.models.layers import score_entries
 from packtrain.models.lora import Lora
 from packtrain.models.pretrained import Pretrained
@@ -248,6 +248,7 @@ def load_stock(source: Pretrained, config: Any, options: EngineOptions, like: Te
             raise mismatch(source.base, f"{some_of(names)} has another shape than the config says")
         if names := set(report["unexpected_keys"]):
             logger.warning("%s: the model has no use for %s, which will not be saved.", source.base, some_of(names))
+        check_stock_widths(stock, source.base)
         stock.generation_config = transformers.GenerationConfig()  # ours is saved; it would refuse to save some
         model = StockModel(stock, source.base, options.router_aux_loss_coef)
     if source.runs_own_code:
