@@ -9,6 +9,7 @@ from pathlib import Path
 from chart import REFERENCE, WINDOW, draw, gaps
 
 RUNS = {REFERENCE: {"master_weights": True}, "bf16": {}, "FP8": {"fp8": True}, "fp32": {"dtype": "float32"}}
+FP32_STEPS = 100  # it is slow, and serves only to show which of the others strays in the warm-up
 # Low, and reached slowly: in a chaotic run any two roundings drift apart, and the gap would say nothing of either.
 RATE_FROM_RANDOM, RATE_FROM_PRETRAINED, WARMUP_SHARE = 1e-4, 2e-5, 0.2
 
@@ -31,11 +32,11 @@ def read_steps(settings, tokenizer):
     return [step.examples for step in steps], facts
 
 
-def losses_of(engine, steps, settings):
+def losses_of(engine, steps, settings, most=None):
     from packtrain.train.schedule import learning_rate
 
     losses = []
-    for number, examples in enumerate(steps, 1):
+    for number, examples in enumerate(steps[:most], 1):
         engine.forward_backward(examples)
         metrics = engine.step(learning_rate(settings, number, len(steps)))
         if "skipped" in metrics:
@@ -87,7 +88,7 @@ def train(options):
         engine = Engine(options.model, **given) if options.model else random_engine(workload, **given)
         if start is not None:
             engine.model.load_state_dict(start)
-        losses = report["losses"][run] = losses_of(engine, steps, settings)
+        losses = report["losses"][run] = losses_of(engine, steps, settings, FP32_STEPS if run == "fp32" else None)
         del engine
         release_memory(device)
         options.output.write_text(json.dumps(report))
@@ -95,7 +96,7 @@ def train(options):
         for window in (WINDOW, 1) if run != REFERENCE else ():
             found = gaps(losses, report["losses"][REFERENCE], window)
             step = max(found, key=lambda each: abs(found[each]))
-            print(f"  windows of {window}: largest gap {found[step]:+.3%} at {step}, final {found[len(steps)]:+.3%}")
+            print(f"  windows of {window}: largest gap {found[step]:+.3%} at {step}, final {found[len(losses)]:+.3%}")
 
 
 def main():

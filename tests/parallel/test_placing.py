@@ -9,14 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtrain import Engine, UsageError
+from packtrain import UsageError
 from packtrain.config import EngineOptions
 from packtrain.data.packing import collate, pack
 from packtrain.models.cuts import Cut
 from packtrain.models.pretrained import Pretrained
 from packtrain.parallel.pipeline import blocks_of
 from packtrain.parallel.placing import check_layout
-from packtrain.parallel.ranks import Axis, Grid
+from packtrain.parallel.ranks import Grid
 from packtrain.tensor_files import TensorFiles
 from tests.support import oracle, ranks, shrinking, tiny, workers
 from tests.support.real import ROOT
@@ -59,10 +59,9 @@ def test_filler_makes_up_a_number_of_runs_and_scores_nothing(lengths):
     assert int((batch.scored.weights != 0).sum()) == sum(example.num_scored for example in examples)
 
 
-@pytest.mark.parametrize(("vocabulary", "sizes"), [(8, [3, 3, 3]), (1200, [4, 4, 1]), (10**5, [7, 1, 1])])
-def test_stages_share_the_blocks_and_the_heads_stage_gets_fewer(tmp_path, vocabulary, sizes):
-    model = Engine(tiny.save_model(tmp_path, "llama", num_hidden_layers=9, vocab_size=vocabulary)).model
-    stages = [blocks_of(model, Axis(rank, 3)) for rank in range(3)]
+@pytest.mark.parametrize(("head", "sizes"), [(0.02, [3, 3, 3]), (3, [4, 4, 1]), (250, [7, 1, 1])])
+def test_stages_share_the_blocks_and_the_heads_stage_gets_fewer(head, sizes):
+    stages = [blocks_of(9, head, rank, 3) for rank in range(3)]
     assert ([len(each) for each in stages], [block for each in stages for block in each]) == (sizes, list(range(9)))
 
 

@@ -88,7 +88,8 @@ def stored(rows):
 
     def build(files):
         StoreWriter(files).add(chunk_of([Encoded(row if isinstance(row, tuple) else (row,)) for row in rows]))
-        return {"dropped": {}, "rows_kept": len(rows)}
+        longest = max(each.num_tokens for row in rows for each in (row if isinstance(row, tuple) else (row,)))
+        return {"dropped": {}, "rows_kept": len(rows), "longest": longest}
 
     with tempfile.TemporaryDirectory() as folder:
         return Prepared("the data", *cached(Path(folder), None, build))

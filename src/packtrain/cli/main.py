@@ -88,9 +88,9 @@ def _take_part(arguments: list[str]) -> None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    listing = "".join(f"\n  {name:<9}{module.__doc__}" for name, module in _COMMANDS.items())
     name = arguments[0] if arguments else ""
     if name in _HELP:
+        listing = "".join(f"\n  {name:<9}{module.__doc__}" for name, module in _COMMANDS.items())
         print(
             f"usage: packtrain COMMAND [options]\n\ncommands:{listing}\n\n`packtrain COMMAND --help` has the options."
         )
@@ -102,4 +102,5 @@ def _dispatch(arguments: list[str]) -> None:
     elif nearest := difflib.get_close_matches(name, _COMMANDS, n=1):
         raise UsageError(f"Unknown command {name!r}. Did you mean {nearest[0]}?")
     else:
-        raise UsageError(f"{f'Unknown command {name!r}. ' if name else ''}Start with one of these commands:{listing}")
+        unknown = f"Unknown command {name!r}. " if name else ""
+        raise UsageError(f"{unknown}Start with one of these commands: {', '.join(_COMMANDS)}. --help describes them.")

@@ -56,6 +56,7 @@ def _lines(options: PlanOptions, report: Mapping[str, Any]) -> Iterator[str]:
     if report["fits"]:
         yield f"It fits: with a margin it needs {needed}, and {available} are available."
         yield from _pace(report)
+        yield from filter(None, [report["hint"]])
         yield from ("", report["command"])
         return
     yield f"It does not fit: with a margin it needs at least {needed}, and {available} are available."

@@ -11,10 +11,11 @@ from packtrain.memory.task import Setup, Task
 from packtrain.parallel.pipeline import micro_batch_limit
 
 # Shares of the card's peak arithmetic, or of its memory's speed
-_PRODUCTS, _FP8_PRODUCTS, _HEAD, _MEMORY = 0.76, 1.35, 0.72, 0.85
-_SHORT_ATTENTION, _LONG_ATTENTION, _LONG_FROM_KEYS = 0.25, 0.45, 2500
+_PRODUCTS, _FP8_PRODUCTS, _HEAD, _MEMORY = 0.68, 1.15, 0.68, 0.85
+_SHORT_ATTENTION, _LONG_ATTENTION, _LONG_FROM_KEYS = 0.25, 0.42, 2500
 _KERNEL_SECONDS = 5e-6  # to fill the card and drain it again
-_LAUNCH_SECONDS = 70e-6  # of the host, for a kernel outside a graph
+_LAUNCH_SECONDS = 90e-6  # of the host, for a kernel outside a graph
+_SHARDED_BLOCK_SECONDS = 6e-3  # of the host, for FSDP2's hooks around a block's two passes
 _STEP_SECONDS = 1e-3
 _EAGER_PASSES = 6  # over memory, for each that a fused kernel makes
 
@@ -35,8 +36,7 @@ class Pace:
         for works, in_blocks in zip(steps, blocks, strict=True):
             heads = sum(self._head(work.scored, task.scratch_bytes(setup)) for work in works)
             on_card = (in_blocks + heads) / stages * (1 + (stages - 1) / max(len(works), stages))
-            launches = 0 if task.replays(setup) else len(works) * self._kernels(setup) / stages * _LAUNCH_SECONDS
-            total += max(on_card, launches, len(works) * self._gathering_seconds())
+            total += max(on_card, len(works) * max(self._host_seconds(setup), self._gathering_seconds()))
         return times * total / len(steps) + self._update_seconds()
 
     def _first_ranks_work(self, micro_batch_tokens: int) -> list[list[Work]]:
@@ -68,7 +68,7 @@ class Pace:
         tokens, again = task.padded(work.tokens, setup), setup.recompute == "blocks"
         forwards = 1 + again * 0.75  # a block's last product is not made again
         # The passes over a product's inputs and outputs, by the kernels between products
-        passes = {"nothing": 2.6, "cheap": 3.0, "blocks": 4.0}[setup.recompute if outline.shape else "cheap"]
+        passes = {"nothing": 2.25, "cheap": 3.0, "blocks": 4.0}[setup.recompute if outline.shape else "cheap"]
         passes *= 1 if outline.shape and task.is_tuned else _EAGER_PASSES * (1 + again / 3)
         costs: dict[str, float] = defaultdict(float, attention=(3 + again) * outline.attention_flops(work))
         for layer, count in outline.layers.items():
@@ -82,6 +82,12 @@ class Pace:
                 uses = forwards + 1 if outline.is_four_bit or layer.is_trained else 1
                 costs["bytes"] += count * size * uses * (task.stored_bytes(layer) + (1 if task.fp8 else itemsize))
         return costs
+
+    def _host_seconds(self, setup: Setup) -> float:
+        """For a micro-batch."""
+        task = self._task
+        hooks = task.outline.blocks * _SHARDED_BLOCK_SECONDS * (task.grid.shards > 1)
+        return 0 if task.replays(setup) else (self._kernels(setup) * _LAUNCH_SECONDS + hooks) / task.grid.stages
 
     def _kernels(self, setup: Setup) -> float:
         outline, again = self._task.outline, setup.recompute == "blocks"
@@ -108,6 +114,7 @@ class Pace:
         task, grid = self._task, self._task.grid
         trained = task.outline.trained / (grid.size // grid.replicas)
         moved = 8 + (26 if task.master_weights else 6 * task.itemsize)
+        moved *= 1 if task.is_tuned else _EAGER_PASSES
         return _STEP_SECONDS + trained * moved / self._bandwidth + self._link_seconds(8 * trained, grid.replicas)
 
     def _gathering_seconds(self) -> float:

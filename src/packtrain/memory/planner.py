@@ -13,31 +13,26 @@ from packtrain.memory.task import Setup, Task
 Choice = TypeVar("Choice")
 
 CONTEXT_BYTES = 640 << 20  # what CUDA takes of a card before anything is allocated
-_SLACK, _SLACK_BYTES = 1.03, 256 << 20  # for fragmentation, and for kernels and graphs that are loaded later
-_NEAR_ENOUGH = 1.03
+_COMMUNICATOR_BYTES = 512 << 20  # what NCCL takes for each group of ranks, at its first collective
+_SLACK, _SLACK_BYTES = 1.05, 256 << 20  # for fragmentation, and for kernels and graphs that are loaded later
+_NEAR_ENOUGH, _WORTH_A_HINT = 1.03, 1.25
 
 # Just over half of a round step leaves no crumbs for a third micro-batch.
 _MICRO_BATCHES = (256, 512, 1024, 1536, 2048, 2304, 3072, 4096, 4352, 6144, 8192, 12_288, 16_384, 24_576, 32_768)
-_SCRATCH_MIB = (64, 128, 256, 352, 512, 768, 1536, 3072)
+_FRUGAL_TOKENS = 4352  # at most, for someone who asks to recompute blocks, and so for memory before speed
+_SCRATCH_MIB = (64, 128, 256, 352, 512, 768, 1536)
 _LEVELS: tuple[Recompute, ...] = ("cheap", "nothing", "blocks")
 
 
 class Estimate(NamedTuple):
     setup: Setup
     parts: Parts
+    needed_bytes: int  # the peak and a margin
     step_seconds: float
 
     @property
     def peak_bytes(self) -> int:
         return sum(self.parts.values())
-
-    @property
-    def needed_bytes(self) -> int:
-        return _with_slack(self.peak_bytes)
-
-
-def _with_slack(peak_bytes: int) -> int:
-    return round(peak_bytes * _SLACK) + _SLACK_BYTES
 
 
 class Planner:
@@ -47,12 +42,13 @@ class Planner:
         self.task, self._options, self.pace = task, options, Pace(task)
 
     def estimate(self, setup: Setup) -> Estimate:
-        return Estimate(setup, footprint(self.task, setup), self.pace.step_seconds(setup))
+        parts = footprint(self.task, setup)
+        return Estimate(setup, parts, self._needed_bytes(parts), self.pace.step_seconds(setup))
 
     def least_needed_bytes(self) -> int:
         """Whatever the options say."""
         setups = (Setup(_MICRO_BATCHES[0], level, _SCRATCH_MIB[0], self._options.cuda_graphs) for level in _LEVELS)
-        return _with_slack(min(sum(footprint(self.task, setup).values()) for setup in setups))
+        return min(self._needed_bytes(footprint(self.task, setup)) for setup in setups)
 
     def best(self, room: float, *, override: bool = False) -> Estimate:
         """The smallest of those that are about the fastest to fit. If none fits, that is the smallest of all."""
@@ -62,6 +58,25 @@ class Planner:
         fastest = min(each.step_seconds for each in fitting)
         near = (each for each in fitting if each.step_seconds <= _NEAR_ENOUGH * fastest)
         return min(near, key=lambda each: (each.peak_bytes, each.step_seconds, -each.setup.micro_batch_tokens))
+
+    def hint(self, chosen: Estimate, room: float) -> str | None:
+        """FSDP2 costs the host more than a small model's blocks cost the card."""
+        grid = self.task.grid
+        if grid.shards == 1:
+            return None
+        whole = self.task._replace(grid=grid._replace(replicas=self.task.data_ranks, shards=1))
+        other = Planner(whole, self._options).best(room)
+        gain = chosen.step_seconds / other.step_seconds
+        is_better = other.needed_bytes <= room and gain >= _WORTH_A_HINT
+        return (
+            f"With --sharding replicated it would fit too, and be about {gain:.1f} times as fast."
+            if is_better
+            else None
+        )
+
+    def _needed_bytes(self, parts: Parts) -> int:
+        communicators = sum(size > 1 for size in self.task.grid)
+        return round(sum(parts.values()) * _SLACK) + _SLACK_BYTES + communicators * _COMMUNICATOR_BYTES
 
     @cached_property
     def _allowed(self) -> list[Estimate]:
@@ -75,7 +90,9 @@ class Planner:
     def _estimates(self, tokens: int | None, level: Recompute | None, scratch: int | None) -> list[Estimate]:
         demand = self.task.demand
         enough = next((each for each in _MICRO_BATCHES if each >= demand.trained.total), _MICRO_BATCHES[-1])
-        sizes = (each for each in _MICRO_BATCHES if each <= enough)
+        sizes = (
+            each for each in _MICRO_BATCHES if each <= min(enough, _FRUGAL_TOKENS if level == "blocks" else enough)
+        )
         choices = product(_or_all(tokens, sizes), _or_all(level, _LEVELS), _or_all(scratch, _SCRATCH_MIB))
         return [self.estimate(Setup(*choice, self._options.cuda_graphs)) for choice in choices]
 

@@ -52,8 +52,8 @@ def _is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows, as a plain tensor on the same memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if _is_sharded(tensor) else torch.atleast_1d(tensor)
+    with torch.no_grad():  # which spares a DTensor its dispatch
+        return (tensor.to_local() if _is_sharded(tensor) else torch.atleast_1d(tensor)).detach()
 
 
 def first_local_row(tensor: Tensor) -> int:

@@ -70,6 +70,7 @@ def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
     }
     if not report["fits"]:
         return report | {"remedies": [each._asdict() for each in remedies(task, settings, room)]}
+    report["hint"] = planner.hint(best, room)
     if not gpu.is_listed:
         return report
     tokens = sum(Work.of(step).tokens for step in demand.steps) / len(demand.steps)

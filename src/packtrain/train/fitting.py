@@ -58,6 +58,8 @@ class Fitting:
             if best.peak_bytes < given.peak_bytes:
                 logger.warning("%s needs %s, and %s are free.", given.setup.flags, gib(given.needed_bytes), gib(room))
         logger.info("Planned %s of the %s that are free: %s", gib(best.peak_bytes), gib(room), best.setup.flags)
+        if hint := planner.hint(best, room):
+            logger.info(hint)
         engine.use(best.setup)
         return best
 
