@@ -36,8 +36,10 @@ def _command(method: str, training: Mapping[str, Any], settings: Mapping[str, An
         if key != "gradient_checkpointing":
             values = value if isinstance(value, list) else [value]
             texts = [redacted(str(each).lower() if each is False else str(each)) for each in values if each is not True]
-            is_like_a_flag = len(texts) == 1 and texts[0].startswith("-")
-            words += [f"{flag(key)}={texts[0]}"] if is_like_a_flag else [flag(key), *texts] if values else []
+            if any(text.startswith("-") for text in texts):  # it would be taken for a flag
+                words += [f"{flag(key)}={text}" for text in texts]
+            elif values:
+                words += [flag(key), *texts]
     return shlex.join(words)
 
 
@@ -55,14 +57,18 @@ def _lines(options: PlanOptions, report: Mapping[str, Any]) -> Iterator[str]:
     needed, available = gib(report["needed_bytes"]), gib(report["available_bytes"])
     if report["fits"]:
         yield f"It fits: with a margin it needs {needed}, and {available} are available."
+        if given := report["given_needed_bytes"]:
+            yield f"The memory options that you gave would need {gib(given)}, so the command has others."
         yield from _pace(report)
+        if report["spans_machines"]:
+            yield "On several machines, start it with torchrun in place of --nproc. Their network may slow it."
         yield from filter(None, [report["hint"]])
         yield from ("", report["command"])
         return
     yield f"It does not fit: with a margin it needs at least {needed}, and {available} are available."
     yield "Any one of these would fit:" if report["remedies"] else "Choose a smaller model or a larger card."
     for remedy in report["remedies"]:
-        yield f"  {remedy['name']}: {remedy['flags']} ({gib(remedy['peak_bytes'])})"
+        yield f"  {remedy['name']}: {remedy['flags']} (at least {gib(remedy['needed_bytes'])})"
 
 
 def _pace(report: Mapping[str, Any]) -> Iterator[str]:

@@ -78,6 +78,8 @@ def listed_gpu(typed: str) -> Gpu:
 
     if gpu := next((gpu for name, gpu in GPUS.items() if plain(name) == plain(typed)), None):
         return gpu
+    if typed.startswith(("NVIDIA ", "Tesla ")) and (gpu := gpu_called(typed)).is_listed:  # as nvidia-smi has it
+        return gpu
     nearest = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(typed.lower(), GPUS, n=1))
     raise UsageError(
         f"--gpu {typed!r:.40} is not listed. {nearest}Choose among {', '.join(GPUS)}, or give --gpu-memory-gib."

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,8 +11,10 @@ from transformers import PreTrainedConfig
 
 from packtrain.config import EngineOptions
 from packtrain.data.demand import Work
+from packtrain.errors import UsageError, first_line
 from packtrain.models.adapters.adapter import chosen_sites
 from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter
+from packtrain.models.added_tokens import AddedTokens
 from packtrain.models.causal import Site
 from packtrain.models.decoder import Decoder
 from packtrain.models.families import Architecture, unimplemented_setting
@@ -51,6 +53,7 @@ class Outline:
     is_adapter: bool
     is_four_bit: bool
     shape: Architecture | None  # None on transformers' layers
+    added_rows: int = 0  # of the embeddings and the head, which are trained even if the rest is not
 
     @classmethod
     def of(
@@ -80,6 +83,8 @@ class Outline:
         text: Any = config.get_text_config()
         table = model.get_submodule(embeddings).weight
         is_tied = bool(head) and getattr(model.get_submodule(head), "weight", None) is table
+        if not (table.numel() and all(layer.size for layer in layers.values())):
+            raise UsageError(f"{config.name_or_path} has a layer of size 0. Check its config.json.")
         trains_ends = is_trained(embeddings), is_trained(head)
         return cls(
             sum(each.numel() for each in model.parameters()),
@@ -99,7 +104,18 @@ class Outline:
         """It needs only the config, and of an adapter its files."""
         adapter = StoredAdapter(model) if fetch(model, ADAPTER_CONFIG) else None
         config, runs_own_code = load_config(adapter.find_base() if adapter else model, options.trust_remote_code)
+        stored = getattr(config, "quantization_config", None)
+        if stored is not None and not (isinstance(stored, dict) and stored.get("load_in_4bit")):
+            raise UsageError(
+                f"{model} has a quantization_config other than bitsandbytes' 4 bits, and cannot be trained or "
+                "scored. Give the unquantised model; --load-in-4bit makes it small."
+            )
         return cls.of(config, options, adapter, runs_own_code=runs_own_code), config
+
+    def grown(self, added: AddedTokens) -> Self:
+        more = (added.vocabulary - self.vocabulary) * self.hidden * (2 - self.is_tied)
+        rows = len(added.trained)
+        return replace(self, parameters=self.parameters + more, vocabulary=added.vocabulary, added_rows=rows)
 
     @property
     def table(self) -> int:
@@ -117,8 +133,10 @@ class Outline:
 
     @property
     def trained_in_blocks(self) -> int:
+        """And whatever else is not a whole table."""
         layers = sum((each.size * each.is_trained + each.lora_parameters) * n for each, n in self.layers.items())
-        return layers + (0 if self.is_adapter else self.small)
+        frozen_tables = (not self.trains_embeddings) + (not (self.trains_head or self.is_tied))
+        return layers + (0 if self.is_adapter else self.small) + frozen_tables * self.added_rows * self.hidden
 
     @property
     def trained(self) -> int:
@@ -145,8 +163,11 @@ def _skeleton(config: PreTrainedConfig, runs_own_code: bool) -> tuple[Any, dict[
     """The model on the meta device, its linear layers, and the names of its embeddings and its head."""
     config = copy.deepcopy(config)
     if not runs_own_code and unimplemented_setting(config) is None:
-        with torch.device("meta"):
-            decoder = Decoder(config)
+        try:
+            with torch.device("meta"):
+                decoder = Decoder(config)
+        except (RuntimeError, ArithmeticError) as error:  # such as for a negative size
+            raise UsageError(f"{config.name_or_path}: {first_line(error)}. Check its config.json.") from error
         return decoder, decoder.sites(), "embed_tokens", "lm_head"
     vars(config).pop("quantization_config", None)
     stock = outline_of(config, runs_own_code=runs_own_code)

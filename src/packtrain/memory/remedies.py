@@ -23,27 +23,25 @@ Change = Callable[[Task], Iterator[Step]]  # its steps, from the mildest
 class Remedy(NamedTuple):
     name: str
     flags: str
-    peak_bytes: int
+    needed_bytes: int  # at least, with the margin
 
 
 def remedies(task: Task, options: EngineOptions, room: float) -> list[Remedy]:
     """Each change that is enough alone, in its mildest form. If there is none, the pairs that are, and so on."""
     changes = {"LoRA": _lora, "4 bits": _four_bits, "shorter rows": _shorter_rows, "more GPUs": _more_gpus}
-    for count in (1, 2):
-        found = []
+    for count in (1, 2, 3):
+        found: list[Remedy] = []
         for names in combinations(changes, count):
-            for flags, changed in _combined(task, [changes[name] for name in names]):
-                if (peak := _peak_if_it_fits(changed, options, room)) is not None:
-                    found.append(Remedy(" and ".join(names), flags, peak))
+            name = " and ".join(names)
+            if any(each.name == name.replace("4 bits", "LoRA") for each in found):  # 4 bits come on top of LoRA
+                continue
+            for flags, changed in _combined(task, [changes[each] for each in names]):
+                if (needed := Planner(changed, options).least_needed_bytes()) <= room:
+                    found.append(Remedy(name, flags, needed))
                     break
         if found:
             return found
     return []
-
-
-def _peak_if_it_fits(task: Task, options: EngineOptions, room: float) -> int | None:
-    planner = Planner(task, options)
-    return planner.best(room, override=True).peak_bytes if planner.least_needed_bytes() <= room else None
 
 
 def _combined(task: Task, changes: list[Change]) -> Iterator[Step]:
@@ -74,7 +72,8 @@ def _four_bits(task: Task) -> Iterator[Step]:
 
 
 def _shorter_rows(task: Task) -> Iterator[Step]:
-    demand, sides = task.demand, 1 if task.demand.per_token else 2
+    demand = task.demand
+    sides = 1 if demand.per_token else max(len(each.sequences) for step in demand.steps for each in step)
     length = 1 << (max(demand.trained.largest, demand.evaluated.largest) // sides - 1).bit_length()
     while (length := length // 2) >= _SHORTEST_ROWS:
         trained, evaluated = (Extent(min(largest, length * sides), total) for largest, total in demand[1:3])
@@ -86,6 +85,6 @@ def _more_gpus(task: Task) -> Iterator[Step]:
     grid, within = task.grid, task.grid.tensor * task.grid.stages
     shards = task.data_ranks if grid.replicas > 1 else 2 * grid.shards
     while shards * within <= _MOST_GPUS and not task.outline.is_four_bit:
-        flags = f"--nproc {shards * within}" + " --sharding full" * (grid.replicas > 1)
+        flags = f"--nproc {shards * within} --sharding full"  # another kind may be set, and only show on more GPUs
         yield flags, task._replace(grid=grid._replace(replicas=1, shards=shards))
         shards *= 2

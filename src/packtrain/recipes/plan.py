@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from packtrain.config import DpoOptions, PlanOptions, SftOptions, TargetOptions, TrainingOptions
+from packtrain.config import (
+    DpoOptions,
+    PlanOptions,
+    PreferenceOptions,
+    SftOptions,
+    TargetOptions,
+    TrainingOptions,
+    flag,
+)
 from packtrain.data.corpus import Corpus, Selection, prepare_all
 from packtrain.data.demand import Demand, Work, blank_example
 from packtrain.data.sources import open_sources
@@ -19,22 +27,35 @@ from packtrain.memory.outline import Outline
 from packtrain.memory.planner import CONTEXT_BYTES, Planner
 from packtrain.memory.remedies import remedies
 from packtrain.memory.task import Task
+from packtrain.models.adapters.adapter import check_options
+from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter
+from packtrain.models.added_tokens import VOCABULARY_MULTIPLE, AddedTokens, read_tokens
+from packtrain.models.hub import fetch
 from packtrain.models.pretrained import Pretrained, length_limit
 from packtrain.parallel.joining import grid_for
 from packtrain.parallel.placing import check_grid
-from packtrain.parsing import parse
+from packtrain.parsing import keys_of, parse
+from packtrain.recipes.dpo import _check_shape
 from packtrain.train.placement import default_device
 from packtrain.train.tuning import check_fp8_settings, fp8_needs_decoder
 
 _GPUS_IN_A_NODE = 8
-_MOST_BLANK_ROWS = 256  # of a step; the time of more is scaled up
+# Of a step. Packing costs rows times ranks, so the time of more is scaled up.
+_MOST_BLANK_ROWS, _MOST_FOR_A_RANK, _LEAST_FOR_A_RANK = 4096, 256, 4
+
+
+class _Load(NamedTuple):
+    demand: Demand
+    added: AddedTokens
+    steps: int | None  # of the whole run
+    scale: float  # a real step's size in those of `demand`
 
 
 def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
     """`training` are the options that were given for the method itself."""
-    schema: type[TrainingOptions] = DpoOptions if options.method == "dpo" else SftOptions
-    settings = parse(schema, {"data": None, "output_dir": "unused", **training})
+    settings = _settings(options.method, training)
     gpu, room = _card(options)
+    check_options(settings, StoredAdapter(settings.model) if fetch(settings.model, ADAPTER_CONFIG) else None)
     outline, config = Outline.named(settings.model, settings)
     grid = grid_for(settings, settings.nproc, min(settings.nproc, _GPUS_IN_A_NODE))
     itemsize = _itemsize(settings, gpu)
@@ -45,13 +66,17 @@ def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
         raise fp8_needs_decoder(settings.model)
 
     max_length, per_token = length_limit(settings.model, config, settings.max_length), options.method == "sft"
-    demand, steps, scale = (_blank_demand if settings.data is None else _demand)(settings, max_length, per_token)
+    if settings.data is None:
+        demand, added, steps, scale = _blank_load(settings, outline.vocabulary, max_length, per_token)
+    else:
+        demand, added, steps, scale = _load(settings, max_length, per_token)
+    outline = outline.grown(added)
     ref_model = getattr(settings, "ref_model", None)
     reference = None if ref_model is None else Outline.named(ref_model, settings)[0]
     task = Task(outline, demand, gpu, grid, itemsize, settings.fp8, settings.master_weights, reference)
     planner = Planner(task, settings)
-    if (best := planner.best(room)).needed_bytes > room:  # as training would
-        best = planner.best(room, override=True)
+    given = planner.best(room)
+    best = given if given.needed_bytes <= room else planner.best(room, override=True)  # as training would
     report = {
         "fits": best.needed_bytes <= room,
         "peak_bytes": best.peak_bytes,
@@ -62,6 +87,7 @@ def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
         "trained_parameters": outline.trained,
         "gpu": gpu.name,
         "gpus": grid.size,
+        "spans_machines": grid.size > _GPUS_IN_A_NODE,
         "is_rough": outline.shape is None or not task.is_tuned,
         "max_length": max_length,
         "largest_example_tokens": demand.trained.largest,
@@ -71,11 +97,19 @@ def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
     if not report["fits"]:
         return report | {"remedies": [each._asdict() for each in remedies(task, settings, room)]}
     report["hint"] = planner.hint(best, room)
+    report["given_needed_bytes"] = None if best is given else given.needed_bytes
     if not gpu.is_listed:
         return report
     tokens = sum(Work.of(step).tokens for step in demand.steps) / len(demand.steps)
     seconds = planner.pace.step_seconds(best.setup, times=scale)
     return report | _time_and_cost(settings, options.price_per_hour, seconds, scale * tokens, steps)
+
+
+def _settings(method: str, training: Mapping[str, Any]) -> TrainingOptions:
+    if method != "dpo" and (key := next((key for key in keys_of(PreferenceOptions) if key in training), None)):
+        raise UsageError(f"{flag(key)} is for preferences. Add --method dpo, or leave it out.")
+    schema: type[TrainingOptions] = DpoOptions if method == "dpo" else SftOptions
+    return parse(schema, {"data": None, "output_dir": "unused", **training})
 
 
 def _card(options: TargetOptions) -> tuple[Gpu, int]:
@@ -98,23 +132,33 @@ def _itemsize(settings: TrainingOptions, gpu: Gpu) -> int:
     return 2 if is_bfloat16 else 4
 
 
-def _blank_demand(settings: TrainingOptions, max_length: int, per_token: bool) -> tuple[Demand, int | None, float]:
-    """The worst that data could be: all rows at full length. Also the run's steps, and a real step's size in these."""
+def _blank_load(settings: TrainingOptions, vocabulary: int, max_length: int, per_token: bool) -> _Load:
+    """The worst that it could be with no tokenizer to ask: all rows at full length, and every added token new."""
+    added = AddedTokens(vocabulary)
+    if settings.add_tokens is not None:
+        grown = vocabulary + len(read_tokens(settings.add_tokens))
+        grown += -grown % VOCABULARY_MULTIPLE
+        added = AddedTokens(grown, range(vocabulary, grown))
     example = blank_example(max_length, 1 if per_token or getattr(settings, "is_unpaired", False) else 2)
     rows = settings.batch_size or DEFAULT_BATCH_SIZE
     if settings.batch_tokens:
         rows = max(settings.batch_tokens // example.num_tokens, 1)
-    packed = min(rows, _MOST_BLANK_ROWS * settings.nproc)
+    for_a_rank = min(max(_MOST_BLANK_ROWS // settings.nproc, _LEAST_FOR_A_RANK), _MOST_FOR_A_RANK)
+    packed = min(rows, for_a_rank * settings.nproc)
     demand = Demand.of_steps([[example] * packed], per_token=per_token)
     total = max(rows * example.num_tokens, settings.batch_tokens or 0)
     demand = demand._replace(trained=demand.trained._replace(total=total))
-    return demand, settings.max_steps if settings.max_steps > 0 else None, rows / packed
+    return _Load(demand, added, settings.max_steps if settings.max_steps > 0 else None, rows / packed)
 
 
-def _demand(settings: TrainingOptions, max_length: int, per_token: bool) -> tuple[Demand, int | None, float]:
+def _load(settings: TrainingOptions, max_length: int, per_token: bool) -> _Load:
     sources, eval_sources = open_sources(settings, settings.eval_data)
     is_unpaired = getattr(settings, "is_unpaired", False)
-    sources[0].require(f"--method {'sft' if per_token else 'dpo'}", "answers" if per_token or is_unpaired else "pairs")
+    for source in sources:
+        if per_token:
+            source.require("--method sft", "answers")
+        else:
+            _check_shape(source, is_unpaired)
     model = Pretrained.open(
         settings.model,
         chat_template=settings.chat_template,
@@ -129,7 +173,7 @@ def _demand(settings: TrainingOptions, max_length: int, per_token: bool) -> tupl
     )
     corpus = Corpus(trained, settings.seed, settings.data_weights, settings.eval_fraction)
     steps, held = StepPlan(corpus, settings), corpus.held_out or Selection.of_all(each.store for each in evaluated)
-    return Demand.of_run(steps, held, max_length, per_token=per_token), steps.total, 1
+    return _Load(Demand.of_run(steps, held, max_length, per_token=per_token), model.added, steps.total, 1)
 
 
 def _time_and_cost(
