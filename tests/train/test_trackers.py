@@ -14,9 +14,13 @@ from types import SimpleNamespace
 import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
+from packtrain import sft
+from packtrain.data.steps import StepPlan
 from packtrain.errors import UsageError
 from packtrain.train import trackers
 from packtrain.train.trackers import Trackers, check_trackers
+from tests.support.faults import on_call
+from tests.support.runs import metrics_of
 
 STAND_IN = """
 import os, pathlib, time
@@ -114,6 +118,25 @@ def test_tensorboard_shows_each_step_of_a_resumed_run_once(tmp_path):
     assert [(each.step, each.value) for each in plain.Scalars("loss")] == [(1, 0.5), (2, 1), (3, 6), (4, 8)]
     served = plugin_event_accumulator.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [each.step for each in served.Tensors("loss")] == [1, 2, 3, 4]
+
+
+def test_a_run_gives_tensorboard_what_is_in_its_metrics_file(job):
+    sft(**job, eval_fraction=0.2, report_to="tensorboard")
+    lines = metrics_of(job["output_dir"])
+    assert all(line["memory/peak_bytes"] > 0 and line["data_wait_seconds"] >= 0 for line in lines)
+    reader = event_accumulator.EventAccumulator(str(job["output_dir"] / "tensorboard")).Reload()
+    assert set(reader.Tags()["scalars"]) == set().union(*lines) - {"step"} > {"loss", "eval_loss"}
+    for key in reader.Tags()["scalars"]:
+        expected = {line["step"]: line[key] for line in lines if key in line}
+        assert {each.step: each.value for each in reader.Scalars(key)} == pytest.approx(expected, rel=1e-6), key
+
+
+def test_a_wait_for_data_counts_for_the_step_that_waited(job, monkeypatch):
+    job |= {"max_steps": 4}
+    on_call(monkeypatch, StepPlan, "__getitem__", range(999), lambda _, number: number == 3 and time.sleep(0.5))
+    sft(**job)
+    waits = [line["data_wait_seconds"] for line in metrics_of(job["output_dir"])]
+    assert waits[2] > 0.4 > max(waits[1], waits[3])
 
 
 def test_tensorboard_has_a_step_before_the_run_ends(tmp_path):

@@ -17,6 +17,7 @@ class Telemetry:
     def __init__(self, fitting: Fitting) -> None:
         self._fitting, self._engine, self._device = fitting, fitting.engine, fitting.engine.device
         self._waits: list[Callable[[], float]] = []
+        self._ended: list[Callable[[], float]] = []  # the waits of the step whose gradients are summed
         self._works: list[Work] = []
         self._retries = self._card_memory()["memory/retries"] if self._device.type == "cuda" else 0
 

@@ -1,0 +1,105 @@
+"""What the planner chooses. Whether its figures are true is measured on a card, by `benchmarks/planning.py`."""
+
+from functools import cache
+from itertools import pairwise, product
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from packtrain.bench.workloads import WORKLOADS
+from packtrain.config import EngineOptions
+from packtrain.data.demand import Demand, blank_example
+from packtrain.memory.gpus import GPUS
+from packtrain.memory.outline import Outline
+from packtrain.memory.planner import CONTEXT_BYTES, Planner
+from packtrain.memory.task import Setup, Task
+from packtrain.parallel.ranks import Grid
+
+GIB = 1 << 30
+ALONE = Grid(1, 1, 1, 1)
+LEVELS = ("nothing", "cheap", "blocks")
+
+
+@cache
+def outline_of(name):
+    return Outline.of(WORKLOADS[name].config(), EngineOptions(lora_r=WORKLOADS[name].lora_r))
+
+
+def benchmark(name, **options):
+    demand = Demand.of_steps(WORKLOADS[name].batches(equal=False))
+    return Planner(Task(outline_of(name), demand, GPUS["h100"], ALONE, 2), EngineOptions(**options))
+
+
+@st.composite
+def tasks(draw):
+    per_token = draw(st.booleans())
+    step = [blank_example(n, 2 - per_token) for n in draw(st.lists(st.integers(16, 3000), min_size=1, max_size=12))]
+    grid = draw(st.sampled_from([ALONE, ALONE._replace(shards=4), ALONE._replace(stages=2, replicas=2)]))
+    outline, gpu = draw(st.sampled_from(["notebook", "lora8b"])), draw(st.sampled_from(["h100", "l4", "rtx-3090"]))
+    return Task(outline_of(outline), Demand.of_steps([step], per_token=per_token), GPUS[gpu], grid, 2)
+
+
+def rooms(planner, count):
+    """From just enough for anything to just enough for the pick with no limit, and beyond."""
+    least, most = planner.least_needed_bytes(), planner.best(1000 * GIB).needed_bytes
+    return [least + (most - least) * number // count for number in range(2 * count + 1)]
+
+
+@settings(max_examples=12)
+@given(tasks())
+def test_less_room_never_gives_a_larger_peak(task):
+    planner = Planner(task, EngineOptions())
+    picks = [(room, planner.best(room)) for room in rooms(planner, 20)]
+    assert all(pick.peak_bytes < pick.needed_bytes <= room for room, pick in picks)
+    assert all(less.peak_bytes <= more.peak_bytes for (_, less), (_, more) in pairwise(picks))
+    assert planner.best(0).needed_bytes == planner.least_needed_bytes()
+
+
+@settings(max_examples=12)
+@given(tasks())
+def test_the_pick_is_the_smallest_within_3_percent_of_the_fastest_that_fits(task):
+    planner = Planner(task, EngineOptions())
+    setups = {each.setup for each in planner._all}
+    assert setups >= {Setup(*each, True) for each in product([256], LEVELS, [64, 512])}
+    for room in rooms(planner, 5):
+        fitting = [each for each in planner._all if each.needed_bytes <= room]
+        limit, pick = 1.03 * min(each.step_seconds for each in fitting), planner.best(room)
+        assert pick.step_seconds <= limit
+        assert all(each.step_seconds > limit for each in fitting if each.peak_bytes < pick.peak_bytes)
+
+
+@settings(max_examples=12)
+@given(
+    tasks(),
+    st.fixed_dictionaries(
+        {"cuda_graphs": st.booleans()},
+        optional={
+            "micro_batch_tokens": st.integers(1, 50_000),
+            "recompute": st.sampled_from(LEVELS),
+            "head_scratch_mib": st.integers(1, 4000),
+        },
+    ),
+    st.integers(0, 80 * GIB),
+)
+def test_given_options_are_kept_until_they_are_overridden(task, options, room):
+    planner, free = (
+        Planner(task, EngineOptions(**each)) for each in (options, {"cuda_graphs": options["cuda_graphs"]})
+    )
+    assert options.items() <= planner.best(room).setup._asdict().items()
+    assert planner.best(room, override=True) == free.best(room)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "most_gib"),
+    [("notebook", {}, 14), ("lora8b", {}, 46.7), ("lora8b", {"recompute": "blocks"}, 17.7)],
+)
+def test_a_whole_h100_keeps_the_benchmarks_memory_targets(name, options, most_gib):
+    assert benchmark(name, **options).best(GPUS["h100"].bytes - CONTEXT_BYTES).peak_bytes <= most_gib * GIB
+
+
+def test_the_notebook_fits_small_cards():
+    planner = benchmark("notebook")
+    for gib in (24, 12, 8):
+        room = gib * GIB - CONTEXT_BYTES
+        assert planner.best(room).needed_bytes <= room
