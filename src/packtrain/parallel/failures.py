@@ -26,6 +26,7 @@ Error = TypeVar("Error", bound=BaseException)
 
 _ALL = -1
 _POLL_SECONDS = 0.2
+_SECONDS_TO_LEAVE = 3 * _POLL_SECONDS  # all ranks must see the status before the store goes
 _SECONDS_TO_FAIL_ALIKE = 3
 _SECONDS_TO_STOP = 30  # after a save, a rank may still be tidying up
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
@@ -56,6 +57,17 @@ def reported_once(report: Report) -> Iterator[None]:
         ending.fail(error)
     ending.is_done.set()
     watcher.join()
+
+
+@contextmanager
+def slow_to_miss_a_peer() -> Iterator[None]:
+    """The ranks of a job that is ending go one by one. The last must not take that for a failure of their own."""
+    try:
+        yield
+    except RuntimeError as error:
+        if _is_lost_peer(error):
+            time.sleep(2 * _SECONDS_TO_LEAVE)
+        raise
 
 
 class _Ending:
@@ -107,7 +119,7 @@ class _Ending:
         self._leaving.acquire()
         restore_cursor()
         silence(2)  # whatever else fails here now is a consequence
-        time.sleep(3 * _POLL_SECONDS)  # all ranks must see the status before the store goes
+        time.sleep(_SECONDS_TO_LEAVE)
         os._exit(status)  # a normal exit would wait for threads and collectives
 
     def _leave_alone(self, error: BaseException) -> NoReturn:
@@ -116,9 +128,13 @@ class _Ending:
         os._exit(self._report(error))
 
 
-def _explained(error: BaseException) -> BaseException:
+def _is_lost_peer(error: BaseException) -> bool:
     is_from_torch = type(error) is RuntimeError or isinstance(error, distributed.DistError)
-    if is_from_torch and any(sign in str(error) for sign in _LOST_PEER):
+    return is_from_torch and any(sign in str(error) for sign in _LOST_PEER)
+
+
+def _explained(error: BaseException) -> BaseException:
+    if _is_lost_peer(error):
         return TrainingError(
             "Another rank was killed, or its node cannot be reached; torchrun's log on that node says which. Add "
             "--resume to continue from the last checkpoint."

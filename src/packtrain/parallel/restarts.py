@@ -42,20 +42,33 @@ def can_restart() -> bool:
 
 def restart(message: str, note: Note) -> Restart:
     """Returns the error to raise."""
-    if LAUNCHERS_NOTES not in os.environ:
-        _store().append(_KEY, json.dumps(note) + "\n")
+    _leave_in_store(note)
     error = Restart(message)
     error.note = note
     return error
 
 
+def give_up(message: str) -> None:
+    """A user's torchrun restarts after any failure. The attempts that it has left then only repeat `message`."""
+    if can_restart():
+        _leave_in_store({"gave_up": message})
+
+
 def notes() -> list[Note]:
-    """Those of the earlier attempts, in order."""
+    """Those of the earlier attempts, in order. Raises if one of them gave up."""
     if LAUNCHERS_NOTES in os.environ:
         return list(json.loads(os.environ[LAUNCHERS_NOTES]))
     if not (attempt() and _store_outlives_ranks() and (store := _store()).check([_KEY])):
         return []
-    return [json.loads(line) for line in store.get(_KEY).splitlines()]
+    found = [json.loads(line) for line in store.get(_KEY).splitlines()]
+    if reason := next((note["gave_up"] for note in found if "gave_up" in note), None):
+        raise TrainingError(f"A restart cannot help. {reason}")
+    return found
+
+
+def _leave_in_store(note: Note) -> None:
+    if LAUNCHERS_NOTES not in os.environ:
+        _store().append(_KEY, json.dumps(note) + "\n")
 
 
 def _store_outlives_ranks() -> bool:

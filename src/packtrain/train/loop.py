@@ -8,6 +8,7 @@ from typing import NamedTuple
 from packtrain.config import LoopOptions
 from packtrain.data.corpus import Selection
 from packtrain.data.steps import StepPlan
+from packtrain.parallel.failures import slow_to_miss_a_peer
 from packtrain.train.engine import Engine
 from packtrain.train.feeding import Feeder, Lessons
 from packtrain.train.ledger import Ledger
@@ -34,7 +35,7 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
     engine, recovery, lessons, plan, evaluated, options, save_reference = job
     ledger, stop = Ledger(engine, run, options, plan.total), StopRequest(announce=engine.ranks.is_first)
     feeder = Feeder(engine, lessons, plan, telemetry := Telemetry(recovery.fitting))
-    with stop, Progress(plan.total) as progress, ledger.opened():
+    with stop, Progress(plan.total) as progress, ledger.opened(), slow_to_miss_a_peer():
         if save_reference:
             run.add_reference(save_reference)
         for number in range(ledger.position.step + 1, plan.total + 1):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count, islice
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from packtrain.data.store import Place
 from packtrain.errors import OutOfRoom
@@ -13,7 +13,7 @@ from packtrain.memory.observer import Observer, described, is_out_of_memory
 from packtrain.memory.task import Setup
 from packtrain.parallel import restarts
 from packtrain.train.engine import Engine
-from packtrain.train.events import event
+from packtrain.train.events import Event, event
 from packtrain.train.fitting import Fitting
 from packtrain.train.run import RunFolder
 
@@ -31,10 +31,11 @@ class Recovery:
 
     def take_up(self, notes: list[restarts.Note]) -> None:
         """What the ranks of this job's earlier attempts met and decided."""
-        for note in notes:
-            self._run.events.add(note["event"])
-            self._engine.use(Setup(**note["setup"]))
-            logger.warning("%s %s", described(note["event"]["memory"]), note["event"]["message"])
+        if ours := [note for note in notes if note["run"] == self._run.name]:  # a script may train several
+            for note in ours:
+                self._run.events.add(note["event"])
+            self._engine.use(Setup(**ours[-1]["setup"]))
+            logger.warning("%s %s", ours[-1]["event"]["message"], described(ours[-1]["event"]["memory"]))
 
     def attempt(
         self, work: Callable[[], Result], places: Iterable[Place], step: int, what: str, engine: Engine | None = None
@@ -60,7 +61,9 @@ class Recovery:
         ranks = self._engine.ranks
         largest = max(places, key=lambda place: place[0].sizes(place[1]))
         some = dict.fromkeys((largest, *islice(places, _EXAMPLES_CONSIDERED)))
-        setup = self.fitting.smaller([store[index] for store, index in some])
+        examples = sorted((store[index] for store, index in some), key=lambda each: -each.num_tokens)
+        # About the heaviest rank's share: a limit above that would cost a restart and cut nothing finer.
+        setup = self.fitting.smaller(examples[:: ranks.data.size])
         if setup is None:
             action = (
                 f"{what} ran out of memory, though nothing is left to make smaller. Its largest example is "
@@ -71,15 +74,30 @@ class Recovery:
         elif restarts.can_restart():
             action = f"{what} ran out of memory on rank {ranks.rank}. All go back to the last save, with {setup.flags}."
         else:
-            action = f"{what} ran out of memory. Add {setup.flags}. Under torchrun --max-restarts 3, that is automatic."
+            action = (
+                f"{what} ran out of memory. Add {setup.flags}, or raise torchrun's --max-restarts to have that done "
+                "for you."
+            )
         happened = event("out_of_memory", step, action, rank=ranks.rank, memory=account | self._snapshot(step))
-        if setup is not None and ranks.size > 1 and restarts.can_restart():
-            raise restarts.restart(action, {"event": happened, "setup": setup._asdict()})
+        report = f"{action} {described(account)}"
+        if ranks.size > 1:
+            self._end_attempt(happened, report, setup)
         self._run.events.add(happened)
-        if setup is None or ranks.size > 1:
-            raise OutOfRoom(f"{action} {described(account)}")
-        logger.warning("%s %s", action, described(account))
+        if setup is None:
+            raise OutOfRoom(report)
+        logger.warning("%s", report)
         return setup
+
+    def _end_attempt(self, happened: Event, report: str, setup: Setup | None) -> NoReturn:
+        """The other ranks wait in a collective, so this one keeps the run's record itself."""
+        run, action = self._run, happened["message"]
+        run.note_alone(happened)
+        if setup is not None and restarts.can_restart():
+            raise restarts.restart(action, {"run": run.name, "event": happened, "setup": setup._asdict()})
+        restarts.give_up(action)
+        if not self._engine.ranks.is_first:  # whose ledger notes its own failures
+            run.note_alone(event("failure", happened["step"], action))
+        raise OutOfRoom(report)
 
     def _snapshot(self, step: int) -> dict[str, str]:
         output, rank = self._run.output, self._engine.ranks.rank

@@ -22,7 +22,7 @@ from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import override
 from packtrain.storage import load_json, read_json, write_json
 from packtrain.train.checkpoints import Position, newest_good, set_aside
-from packtrain.train.events import Events
+from packtrain.train.events import Event, Events
 from packtrain.train.layout import EVENTS, FORMAT_VERSION, METRICS, REFERENCE, WANDB_RUN
 from packtrain.train.outputs.folder import FolderOutput
 from packtrain.train.outputs.output import STATE, Output
@@ -231,6 +231,13 @@ class RunFolder:
                 self._held.enter_context(self.output.claimed())
                 if self._read_record(resume=True) != self._record:
                     raise UsageError(f"Another job changed {self.name} while this one was starting. Run it again.")
+
+    def note_alone(self, happened: Event) -> None:
+        """For any rank, while the others are out of reach. A folder that holds no run yet stays free for one."""
+        if self._record:
+            events = Events()
+            events.add(happened)
+            events.open(self.path)
 
     def add_reference(self, save: Callable[[Path], None]) -> None:
         with self._ranks.together():

@@ -1,0 +1,52 @@
+"""Memory that runs short on some ranks of a job, however they are started, and as often as they are."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from packtrain import Engine
+from packtrain.models.block import Block
+from packtrain.train.feeding import Feeder
+
+
+class Shortage(NamedTuple):
+    """From `step` on, a micro-batch of more than `tokens` does not fit. A reference pass comes at step 0."""
+
+    step: int
+    tokens: int
+    during: str = "forward"  # or "backward", or "evaluation"
+    ranks: tuple[int, ...] = (1,)
+
+
+def arrange(monkeypatch, folder, shortages):
+    """For the processes that start from now on."""
+    folder.mkdir()
+    planting = f"from tests.support.shortages import Shortage, plant; plant({list(shortages)})"
+    (folder / "sitecustomize.py").write_text(f"import os\nif 'RANK' in os.environ: {planting}\n")
+    root = Path(__file__).parents[2]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(root)]))
+
+
+def plant(shortages):
+    own, now = [each for each in shortages if int(os.environ["RANK"]) in each.ranks], {"step": 0, "pass": "forward"}
+
+    def check(during, stream):
+        if any(each.during == during and now["step"] >= each.step and len(stream) > each.tokens for each in own):
+            raise torch.OutOfMemoryError
+
+    _before(Feeder, "take_step", lambda number, *_: now.update({"step": number, "pass": "forward"}))
+    _before(Engine, "evaluate", lambda *_: now.update({"pass": "evaluation"}))
+    _before(Block, "compute", lambda stream, *_: check(now["pass"], stream))
+    _before(Block, "differentiate", lambda grad, *_: check("backward", grad))
+
+
+def _before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapper(self, *arguments):
+        action(*arguments)
+        return original(self, *arguments)
+
+    setattr(owner, name, wrapper)
