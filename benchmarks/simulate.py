@@ -1,60 +1,67 @@
-"""Traces a step of Llama-3.1-70B on 64 ranks, with fake tensors and a fake process group, on any CPU.
+"""Traces a sharded step with fake tensors and a fake process group, on any CPU, and gives the planner's peak beside it.
 
-Sizes and collectives are the real ones. Temporaries are those of the kernels' torch twins. The optimizer's state is
-allocated, but its kernel, which allocates and sends nothing, does not run. A pipeline's schedule cannot be traced.
+The code takes an H100's path with its kernel launches left out, so tensors and collectives are the real ones. The
+optimizer's state is allocated, but its step, which allocates and sends nothing, is not taken. A pipeline's schedule
+cannot be traced.
 """
 
 import argparse
 import json
 import multiprocessing
-import weakref
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import product
-from unittest.mock import patch
 
 import torch
+import triton
 from torch import distributed
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed._tools import fake_collectives  # noqa: F401 (gives collectives their fake forms)
+from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from packtrain.bench.step import random_engine
 from packtrain.bench.workloads import WORKLOADS
+from packtrain.data.demand import Demand
+from packtrain.kernels import backend
 from packtrain.parallel.ranks import Grid, Ranks
 from packtrain.parallel.sharding import local
+from packtrain.train.fitting import Fitting
 
-LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64}
-LAYOUTS = {"full": Grid(shards=64), "hybrid": Grid(replicas=2, shards=32), "tensor": Grid(shards=8, tensor=8)}
+_8B, _SMALL = WORKLOADS["lora8b"], WORKLOADS["notebook"]
+_WIDER = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64}
+_70B = replace(_8B, shape=_8B.shape | _WIDER, lora_r=None)
+JOBS = {
+    "70b": (_70B, Grid(shards=64), "blocks"),
+    "70b-hybrid": (_70B, Grid(replicas=2, shards=32), "blocks"),
+    "70b-tensor": (_70B, Grid(shards=8, tensor=8), "blocks"),
+    "70b-lora": (replace(_70B, lora_r=16), Grid(shards=8), "blocks"),
+    "8b": (replace(_8B, lora_r=None), Grid(shards=8), "cheap"),
+    "8b-lora": (_8B, Grid(shards=2), "cheap"),
+    "0.6b": (_SMALL, Grid(shards=4), "cheap"),
+}
+TOKENS = 4096  # for each data-parallel rank
 # For each, how often a ring sends the largest of its tensors, but for the share that a rank keeps.
 COLLECTIVES = {"allgather": 1, "reduce_scatter": 1, "allreduce": 2}
 
 
-class Watch(TorchDispatchMode):
-    """Follows the bytes that are alive, and those that this rank sends."""
+class Tracker(MemTracker):
+    def _track_module_params_and_buffers(self, module, install_grad_hooks=True):
+        """Its hooks only label gradients, and fail on a frozen parameter."""
+        return super()._track_module_params_and_buffers(module, install_grad_hooks=False)
 
-    def __init__(self, tensors):
+
+class Traffic(TorchDispatchMode):
+    """The bytes that this rank sends."""
+
+    def __init__(self):
         super().__init__()
-        self._sizes, self.alive, self.peak, self.sent, self.calls = {}, 0, 0, Counter(), Counter()
-        for tensor in tensors:
-            self.note(tensor.untyped_storage())
-
-    def note(self, storage):
-        if id(storage) not in self._sizes:
-            weakref.finalize(storage, self._forget, id(storage))
-        self.alive += storage.nbytes() - self._sizes.get(id(storage), 0)
-        self._sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.alive)
-
-    def _forget(self, key):
-        self.alive -= self._sizes.pop(key)
+        self.sent, self.calls = Counter(), Counter()
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        results = function(*arguments, **keywords or {})
-        for result in tree_leaves(results):
-            if isinstance(result, torch.Tensor):
-                self.note(local(result).untyped_storage())
         if function.namespace == "c10d":
             kind, leaves = next(kind for kind in COLLECTIVES if kind in str(function)), tree_leaves(arguments)
             group = next(each for each in leaves if isinstance(each, torch.ScriptObject))
@@ -63,41 +70,54 @@ class Watch(TorchDispatchMode):
             whole = sizes[0] * size if str(function) == "c10d.allgather_.default" else max(sizes)
             self.sent[kind] += COLLECTIVES[kind] * whole * (size - 1) // size
             self.calls[kind] += 1
-        return results
+        return function(*arguments, **keywords or {})
 
 
-def trace(workload, grid, rank, **options):
-    distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=grid.size)
-    ranks, resize = Ranks(grid, torch.device("cpu")), torch.UntypedStorage.resize_
-    examples = replace(workload, tokens=workload.tokens * ranks.data.size, steps=1).batches(equal=True)[0]
+def take_an_h100s_path():
+    """For the rest of this process. Fake CUDA tensors would abort a CPU build of torch."""
+    backend.is_tuned = lambda device, dtype: dtype == torch.bfloat16
+    backend.card = lambda device: backend.Card(generation=9, multiprocessors=132)
+    triton.JITFunction.run = lambda *arguments, **keywords: None
+    FakeTensor.is_cuda = True
+
+
+def trace(job, rank, blocks):
+    workload, grid, recompute = JOBS[job]
+    distributed.init_process_group("fake", store=FakeStore(), rank=rank % grid.size, world_size=grid.size)
+    ranks, tracker, traffic = Ranks(grid, device := torch.device("cpu")), Tracker(), Traffic()
+    shape = workload.shape | ({"num_hidden_layers": blocks} if blocks else {})
+    workload = replace(workload, shape=shape, tokens=TOKENS * ranks.data.size, steps=1)
+    batches, setup = workload.batches(equal=True), {"recompute": recompute, "head_scratch_mib": 1536}
     with FakeTensorMode(allow_non_fake_inputs=True):
-        engine = random_engine(workload, dtype="bfloat16", ranks=ranks, **options)
+        engine = random_engine(workload, dtype="bfloat16", ranks=ranks, micro_batch_tokens=TOKENS, **setup)
         weights = [local(each) for each in engine.model.parameters()]
-        watch = Watch([*weights, engine.gradients.flat, *(piece.values for piece in engine.optimizer.pieces())])
-        state = watch.alive
-        # FSDP2 frees and restores gathered weights by resizing their storage, which is no operation.
-        with watch, patch.object(torch.UntypedStorage, "resize_", lambda *given: watch.note(resize(*given))):
-            engine.forward_backward(examples)
+        tracker.track_external(*weights, engine.gradients.flat, *(each.values for each in engine.optimizer.pieces()))
+        state = tracker.get_tracker_snapshot()[device]["Total"]
+        take_an_h100s_path()
+        with tracker, traffic:
+            engine.forward_backward(batches[0])
             ranks.sum_(engine.gradients.finish())
     distributed.destroy_process_group()
-    report = {"parameters": sum(each.numel() for each in weights), "state_bytes": state, "peak_bytes": watch.peak}
-    return report | {"sent_bytes": dict(watch.sent), "collectives": dict(watch.calls)}
+    return {
+        "parameters": sum(each.numel() for each in weights),
+        "state_bytes": state,
+        "peak_bytes": tracker.get_tracker_snapshot("peak")[device]["Total"],
+        "planned_bytes": Fitting(engine, partial(Demand.of_steps, batches)).planner.estimate(engine.setup).peak_bytes,
+        "sent_bytes": dict(traffic.sent),
+        "collectives": dict(traffic.calls),
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    add("--ranks", nargs="+", type=int, choices=range(64), metavar="RANK", default=[0, 63], help="(default: 0 and 63)")
-    add("--blocks", type=int, default=LLAMA_70B["num_hidden_layers"], help="fewer are traced sooner")
+    add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    add("--ranks", nargs="+", type=int, default=[0, -1], help="(default: the first and the last)")
+    add("--blocks", type=int, help="fewer are traced sooner")
     options = parser.parse_args()
-    shape = WORKLOADS["lora8b"].shape | LLAMA_70B | {"num_hidden_layers": options.blocks}
-    workload = replace(WORKLOADS["lora8b"], shape=shape, lora_r=None, tokens=4096, equal_length=4096)
-    settings = {"recompute": "blocks", "micro_batch_tokens": 4096, "head_scratch_mib": 1536}
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:  # DTensor remembers a rank's mesh
-        for layout, rank in product(options.layouts, options.ranks):
-            report = pool.apply(trace, (workload, LAYOUTS[layout], rank), settings)
-            print(json.dumps({"layout": layout, "rank": rank, **report}), flush=True)
+        for job, rank in product(options.jobs, options.ranks):
+            print(json.dumps({"job": job, "rank": rank, **pool.apply(trace, (job, rank, options.blocks))}), flush=True)
 
 
 if __name__ == "__main__":

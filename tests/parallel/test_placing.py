@@ -101,9 +101,11 @@ def test_no_rank_holds_the_whole_model_while_loading_or_saving(tmp_path, family,
 
 
 @pytest.mark.slow
-def test_a_step_of_70b_shapes_traces_on_64_ranks_and_sends_what_fsdp_should():
-    command = [sys.executable, ROOT / "benchmarks/simulate.py", "--blocks", "4", "--ranks", "63"]
-    full, hybrid, tensor = map(json.loads, subprocess.check_output(command, text=True).splitlines())
+def test_a_step_of_70b_shapes_traces_on_64_ranks_with_the_planned_peak_and_sends_what_fsdp_should():
+    command = [sys.executable, ROOT / "benchmarks/simulate.py", "--blocks", "4", "--ranks", "-1"]
+    traces = list(map(json.loads, subprocess.check_output(command, text=True).splitlines()))
+    assert [each["planned_bytes"] for each in traces] == pytest.approx([each["peak_bytes"] for each in traces], rel=0.1)
+    full, hybrid, tensor = traces[:3]
     parameters = 4 * 855_654_400 + 2 * 128_256 * 8192 + 8192
     assert [each["parameters"] for each in (full, hybrid)] == [parameters / 64, parameters / 32]
     assert full["state_bytes"] == pytest.approx(10 * parameters / 64, rel=1e-3)

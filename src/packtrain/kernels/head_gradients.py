@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from packtrain.kernels.accumulate import Accumulator, add_product
 from packtrain.kernels.backend import wide_dtype
-from packtrain.kernels.head_plan import Plan, spans
+from packtrain.kernels.head_plan import Plan, spans, sums_in_own_type
 from packtrain.kernels.logsumexp import Softmax, VocabularyShard, tiles_for
 from packtrain.kernels.rows import scale_rows
 from packtrain.kernels.tiles import Logits, RowTerms
@@ -112,5 +112,4 @@ class Gradients:
 
 
 def weight_sum_dtype(hidden: Tensor, plan: Plan) -> torch.dtype:
-    """Two terms cannot drift, and summing them in the weight's own type saves a large buffer and a pass over it."""
-    return hidden.dtype if len(hidden) <= 2 * plan.rows else wide_dtype(hidden)
+    return hidden.dtype if sums_in_own_type(len(hidden), plan) else wide_dtype(hidden)

@@ -32,6 +32,11 @@ def spans(length: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, length)) for first in range(0, length, size)]
 
 
+def sums_in_own_type(rows: int, plan: Plan) -> bool:
+    """The weight's gradient, that is. Two terms cannot drift, and this saves a large buffer and a pass over it."""
+    return rows <= 2 * plan.rows
+
+
 class TileCosts(Protocol):
     @property
     def operations_per_byte(self) -> int: ...

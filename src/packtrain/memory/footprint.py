@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from packtrain.kernels.attention import CUDNN_FROM_KEYS, cudnn, has_choice_of_kernels
+from packtrain.kernels.attention.contract import rounded_up
+from packtrain.kernels.head_plan import cheapest_plan, sums_in_own_type
 from packtrain.memory.outline import Layer
 from packtrain.memory.task import Setup, Task
 from packtrain.parallel.pipeline import blocks_of, micro_batch_limit
@@ -19,6 +22,16 @@ class _Stage(NamedTuple):
     is_first: bool
     is_last: bool
     in_flight: int  # micro-batches whose backward pass is still to come
+
+
+class _Gathered(NamedTuple):
+    """What FSDP2 adds at each moment."""
+
+    between_units: float = 0
+    at_head: float = 0
+    in_block: float = 0  # of the backward pass
+    at_embeddings: float = 0
+    without_gradients: float = 0
 
 
 def footprint(task: Task, setup: Setup) -> Parts:
@@ -98,23 +111,25 @@ class _Rank:
         recomputes = setup.recompute == "blocks"
         kept = tokens * stage.in_flight * (stage.blocks * (stream if recomputes else self._per_block) + stream)
         in_blocks = tokens * (self._per_passing + recomputes * self._per_block) + self._unpacked_weights()
-        scratch = self._scratch(tokens) * stage.is_last
+        in_blocks += self._attention_workspace(tokens)
+        in_head = self._scratch(tokens) * stage.is_last + 2 * tokens * stream
         held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES}
         evaluation = self.scoring(task.demand.evaluated.most_tokens)
         if task.replays(setup):  # the graphs' pool is theirs alone, between replays too
             pool = held | {"activations": kept + in_blocks + 2 * tokens * stream}
             is_larger = self._tokens(task.demand.evaluated.most_tokens) > tokens
             return [
-                pool | {"head": scratch + 2 * tokens * stream},
+                pool | {"head": in_head},
                 pool | {"head": tokens * (2 * stream + 4 * task.outline.hidden)},
                 pool | {"evaluation": evaluation * is_larger},
             ]
-        at_head, in_block, at_start = self._gathered()
+        gathered = self._gathered(tokens)
         return [
-            held | {"activations": kept + tokens * stream, "head": scratch + 2 * tokens * stream, "gathered": at_head},
-            held | {"activations": kept + in_blocks, "gathered": in_block},
-            held | {"activations": 4 * tokens * stream, "gathered": at_start},
-            held | {"evaluation": evaluation},
+            held | {"activations": kept + tokens * stream, "gathered": gathered.between_units},
+            held | {"activations": kept + tokens * stream, "head": in_head, "gathered": gathered.at_head},
+            held | {"activations": kept + in_blocks, "gathered": gathered.in_block},
+            held | {"activations": 4 * tokens * stream, "gathered": gathered.at_embeddings},
+            held | {"evaluation": evaluation, "gathered": gathered.without_gradients},
         ]
 
     def scoring(self, most_tokens: Callable[[int, int], int]) -> float:
@@ -139,21 +154,40 @@ class _Rank:
         copies = task.itemsize if task.outline.is_four_bit else task.fp8
         return copies * max((layer.size for layer in task.outline.layers), default=0) / task.grid.tensor
 
-    def _gathered(self) -> tuple[float, float, float]:
-        """What FSDP2 adds at the head, in the last block's backward pass, and at the embeddings' gradient."""
-        task, outline, stage = self._task, self._task.outline, self._stage
-        if task.grid.shards == 1:
-            return 0, 0, 0
-        itemsize, table = task.itemsize, outline.table / task.grid.tensor
+    def _attention_workspace(self, tokens: int) -> float:
+        """cuDNN's backward pass sums three gradients in fp32, each with as many heads as the queries."""
+        task, shape = self._task, self._task.outline.shape
+        if shape is None or not task.is_tuned or shape.attention_softcap is not None or None not in shape.windows:
+            return 0
+        is_long = task.demand.trained.largest / 2 >= CUDNN_FROM_KEYS
+        if not (is_long and has_choice_of_kernels(task.gpu.capability[0], shape.head_dim)):
+            return 0
+        return 12 * rounded_up(tokens, cudnn.TOKEN_MULTIPLE) * shape.heads * shape.head_dim / task.grid.tensor
+
+    def _gathered(self, tokens: int) -> _Gathered:
+        """A unit is gathered into a buffer and copied out. The buffer lasts until the next unit has been gathered."""
+        task, outline, stage, grid = self._task, self._task.outline, self._stage, self._task.grid
+        if grid.shards == 1:
+            return _Gathered()
         layers: Counter[Layer] = outline.layers
-        block = sum(each.size * task.stored_bytes(each) * n for each, n in layers.items()) / outline.blocks
+        table = outline.table * task.itemsize / grid.tensor
+        block = (
+            sum(each.size * task.stored_bytes(each) * n for each, n in layers.items()) / outline.blocks / grid.tensor
+        )
         sizes = sorted((each.size for each in layers.elements() if each.is_trained), reverse=True)
-        largest = sizes[:: outline.blocks][:2]  # whose fp32 gradients may be on their way together
-        in_block = (2 * block + 4 * sum(largest)) / task.grid.tensor
-        gradient = 4 + itemsize  # summed in fp32, handed over in the weights' type, and reduced in fp32
-        at_head = table * (itemsize + gradient * outline.trains_head) * stage.is_last + block / task.grid.tensor
-        at_start = table * (itemsize + gradient * outline.trains_embeddings) * stage.is_first
-        if outline.is_tied:  # gathered for the whole backward pass, beside the head's gradient
-            waiting = table * itemsize * (1 + outline.trains_head)
-            return at_head, in_block + waiting, at_start + waiting - table * itemsize
-        return at_head, in_block + 4 * table * outline.trains_head * stage.is_last, at_start
+        reducing = 4 * (1 + 1 / grid.shards)  # bytes for a weight's whole gradient in fp32, and this rank's part
+        under_way = reducing * sum(sizes[:: outline.blocks][:2]) / grid.tensor
+        embeddings, head = table * stage.is_first, table * stage.is_last
+        gradient = head * outline.trains_head
+        plan = cheapest_plan(task.head(tokens), task.scratch_bytes(self._setup), have_statistics=False)
+        summed = gradient * (1 if sums_in_own_type(tokens, plan) else 4 / task.itemsize)
+        reduced = gradient * reducing / task.itemsize
+        looked_up = embeddings * outline.trains_embeddings * (1 + 4 / task.itemsize)
+        if outline.is_tied:  # it stays gathered, and the head's gradient waits for that of the embeddings
+            passing = table + max(table + 2 * block, 3 * block)
+            between, in_block = max(passing, 2 * table + summed + gradient), table + gradient + 2 * block + under_way
+            return _Gathered(between, table + block + summed, in_block, table + gradient + looked_up, passing)
+        passing = max(embeddings + 2 * block, 3 * block, block + 2 * head)
+        between = max(passing, 2 * head + summed, block + gradient + max(reduced, head + summed))
+        in_block = max(2 * block + gradient * 4 / task.itemsize, block + embeddings) + under_way
+        return _Gathered(between, 2 * head + summed, in_block, embeddings + looked_up, passing)

@@ -15,7 +15,7 @@ from packtrain.kernels.attention.links import Linked
 from packtrain.kernels.attention.twin import Twin, attention_twin
 
 # On Hopper, cuDNN overtakes our kernel at about this many keys for the average query.
-_CUDNN_FROM_KEYS = 1500
+CUDNN_FROM_KEYS = 1500
 
 KernelName = Literal["cudnn", "linked", "flash", "twin"]
 
@@ -53,10 +53,15 @@ def ranking(layout: Layout, sizes: Sizes, scoring: Scoring) -> list[KernelName]:
         return ["twin"]
     if scoring.softcap is not None or not backend.is_tuned(sizes.device, sizes.dtype):
         return ["linked", "twin"]
-    if backend.card(sizes.device).generation != 9 or sizes.head_dim > 128:
+    if not has_choice_of_kernels(backend.card(sizes.device).generation, sizes.head_dim):
         return ["flash"]
-    is_long = scoring.window is None and _keys_per_query(layout) >= _CUDNN_FROM_KEYS
+    is_long = scoring.window is None and _keys_per_query(layout) >= CUDNN_FROM_KEYS
     return ["cudnn", "linked", "flash"] if is_long else ["linked", "flash"]
+
+
+def has_choice_of_kernels(generation: int, head_dim: int) -> bool:
+    """Whether cuDNN's and our own are known to beat PyTorch's flash kernel."""
+    return generation == 9 and head_dim <= 128
 
 
 def _keys_per_query(layout: Layout) -> float:
