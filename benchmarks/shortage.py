@@ -1,12 +1,15 @@
 """Runs `packtrain sft` on the notebook model with too little memory, and compares its losses with an undisturbed run's.
 
-The allocator's limit stands in for a smaller card, and for another process that takes memory in mid-run.
+The allocator's limit stands in for a smaller card, and lowering it takes memory away in mid-run. With --rival a second
+process takes what is free instead, which leaves CUDA itself short too.
 """
 
 import argparse
 import json
+import multiprocessing
 import shutil
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
@@ -53,25 +56,38 @@ def rows(workload, steps):
     ]
 
 
-def taking_memory(owner, name, number):
+def hold(left, held=[]):  # noqa: B006 (it lasts as long as the rival)
+    """Runs in the rival, which takes all but `left` bytes of what is free."""
+    held.clear()
+    torch.cuda.empty_cache()
+    if (size := torch.cuda.mem_get_info()[0] - left) > 0:
+        held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+
+def taking_memory(owner, name, number, rival):
     original, calls = getattr(owner, name), count(1)
 
     def call(*arguments, **keywords):
         if next(calls) == number:
-            limit_card(default_device(), LEFT_GIB << 30)
             torch.cuda.empty_cache()
+            if rival:
+                rival.submit(hold, max((LEFT_GIB << 30) - torch.cuda.memory_reserved(), 16 << 20)).result()
+            else:
+                limit_card(default_device(), LEFT_GIB << 30)
         return original(*arguments, **keywords)
 
     return patch.object(owner, name, call)
 
 
-def run(scratch, workload, case):
+def run(scratch, workload, case, rival):
     device, folder = default_device(), scratch / "run"
+    if rival:
+        rival.submit(hold, np.inf).result()
     limit_card(device, (int(case.split()[0]) << 30) - CONTEXT_BYTES if case.endswith("GiB") else np.inf)
     release_memory(device)
     options = {"batch_tokens": WORKLOADS[workload].tokens, "max_steps": STEPS, "learning_rate": 2e-5}
     options |= {"eval_data": rows(workload, 2), "eval_steps": STEPS // 2, "cache_dir": scratch / "cache"}
-    with taking_memory(*MOMENTS[case]) if case in MOMENTS else nullcontext():
+    with taking_memory(*MOMENTS[case], rival) if case in MOMENTS else nullcontext():
         packtrain.sft(scratch / "model", rows(workload, 24), folder, **options)
     metrics, events = (
         [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
@@ -91,13 +107,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", type=int, choices=range(len(CASES)), default=range(len(CASES)))
     parser.add_argument("--workload", choices=["notebook", "tiny"], default="notebook", help="tiny is for a CPU")
+    parser.add_argument("--rival", action="store_true", help="needs a card of its own")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    second = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) if options.rival else nullcontext()
+    with tempfile.TemporaryDirectory() as folder, second as rival:
         save_random_model(Path(folder, "model"), options.workload)
-        expected = run(Path(folder), options.workload, "undisturbed")
+        expected = run(Path(folder), options.workload, "undisturbed", rival)
         print(json.dumps({"device": device_name(default_device()), **expected}), flush=True)
         for case in (CASES[number] for number in options.cases):
-            found = run(Path(folder), options.workload, case)
+            found = run(Path(folder), options.workload, case, rival)
             gap = np.abs(np.divide(found.pop("losses"), expected["losses"]) - 1).max()
             print(json.dumps({"case": case, "largest_gap": gap, **found}), flush=True)
 
