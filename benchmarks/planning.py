@@ -65,6 +65,7 @@ FITTED = [
     Job("Llama 8B", "sft", 8192, 400, QLORA, gib=10),
     Job("Llama 3B", "sft", 8192, 8192, QLORA, gib=8),
     Job("Qwen3 4B", "sft", 12_288, 12_288, {"lora_r": 64}, gib=16),
+    Job("Qwen3 4B", "dpo", 15_000, 15_000, LORA, gib=18),
 ]
 HELD_OUT = [
     Job("Llama 1B", "sft", 16_384, 800, {}),
@@ -73,7 +74,8 @@ HELD_OUT = [
     Job("Gemma3 1B", "sft", 8192, 4096, {}),
     Job("Llama 3B", "dpo", 4096, 300, {}),
     Job("Qwen3 4B", "sft", 4096, 400, {}),
-    Job("Qwen3 4B", "dpo", 15_000, 15_000, LORA, gib=18),
+    Job("Llama 3B", "dpo", 12_000, 12_000, QLORA, gib=10),
+    Job("Llama 1B", "dpo", 18_000, 9000, {}),
     Job("Llama 1B", "sft", 20_000, 20_000, LORA, gib=8),
     Job("Qwen2.5 1.5B", "sft", 12_000, 6000, {}, gib=24),
     Job("Mistral 7B", "sft", 10_000, 10_000, QLORA, gib=12),

@@ -162,7 +162,12 @@ class _Rank:
         is_long = task.demand.trained.largest / 2 >= CUDNN_FROM_KEYS
         if not (is_long and has_choice_of_kernels(task.gpu.capability[0], shape.head_dim)):
             return 0
-        return 12 * rounded_up(tokens, cudnn.TOKEN_MULTIPLE) * shape.heads * shape.head_dim / task.grid.tensor
+        keys = tokens if task.demand.per_token else 2 * tokens  # a pair's prompt is gathered for both answers
+        summed = (
+            4 * shape.heads * (rounded_up(tokens, cudnn.TOKEN_MULTIPLE) + 2 * rounded_up(keys, cudnn.TOKEN_MULTIPLE))
+        )
+        gathered = 4 * task.itemsize * shape.key_heads * keys * (keys > tokens)  # with the values, and their gradients
+        return (summed + gathered) * shape.head_dim / task.grid.tensor
 
     def _gathered(self, tokens: int) -> _Gathered:
         """A unit is gathered into a buffer and copied out. The buffer lasts until the next unit has been gathered."""

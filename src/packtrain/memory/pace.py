@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
+from packtrain.batch import Example
 from packtrain.data.demand import Work
 from packtrain.data.packing import pack
 from packtrain.kernels.head_plan import cheapest_plan
@@ -17,6 +18,7 @@ _KERNEL_SECONDS = 5e-6  # to fill the card and drain it again
 _LAUNCH_SECONDS = 90e-6  # of the host, for a kernel outside a graph
 _SHARDED_BLOCK_SECONDS = 6e-3  # of the host, for FSDP2's hooks around a block's two passes
 _STEP_SECONDS = 1e-3
+_MOST_BALANCED = 2048  # examples in a step; balancing costs their number times that of the ranks
 _EAGER_PASSES = 6  # over memory, for each that a fused kernel makes
 
 
@@ -41,11 +43,23 @@ class Pace:
 
     def _first_ranks_work(self, micro_batch_tokens: int) -> list[list[Work]]:
         task, steps = self._task, []
-        for examples in task.demand.steps:
-            limit = micro_batch_limit(micro_batch_tokens, sum(each.num_tokens for each in examples), task.grid)
-            first = pack(examples, limit, split=task.demand.per_token, ranks=task.data_ranks)[0]
+        for tokens, examples, ranks in self._shares:
+            limit = micro_batch_limit(micro_batch_tokens, tokens, task.grid)
+            first = pack(examples, limit, split=task.demand.per_token, ranks=ranks)[0]
             steps.append([Work.of(tree.example for tree in trees) for trees in first])
         return steps
+
+    @cached_property
+    def _shares(self) -> list[tuple[int, Sequence[Example], int]]:
+        """Each step's tokens, some of its examples, and how many ranks share those."""
+        ranks, shares = self._task.data_ranks, list[tuple[int, Sequence[Example], int]]()
+        for examples in self._task.demand.steps:
+            tokens = sum(each.num_tokens for each in examples)
+            if len(examples) > _MOST_BALANCED:  # so many even out when they are dealt in turn
+                shares.append((tokens, sorted(examples, key=lambda each: -each.num_tokens)[::ranks], 1))
+            else:
+                shares.append((tokens, examples, ranks))
+        return shares
 
     def _blocks_seconds(self, setup: Setup) -> Sequence[float]:
         return [

@@ -76,9 +76,10 @@ class Task(NamedTuple):
 
     def head(self, rows: int) -> Sizes:
         vocabulary = -(-self.outline.vocabulary // self.grid.tensor)
-        trained, tiles = vocabulary * self.outline.trains_head, _TunedTiles() if self.is_tuned else TwinTiles()
+        trained = vocabulary if self.outline.trains_head else min(self.outline.added_rows, vocabulary)
+        tiles = _TunedTiles() if self.is_tuned else TwinTiles()
         return Sizes(rows, self.outline.hidden, vocabulary, trained, self.itemsize, tiles)
 
     def scratch_bytes(self, setup: Setup) -> int:
-        usual = usual_scratch_bytes(on_gpu=True, is_trained=self.outline.trains_head)
+        usual = usual_scratch_bytes(on_gpu=True, is_trained=self.head(1).trained > 0)
         return setup.head_scratch_mib << 20 if setup.head_scratch_mib else usual
