@@ -37,7 +37,7 @@ def draw(losses):
         *_panel(_LEFT + _PANEL, f"Its gap from {REFERENCE}, %", percent, including=[0]),
     ]
     for row, (run, style) in enumerate(styles.items()):
-        x, y = _LEFT + _WIDTH - 110, _TOP + 14 + 16 * row
+        x, y = _LEFT + _WIDTH - 92, _TOP + 14 + 16 * row
         parts += [f'<path d="M{x} {y}h24" {style}/>', _text(x + 30, y + 4, run, "start")]
     return "\n".join([*parts, "</svg>\n"])
 

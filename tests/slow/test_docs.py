@@ -31,9 +31,9 @@ def test_the_commands_in_the_training_guide(blocks, tmp_path):
     assert main(["sft", "--config", "run.toml", "--output-dir", "from-config"]) == 0
 
 
-@pytest.mark.parametrize("page", ["docs/data.md", "docs/sources.md", "docs/adapters.md", "docs/preferences.md"])
+@pytest.mark.parametrize("page", ["data", "sources", "adapters", "preferences", "memory"])
 def test_the_commands_in_the_other_guides(blocks, page):
-    for command in "".join(blocks(page, "sh")).splitlines():
+    for command in "".join(blocks(f"docs/{page}.md", "sh")).splitlines():
         assert main(shlex.split(command)[1:]) == 0
 
 
