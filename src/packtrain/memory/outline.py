@@ -19,6 +19,7 @@ from packtrain.models.causal import Site
 from packtrain.models.decoder import Decoder
 from packtrain.models.families import Architecture, unimplemented_setting
 from packtrain.models.hub import fetch
+from packtrain.models.loading import is_stored_in_four_bits
 from packtrain.models.pretrained import load_config
 from packtrain.models.stock.outline import end_names, linear_sizes, outline_of
 
@@ -104,12 +105,7 @@ class Outline:
         """It needs only the config, and of an adapter its files."""
         adapter = StoredAdapter(model) if fetch(model, ADAPTER_CONFIG) else None
         config, runs_own_code = load_config(adapter.find_base() if adapter else model, options.trust_remote_code)
-        stored = getattr(config, "quantization_config", None)
-        if stored is not None and not (isinstance(stored, dict) and stored.get("load_in_4bit")):
-            raise UsageError(
-                f"{model} has a quantization_config other than bitsandbytes' 4 bits, and cannot be trained or "
-                "scored. Give the unquantised model; --load-in-4bit makes it small."
-            )
+        is_stored_in_four_bits(model, config)  # for its refusal
         return cls.of(config, options, adapter, runs_own_code=runs_own_code), config
 
     def grown(self, added: AddedTokens) -> Self:

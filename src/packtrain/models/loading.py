@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from packtrain.config import EngineOptions
@@ -59,15 +60,19 @@ def stored_tensors(source: Pretrained, model: CausalModel) -> TensorFiles:
     return files
 
 
-def is_four_bit(source: Pretrained, options: EngineOptions) -> bool:
+def is_stored_in_four_bits(name: str, config: PreTrainedConfig) -> bool:
     """Refuses other quantised formats, which have no gradient that can be trusted."""
-    settings = getattr(source.config, "quantization_config", None)
+    settings = getattr(config, "quantization_config", None)
     if settings is not None and not (isinstance(settings, dict) and settings.get("load_in_4bit")):
         raise UsageError(
-            f"{source.base} has a quantization_config other than bitsandbytes' 4 bits, and cannot be trained or "
+            f"{name} has a quantization_config other than bitsandbytes' 4 bits, and cannot be trained or "
             "scored. Give the unquantised model; --load-in-4bit makes it small."
         )
-    if four_bit := options.load_in_4bit or settings is not None:
+    return settings is not None
+
+
+def is_four_bit(source: Pretrained, options: EngineOptions) -> bool:
+    if four_bit := is_stored_in_four_bits(source.base, source.config) or options.load_in_4bit:
         require_bitsandbytes()
     return four_bit
 

@@ -43,7 +43,7 @@ def dpo(
 def _train(training: Training[DpoOptions]) -> dict[str, float | None]:
     is_unpaired = training.settings.is_unpaired
     for source in training.sources:
-        _check_shape(source, is_unpaired)
+        require_preferences(source, is_unpaired)
     training.prepare(per_token=False, labels="require" if is_unpaired else "drop false")
     if not training.settings.needs_reference:
         return training.train(_Lessons(training.engine, None, training.settings))
@@ -51,7 +51,7 @@ def _train(training: Training[DpoOptions]) -> dict[str, float | None]:
     return training.train(_Lessons(training.engine, reference, training.settings), reference.save)
 
 
-def _check_shape(source: Source, is_unpaired: bool) -> None:
+def require_preferences(source: Source, is_unpaired: bool) -> None:
     shape = source.shape
     if is_unpaired and not shape.is_labelled:
         remedy = (

@@ -35,7 +35,7 @@ from packtrain.models.pretrained import Pretrained, length_limit
 from packtrain.parallel.joining import grid_for
 from packtrain.parallel.placing import check_grid
 from packtrain.parsing import keys_of, parse
-from packtrain.recipes.dpo import _check_shape
+from packtrain.recipes.dpo import require_preferences
 from packtrain.train.placement import default_device
 from packtrain.train.tuning import check_fp8_settings, fp8_needs_decoder
 
@@ -158,7 +158,7 @@ def _load(settings: TrainingOptions, max_length: int, per_token: bool) -> _Load:
         if per_token:
             source.require("--method sft", "answers")
         else:
-            _check_shape(source, is_unpaired)
+            require_preferences(source, is_unpaired)
     model = Pretrained.open(
         settings.model,
         chat_template=settings.chat_template,
