@@ -86,6 +86,18 @@ def reports():
     return events_of(Path("out"), "out_of_memory")
 
 
+def saves():
+    return [each["step"] for each in events_of(Path("out"), "checkpoint")]
+
+
+def follow_restarts(monkeypatch, *steps):
+    happened = (event("out_of_memory", step, "It ran out of memory.", memory={"parts": {}}) for step in steps)
+    setup = Setup(16, "blocks", None, cuda_graphs=True)._asdict()
+    monkeypatch.setenv(
+        LAUNCHERS_NOTES, json.dumps([{"run": "out", "event": each, "setup": setup} for each in happened])
+    )
+
+
 def assert_as_undisturbed(line):
     assert main(shlex.split(f"{line} --output-dir calm --cache-dir calm-cache")) == 0
     ours, theirs = metrics_of(Path("out")), metrics_of(Path("calm"))
@@ -108,6 +120,7 @@ def test_nproc_falls_back_to_the_start_and_then_to_a_checkpoint(run):
         ("5", "16"),
     ]
     assert "error" not in errors
+    assert saves() == [1, 3, 4, 6]
     assert_as_undisturbed(SFT)
 
 
@@ -127,23 +140,29 @@ def test_torchrun_falls_back_until_no_restart_is_left_and_then_the_remedy_works(
 
 
 @pytest.mark.parametrize("restarts", [None, pytest.param(3, marks=pytest.mark.slow)])
-def test_an_example_that_cannot_fit_is_named_and_ends_the_job(run, restarts):
+def test_an_example_that_cannot_fit_is_named_and_no_step_is_lost(run, restarts):
     write_rows("rows.jsonl", [16] * 13 + [200] + [16] * 34)
-    line = f"{SFT} --save-steps 1 --micro-batch-tokens 64 --head-scratch-mib 64"
+    line = f"{SFT} --save-steps 6 --micro-batch-tokens 64 --head-scratch-mib 64"
     statuses, errors = run(line, Shortage(step=1, tokens=100, ranks=(0, 1)), restarts=restarts)
     assert statuses == [1], errors
     smaller, last = reports()
     assert "--recompute blocks" in smaller["message"]
-    assert [kind for kind, _ in story()] == ["start", "out_of_memory", "resume", "out_of_memory", "failure"]
+    assert [kind for kind, _ in story()] == ["start", "out_of_memory", "start", "out_of_memory", "failure"]
     named = r"error: .*nothing is left to make smaller\. Its largest example is row 14 of \S*rows\.jsonl, with 200 tok"
     assert re.match(named, [each for each in errors.splitlines() if each.startswith("error: ")][-1])
     assert f"Step {last['step'] - 1} is saved" in errors
+    assert saves() == [last["step"] - 1]
+
+
+def test_the_step_before_a_failed_one_is_saved_once_and_within_the_limit(monkeypatch):
+    follow_restarts(monkeypatch, 1, 4, 4, 6)
+    assert main(shlex.split(f"{SFT} --save-total-limit 2 --output-dir out")) == 0
+    assert saves() == [3, 5, 6]
+    assert sorted(path.name for path in Path("out").glob("checkpoint-*")) == ["checkpoint-5", "checkpoint-6"]
 
 
 def test_a_scripts_other_run_takes_up_nothing(monkeypatch):
-    happened = event("out_of_memory", 2, "Step 2 ran out of memory.", memory={"parts": {}})
-    note = {"run": "out", "event": happened, "setup": Setup(16, "blocks", None, cuda_graphs=True)._asdict()}
-    monkeypatch.setenv(LAUNCHERS_NOTES, json.dumps([note]))
+    follow_restarts(monkeypatch, 2)
     for folder in ("out", "other"):
         assert main(shlex.split(f"{SFT} --max-steps 1 --output-dir {folder}")) == 0
         is_smaller = "--recompute blocks" in events_of(Path(folder), "start")[0]["message"]
@@ -193,7 +212,7 @@ def test_preferences_fall_back_in_the_reference_pass_before_the_run_has_a_folder
         for row in words
     ]
     tiny.write_jsonl(Path("pairs.jsonl"), pairs)  # of 16 tokens, like the rows
-    line = f"dpo --model model --data pairs.jsonl {STEPS} --micro-batch-tokens 64"
+    line = f"dpo --model model --data pairs.jsonl {STEPS}"
     planted = Shortage(step=0, tokens=40), Shortage(step=5, tokens=20, during="backward")
     statuses, errors = run(f"{line} --cache-dir cache", *planted)
     assert statuses == [0], errors

@@ -34,7 +34,8 @@ def plant(shortages):
 
     def check(during, stream):
         if any(each.during == during and now["step"] >= each.step and len(stream) > each.tokens for each in own):
-            raise torch.OutOfMemoryError
+            # Only torch's allocator raises the type that is meant for it.
+            raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED") if during == "backward" else torch.OutOfMemoryError
 
     _before(Feeder, "take_step", lambda number, *_: now.update({"step": number, "pass": "forward"}))
     _before(Engine, "evaluate", lambda *_: now.update({"pass": "evaluation"}))

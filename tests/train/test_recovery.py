@@ -1,5 +1,6 @@
 """Runs that run out of memory, on the CPU, where the failure is planted."""
 
+import re
 import weakref
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from packtrain import Engine, dpo, sft
 from packtrain.errors import TrainingError
 from packtrain.kernels import adamw
+from packtrain.memory.observer import is_out_of_memory
 from packtrain.models.block import Block
 from packtrain.models.decoder import Decoder
 from packtrain.models.layers import OutputHead
@@ -39,6 +41,7 @@ def assert_as_undisturbed(method, job, monkeypatch):
         (Block, "differentiate", 6, 3),  # half of the gradient is summed by then
         (Gradients, "finish", 8, 8),
         (Engine, "_scored", 1, 4),
+        (Engine, "pack", 1, 1),  # no micro-batch is made yet
     ],
 )
 def test_the_work_is_repeated_with_the_same_result(job, monkeypatch, owner, name, call, step):
@@ -60,6 +63,24 @@ def test_preferences_recover_in_the_reference_pass_and_in_training(job, monkeypa
     (event,) = events_of(job["output_dir"], "out_of_memory")
     assert event["message"].startswith("The reference pass" if call == 2 else "Step")
     assert_as_undisturbed(dpo, job, monkeypatch)
+
+
+@pytest.mark.parametrize(("method", "call"), [(sft, 3), (dpo, 1)], ids=["packed ahead", "another model's reference"])
+def test_the_micro_batch_that_failed_is_halved(job, monkeypatch, tmp_path, method, call):
+    if method is dpo:
+        job |= {"data": preferences.pairs(24), "ref_model": job["model"], "cache_dir": tmp_path / "cache"}
+    else:  # a larger micro-batch comes between the packing and the step
+        job |= {"eval_data": tiny.chats(30, seed=1), "eval_steps": 1}
+    sizes = []
+
+    def fail(_, batch, *__):
+        sizes.append(len(batch.tokens))
+        raise torch.OutOfMemoryError
+
+    on_call(monkeypatch, Decoder, "forward", [call], fail)
+    method(**job | {"max_steps": 2, "micro_batch_tokens": 100_000})
+    (event,) = events_of(job["output_dir"], "out_of_memory")
+    assert re.findall(r"--micro-batch-tokens (\d+)", event["message"]) == [str(sizes[0] // 2)]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -116,6 +137,19 @@ def test_an_update_that_fails_half_way_is_neither_repeated_nor_saved(job, monkey
         sft(**job)
     monkeypatch.undo()
     assert_resumes_as_unbroken(job)
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        ("Cuda failure 2 'out of memory'", True),
+        ("Failed to CUDA calloc 6291456 bytes", True),
+        ("Cuda failure 1 'invalid argument'", False),
+    ],
+)
+def test_nccl_is_understood_by_its_last_error(last, expected):
+    text = f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{last}"
+    assert is_out_of_memory(torch.distributed.DistBackendError(text)) == expected
 
 
 def test_another_failure_is_not_taken_for_it(job, monkeypatch):

@@ -19,13 +19,13 @@ logger = logging.getLogger(__name__)
 _HISTORY = 100_000  # allocations
 _MOST_NAMED = 5
 # Only torch's allocator on a card raises the type that is meant for it.
-_SIGNS = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+_SIGNS = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "Failed to CUDA calloc")
 
 _watching: list["Observer"] = []
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_from_torch = type(error) in (RuntimeError, torch.AcceleratorError)
+    is_from_torch = type(error) in (RuntimeError, torch.AcceleratorError, torch.distributed.DistBackendError)
     return isinstance(error, torch.OutOfMemoryError) or (is_from_torch and any(s in str(error) for s in _SIGNS))
 
 

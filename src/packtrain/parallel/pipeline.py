@@ -89,7 +89,7 @@ class Pipeline:
             for first, stop in pairwise(len(batches) * number // (rounds or 1) for number in range(rounds + 1)):
                 self._run(batches[first:stop], loss_of, after_backward)
         except RuntimeError as error:  # the schedule wraps whatever a stage raises
-            if isinstance(error.__cause__, UsageError | torch.OutOfMemoryError):
+            if isinstance(error.__cause__, UsageError | RuntimeError):  # a shortage of memory may be any of these
                 raise error.__cause__ from None
             raise
 

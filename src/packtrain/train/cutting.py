@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from packtrain.batch import Batch, Example
-from packtrain.data.packing import collate, pack
+from packtrain.data.packing import Tree, collate, pack
 from packtrain.models.causal import CausalModel
 from packtrain.parallel.pipeline import micro_batch_limit
 from packtrain.parallel.ranks import Ranks
@@ -14,13 +14,21 @@ _KEYS_FOR_EACH_HIDDEN_UNIT = 3  # cost as much as a token's products; 6 by the a
 
 def micro_batches(
     examples: Sequence[Example], model: CausalModel, ranks: Ranks, most_tokens: int, *, split: bool
-) -> Iterator[Batch]:
-    """Made one at a time, on the model's device. All ranks get the same number, and a pipeline enough to fill it."""
-    data, stages, device = ranks.data, ranks.stages.size, model.device
+) -> tuple[Iterator[Batch], int]:
+    """Made one at a time, on the model's device. All ranks get the same number, and a pipeline enough to fill it.
+
+    Also returns the tokens in the fullest on any rank, without filler.
+    """
     most_tokens = micro_batch_limit(most_tokens, sum(example.num_tokens for example in examples), ranks.grid)
     keys = _KEYS_FOR_EACH_HIDDEN_UNIT * getattr(model.config.get_text_config(), "hidden_size", 1024)
-    plans = pack(examples, most_tokens, split=split, ranks=data.size, keys_worth_a_token=keys)
-    for number in range(max(len(plans[0]), stages) if examples else 0):
+    plans = pack(examples, most_tokens, split=split, ranks=ranks.data.size, keys_worth_a_token=keys)
+    sizes = (sum(tree.example.num_tokens for tree in trees) for plan in plans for trees in plan)
+    return _collated(plans, model, ranks), max(sizes, default=0)
+
+
+def _collated(plans: list[list[list[Tree]]], model: CausalModel, ranks: Ranks) -> Iterator[Batch]:
+    data, stages, device = ranks.data, ranks.stages.size, model.device
+    for number in range(max(len(plans[0]), stages) if plans[0] else 0):
         with phase("batch"):
             beside = [plan[number] if number < len(plan) else [] for plan in plans]
             runs = (sum(run.length > 0 for tree in trees for run in tree.example.runs) for trees in beside)

@@ -61,6 +61,7 @@ class Packed:
 
     examples: list[Example]
     batches: Iterator[Batch] | None  # until they are taken
+    fullest: int  # the tokens in one of them
 
     def __iter__(self) -> Iterator[Example]:
         return iter(self.examples)
@@ -115,6 +116,7 @@ class Engine:
                 f"The model is a {type(model).__name__}. Save it with save_pretrained, and give the folder."
             )
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
+        self.fullest = 0  # the most tokens in a micro-batch of the work in hand, which recovery sets back to 0
         self._totals = Totals(self.device)
         self._is_compiled = self.ranks.cut_the_model  # such a model cannot take a step alone
 
@@ -146,6 +148,7 @@ class Engine:
         checked, batches, packed.batches = packed.examples, packed.batches, None
         if batches is None:
             raise UsageError("These packed examples have been trained on. Pack them again.")
+        self.fullest = max(self.fullest, packed.fullest)  # they may have been packed during earlier work
         self.prepare()
         self.model.noise.step_key = zlib.crc32(f"{self.options.seed} {self.optimizer.updates}".encode())
         shares = Shares(checked, objective)
@@ -164,12 +167,12 @@ class Engine:
     def pack(self, lesson: Lesson, *, ahead: bool = False) -> Packed:
         """`ahead` is for when the device is busy: a new CUDA graph is then captured at no cost."""
         checked = self._checked(lesson.examples, training=True)
-        batches = self._micro_batches(checked, split=lesson.objective.per_token)
+        batches, fullest = self._micro_batches(checked, split=lesson.objective.per_token)
         first = list(islice(batches, 1))
         if ahead and first:
             with torch.enable_grad(), fixed_order(self.options.full_determinism):
                 self.model.anticipate(first[0])
-        return Packed(checked, chain(first, batches))
+        return Packed(checked, chain(first, batches), fullest)
 
     def step(
         self, learning_rate: float | None = None, *, meanwhile: Callable[[], object] | None = None
@@ -298,12 +301,14 @@ class Engine:
 
         return checked_examples(examples, self.model, encode)
 
-    def _micro_batches(self, examples: list[Example], *, split: bool) -> Iterator[Batch]:
-        return micro_batches(examples, self.model, self.ranks, self.setup.micro_batch_tokens, split=split)
+    def _micro_batches(self, examples: list[Example], *, split: bool) -> tuple[Iterator[Batch], int]:
+        batches, fullest = micro_batches(examples, self.model, self.ranks, self.setup.micro_batch_tokens, split=split)
+        self.fullest = max(self.fullest, fullest)
+        return batches, fullest
 
     def _scored(self, examples: list[Example], *, split: bool) -> Iterator[tuple[Batch, Outputs]]:
         """In training's mode, which decides the kernels: this may also capture a training graph again."""
-        batches = self._micro_batches(examples, split=split)
+        batches, _ = self._micro_batches(examples, split=split)
         with fixed_order(self.options.full_determinism):
             yield from self._pipeline.score(batches) if self._pipeline else ((b, self.model(b)) for b in batches)
 

@@ -78,8 +78,11 @@ class Fitting:
         if smallest.needed_bytes > room:
             logger.warning("This job may not fit: it needs about %s.", gib(smallest.needed_bytes))
 
-    def smaller(self, examples: Sequence[Example]) -> Setup | None:
-        """After these ran out of memory. Each answer is lower than the last, so they come to an end."""
+    def smaller(self, examples: Sequence[Example], fullest: int) -> Setup | None:
+        """After these ran out of memory, in micro-batches of up to `fullest` tokens, or 0 if none was made yet.
+
+        Each answer is lower than the last, so they come to an end.
+        """
         planner, setup = self.planner, self.engine.setup
         if (allowance := readings.allowance(self.engine.device)) is not None:
             best = planner.best(room := allowance - self._foreign, override=True)
@@ -88,7 +91,7 @@ class Fitting:
                 return best.setup
         # The planner was wrong, or sees no way.
         largest = max((uncut_tokens(each, planner.task.demand.per_token) for each in examples), default=0)
-        if (tokens := min(setup.micro_batch_tokens, sum(each.num_tokens for each in examples))) > largest:
+        if (tokens := min(setup.micro_batch_tokens, fullest or sum(each.num_tokens for each in examples))) > largest:
             return setup._replace(micro_batch_tokens=max(tokens // 2, 1))
         if setup.recompute != "blocks":
             return setup._replace(recompute="blocks")

@@ -78,10 +78,11 @@ class Ledger:
         yield
         self._step_started += time.perf_counter() - started
 
-    def end_step(self, signal_number: int | None) -> None:
+    def end_step(self, signal_number: int | None, *, next_may_fail: bool) -> None:
         """Saves, stops or fails if any rank has a reason to. Their clocks and signals differ."""
-        reasons = self._trouble is not None or self._saver.has_failed, self._save_is_due(), signal_number or 0
-        has_trouble, is_due, stop = map(max, zip(*self._ranks.gather(reasons), strict=True))
+        is_troubled = self._trouble is not None or self._saver.has_failed
+        reasons = is_troubled, self._save_is_due(), next_may_fail, signal_number or 0
+        has_trouble, is_due, at_risk, stop = map(max, zip(*self._ranks.gather(reasons), strict=True))
         if has_trouble:
             self._raise_trouble()
         self.check_progress()
@@ -90,8 +91,8 @@ class Ledger:
         elif stop:
             self._save()
             raise Interrupted(self._how_to_resume(), stop)
-        elif is_due:
-            self._save(in_background=True)
+        elif is_due or at_risk:  # ranks cannot save once one of them has failed
+            self._save(in_background=not at_risk)
 
     def check_progress(self) -> None:
         """One bad step is a bad batch. Many, or several that end the run, mean that the weights have diverged."""

@@ -28,12 +28,14 @@ class Recovery:
     def __init__(self, fitting: Fitting, observer: Observer, run: RunFolder, name_of: Callable[[Place], str]) -> None:
         self.fitting, self._observer, self._run, self._name_of = fitting, observer, run, name_of
         self._engine = fitting.engine
+        self.failed_steps: set[int] = set()  # those that ended an earlier attempt
 
     def take_up(self, notes: list[restarts.Note]) -> None:
         """What the ranks of this job's earlier attempts met and decided."""
         if ours := [note for note in notes if note["run"] == self._run.name]:  # a script may train several
             for note in ours:
                 self._run.events.add(note["event"])
+                self.failed_steps.add(note["event"]["step"])
             self._engine.use(Setup(**ours[-1]["setup"]))
             logger.warning("%s %s", ours[-1]["event"]["message"], described(ours[-1]["event"]["memory"]))
 
@@ -41,8 +43,10 @@ class Recovery:
         self, work: Callable[[], Result], places: Iterable[Place], step: int, what: str, engine: Engine | None = None
     ) -> Result:
         """`what` names the work on those `places` at the start of a sentence. It may run on another `engine`."""
-        engines = dict.fromkeys((self._engine, engine or self._engine))
+        engine = engine or self._engine
+        engines = dict.fromkeys((self._engine, engine))
         while True:
+            engine.fullest = 0
             try:
                 return work()
             except RuntimeError as error:
@@ -53,17 +57,15 @@ class Recovery:
             # Only out here has the traceback let go of the failed pass's tensors.
             for each in engines if self._engine.ranks.size == 1 else ():
                 each.release()
-            setup = self._decide(account, places, step, what)
+            setup = self._decide(account, places, engine.fullest, step, what)
             for each in engines:
                 each.use(setup)
 
-    def _decide(self, account: dict[str, Any], places: Iterable[Place], step: int, what: str) -> Setup:
+    def _decide(self, account: dict[str, Any], places: Iterable[Place], fullest: int, step: int, what: str) -> Setup:
         ranks = self._engine.ranks
         largest = max(places, key=lambda place: place[0].sizes(place[1]))
         some = dict.fromkeys((largest, *islice(places, _EXAMPLES_CONSIDERED)))
-        examples = sorted((store[index] for store, index in some), key=lambda each: -each.num_tokens)
-        # About the heaviest rank's share: a limit above that would cost a restart and cut nothing finer.
-        setup = self.fitting.smaller(examples[:: ranks.data.size])
+        setup = self.fitting.smaller([store[index] for store, index in some], fullest)
         if setup is None:
             action = (
                 f"{what} ran out of memory, though nothing is left to make smaller. Its largest example is "
