@@ -103,3 +103,12 @@ def test_the_notebook_fits_small_cards():
     for gib in (24, 12, 8):
         room = gib * GIB - CONTEXT_BYTES
         assert planner.best(room).needed_bytes <= room
+
+
+def test_a_ranks_time_does_not_depend_on_how_many_others_have_the_same_rows():
+    def seconds(ranks):
+        step = [blank_example(100 + 10 * (row % 30)) for row in range(60 * ranks)]
+        task = Task(outline_of("lora8b"), Demand.of_steps([step]), GPUS["h100"], ALONE._replace(replicas=ranks), 2)
+        return Planner(task, EngineOptions()).estimate(Setup(8192, "cheap", 256, True)).step_seconds
+
+    assert seconds(512) == pytest.approx(seconds(2), rel=0.01)

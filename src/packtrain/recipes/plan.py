@@ -40,8 +40,7 @@ from packtrain.train.placement import default_device
 from packtrain.train.tuning import check_fp8_settings, fp8_needs_decoder
 
 _GPUS_IN_A_NODE = 8
-# Of a step. Packing costs rows times ranks, so the time of more is scaled up.
-_MOST_BLANK_ROWS, _MOST_FOR_A_RANK, _LEAST_FOR_A_RANK = 4096, 256, 4
+_MOST_BLANK_ROWS = 256  # of a step, for each rank; the time of more is scaled up
 
 
 class _Load(NamedTuple):
@@ -143,8 +142,7 @@ def _blank_load(settings: TrainingOptions, vocabulary: int, max_length: int, per
     rows = settings.batch_size or DEFAULT_BATCH_SIZE
     if settings.batch_tokens:
         rows = max(settings.batch_tokens // example.num_tokens, 1)
-    for_a_rank = min(max(_MOST_BLANK_ROWS // settings.nproc, _LEAST_FOR_A_RANK), _MOST_FOR_A_RANK)
-    packed = min(rows, for_a_rank * settings.nproc)
+    packed = min(rows, _MOST_BLANK_ROWS * settings.nproc)
     demand = Demand.of_steps([[example] * packed], per_token=per_token)
     total = max(rows * example.num_tokens, settings.batch_tokens or 0)
     demand = demand._replace(trained=demand.trained._replace(total=total))
