@@ -9,15 +9,26 @@ import pytest
 from tests.support.real import ROOT
 
 
-@pytest.mark.parametrize(("capability", "shared_kib", "instruction"), [(80, 99, "mma"), (90, 227, "wgmma")])
-def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, instruction):
-    """99 KiB is all that a consumer card gives a block, and Triton does not check it when it compiles."""
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+def lines_from(script, *arguments):
+    command = [sys.executable, "-m", f"tests.support.{script}", *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
+
+@pytest.mark.slow
+def test_changing_batches_compile_nothing_after_the_first_step():
+    full, lora = lines_from("compile_steps")
+    assert "_attend" in full[0]
+    assert "_low_rank_partials" in lora[0]
+    assert full[1:] == lora[1:] == [[]] * 8
+
+
+@pytest.mark.parametrize(("capability", "shared_kib", "instruction"), [(80, 99, "mma"), (90, 227, "wgmma")])
+def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, instruction):
+    """99 KiB is all that a consumer card gives a block, and Triton does not check it when it compiles."""
+    kernels = lines_from("compile_kernels", str(capability))
     source = "".join(path.read_text() for path in (ROOT / "src/packtrain/kernels/triton").glob("*.py"))
     launched = set(re.findall(r"\ndef (_\w+)\((?=[\s\S]*?(?:\1\[|\(\1,))", source))
     hoppers_own = {"_product", "_quantise", "_transpose", "_low_rank_partials", "_low_rank_sums"}

@@ -49,6 +49,8 @@ CASES = [
     *((grid, name) for grid in (Grid(shards=2), Grid(tensor=2), Grid(stages=2)) for name in NATIVE),
     *((Grid(shards=2), name) for name in OTHERS),
     (Grid(tensor=2), "masters"),
+    (Grid(tensor=2), "fp8"),
+    (Grid(stages=2), "fp8"),
     *((Grid(replicas=2), name) for name in ("tied", "lora, new tied tokens", "stock", "unpacked")),
     *(
         (grid, name)
@@ -127,11 +129,20 @@ def test_several_ranks_give_one_ranks_steps_weights_and_optimizer(results, grid,
 
 
 @pytest.mark.slow
-def test_sharded_fp8_starts_as_one_rank_does(results):
+@pytest.mark.parametrize("grid", [Grid(shards=2), Grid(stages=2)])
+def test_fp8_on_whole_layers_starts_as_one_rank_does(results, grid):
     """Later on, a last bit of difference flips some rounding to 8 bits."""
-    expected, of_ranks, _ = results(Grid(shards=2), "fp8")
+    expected, of_ranks, _ = results(grid, "fp8")
     for result in of_ranks:
         assert result["metrics"][:2] == [pytest.approx(metrics, rel=1e-4) for metrics in expected["metrics"][:2]]
+
+
+@pytest.mark.slow
+def test_fp8_on_tensor_ranks_differs_from_one_rank_only_by_its_scales(results):
+    expected, of_ranks, _ = results(Grid(tensor=2), "fp8")
+    for result in of_ranks:
+        assert result["metrics"][0]["loss"] == pytest.approx(expected["metrics"][0]["loss"], rel=1e-2)
+        assert result["metrics"][0]["grad_norm"] == pytest.approx(expected["metrics"][0]["grad_norm"], rel=0.1)
 
 
 @pytest.mark.slow
