@@ -101,7 +101,8 @@ def test_no_rank_holds_the_whole_model_while_loading_or_saving(tmp_path, family,
 
 
 @pytest.mark.slow
-def test_a_step_of_70b_shapes_traces_on_64_ranks_with_the_planned_peak_and_sends_what_fsdp_should():
+def test_a_step_of_70b_shapes_traces_on_64_ranks_with_the_planned_peak_and_sends_what_fsdp_should(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # the interpreter would run the kernels on fake tensors
     command = [sys.executable, ROOT / "benchmarks/simulate.py", "--blocks", "4", "--ranks", "-1"]
     traces = list(map(json.loads, subprocess.check_output(command, text=True).splitlines()))
     assert [each["planned_bytes"] for each in traces] == pytest.approx([each["peak_bytes"] for each in traces], rel=0.1)
