@@ -163,11 +163,9 @@ class _Rank:
         if not (is_long and has_choice_of_kernels(task.gpu.capability[0], shape.head_dim)):
             return 0
         keys = tokens if task.demand.per_token else 2 * tokens  # a pair's prompt is gathered for both answers
-        summed = (
-            4 * shape.heads * (rounded_up(tokens, cudnn.TOKEN_MULTIPLE) + 2 * rounded_up(keys, cudnn.TOKEN_MULTIPLE))
-        )
+        rows = sum(rounded_up(each, cudnn.TOKEN_MULTIPLE) for each in (tokens, keys, keys))
         gathered = 4 * task.itemsize * shape.key_heads * keys * (keys > tokens)  # with the values, and their gradients
-        return (summed + gathered) * shape.head_dim / task.grid.tensor
+        return (4 * shape.heads * rows + gathered) * shape.head_dim / task.grid.tensor
 
     def _gathered(self, tokens: int) -> _Gathered:
         """A unit is gathered into a buffer and copied out. The buffer lasts until the next unit has been gathered."""
@@ -176,9 +174,8 @@ class _Rank:
             return _Gathered()
         layers: Counter[Layer] = outline.layers
         table = outline.table * task.itemsize / grid.tensor
-        block = (
-            sum(each.size * task.stored_bytes(each) * n for each, n in layers.items()) / outline.blocks / grid.tensor
-        )
+        stored = sum(each.size * task.stored_bytes(each) * count for each, count in layers.items())
+        block = stored / outline.blocks / grid.tensor
         sizes = sorted((each.size for each in layers.elements() if each.is_trained), reverse=True)
         reducing = 4 * (1 + 1 / grid.shards)  # bytes for a weight's whole gradient in fp32, and this rank's part
         under_way = reducing * sum(sizes[:: outline.blocks][:2]) / grid.tensor
