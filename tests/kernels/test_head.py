@@ -254,7 +254,15 @@ def test_a_small_budget_cuts_the_vocabulary_and_a_large_one_the_rows(mebibytes, 
 
     hopper = TritonTiles(rows=128, columns=256, depth=64, stages=3, warps=8, programs_per_multiprocessor=1)
     sizes = Sizes(rows=8192, width=1024, vocabulary=184_448, trained=184_448, itemsize=2, tiles=hopper)
-    assert cheapest_plan(sizes, mebibytes << 20, have_statistics=False) == plan
+    assert cheapest_plan(sizes, mebibytes << 20, have_statistics=False)[:2] == plan[:2]
+
+
+def test_batches_of_several_blocks_allocate_scratch_of_one_size():
+    sizes = (Sizes(rows, 1024, 50_000, 50_000, 2, TwinTiles()) for rows in range(5000, 9000, 300))
+    plans = {each.plan(1024 << 20, 50_000) for each in sizes if each.most_rows(1024 << 20, 50_000) < each.rows}
+    hidden = torch.empty(9000, 1024, device="meta")
+    assert len({plan.rows for plan in plans}) > 3
+    assert len({plan.scratch(hidden).untyped_storage().nbytes() for plan in plans}) == 1
 
 
 @pytest.mark.parametrize("budget", [170_000, 500_000])

@@ -23,9 +23,11 @@ class Plan(NamedTuple):
 
     rows: int
     columns: int
+    room: int = 0  # rows to allocate; with one size for any number of blocks, the allocator's cache does not pile up
 
     def scratch(self, hidden: Tensor) -> Tensor:
-        return hidden.new_empty(min(self.rows, len(hidden)), _aligned(self.columns))[:, : self.columns]
+        rows = min(self.rows, len(hidden))
+        return hidden.new_empty(max(rows, self.room), _aligned(self.columns))[:rows, : self.columns]
 
 
 def spans(length: int, size: int) -> list[slice]:
@@ -78,7 +80,8 @@ class Sizes:
         return stored * self.itemsize + gradients + self.tiles.scratch_bytes_per_row(columns, self.width)
 
     def plan(self, budget: int, columns: int) -> Plan:
-        return Plan(self._even_rows(self.most_rows(budget, columns)), columns)
+        most = self.most_rows(budget, columns)
+        return Plan(self._even_rows(most), columns, most - most % _ROW_MULTIPLE if 0 < most < self.rows else 0)
 
     def cost(self, plan: Plan, *, have_statistics: bool) -> int:
         """The time of the gradients, as operations for each unit of the width."""
