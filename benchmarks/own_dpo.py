@@ -16,7 +16,7 @@ from setting import DEVICE, EPOCHS, JOB, LONGEST_PAIR, PAIRS_IN_A_STEP, serve
 
 from packtrain.bench.timing import seconds
 from packtrain.data.corpus import summary_of
-from packtrain.memory.readings import peak_memory, release_memory
+from packtrain.memory.readings import release_memory
 from packtrain.recipes import dpo as recipe
 from packtrain.recipes.reference_pass import reference_for
 
@@ -29,7 +29,7 @@ class Watch:
     """Notes when the real command starts its reference pass, and when it ends each epoch."""
 
     def __init__(self):
-        self.times, self.losses, self.memory = [], [], []
+        self.times, self.losses = [], []
 
     def reference_for(self, training, folder):
         self.training, self._step = training, training.engine.step
@@ -43,8 +43,6 @@ class Watch:
         if "skipped" in metrics:
             raise RuntimeError("A step was not finite, so its time would mean nothing.")
         self.losses.append(metrics["loss"])
-        if len(self.losses) > (EPOCHS - 1) * epoch:  # the loop resets the peak after each step
-            self.memory.append(peak_memory(DEVICE))
         if len(self.losses) % epoch == 0:
             self._note_time()
             if len(self.losses) == EPOCHS * epoch:
@@ -68,6 +66,7 @@ def measure(row):
     training.settings = training.settings.model_copy(update={"cache_dir": str(folder / "empty cache")})
     reference = seconds(lambda: reference_for(training, folder / "reference"), DEVICE)
     data = summary_of(training.prepared)
+    steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     speed = data["rows_kept"] / (min(warm) + reference)
     return {
         "milliseconds": 1000 * PAIRS_IN_A_STEP / speed,
@@ -77,7 +76,8 @@ def measure(row):
         "cold_pairs_per_second": data["rows_kept"] / cold,
         "share_of_tokens_saved": data["shared_tokens"] / (data["shared_tokens"] + data["tokens"]),
         "first_loss": float(watch.losses[0]),
-        **max(watch.memory, key=lambda each: each["peak_allocated_bytes"] or 0),
+        "peak_allocated_bytes": max(step["memory/peak_bytes"] for step in steps),
+        "peak_reserved_bytes": max(step.get("memory/reserved_bytes", 0) for step in steps),
     }
 
 

@@ -50,6 +50,7 @@ class Job(NamedTuple):
     row: int  # a median up to 1,024, and above that every row's length
     options: dict
     gib: float | None = None  # of the card that the planner is told of
+    varies: bool = False  # steps have from a third of the tokens to all of them
 
 
 # The planner's constants were set with these, and the others played no part in that.
@@ -81,6 +82,8 @@ HELD_OUT = [
     Job("Mistral 7B", "sft", 10_000, 10_000, QLORA, gib=12),
     Job("Mistral 7B", "sft", 8192, 400, LORA | {"fp8": True}),
     Job("Mistral 7B", "dpo", 4096, 400, QLORA, gib=12),
+    Job("Llama 1B", "sft", 12_000, 400, {}, varies=True),
+    Job("Qwen2.5 1.5B", "dpo", 12_000, 600, LORA, varies=True),
 ]
 SETS = {"fitted": FITTED, "held-out": HELD_OUT, "tiny": [Job("tiny", method, 512, 50, {}) for method in ("sft", "dpo")]}
 
@@ -92,7 +95,8 @@ def as_pair(example):
 
 
 def lessons_of(job, workload, device):
-    for examples in workload.batches(equal=False):
+    for number, whole in enumerate(workload.batches(equal=False)):
+        examples = whole[: len(whole) * (number % 3 + 1) // 3] if job.varies else whole
         if job.method == "sft":
             yield Lesson(examples)
         else:
@@ -122,7 +126,7 @@ def measure(job, steps):
     limit_card(device, estimate.needed_bytes)
     result = time_steps(Steps(engine, lessons), range(steps), device)
     planned = {"planned_bytes": estimate.peak_bytes, "planned_milliseconds": 1000 * estimate.step_seconds}
-    return job._asdict() | planned | result | engine.setup._asdict() | {"graph_bytes": engine.model.graph_bytes}
+    return job._asdict() | planned | result | engine.setup._asdict()
 
 
 def describe(result):

@@ -6,6 +6,8 @@ import torch
 from packtrain import Engine, Objective
 from packtrain.kernels import attention
 from packtrain.kernels.attention.gathered import Gathered
+from packtrain.memory.readings import peak_memory
+from packtrain.models.capture import Peak
 from packtrain.train.engine import Lesson
 from tests.support import oracle, tiny
 from tests.support.bf16 import assert_as_accurate_as_eager
@@ -56,6 +58,21 @@ def test_gathered_keys_replay_too(folder, with_cudnn, monkeypatch):
         assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), folder, examples)
         engine.step()
     assert len(engine.model.graphs) == 2  # one for the documents, and one for both trees
+
+
+def test_a_step_that_captures_has_the_peak_of_one_that_replays(folder):
+    engine, examples, peak = Engine(folder, learning_rate=0), tiny.documents([500] * 16), Peak(torch.device("cuda"))
+    peaks = []
+    for number in range(3):
+        if number == 1:  # the first step also compiled
+            engine.release()
+            peak.take()
+        engine.forward_backward(examples)
+        engine.step()
+        peaks.append(peak.take())
+    assert peaks[1] == pytest.approx(peaks[2], rel=0.02)
+    engine.forward_backward(examples)
+    assert peaks[2] == pytest.approx(peak_memory(engine.device)["peak_allocated_bytes"], rel=0.05)
 
 
 def test_the_next_steps_graphs_are_captured_while_this_one_ends(folder):

@@ -121,11 +121,6 @@ class CausalModel(nn.Module, ABC):
         return parameters[f"{self.embedding_name}.weight"] is parameters.get(f"{self.head_name}.weight")
 
     @property
-    def graph_bytes(self) -> int:
-        """What its CUDA graphs keep for themselves."""
-        return 0
-
-    @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 

@@ -86,10 +86,6 @@ class Decoder(CausalModel):
         """The parameters must be final: a graph holds their addresses."""
         self.graphs, self.token_multiple = (Graphs(self._stages), TOKEN_MULTIPLE) if enabled else (None, 1)
 
-    @property
-    def graph_bytes(self) -> int:
-        return 0 if self.graphs is None else self.graphs.pool_bytes
-
     def overwritten(self) -> list[nn.Parameter]:
         weights = (getattr(each, "weight", None) for each in self.modules() if isinstance(each, Projection))
         return [weight for weight in weights if weight is not None and weight.requires_grad]

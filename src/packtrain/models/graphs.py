@@ -5,11 +5,8 @@ All graphs share one pool of memory, since a backward pass follows its forward p
 split but not joined, so the largest batch is captured first, and a still larger one starts a new pool.
 """
 
-import gc
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +17,7 @@ from packtrain.kernels.accumulate import accumulator_of
 from packtrain.kernels.attention.twin import Twin
 from packtrain.kernels.tape import Tape, by_hand
 from packtrain.models.block import Context, Stage
+from packtrain.models.capture import Pool
 
 TOKEN_MULTIPLE = 256  # to which batches are padded, so that there are few shapes
 
@@ -56,8 +54,7 @@ class Graphs:
         self._captured: dict[tuple[Any, ...], _Captured] = {}
         self._largest: dict[bool, _Call] = {}  # by whether it trains
         self._buffers: dict[tuple[Any, ...], Tensor] = {}  # with a row for each token; all graphs use their first rows
-        self._pool: Any = None
-        self.pool_bytes = 0
+        self._pool = Pool()
         self._awaited: weakref.ref[Any] | None = None  # lives while a backward pass may still come
 
     def __len__(self) -> int:
@@ -115,12 +112,12 @@ class Graphs:
         return self._captured[call.key]
 
     def _forget(self) -> None:
-        self._captured, self._largest, self._buffers, self.pool_bytes = {}, {}, {}, 0
+        self._captured, self._largest, self._buffers, self._pool = {}, {}, {}, Pool()
 
     def _start_again(self, largest: dict[bool, _Call]) -> None:
         self._forget()
         torch.cuda.empty_cache()  # which the allocator cannot do by itself during a capture
-        self._pool, self._largest = torch.cuda.graph_pool_handle(), largest
+        self._largest = largest
         for trains in sorted(largest, reverse=True):
             largest[trains] = self._capture(largest[trains]).call
 
@@ -128,11 +125,19 @@ class Graphs:
         """Nothing is computed, so it does not matter what the inputs hold."""
         leaves = [self._fixed(leaf, place, call.tokens) for place, leaf in enumerate(call.leaves)]
         stream, context = pytree.tree_unflatten(leaves, call.structure)
-        outputs, tape = self._fixed(stream, -1, call.tokens), Tape(records=call.trains)
+        outputs = self._fixed(stream, -1, call.tokens)
+        with self._pool.counted():
+            graphs = self._passes(call, stream, context, outputs)
+        self._captured[call.key] = _Captured(call._replace(leaves=leaves), outputs, *graphs)
+        return self._captured[call.key]
+
+    def _passes(
+        self, call: _Call, stream: Tensor, context: Context, outputs: Tensor
+    ) -> tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph | None]:
+        tape = Tape(records=call.trains)
         trained = [any(each.requires_grad for each in stage.parameters()) for stage in self._stages]
         first = 0 if call.needs_gradient or not call.trains else trained.index(True)  # earlier ones need no tape
-        reserved = torch.cuda.memory_reserved(stream.device)
-        with self._capturing() as forward:
+        with self._pool.capturing() as forward:
             hidden = stream
             for index, stage in enumerate(self._stages):
                 hidden = stage.compute(hidden, context, tape if index >= first else Tape(records=False))
@@ -140,15 +145,13 @@ class Graphs:
             del hidden
         backward = None
         if call.trains:
-            with self._capturing() as backward:
+            with self._pool.capturing() as backward:
                 grad: Any = outputs
                 for index in reversed(range(first, len(self._stages))):
                     grad = self._stages[index].differentiate(grad, context, tape, index > first or call.needs_gradient)
                 if call.needs_gradient:
                     stream.copy_(grad)
-        self.pool_bytes += torch.cuda.memory_reserved(stream.device) - reserved
-        self._captured[call.key] = _Captured(call._replace(leaves=leaves), outputs, forward, backward)
-        return self._captured[call.key]
+        return forward, backward
 
     def _fixed(self, leaf: Any, place: int, tokens: int) -> Any:
         if not isinstance(leaf, Tensor):
@@ -158,32 +161,3 @@ class Graphs:
         if (key := (place, leaf.shape[1:], leaf.dtype)) not in self._buffers:
             self._buffers[key] = leaf.new_empty(max(call.tokens for call in self._largest.values()), *leaf.shape[1:])
         return self._buffers[key][:tokens]
-
-    @contextmanager
-    def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
-        """Unlike `torch.cuda.graph`, it neither waits for the card nor empties the allocator's cache."""
-        graph, collected = torch.cuda.CUDAGraph(), gc.isenabled()
-        with torch.no_grad(), torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")  # kernels are compiled and loaded meanwhile
-            gc.disable()  # collecting another graph would end the capture
-            try:
-                yield graph
-            except BaseException:
-                with suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            finally:
-                if collected:
-                    gc.enable()
-            graph.capture_end()
-
-
-@cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    """cuBLAS takes its workspaces on a stream's first products, and they must not come from a pool."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        square = torch.zeros(64, 64, dtype=torch.bfloat16, device=device)
-        torch.addmm(square[0], square @ square, square)
-    stream.synchronize()
-    return stream

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from packtrain.data.demand import Work
+from packtrain.models.capture import Peak
 from packtrain.train.fitting import Fitting
 
 
@@ -19,7 +20,10 @@ class Telemetry:
         self._waits: list[Callable[[], float]] = []
         self._ended: list[Callable[[], float]] = []  # the waits of the step whose gradients are summed
         self._works: list[Work] = []
-        self._retries = self._card_memory()["memory/retries"] if self._device.type == "cuda" else 0
+        self._retries = 0.0
+        if self._device.type == "cuda":
+            self._peak = Peak(self._device)
+            self._retries = self._card_memory()["memory/retries"]
 
     @contextmanager
     def waiting_for_data(self) -> Iterator[None]:
@@ -57,14 +61,11 @@ class Telemetry:
 
     def _card_memory(self) -> dict[str, float]:
         stats: Any = torch.cuda.memory_stats_as_nested_dict(self._device)
-        torch.cuda.reset_peak_memory_stats(self._device)
-        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         return {
-            "memory/allocated_bytes": allocated["current"],
+            "memory/allocated_bytes": stats["allocated_bytes"]["all"]["current"],
             "memory/active_bytes": stats["active_bytes"]["all"]["current"],
-            "memory/reserved_bytes": reserved["current"],
-            # The allocator sees a graph's temporaries as free, except while it is captured.
-            "memory/peak_bytes": min(allocated["peak"] + self._engine.model.graph_bytes, reserved["peak"]),
+            "memory/reserved_bytes": stats["reserved_bytes"]["all"]["current"],
+            "memory/peak_bytes": self._peak.take(),
             "memory/retries": stats["num_alloc_retries"],
         }
 
