@@ -51,7 +51,7 @@ def train(options):
     from packtrain import Engine
     from packtrain.bench.step import random_engine
     from packtrain.bench.workloads import WORKLOADS
-    from packtrain.config import SftOptions
+    from packtrain.config.training import SftOptions
     from packtrain.kernels.backend import has_fp8
     from packtrain.memory.readings import release_memory
     from packtrain.train.placement import default_device, device_name

@@ -14,7 +14,7 @@ from packtrain.batch import Example, Judged
 from packtrain.bench.step import Steps, random_engine
 from packtrain.bench.timing import time_steps
 from packtrain.bench.workloads import WORKLOADS, Workload
-from packtrain.config import PreferenceOptions
+from packtrain.config.preferences import PreferenceOptions
 from packtrain.data.demand import Demand
 from packtrain.memory.readings import release_memory
 from packtrain.objectives.comparison import Statistics, comparison

@@ -56,7 +56,8 @@ def write_corpus(path, size):
 
 def time_packtrain(data, scratch):
     """From the file to the first step's examples, as `sft` goes."""
-    from packtrain.config import InspectOptions, StepOptions
+    from packtrain.config.commands import InspectOptions
+    from packtrain.config.training import StepOptions
     from packtrain.data.corpus import Corpus, prepare_all
     from packtrain.data.packing import pack
     from packtrain.data.sources import open_sources

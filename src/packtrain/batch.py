@@ -134,10 +134,12 @@ class Scored:
     targets: Tensor  # [entries]
     weights: Tensor  # [entries]; 0 for filler
     sequences: Tensor  # [entries] an index into `sequence_ids`; one past its end for filler
+    positions: Tensor  # [entries] the target's place in its sequence
     sequence_ids: Tensor  # [sequences in this batch] each one's number among all the sequences given to the engine
 
     def __getitem__(self, span: slice) -> "Scored":
-        return Scored(self.rows[span], self.targets[span], self.weights[span], self.sequences[span], self.sequence_ids)
+        columns = self.rows, self.targets, self.weights, self.sequences, self.positions
+        return Scored(*[*(each[span] for each in columns), self.sequence_ids])
 
     def sequence_sums(self, values: Tensor) -> Tensor:
         """[entries] -> [sequences in this batch], weighted."""
@@ -150,6 +152,7 @@ class Layout:
     """Runs laid end to end, which decide the keys that each query sees. It stays on the host."""
 
     runs: tuple[Run, ...]
+    filler: int = 0  # how many of the last tokens only make up the size, so that their results do not matter
 
     @cached_property
     def paths(self) -> list[NDArray[np.int64]]:
@@ -180,10 +183,11 @@ class Batch:
     positions: Tensor  # [tokens]
     layout: Layout
     scored: Scored
+    temperature: float = 1.0  # divides the logits
 
     def to(self, device: torch.device) -> "Batch":
         scored = Scored(*(sent(getattr(self.scored, field.name), device) for field in fields(Scored)))
-        return Batch(sent(self.tokens, device), sent(self.positions, device), self.layout, scored)
+        return replace(self, tokens=sent(self.tokens, device), positions=sent(self.positions, device), scored=scored)
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from packtrain.config import Options, ParallelOptions, flag
+from packtrain.config.base import Options, flag
+from packtrain.config.training import ParallelOptions
 from packtrain.errors import UsageError, first_line
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)

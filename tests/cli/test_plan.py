@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from packtrain.cli.arguments import read_arguments
-from packtrain.config import DpoOptions, SftOptions
+from packtrain.config.preferences import DpoOptions
+from packtrain.config.training import SftOptions
 from packtrain.memory.gpus import GPUS
 from packtrain.parsing import parse
 from tests.support import preferences, shrinking, tiny

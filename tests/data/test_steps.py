@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import Example
-from packtrain.config import StepOptions
+from packtrain.config.training import StepOptions
 from packtrain.data import corpus
 from packtrain.data.shuffle import shuffled
 from packtrain.data.steps import StepPlan

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from packtrain.batch import Example
 from packtrain.bench.workloads import WORKLOADS
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.data.demand import Work
 from packtrain.memory.gpus import gpu_called
 from packtrain.memory.outline import Outline

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packtrain.bench.workloads import WORKLOADS
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.data.demand import Demand, blank_example
 from packtrain.memory.gpus import GPUS
 from packtrain.memory.outline import Outline

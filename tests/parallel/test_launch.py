@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import packtrain
 from packtrain.cli.arguments import read_arguments
 from packtrain.cli.main import main
-from packtrain.config import SftOptions
+from packtrain.config.training import SftOptions
 from packtrain.errors import UsageError
 from packtrain.parsing import override
 from tests.support import preferences, tiny

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packtrain import UsageError
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.data.packing import collate, pack
 from packtrain.models.cuts import Cut
 from packtrain.models.pretrained import Pretrained

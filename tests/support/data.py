@@ -5,7 +5,7 @@ from importlib.metadata import distribution
 from itertools import groupby
 from pathlib import Path
 
-from packtrain.config import InspectOptions
+from packtrain.config.commands import InspectOptions
 from packtrain.data.cache import cached
 from packtrain.data.corpus import Corpus, prepare_all
 from packtrain.data.preparation import Prepared

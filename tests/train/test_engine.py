@@ -3,7 +3,7 @@ import torch
 from transformers import get_scheduler
 
 from packtrain import Engine, Example, Objective, UsageError
-from packtrain.config import LoopOptions
+from packtrain.config.training import LoopOptions
 from packtrain.train.schedule import learning_rate
 from tests.support import oracle, tiny
 

@@ -4,17 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from packtrain.config import (
-    ComputeOptions,
-    FourBitOptions,
-    JsonOptions,
-    MemoryOptions,
-    Name,
-    Names,
-    Options,
-    SpeedOptions,
-    flag,
-)
+from packtrain.config.base import JsonOptions, Name, Names, Options, flag
+from packtrain.config.engine import ComputeOptions, FourBitOptions, MemoryOptions, SpeedOptions
 
 STRATEGIES: dict[str, dict[str, Any]] = {
     "default": {},

@@ -9,7 +9,7 @@ import torch
 from packtrain.batch import Example
 from packtrain.bench.timing import time_steps
 from packtrain.bench.workloads import Workload
-from packtrain.config import LoraOptions
+from packtrain.config.engine import LoraOptions
 from packtrain.data.demand import Demand, Work
 from packtrain.errors import UsageError
 from packtrain.memory.readings import release_memory

@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from packtrain.config import Options, flag
+from packtrain.config.base import Options, flag
 from packtrain.errors import UsageError
 from packtrain.parsing import keys_of, override, read_config, unknown_option
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from packtrain.bench.options import SCRATCH_BUDGETS_MIB, STRATEGIES, BenchOptions
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.parsing import parse, subset
 
 OPTIONS = BenchOptions

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from packtrain.config import InspectOptions
+from packtrain.config.commands import InspectOptions
 from packtrain.parsing import parse
 from packtrain.terminal import printable
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from packtrain.config import JsonOptions
+from packtrain.config.base import JsonOptions
 from packtrain.doctor.examination import examine
 from packtrain.doctor.findings import has_error
 from packtrain.doctor.text import section

@@ -3,7 +3,7 @@
 from typing import Any
 
 from packtrain.cli.training import run_method
-from packtrain.config import DpoOptions
+from packtrain.config.preferences import DpoOptions
 
 OPTIONS = DpoOptions
 

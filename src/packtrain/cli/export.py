@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from packtrain.config import ExportOptions
+from packtrain.config.commands import ExportOptions
 from packtrain.parsing import parse
 
 OPTIONS = ExportOptions

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from packtrain.config import FetchOptions
+from packtrain.config.commands import FetchOptions
 from packtrain.parsing import parse
 
 OPTIONS = FetchOptions

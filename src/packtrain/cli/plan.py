@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
-from packtrain.config import JsonOptions, PlanOptions, TargetOptions, flag
+from packtrain.config.base import JsonOptions, flag
+from packtrain.config.commands import PlanOptions, TargetOptions
 from packtrain.credentials import redacted
 from packtrain.parsing import keys_of, parse
 from packtrain.terminal import gib, printable

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.bench.options import ProfileOptions
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.errors import UsageError
 from packtrain.parsing import parse, subset
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from packtrain.config import ScoreOptions
+from packtrain.config.commands import ScoreOptions
 from packtrain.parsing import parse
 
 OPTIONS = ScoreOptions

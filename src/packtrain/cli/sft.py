@@ -3,7 +3,7 @@
 from typing import Any
 
 from packtrain.cli.training import run_method
-from packtrain.config import SftOptions
+from packtrain.config.training import SftOptions
 
 OPTIONS = SftOptions
 

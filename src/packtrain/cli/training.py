@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from packtrain.config import TrainingOptions
+from packtrain.config.training import TrainingOptions
 from packtrain.models.auto_classes import import_without_generation
 from packtrain.parsing import parse
 from packtrain.seat import seat

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packtrain.config import DataOptions
+from packtrain.config.data import DataOptions
 from packtrain.data.preparation import Labels, Prepared, prepare
 from packtrain.data.shuffle import shuffled
 from packtrain.data.sources import Source

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.batch import Example
-from packtrain.config import StepOptions
+from packtrain.config.training import StepOptions
 from packtrain.data.corpus import Corpus
 from packtrain.data.packing import pack
 from packtrain.data.reading.locations import Location

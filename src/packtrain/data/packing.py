@@ -94,18 +94,18 @@ def collate(trees: Sequence[Tree], multiple: int = 1, least_runs: int = 0) -> Ba
         sequences += example.sequences
         sequence_ids += range(first_sequence, first_sequence + len(example.runs))
     spare = -sum(run.length for run in runs) % multiple if trees else multiple
-    fillers = [spare] if spare else []
+    fillers, real = [spare] if spare else [], len(runs)
     for length in fillers + [1] * (least_runs - len(fillers) - sum(run.length > 0 for run in runs)):
         runs.append(Run(-1, 0, length))
         sequences.append(TokenSequence(np.zeros(length, np.int32), np.zeros(length, np.float32)))
 
-    layout = Layout(tuple(runs))
+    layout = Layout(tuple(runs), sum(run.length for run in runs[real:]))
     columns: list[tuple[NDArray[Any], ...]] = []
     for number, ((tokens, weights), run, path) in enumerate(zip(sequences, runs, layout.paths, strict=True)):
         scored = np.flatnonzero(weights if trees else number == 0)  # the head takes part on every rank
         own = tokens[run.start :], np.arange(run.start, len(tokens))
-        columns.append((*own, path[scored - 1], tokens[scored], weights[scored], np.full(len(scored), number)))
-    types = np.int64, np.int64, np.int64, np.int64, np.float32, np.int64
+        columns.append((*own, path[scored - 1], tokens[scored], weights[scored], np.full(len(scored), number), scored))
+    types = np.int64, np.int64, np.int64, np.int64, np.float32, np.int64, np.int64
     joined = (np.concatenate(each, dtype=kind) for each, kind in zip(zip(*columns, strict=True), types, strict=True))
     ids, positions, *entries = map(torch.from_numpy, (*joined, np.array(sequence_ids, np.int64)))
     return Batch(ids, positions, layout, Scored(*entries))

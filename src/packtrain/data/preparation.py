@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from packtrain.config import DataOptions
+from packtrain.config.data import DataOptions
 from packtrain.data.cache import cache_folder, cached
 from packtrain.data.rows import RowError
 from packtrain.data.sources import ShapedRow, Source, refusal_of

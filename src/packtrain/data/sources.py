@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from packtrain.config import DataOptions
+from packtrain.config.data import DataOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.reading.containers import Hints
 from packtrain.data.reading.inputs import Input, inputs_in, open_input

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from packtrain.batch import Example
-from packtrain.config import StepOptions
+from packtrain.config.training import DEFAULT_BATCH_SIZE, StepOptions
 from packtrain.data.corpus import Corpus
 from packtrain.data.store import Place
 
-DEFAULT_BATCH_SIZE = 8
 _MOST_EXAMPLES_SCANNED, _LEAST_EFFORT = 1 << 21, 1 << 12  # an epoch takes as long as this many, however few it has
 
 

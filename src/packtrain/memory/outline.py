@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.data.demand import Work
 from packtrain.errors import UsageError, first_line
 from packtrain.models.adapters.adapter import chosen_sites

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple, TypeVar
 
-from packtrain.config import EngineOptions, Recompute
+from packtrain.config.engine import EngineOptions, Recompute
 from packtrain.memory.footprint import Parts, footprint
 from packtrain.memory.pace import Pace
 from packtrain.memory.task import Setup, Task

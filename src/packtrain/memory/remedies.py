@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.data.demand import Demand, Extent, blank_example
 from packtrain.memory.outline import Layer
 from packtrain.memory.planner import Planner

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from packtrain.config import Recompute, flag
+from packtrain.config.base import flag
+from packtrain.config.engine import Recompute
 from packtrain.data.demand import Demand, Work
 from packtrain.kernels.head import usual_scratch_bytes
 from packtrain.kernels.head_plan import Sizes

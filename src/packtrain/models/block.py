@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from packtrain.config import Recompute
+from packtrain.config.engine import Recompute
 from packtrain.kernels.attention.contract import Heads, Kernel, Scoring
 from packtrain.kernels.fp8 import Operand
 from packtrain.kernels.gated import gated, gated_backward_

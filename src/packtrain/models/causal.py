@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch, Example
-from packtrain.config import Recompute
+from packtrain.config.engine import Recompute
 from packtrain.kernels.head import ChunkLoss
 from packtrain.models.cuts import Cut
 from packtrain.models.lora import Lora, Noise

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch, Example
-from packtrain.config import Recompute
+from packtrain.config.engine import Recompute
 from packtrain.kernels.attention import kernel_for
 from packtrain.kernels.attention.contract import Sizes
 from packtrain.kernels.head import ChunkLoss
@@ -44,7 +44,7 @@ class Decoder(CausalModel):
         if self.overwrites and hidden.requires_grad:  # an objective's loss need not lead back to the blocks
             hidden.register_hook(lambda _: setattr(self, "overwrites", False))
         with phase("head"):
-            return Outputs(*self.lm_head(hidden, batch.scored, loss, self.head_scratch_bytes))
+            return Outputs(*self.lm_head(hidden, batch, loss, self.head_scratch_bytes))
 
     def advance(self, batch: Batch, stream: Tensor | None) -> Tensor:
         """All but the head. In a pipeline, `stream` comes from the stage before. FSDP2 wraps this like `forward`."""

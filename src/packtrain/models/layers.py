@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from packtrain.batch import Scored
+from packtrain.batch import Batch, Scored
 from packtrain.kernels.accumulate import accumulator_of
 from packtrain.kernels.embedding import embed
 from packtrain.kernels.fp8 import Operand
@@ -78,11 +78,14 @@ class OutputHead(nn.Module):
         self.weight, self.softcap, self.temperature = weight, softcap, temperature
         self.shard = VocabularyShard()
 
+    def logits(self, temperature: float = 1.0) -> Logits:
+        return Logits(self.weight, None, self.softcap, self.temperature * temperature)
+
     def forward(
-        self, hidden: Tensor, scored: Scored, loss: ChunkLoss | None, scratch_bytes: int | None
+        self, hidden: Tensor, batch: Batch, loss: ChunkLoss | None, scratch_bytes: int | None
     ) -> tuple[Tensor, Tensor | None]:
-        head = Head(Logits(self.weight, None, self.softcap, self.temperature), self.shard, scratch_bytes)
-        return score_entries(hidden, head, scored, loss)
+        head = Head(self.logits(batch.temperature), self.shard, scratch_bytes)
+        return score_entries(hidden, head, batch.scored, loss)
 
 
 def score_entries(hidden: Tensor, head: Head, scored: Scored, loss: ChunkLoss | None) -> tuple[Tensor, Tensor | None]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.errors import UsageError
 from packtrain.models.adapters.adapter import Adapter
 from packtrain.models.added_tokens import start_rows

@@ -16,12 +16,14 @@ class Objective:
 
     `loss(logprobs, scored)` returns a sum, or a dict of sums with the key "loss" whose others become metrics.
     `per_token` promises that it is a sum of one term for each entry. It may then be called on any span of entries,
-    which saves a product in the head and lets a large tree be split. Otherwise it sees whole examples.
+    which saves a product in the head and lets a large tree be split. Otherwise it sees whole examples. The logits
+    are divided by `temperature`.
     """
 
     loss: Callable[[Tensor, Scored], Tensor | Mapping[str, Tensor]]
     count: Callable[[Example], float]
     per_token: bool = False
+    temperature: float = 1.0
 
     def sums(self, logprobs: Tensor, scored: Scored) -> Mapping[str, Tensor]:
         result = self.loss(logprobs, scored)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from packtrain.batch import Judged, Scored, sent
-from packtrain.config import PreferenceOptions
+from packtrain.config.preferences import PreferenceOptions
 from packtrain.objectives import Objective
 from packtrain.objectives.preference import LOSSES, Side, Sides
 

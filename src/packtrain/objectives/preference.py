@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from packtrain.config import PreferenceOptions
+from packtrain.config.preferences import PreferenceOptions
 
 
 class Side(NamedTuple):

@@ -9,7 +9,8 @@ from typing import TypeVar
 import torch
 from torch import distributed
 
-from packtrain.config import TrainingOptions, flag
+from packtrain.config.base import flag
+from packtrain.config.training import TrainingOptions
 from packtrain.credentials import public_name
 from packtrain.data.preparation import Prepared
 from packtrain.errors import UsageError

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from packtrain.config import TrainingOptions, flag
+from packtrain.config.base import flag
+from packtrain.config.training import TrainingOptions
 from packtrain.data.reading.inputs import inputs_in, is_pipe
 from packtrain.errors import TrainingError, UsageError, first_line
 from packtrain.parallel.failures import rank_name

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, nn
 
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.errors import UsageError
 from packtrain.models.block import Block
 from packtrain.models.causal import CausalModel

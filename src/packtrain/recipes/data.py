@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.config import GPU_MICRO_BATCH_TOKENS, InspectOptions, StepOptions
+from packtrain.config.commands import InspectOptions
+from packtrain.config.engine import GPU_MICRO_BATCH_TOKENS
+from packtrain.config.training import StepOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Corpus, prepare_all, summary_of
 from packtrain.data.export import check_is_free, export

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.config import DpoOptions
+from packtrain.config.preferences import DpoOptions
 from packtrain.data.judgements import judged_at, mismatched
 from packtrain.data.sources import Source
 from packtrain.data.store import Place

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packtrain.config import ExportOptions
+from packtrain.config.commands import ExportOptions
 from packtrain.errors import TrainingError, UsageError, first_line
 from packtrain.models.adapters.merging import merged
 from packtrain.models.card import write_card

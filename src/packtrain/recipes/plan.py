@@ -6,19 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from packtrain.config import (
-    DpoOptions,
-    PlanOptions,
-    PreferenceOptions,
-    SftOptions,
-    TargetOptions,
-    TrainingOptions,
-    flag,
-)
+from packtrain.config.base import flag
+from packtrain.config.commands import PlanOptions, TargetOptions
+from packtrain.config.preferences import DpoOptions, PreferenceOptions
+from packtrain.config.training import DEFAULT_BATCH_SIZE, SftOptions, TrainingOptions
 from packtrain.data.corpus import Corpus, Selection, prepare_all
 from packtrain.data.demand import Demand, Work, blank_example
 from packtrain.data.sources import open_sources
-from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
+from packtrain.data.steps import StepPlan
 from packtrain.data.tokens.encoding import Encoder
 from packtrain.errors import UsageError
 from packtrain.memory import readings

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from packtrain.config import DpoOptions, EngineOptions, LoraOptions
+from packtrain.config.engine import EngineOptions, LoraOptions
+from packtrain.config.preferences import DpoOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Selection
 from packtrain.data.judgements import judged_at, mismatched

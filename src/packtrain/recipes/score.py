@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packtrain.config import EngineOptions, ScoreOptions
+from packtrain.config.commands import ScoreOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.data.preparation import prepare
 from packtrain.data.sources import open_sources
 from packtrain.data.tokens.encoding import Encoded

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from packtrain.config import SftOptions
+from packtrain.config.training import SftOptions
 from packtrain.data.store import Place
 from packtrain.objectives.likelihood import CROSS_ENTROPY
 from packtrain.recipes.training import Data, Location, Training

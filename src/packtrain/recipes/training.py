@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from packtrain.config import EngineOptions, RunOptions, TrainingOptions
+from packtrain.config.engine import EngineOptions
+from packtrain.config.training import DEFAULT_BATCH_SIZE, RunOptions, TrainingOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Corpus, Selection, prepare_all, summary_of
 from packtrain.data.demand import Demand
 from packtrain.data.preparation import Labels
 from packtrain.data.sources import open_sources
-from packtrain.data.steps import DEFAULT_BATCH_SIZE, StepPlan
+from packtrain.data.steps import StepPlan
 from packtrain.data.store import Place
 from packtrain.memory.observer import Observer
 from packtrain.parallel import restarts

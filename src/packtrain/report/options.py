@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from packtrain.config import Name, Options
+from packtrain.config.base import Name, Options
 
 
 class ReportOptions(Options):

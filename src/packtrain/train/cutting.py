@@ -1,6 +1,7 @@
 """A call's examples as this rank's micro-batches."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from packtrain.batch import Batch, Example
 from packtrain.data.packing import Tree, collate, pack
@@ -13,7 +14,7 @@ _KEYS_FOR_EACH_HIDDEN_UNIT = 3  # cost as much as a token's products; 6 by the a
 
 
 def micro_batches(
-    examples: Sequence[Example], model: CausalModel, ranks: Ranks, most_tokens: int, *, split: bool
+    examples: Sequence[Example], model: CausalModel, ranks: Ranks, most_tokens: int, temperature: float, *, split: bool
 ) -> tuple[Iterator[Batch], int]:
     """Made one at a time, on the model's device. All ranks get the same number, and a pipeline enough to fill it.
 
@@ -23,7 +24,8 @@ def micro_batches(
     keys = _KEYS_FOR_EACH_HIDDEN_UNIT * getattr(model.config.get_text_config(), "hidden_size", 1024)
     plans = pack(examples, most_tokens, split=split, ranks=ranks.data.size, keys_worth_a_token=keys)
     sizes = (sum(tree.example.num_tokens for tree in trees) for plan in plans for trees in plan)
-    return _collated(plans, model, ranks), max(sizes, default=0)
+    batches = (replace(batch, temperature=temperature) for batch in _collated(plans, model, ranks))
+    return batches, max(sizes, default=0)
 
 
 def _collated(plans: list[list[list[Tree]]], model: CausalModel, ranks: Ranks) -> Iterator[Batch]:

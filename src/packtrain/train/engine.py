@@ -8,17 +8,19 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from packtrain.batch import Batch, Example
-from packtrain.config import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS, EngineOptions
+from packtrain.config.engine import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS, EngineOptions
 from packtrain.data.tokens.encoding import Encoder
 from packtrain.errors import UsageError
 from packtrain.memory.readings import release_memory
@@ -37,6 +39,7 @@ from packtrain.parsing import parse
 from packtrain.phases import phase
 from packtrain.train.cutting import micro_batches
 from packtrain.train.examples import Examples, checked_examples, encoded_row
+from packtrain.train.followers import Follower
 from packtrain.train.gradients import Gradients
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order, start_copy
@@ -117,19 +120,22 @@ class Engine:
             )
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
         self.fullest = 0  # the most tokens in a micro-batch of the work in hand, which recovery sets back to 0
+        self.followers: WeakSet[Follower] = WeakSet()
         self._totals = Totals(self.device)
         self._is_compiled = self.ranks.cut_the_model  # such a model cannot take a step alone
 
-    def logprobs(self, examples: Examples) -> list[Tensor]:
+    def logprobs(self, examples: Examples, *, temperature: float = 1.0) -> list[Tensor]:
         """For each example, the log-probabilities of its scored tokens, sequence after sequence, on the CPU."""
-        return self.start_logprobs(examples, split=True)()
+        return self.start_logprobs(examples, split=True, temperature=temperature)()
 
     @torch.no_grad()
-    def start_logprobs(self, examples: Examples, *, split: bool) -> Callable[[], list[Tensor]]:
+    def start_logprobs(
+        self, examples: Examples, *, split: bool, temperature: float = 1.0
+    ) -> Callable[[], list[Tensor]]:
         """Returns the function that waits for them. Without `split` they are packed as for a per-sequence objective."""
         checked = self._checked(examples)
         parts = []
-        for batch, outputs in self._scored(checked, split=split):
+        for batch, outputs in self._scored(checked, temperature, split=split):
             logprobs, scored = outputs.logprobs, batch.scored
             if len(scored.sequence_ids) and self.ranks.reports:
                 parts.append(start_copy(scored.sequence_ids[scored.sequences], logprobs))
@@ -149,6 +155,7 @@ class Engine:
         if batches is None:
             raise UsageError("These packed examples have been trained on. Pack them again.")
         self.fullest = max(self.fullest, packed.fullest)  # they may have been packed during earlier work
+        self.make_room()
         self.prepare()
         self.model.noise.step_key = zlib.crc32(f"{self.options.seed} {self.optimizer.updates}".encode())
         shares = Shares(checked, objective)
@@ -167,7 +174,7 @@ class Engine:
     def pack(self, lesson: Lesson, *, ahead: bool = False) -> Packed:
         """`ahead` is for when the device is busy: a new CUDA graph is then captured at no cost."""
         checked = self._checked(lesson.examples, training=True)
-        batches, fullest = self._micro_batches(checked, split=lesson.objective.per_token)
+        batches, fullest = self._micro_batches(checked, lesson.objective.temperature, split=lesson.objective.per_token)
         first = list(islice(batches, 1))
         if ahead and first:
             with torch.enable_grad(), fixed_order(self.options.full_determinism):
@@ -193,8 +200,7 @@ class Engine:
             if totals.count:  # the card decides on clipping and skipping, so it need not wait for the host
                 most = self.options.max_grad_norm or math.inf
                 scale = (most / (norm / totals.count + 1e-6)).clamp(max=1) / totals.count
-                self.optimizer.step(rate, (scale + 0 * (norm + sums["loss"])).float())
-                self.optimizer.updates += 1  # now, since an interrupt most likely comes during the wait
+                self._update(rate, (scale + 0 * (norm + sums["loss"])).float())
                 self.gradients.begin_step()
             else:
                 self.gradients.clear()
@@ -224,7 +230,7 @@ class Engine:
             for checked in map(self._checked, in_groups(examples) if objective.per_token else [examples]):
                 totals.count += sum(map(objective.count, checked))
                 shares = Shares(checked, objective)
-                for batch, outputs in self._scored(checked, split=objective.per_token):
+                for batch, outputs in self._scored(checked, objective.temperature, split=objective.per_token):
                     totals.add(sums_of(outputs, batch, objective, shares))
         return totals.start_reading(totals.over(self.ranks))()
 
@@ -246,10 +252,19 @@ class Engine:
 
     def release(self) -> None:
         """Throws away the step that was under way, and gives back all memory but the model's and the optimizer's."""
+        self.make_room()
         if self.is_prepared:
             self._discard()
         self.use(self.setup)
         release_memory(self.device)
+
+    def make_room(self) -> None:
+        for follower in self.followers:
+            follower.make_room()
+
+    def held(self) -> AbstractContextManager[object]:
+        """No other process changes the weights inside it."""
+        return nullcontext()
 
     @property
     def is_loaded(self) -> bool:
@@ -301,14 +316,19 @@ class Engine:
 
         return checked_examples(examples, self.model, encode)
 
-    def _micro_batches(self, examples: list[Example], *, split: bool) -> tuple[Iterator[Batch], int]:
-        batches, fullest = micro_batches(examples, self.model, self.ranks, self.setup.micro_batch_tokens, split=split)
+    def _micro_batches(
+        self, examples: list[Example], temperature: float, *, split: bool
+    ) -> tuple[Iterator[Batch], int]:
+        if not 0 < temperature < math.inf:
+            raise UsageError(f"The temperature must be a number above 0, not {temperature}.")
+        most = self.setup.micro_batch_tokens
+        batches, fullest = micro_batches(examples, self.model, self.ranks, most, temperature, split=split)
         self.fullest = max(self.fullest, fullest)
         return batches, fullest
 
-    def _scored(self, examples: list[Example], *, split: bool) -> Iterator[tuple[Batch, Outputs]]:
+    def _scored(self, examples: list[Example], temperature: float, *, split: bool) -> Iterator[tuple[Batch, Outputs]]:
         """In training's mode, which decides the kernels: this may also capture a training graph again."""
-        batches, _ = self._micro_batches(examples, split=split)
+        batches, _ = self._micro_batches(examples, temperature, split=split)
         with fixed_order(self.options.full_determinism):
             yield from self._pipeline.score(batches) if self._pipeline else ((b, self.model(b)) for b in batches)
 
@@ -334,6 +354,14 @@ class Engine:
         with phase("backward"):
             loss.backward()
             self.gradients.collect()
+
+    def _update(self, learning_rate: float, gradient_scale: Tensor) -> None:
+        self.make_room()
+        with ExitStack() as stack:
+            for follower in self.followers:
+                stack.enter_context(follower.updating())
+            self.optimizer.step(learning_rate, gradient_scale)
+            self.optimizer.updates += 1  # now, since an interrupt most likely comes during the wait
 
     def _discard(self) -> None:
         self.model.abandon()

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from packtrain.config import LoopOptions
+from packtrain.config.training import LoopOptions
 from packtrain.credentials import redacted
 from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, first_line
 from packtrain.parallel.restarts import Restart

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from packtrain.config import LoopOptions
+from packtrain.config.training import LoopOptions
 from packtrain.data.corpus import Selection
 from packtrain.data.steps import StepPlan
 from packtrain.parallel.failures import slow_to_miss_a_peer

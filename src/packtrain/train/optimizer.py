@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packtrain.config import OptimizerOptions
+from packtrain.config.engine import OptimizerOptions
 from packtrain.errors import HalfUpdated, UsageError
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
 from packtrain.memory.observer import is_out_of_memory

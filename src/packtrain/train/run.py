@@ -12,7 +12,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from packtrain.config import LoopOptions, LoraOptions, ParallelOptions, TrainingOptions, WatchOptions, flag
+from packtrain.config.base import flag
+from packtrain.config.engine import LoraOptions
+from packtrain.config.sampling import CacheOptions
+from packtrain.config.training import LoopOptions, ParallelOptions, TrainingOptions, WatchOptions
 from packtrain.credentials import HIDDEN, public_name
 from packtrain.data.reading.inputs import recorded
 from packtrain.data.reading.locations import is_url
@@ -43,7 +46,7 @@ _FREE_ON_RESUME = {
     *("micro_batch_tokens", "gradient_checkpointing", "data", "chat_template", "max_steps", "num_train_epochs"),
     *("full_determinism", "columns", "encoding", "skip_bad_rows", "cache_dir", "dataset_num_proc"),
     *("trust_remote_code", "recompute", "head_scratch_mib", "cuda_graphs", "report_to", "memory_snapshot"),
-    *ParallelOptions.model_fields,
+    *("share_weights", "num_completions_to_log", *CacheOptions.model_fields, *ParallelOptions.model_fields),
 }
 _PATHS = ("model", "ref_model", "chat_template", "add_tokens", "output_dir", "cache_dir")
 _DATA = ("data", "eval_data")

@@ -2,7 +2,7 @@
 
 import math
 
-from packtrain.config import LoopOptions
+from packtrain.config.training import LoopOptions
 
 
 def in_steps(amount: float, total: int) -> int:

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from packtrain.config import EngineOptions
+from packtrain.config.engine import EngineOptions
 from packtrain.errors import UsageError
 from packtrain.kernels import backend, fp8
 from packtrain.memory.task import Setup

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from packtrain import UsageError
-from packtrain.config import EncodingOptions
+from packtrain.config.data import EncodingOptions
 from packtrain.data.sources import read_document
 from packtrain.data.tokens.encoding import Encoder
 from tests.support import tiny

@@ -9,7 +9,7 @@ import pytest
 from jinja2 import TemplateError
 
 from packtrain import UsageError
-from packtrain.config import EncodingOptions
+from packtrain.config.data import EncodingOptions
 from packtrain.data.sources import read_document
 from packtrain.data.tokens.encoding import Encoder
 from tests.support import tiny

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from packtrain.batch import Example
-from packtrain.config import EncodingOptions
+from packtrain.config.data import EncodingOptions
 from packtrain.data.rows import RowError
 from packtrain.data.shapes.documents import Chat, Content, Document, Text, Tokens, empty_answers
 from packtrain.data.tokens.chat import ChatRenderer, Rendering

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from packtrain.config import DEFAULT_LORA_ALPHA, LoraOptions, flag
+from packtrain.config.base import flag
+from packtrain.config.engine import DEFAULT_LORA_ALPHA, LoraOptions
 from packtrain.errors import UsageError
 from packtrain.models.adapters.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, key_of, write_config
 from packtrain.models.causal import CausalModel, Site

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +19,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GradientCheck
 
 from packtrain import tensor_files
 from packtrain.batch import Batch, Example, sent
-from packtrain.config import EngineOptions, Recompute
+from packtrain.config.engine import EngineOptions, Recompute
 from packtrain.errors import UsageError, first_line
 from packtrain.kernels.head import ChunkLoss, Head
 from packtrain.models.causal import CausalModel, NamedSlice, Outputs, Site
@@ -82,8 +83,10 @@ class StockModel(CausalModel):
             auxiliary = auxiliary[: len(scored.sequence_ids)].clone()  # filler comes last; FSDP2 warns of views
         values = rows.values.index_select(0, scored.rows)
         if logits is None:
-            return Outputs(-functional.cross_entropy(values.float(), scored.targets, reduction="none"), None, auxiliary)
+            losses = functional.cross_entropy(values.float() / batch.temperature, scored.targets, reduction="none")
+            return Outputs(-losses, None, auxiliary)
         with phase("head"):
+            logits = replace(logits, temperature=logits.temperature * batch.temperature)
             head = Head(logits, scratch_bytes=self.head_scratch_bytes)
             return Outputs(*score_entries(values.to(logits.weight.dtype), head, scored, loss), auxiliary)
 

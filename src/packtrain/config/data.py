@@ -1,0 +1,85 @@
+"""Options for the model, the data and their tokens."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from packtrain.config.base import Name, Options, comma_separated, path_as_text
+
+
+def _data_paths(value: object) -> object:
+    if not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping):
+        return path_as_text(value)
+    return path_as_text(value[0]) if len(value) == 1 else [path_as_text(each) for each in value]
+
+
+def _column_entries(value: object) -> object:
+    if isinstance(value, Mapping):
+        return [f"{target}={'' if path is None else path}" for target, path in value.items()]
+    return [value] if isinstance(value, str) else value
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("give an encoding that Python knows, such as cp1252 or gb18030") from None
+    return codecs.lookup(name).name
+
+
+Data = Annotated[Any, BeforeValidator(_data_paths)]  # a location or from Python any iterable of rows, or a list of them
+
+
+class ModelOptions(Options):
+    """model and data"""
+
+    model: Name
+    """a Hugging Face model name or a folder"""
+
+
+class TrustOptions(Options):
+    """model and data"""
+
+    trust_remote_code: bool = False
+    """run the Python code that a model comes with; a resumed run needs it again"""
+
+
+class DataOptions(Options):
+    """model and data"""
+
+    data: Data
+    """files, folders, globs, URLs or Hub datasets; add :SPLIT to a folder or a dataset to choose its split"""
+    data_weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(comma_separated)] = []
+    """each source's share of the examples (default: by size)"""
+    columns: Annotated[list[str], BeforeValidator(_column_entries)] = []
+    """what your columns mean, as in question=Title,answer=2 or messages=log.turns"""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """of text files that are not UTF-8, UTF-16 or UTF-32, such as cp1252"""
+    skip_bad_rows: bool = False
+    """skip and count malformed rows instead of stopping"""
+    cache_dir: Name | None = None
+    """for tokenised data and downloads (default: PACKTRAIN_CACHE, or ~/.cache/packtrain)"""
+    dataset_num_proc: int | None = Field(None, ge=1)
+    """processes that tokenise (default: one for each core)"""
+
+
+class EncodingOptions(Options):
+    """tokens"""
+
+    max_length: int | None = Field(None, ge=2)
+    """tokens in a sequence; longer text is split and a longer chat is cut (default: the model's context)"""
+    chat_template: Name | None = None
+    """a Jinja file, or a model whose chat template to use (default: the model's own)"""
+    train_on: Literal["answers", "last", "all"] = "answers"
+    """which tokens are scored: every answer, only a chat's last one, or all, the prompts' too"""
+    long_chats: Literal["cut", "drop"] = "cut"
+    """what happens to a chat or a pair that would lose scored tokens to --max-length"""
+
+
+class VocabularyOptions(Options):
+    """tokens"""
+
+    add_tokens: Name | None = None
+    """a file of tokens to add to the tokenizer and the model: one on each line, or a JSON list"""

@@ -1,0 +1,133 @@
+"""Options of a whole run."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from packtrain.config.base import Name, Options, comma_separated
+from packtrain.config.data import Data, DataOptions, ModelOptions
+from packtrain.config.engine import EngineOptions
+
+
+def _whole_or_share(value: float) -> float:
+    if value > 1 and value % 1:
+        raise ValueError("give a whole number of steps, or a share of the run below 1")
+    return value
+
+
+Steps = Annotated[float, AfterValidator(_whole_or_share)]
+Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+
+DEFAULT_BATCH_SIZE = 8
+
+
+class RunOptions(Options):
+    """run folder"""
+
+    output_dir: Name
+    """the folder for the model, its checkpoints and its metrics"""
+    resume: bool = False
+    """continue the run in the output folder; options left out keep that run's values"""
+    save_steps: Steps = Field(500, gt=0)
+    """steps between checkpoints, or below 1 a share of the run"""
+    save_minutes: float = Field(15, gt=0)
+    """also save when this long has passed since the last checkpoint"""
+    save_total_limit: int | None = Field(None, ge=1)
+    """keep only this many of the newest checkpoints (default: all)"""
+
+
+class WatchOptions(Options):
+    """run folder"""
+
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "none"]], BeforeValidator(comma_separated)] = []
+    """also send the metrics to tensorboard, to wandb, or to both"""
+    memory_snapshot: bool = False
+    """record allocations, and on running out of memory write a snapshot for pytorch.org/memory_viz; slower"""
+
+
+class BatchOptions(Options):
+    """steps"""
+
+    batch_size: int | None = Field(None, ge=1)
+    """examples in an optimizer step (default: 8)"""
+    batch_tokens: int | None = Field(None, ge=1)
+    """size a step by at most this many tokens instead"""
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self.batch_size and self.batch_tokens:
+            raise ValueError("give --batch-size or --batch-tokens, not both")
+        return self
+
+
+class StepOptions(BatchOptions):
+    """steps"""
+
+    num_train_epochs: float = Field(3.0, gt=0)
+    """passes over the data"""
+    max_steps: int = Field(-1, ge=-1)
+    """if positive, the number of steps, whatever the epochs"""
+    lr_scheduler_type: Schedule = "linear"
+    """how the learning rate moves after the warm-up"""
+    warmup_steps: Steps = Field(0, ge=0)
+    """steps over which the learning rate rises from 0, or below 1 a share of the run"""
+
+    @model_validator(mode="after")
+    def _check_steps(self) -> Self:
+        if self.max_steps == 0:
+            raise ValueError("--max-steps 0 would train nothing; give 1 or more, or leave it out")
+        if self.warmup_steps and self.lr_scheduler_type == "constant":
+            raise ValueError("the constant schedule has no warm-up; use --lr-scheduler-type constant_with_warmup")
+        return self
+
+
+class EvalOptions(Options):
+    """evaluation"""
+
+    eval_data: Data = None
+    """data to evaluate on, in any form that --data takes"""
+    eval_fraction: float = Field(0.0, ge=0, lt=1)
+    """hold out this share of the training rows instead"""
+    eval_steps: Steps | None = Field(None, gt=0)
+    """steps between evaluations, or below 1 a share of the run (default: after each epoch); the last step has one"""
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.eval_data is not None and self.eval_fraction:
+            raise ValueError("give --eval-data or --eval-fraction, not both")
+        if self.eval_steps and self.eval_data is None and not self.eval_fraction:
+            raise ValueError("--eval-steps needs something to evaluate on; add --eval-data or --eval-fraction")
+        return self
+
+
+class ParallelOptions(Options):
+    """several GPUs"""
+
+    nproc: int = Field(1, ge=1, le=1024)
+    """processes to start on this machine, one for each GPU; under torchrun, its own number counts"""
+    sharding: Literal["auto", "full", "replicated", "hybrid"] = "auto"
+    """each GPU holds a part of the model (FSDP2), all of it, or a part within its node; auto is full, but for 4 bits"""
+    shard_size: int | None = Field(None, ge=1)
+    """for hybrid sharding, how many GPUs share a copy of the model (default: as many as fit in a node)"""
+    tensor_parallel: int = Field(1, ge=1)
+    """split each layer and the vocabulary over this many GPUs"""
+    pipeline_parallel: int = Field(1, ge=1)
+    """cut the blocks into this many stages"""
+
+    @model_validator(mode="after")
+    def _check_shard_size(self) -> Self:
+        if self.shard_size and self.sharding != "hybrid":
+            raise ValueError("--shard-size is for --sharding hybrid; add that, or leave it out")
+        return self
+
+
+class LoopOptions(RunOptions, WatchOptions, StepOptions, EvalOptions, EngineOptions):
+    pass
+
+
+class TrainingOptions(ModelOptions, DataOptions, LoopOptions, ParallelOptions):
+    pass
+
+
+class SftOptions(TrainingOptions):
+    pass
