@@ -35,7 +35,7 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, *, labels: L
         writer, tally = StoreWriter(files), Tally()
         processes = options.dataset_num_proc or usable_cores()
         with Bar(quiet_seconds=2) as bar:
-            for chunk, counted in map_in_order(encode, _tasks(source.rows()), processes):
+            for chunk, counted in map_in_order(encode, tasks_of(source.rows()), processes):
                 writer.add(chunk)
                 tally.merge(counted)
                 share = source.input.progress()
@@ -54,7 +54,7 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, *, labels: L
     return Prepared(source.name, store, summary)
 
 
-def _tasks(rows: Iterable[ShapedRow | RowError]) -> Iterator[_Task]:
+def tasks_of(rows: Iterable[ShapedRow | RowError]) -> Iterator[_Task]:
     task: _Task = []
     size = 0
     for each in rows:
@@ -76,6 +76,8 @@ def _encode(encoder: Encoder, skip_bad_rows: bool, labels: Labels, task: _Task) 
                 raise each
             tally.shapes.add(each.shape.name)
             document = each.shape.read(each.row)
+            if document.dropped:
+                return Encoded(dropped=document.dropped)
             if labels == "require":
                 if document.is_excluded:
                     return Encoded(dropped="its weight is 0")

@@ -16,6 +16,7 @@ from packtrain.data.shapes.columns import Column, parse_columns
 from packtrain.data.shapes.detection import detect_shape
 from packtrain.data.shapes.documents import Document
 from packtrain.data.shapes.names import NAMES
+from packtrain.data.shapes.prompts import detect_prompts
 from packtrain.data.shapes.shape import Kind, Shape
 from packtrain.errors import UsageError
 
@@ -30,9 +31,10 @@ class ShapedRow(NamedTuple):
 
 
 class Source:
-    def __init__(self, given: Input, columns: Sequence[Column], *, skip_bad_rows: bool) -> None:
+    def __init__(self, given: Input, columns: Sequence[Column], *, skip_bad_rows: bool, prompts: bool = False) -> None:
         self.input, self.name = given, given.name
         self._columns, self._skip_bad_rows = columns, skip_bad_rows
+        self._detect = detect_prompts if prompts else detect_shape
         for stream in given.streams:
             self.sample = [row for row in self._first_rows(stream()) if isinstance(row, Row)]
             if self.sample:
@@ -81,7 +83,7 @@ class Source:
         return first
 
     def _shape_of(self, sample: list[Row]) -> Shape:
-        return detect_shape(sample, self._columns, sample[0].place.rpartition(", ")[0])
+        return self._detect(sample, self._columns, sample[0].place.rpartition(", ")[0])
 
 
 def read_document(value: object, place: str) -> Document:
@@ -95,8 +97,10 @@ def refusal_of(error: RowError) -> UsageError:
     return UsageError(f"{error} --skip-bad-rows skips and counts such rows.")
 
 
-def open_sources(options: DataOptions, eval_data: object = None) -> tuple[list[Source], list[Source]]:
-    """The sources of `--data`, and those of `--eval-data`."""
+def open_sources(
+    options: DataOptions, eval_data: object = None, *, prompts: bool = False
+) -> tuple[list[Source], list[Source]]:
+    """The sources of `--data`, and those of `--eval-data`. With `prompts`, rows give only their prompts."""
     columns = parse_columns(options.columns, NAMES)
     named = [column for column in columns if not column.is_position]
     hints = Hints(NAMES.union(*(column.roots for column in named)), len(named) < len(columns), options.encoding)
@@ -110,7 +114,7 @@ def open_sources(options: DataOptions, eval_data: object = None) -> tuple[list[S
     if eval_data is not None:
         inputs += [open_input(each, hints, cache, ("validation", "test")) for each in inputs_in(eval_data)]
 
-    sources = [Source(each, columns, skip_bad_rows=options.skip_bad_rows) for each in inputs]
+    sources = [Source(each, columns, skip_bad_rows=options.skip_bad_rows, prompts=prompts) for each in inputs]
     for column in columns:  # before the shapes, which a misspelt column would leave unknown
         if not any(column.is_in(source.sample) for source in sources):
             raise UsageError(

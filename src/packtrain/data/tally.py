@@ -14,7 +14,7 @@ COUNTS = (
     *("rows_read", "rows_kept", "rows_cut", "rows_split", "empty_prompts", "empty_answers", "opening_answers"),
     *("examples", "tokens", "scored_tokens", "shared_tokens"),
 )
-_MOST_IGNORED, _MOST_BAD_ROWS = 20, 5
+_MOST_IGNORED, MOST_BAD_ROWS = 20, 5
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Tally:
         self.shapes |= later.shapes
         self.ignored = set(sorted(self.ignored | later.ignored)[:_MOST_IGNORED])
         self.stops |= later.stops
-        self.bad_rows = (self.bad_rows + later.bad_rows)[:_MOST_BAD_ROWS]
+        self.bad_rows = (self.bad_rows + later.bad_rows)[:MOST_BAD_ROWS]
 
     def summary(self) -> dict[str, Any]:
         return {

@@ -2,4 +2,5 @@
 
 FORMAT_VERSION = 1
 METRICS, EVENTS, REFERENCE = "metrics.jsonl", "events.jsonl", "reference"
+COMPLETIONS = "completions.jsonl"
 WANDB_RUN = "wandb/run-id"

@@ -91,11 +91,23 @@ def _rows(batch: pa.RecordBatch, name: str, before: int) -> Rows:
             yield checked_row(dict(zip(batch.schema.names, values, strict=True)), f"{name}, row {number}", size)
 
 
+class _ShortFloat(float):
+    """A number for rewards that keeps its spelling as an answer: Python would write more digits than it has."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
 def _values(column: pa.Array) -> list[Any]:
     kind = column.type
     if _is_list(kind) and pa.types.is_integer(kind.value_type) and not column.null_count + column.values.null_count:
         return list(column.to_numpy(zero_copy_only=False))  # token ids, without an object for each
-    if pa.types.is_temporal(kind) or (pa.types.is_floating(kind) and kind.bit_width < 64):
+    if pa.types.is_floating(kind) and kind.bit_width < 64:
+        return [text and _ShortFloat(text) for text in column.cast(pa.string()).to_pylist()]
+    if pa.types.is_temporal(kind):
         column = column.cast(pa.string())  # Python's types would change their spelling, or overflow
     return [_plain(value, kind) for value in column.to_pylist()]
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from packtrain.data.arrays import INTEGER_TYPES
 from packtrain.data.rows import Row, column_key
 from packtrain.data.shapes.fields import Fields, decoded
-from packtrain.data.shapes.tokenised import INTEGER_TYPES
 from packtrain.errors import UsageError
 
 _STEP = re.compile(r"\[(-?\d{1,9})\]|([^.\[\]]+)")

@@ -62,6 +62,7 @@ class Document(NamedTuple):
     is_prompt: bool = False  # it has no answer, and the model is to write one
     unread_within: Collection[str] = ()  # fields of its turns that mean nothing here
     is_excluded: bool = False  # by a weight of 0
+    dropped: str | None = None  # why it has no sides
 
     @property
     def desirable(self) -> bool:

@@ -32,19 +32,32 @@ class Shape:
     def read(self, row: Row) -> Document:
         fields = Fields(mapped(row, self.columns), row.place)
         refuse_unread(fields, self.passed_over, "Give rows of one shape, or add --columns {}= to ignore that column")
-        sides: tuple[Content, ...]
-        if self.prompt == "input_ids":
-            sides = read_tokens(fields, paired=self.kind == "pairs")
-        elif self.prompt == "text":
-            sides = (Text(self._document(fields)),)
-        else:
-            refuse_unread(fields, MEDIA, "packtrain trains on text; add --columns {}= to ignore that column")
-            sides = self._texts(fields) if self.raw else self._chats(fields)
+        if dropped := self._dropped_before(fields):
+            return dropped
+        sides = self._contents(fields)
         flags = set(map(fields.flag, self.labels)) - {None}
         # A document's weight is a score, not a verdict on an answer.
         is_excluded = self.prompt != "text" and False in map(fields.flag, WEIGHTS[:2])
         label, is_prompt = all(flags) if flags else None, self.kind == "prompts"
         return Document(sides, row.place, fields.unread, label, is_prompt, fields.unread_within, is_excluded)
+
+    def _dropped_before(self, fields: Fields) -> Document | None:
+        """`generate` writes such a line for a row that it could not take."""
+        if self.prompt in ("input_ids", "text") and self.prompt not in fields and "dropped" in fields:
+            return Document((), fields.place, {}, dropped="marked as dropped")
+        return None
+
+    def _contents(self, fields: Fields) -> tuple[Content, ...]:
+        if self.prompt == "input_ids":
+            return read_tokens(fields, paired=self._is_pair)
+        if self.prompt == "text":
+            return (Text(self._document(fields)),)
+        refuse_unread(fields, MEDIA, "packtrain trains on text; add --columns {}= to ignore that column")
+        return self._texts(fields) if self.raw else self._chats(fields)
+
+    @property
+    def _is_pair(self) -> bool:
+        return self.kind == "pairs" or len(self.answers) == 2
 
     def _document(self, fields: Fields) -> str:
         is_null = "text" not in fields and any(str(key).strip().lower() == "text" for key in fields.written)
@@ -93,9 +106,9 @@ class Shape:
         answers = [self._answer(fields, each) for each in self.answers]
         if is_answered and (is_mapped or any(prompt[-1].content == answer[-1].content for answer in answers)):
             prompt = prompt[:-1]
-        prompt = _as_context(prompt) if has_turns else prompt
+        prompt = as_context(prompt) if has_turns else prompt
         sides = [_continued(prompt, answer, has_turns=has_turns) for answer in answers]
-        return _forked(*sides) if self.kind == "pairs" else sides
+        return _forked(*sides) if self._is_pair else sides
 
     def _is_turns(self, fields: Fields, column: str) -> bool:
         value = fields.get(column)
@@ -131,7 +144,7 @@ def _with_reasoning(turns: tuple[Turn, ...], reasoning: str | None) -> tuple[Tur
     return (*turns[:-1], turns[-1]._replace(reasoning=reasoning)) if reasoning and turns else turns
 
 
-def _as_context(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+def as_context(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
     return tuple(turn._replace(trained=False) for turn in turns)
 
 
@@ -150,7 +163,7 @@ def _continued(prompt: tuple[Turn, ...], answer: tuple[Turn, ...], *, has_turns:
 def _forked(chosen: tuple[Turn, ...], rejected: tuple[Turn, ...]) -> list[tuple[Turn, ...]]:
     """The turns that both sides share are the prompt."""
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(chosen[:-1], rejected[:-1], strict=False))))
-    return [_as_context(side[:shared]) + side[shared:] for side in (chosen, rejected)]
+    return [as_context(side[:shared]) + side[shared:] for side in (chosen, rejected)]
 
 
 def _with_system(fields: Fields, system: str, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:

@@ -1,6 +1,5 @@
 """Rows that are already token ids, with their masks and the borders of their documents."""
 
-import base64
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packtrain.data.arrays import INTEGER_TYPES, unpacked
 from packtrain.data.shapes.documents import Tokens
 from packtrain.data.shapes.fields import Fields, decoded
 from packtrain.data.shapes.names import LENGTHS, MASKS
 
-INTEGER_TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
 IGNORED_LABEL = -100
 MOST_DOCUMENTS_IN_A_TREE = 1024  # each is compared with all those before it
 
@@ -115,7 +114,6 @@ def _integers(fields: Fields, name: str, count: int | None = None) -> Integers:
 
 
 def _unpacked(fields: Fields, name: str, value: Any, dtype: str) -> NDArray[Any]:
-    """Little-endian integers from bytes or base64."""
     if dtype.lower() not in INTEGER_TYPES:
         raise fields.error(
             name,
@@ -123,7 +121,6 @@ def _unpacked(fields: Fields, name: str, value: Any, dtype: str) -> NDArray[Any]
             f"For base64 or bytes, name an integer type in a 'dtype' column, or add --columns {name}={name}:uint32",
         )
     try:
-        raw = value if isinstance(value, bytes) else base64.b64decode("".join(value.split()), validate=True)
-        return np.frombuffer(raw, np.dtype(dtype.lower()).newbyteorder("<"))
-    except (ValueError, AttributeError):
+        return unpacked(value, dtype.lower())
+    except ValueError:
         raise fields.error(name, f"is not a whole number of {dtype} values in base64") from None

@@ -48,6 +48,14 @@ class ChatRenderer:
     def has_template(self) -> bool:
         return "default" in self._templates
 
+    @property
+    def turn_end(self) -> str | None:
+        """None also for a template that cannot write an answer, since it may still write a prompt."""
+        try:
+            return self._templates["default"].endings(Turn("assistant", ""))[0].stop if self.has_template else None
+        except UsageError:
+            return None
+
     def render(self, chat: Chat, place: str, max_length: int) -> list[Rendering]:
         """The sequences that hold the chat's trained turns. An opening turn has no prompt, so cannot be one."""
         renderings: list[Rendering] = []

@@ -74,6 +74,12 @@ class Encoder:
         vocabulary = self.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
         return zlib.crc32(json.dumps(sorted(vocabulary.items())).encode())
 
+    @cached_property
+    def turn_ends(self) -> frozenset[int]:
+        """The token that ends an assistant's turn, if the chat template has one."""
+        token = self._added.get(self.chats.turn_end or "")
+        return frozenset([token] if token is not None and token < self._vocabulary else [])
+
     def encode(self, documents: Iterable[Document]) -> list[Encoded]:
         return list(self.finish([self.draft(document) for document in documents]))
 
@@ -84,6 +90,9 @@ class Encoder:
         texts = [each for draft in drafts for side in draft.sides for each in _texts_of(side)]
         tokenised = self._tokenise([each.text for each in texts], [each.spans for each in texts])
         for document, sides in drafts:
+            if document.dropped:
+                yield Encoded(dropped=document.dropped)
+                continue
             trees = [self._trees(side, tokenised, document) for side in sides]
             highest = max((ids.max() for side in trees for tree in side for ids, _ in tree if len(ids)), default=0)
             check_vocabulary(highest, self._vocabulary, document.place)

@@ -1,0 +1,195 @@
+"""Prompts to sample from, out of any data that can be trained on, with the columns that rewards are given."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, time, timedelta
+from numbers import Number
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packtrain.config.data import DataOptions
+from packtrain.data.cache import cache_folder, cached
+from packtrain.data.preparation import Prepared, tasks_of
+from packtrain.data.rows import RowError, checked_row
+from packtrain.data.shapes.documents import Chat, Document, Text, Tokens, Turn
+from packtrain.data.shapes.fields import Fields
+from packtrain.data.shapes.prompts import detect_prompts
+from packtrain.data.shapes.shape import as_context
+from packtrain.data.shapes.turns import read_turns
+from packtrain.data.sources import ShapedRow, Source, refusal_of
+from packtrain.data.store import StoreWriter, chunk_of
+from packtrain.data.tally import MOST_BAD_ROWS, Tally, log_summary, reasons_in
+from packtrain.data.tokens.encoding import Draft, Encoded, Encoder
+from packtrain.errors import UsageError
+from packtrain.progress import Bar
+
+logger = logging.getLogger(__name__)
+
+Messages = list[dict[str, Any]]
+
+
+class Prompt(NamedTuple):
+    tokens: NDArray[np.int32]  # with the generation prompt; empty if it is dropped
+    given: Messages | str  # as TRL passes it to rewards
+    columns: dict[str, Any]
+    place: str
+    dropped: str | None = None
+
+
+def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iterator[Prompt]:
+    """One for each row, in order. The source is one from `open_sources(..., prompts=True)`."""
+    skipped = 0
+    for prompts, _, tally in _batches(source, encoder, options):
+        for problem in tally.bad_rows[: max(MOST_BAD_ROWS - skipped, 0)]:
+            logger.warning("Skipped %s", problem)
+        skipped += len(tally.bad_rows)
+        yield from prompts
+
+
+def stored_prompts(source: Source, encoder: Encoder, options: DataOptions) -> tuple[Prepared, list[Prompt]]:
+    """A store with an example for each kept row, and those rows by its index. They are held in memory, not cached."""
+    kept: list[Prompt] = []
+
+    def build(files: Mapping[str, BinaryIO]) -> dict[str, Any]:
+        writer, tally, digest = StoreWriter(files), Tally(), hashlib.sha256()
+        with Bar(quiet_seconds=2) as bar:
+            for prompts, rows, counted in _batches(source, encoder, options):
+                writer.add(chunk_of(rows))
+                tally.merge(counted)
+                for prompt in (each for each in prompts if not each.dropped):
+                    kept.append(prompt)
+                    digest.update(_spelled(prompt.columns).encode())
+                bar.update(source.input.progress(), f"tokenising: {len(kept):,} prompts")
+        digest.update(writer.fingerprint.encode())
+        dropped = {reason: tally.dropped[reason] for reason in writer.reasons}  # the order is the store's
+        return tally.summary() | {"dropped": dropped, "fingerprint": digest.hexdigest()}
+
+    store, summary = cached(cache_folder(options.cache_dir), None, build)
+    log_summary(source.name, summary, encoder.max_length)
+    if not kept:
+        reasons = reasons_in(summary)
+        remedy = f"Raise it from {encoder.max_length}" if "--max-length" in reasons else "Give rows with a prompt"
+        raise UsageError(f"{source.name} has no prompt left: {reasons}. {remedy}.")
+    return Prepared(source.name, store, summary), kept
+
+
+def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
+    """Text, messages, a row in any shape, or token ids."""
+    draft = _draft(_document_of(value, place, encoder), encoder)
+    prompt = _prompt(draft, next(encoder.finish([draft])), encoder)
+    if prompt.dropped:
+        is_long = "--max-length" in prompt.dropped
+        remedy = f"Shorten it, or raise that from {encoder.max_length}" if is_long else "Give some text"
+        raise UsageError(f"{place}: {prompt.dropped}. {remedy}.")
+    return prompt
+
+
+def end_tokens(encoder: Encoder) -> set[int]:
+    """The end of a text, and the end of an assistant's turn."""
+    end = encoder.tokenizer.eos_token_id
+    return {*encoder.turn_ends, *([end] if isinstance(end, int) else [])}
+
+
+def _batches(
+    source: Source, encoder: Encoder, options: DataOptions
+) -> Iterator[tuple[list[Prompt], list[Encoded], Tally]]:
+    if source.shape.raw and encoder.chats.has_template and source.shape.prompt:
+        logger.info(
+            "%s: 'prompt' is plain text, and gets no chat template. --columns question=prompt makes it a user's turn.",
+            source.name,
+        )
+    for task in tasks_of(source.rows()):
+        tally = Tally()
+        drafts = [_drafted(each, encoder, tally, skip_bad_rows=options.skip_bad_rows) for each in task]
+        rows = list(encoder.finish(drafts))
+        for row in rows:
+            tally.add_row(row)
+        if any(isinstance(side, list) for draft in drafts for side in draft.sides):
+            tally.stops |= encoder.turn_ends
+        yield [_prompt(draft, row, encoder) for draft, row in zip(drafts, rows, strict=True)], rows, tally
+
+
+def _drafted(each: ShapedRow | RowError, encoder: Encoder, tally: Tally, *, skip_bad_rows: bool) -> Draft:
+    try:
+        if isinstance(each, RowError):
+            raise each
+        tally.shapes.add(each.shape.name)
+        draft = _draft(each.shape.read(each.row), encoder)
+    except RowError as error:
+        if not skip_bad_rows:
+            raise refusal_of(error) from None
+        tally.bad_rows.append(str(error))
+        place = str(error).partition(": ")[0] if isinstance(each, RowError) else each.row.place
+        return Draft(Document((), place, {}, dropped="malformed"), ())
+    tally.add_document(draft.document._replace(columns={}))  # none is ignored: they are for the rewards
+    return draft
+
+
+def _draft(document: Document, encoder: Encoder) -> Draft:
+    match document.sides:
+        case (Text(text),):
+            is_empty = not text.strip()
+        case (Chat(turns),):
+            is_empty = all(turn.is_empty for turn in turns)
+        case (Tokens(ids),):
+            is_empty = not len(ids)
+        case _:
+            is_empty = False
+    return encoder.draft(document._replace(sides=(), dropped="the prompt is empty") if is_empty else document)
+
+
+def _prompt(draft: Draft, row: Encoded, encoder: Encoder) -> Prompt:
+    document = draft.document
+    if row.dropped:
+        return Prompt(np.zeros(0, np.int32), "", dict(document.columns), document.place, row.dropped)
+    tokens = row.examples[0].sequences[0].tokens
+    given: Messages | str
+    match draft.sides[0], document.sides[0]:
+        case Text(text), _:
+            given = text
+        case _, Chat(turns):
+            given = list(map(_message, turns))
+        case _:
+            given = str(encoder.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
+    return Prompt(tokens, given, dict(document.columns), document.place)
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    calls = [{"type": "function", "function": {"name": each.name, "arguments": each.arguments}} for each in turn.calls]
+    return {"role": turn.role, "content": turn.content} | ({"tool_calls": calls} if calls else {})
+
+
+def _document_of(value: Any, place: str, encoder: Encoder) -> Document:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    if isinstance(value, str):
+        text = Fields({"prompt": value}, place).text("prompt")
+        side = Chat((Turn("user", text),)) if encoder.chats.has_template else Text(text, len(text))
+        return Document((side,), place, {}, is_prompt=True)
+    if is_list and all(isinstance(each, Mapping) for each in value):
+        turns = read_turns(Fields({"messages": list(value)}, place), "messages")
+        return Document((Chat(as_context(turns)),), place, {}, is_prompt=True)
+    if is_list and not any(isinstance(each, str | float) for each in value):
+        value = {"input_ids": list(value)}
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{place} is {value!r:.60}. Give a text, a list of messages, a row or a list of token ids.")
+    if isinstance(row := checked_row(value, place, 0), RowError):
+        raise row
+    return detect_prompts([row], (), place).read(row)
+
+
+def _spelled(value: object) -> str:
+    """The same in every process. An object whose repr may hold its address counts only by its type."""
+    if isinstance(value, Mapping):
+        return f"{{{','.join(sorted(f'{_spelled(key)}:{_spelled(each)}' for key, each in value.items()))}}}"
+    if isinstance(value, set | frozenset):
+        return f"{{{','.join(sorted(map(_spelled, value)))}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_spelled, value))}]"
+    if isinstance(value, np.ndarray | np.generic):
+        return _spelled(value.tolist())
+    is_plain = value is None or isinstance(value, str | bytes | Number | date | time | timedelta)
+    return ascii(value) if is_plain else type(value).__name__

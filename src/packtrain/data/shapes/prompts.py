@@ -1,0 +1,109 @@
+"""Reads rows of any shape for their prompts alone. Answers are not parsed, so they may be anything."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from packtrain.data.arrays import as_list
+from packtrain.data.rows import Row, RowError, column_key
+from packtrain.data.shapes import names
+from packtrain.data.shapes.columns import Column, mapped
+from packtrain.data.shapes.detection import Sample
+from packtrain.data.shapes.documents import Chat, Content, Document, Text, Tokens, Turn
+from packtrain.data.shapes.fields import Fields
+from packtrain.data.shapes.shape import Shape, as_context
+
+_PRECEDENCE = ("input_ids", "prompt", *names.PROMPTS)  # `prompt` wins, as in TRL
+_PARTS_OF_A_PROMPT = {*names.PROMPTS, *names.ALPACA_INPUTS, *names.SYSTEMS, "history", "tools"}
+
+
+@dataclass(frozen=True)
+class PromptShape(Shape):
+    """It has `answers` only where a pair's sides hold the prompt."""
+
+    def read(self, row: Row) -> Document:
+        fields = Fields(mapped(row, self.columns), row.place)
+        if dropped := self._dropped_before(fields):
+            return dropped
+        prompt = self._before_the_answer(self._contents(fields), row.place)
+        return Document((prompt,), row.place, self._columns(row), is_prompt=True, unread_within=fields.unread_within)
+
+    def unread(self, row: Row) -> set[str]:
+        self._contents(fields := Fields(mapped(row, self.columns), row.place))
+        return {name for name, value in fields.unread.items() if value is not None}
+
+    def _columns(self, row: Row) -> dict[str, Any]:
+        """As in TRL, all but `prompt`. A mapped column is there under both names."""
+        hidden = {"prompt", *(column.target for column in self.columns)}
+        columns = {str(name): value for name, value in row.fields.items() if column_key(name) not in hidden}
+        columns |= {each.target: each.value_in(row) for each in self.columns if each.path and each.target != "prompt"}
+        return {name: as_list(value) for name, value in columns.items()}
+
+    def _before_the_answer(self, sides: tuple[Content, ...], place: str) -> Content:
+        side = sides[0]
+        if isinstance(side, Tokens):
+            return _leading_tokens(side, place)
+        if isinstance(side, Text):
+            return Text(text := side.text[: side.answer_start], len(text))
+        turns = side.turns
+        if self.answers:
+            turns = tuple(takewhile(lambda turn: not turn.trained, turns[:-1]))
+        elif self.prompt in (*names.CHATS, "input.messages") and turns and turns[-1].role == "assistant":
+            turns = turns[:-1]
+        is_question = self.prompt in names.QUESTIONS[2:] and len(turns) == 1 and not side.tools
+        plain = Text(text := f"{turns[0].content}\n", len(text)) if is_question else None  # as training joins them
+        return side._replace(turns=as_context(turns), without_template=plain)
+
+
+def _leading_tokens(side: Tokens, place: str) -> Tokens:
+    if len(side.tree_sizes) > 1:
+        raise RowError(f"{place} packs {len(side.tree_sizes)} documents. Give each prompt a row of its own.")
+    scored = side.scored[: sum(side.lengths[:1])]
+    count = int(scored.argmax()) if scored.any() and not scored.all() else len(scored)
+    return side._replace(ids=side.ids[:count], scored=np.zeros(count, bool), lengths=(count,), tree_sizes=(1,))
+
+
+def detect_prompts(rows: Sequence[Row], columns: Sequence[Column], name: str) -> Shape:
+    sample = Sample(rows, columns, name)
+    prompt = sample.prompt(_PRECEDENCE)
+    if prompt == "prompt" and not sample.given & {*names.PROMPTS}:
+        prompt = next((chat for chat in names.CHATS if _repeats_a_turn_of(sample, chat)), prompt)
+    shape = _shape(sample, prompt)
+    for row in rows[:1] if sample.given & _PARTS_OF_A_PROMPT else ():
+        try:
+            sample.refuse_unused(sample.given & _PARTS_OF_A_PROMPT & shape.unread(row), shape)
+        except RowError:  # it is reported when the row is read
+            break
+    return shape
+
+
+def _shape(sample: Sample, prompt: str | None) -> PromptShape:
+    is_named = bool(sample.given & {*names.PROMPTS})
+    pair = next((pair for pair in names.PAIRS if all(side in sample.values for side in pair)), ())
+    if prompt is None or (prompt == "text" and pair and not is_named):
+        if not pair:
+            raise sample.refusal("no column is known as a prompt")
+        prompt = None
+    if prompt in names.QUESTIONS and prompt != "prompt" and not is_named:
+        sample.refuse_rivals(prompt, pairs=True)
+        if "text" in sample.values and not pair and not sample.present(names.ANSWERS):
+            raise sample.refusal(f"{prompt!r} or 'text' could be the prompt", pairs=True)
+    with_turns = tuple(each for each in (prompt, "completion", *pair) if each and sample.holds_turns(each))
+    if prompt is None and not with_turns:
+        sample.check_sides_hold_the_prompt(pair)
+    in_sides = prompt is None or (prompt in names.QUESTIONS and prompt not in with_turns and {*pair} & {*with_turns})
+    raw = prompt in (None, "prompt") and not with_turns and not sample.has_parts_of_a_chat
+    if prompt == "input_ids" and "rejected_documents" in sample.values:
+        pair, in_sides = names.PAIRS[0], True
+    name = f"prompts from {prompt or next(iter(pair))!r}"
+    return PromptShape(name, "prompts", prompt, pair if in_sides else (), raw, with_turns, columns=sample.columns)
+
+
+def _repeats_a_turn_of(sample: Sample, column: str) -> bool:
+    """Many chat datasets have a `prompt` that is only the user's words again."""
+    chat: Chat | None = next(sample.chats_in(column), None) if column in sample.values else None
+    first = next(iter(sample.values.get("prompt", ())), None)
+    return chat is not None and isinstance(first, str) and Turn("user", first) in chat.turns
