@@ -1,0 +1,21 @@
+from contextlib import closing
+
+import numpy as np
+
+from packtrain.data.prompts import Prompt
+from packtrain.rewards import Rewards
+
+
+def rows_of(*columns, given="It is"):
+    return [Prompt(np.zeros(1, np.int32), given, each, f"a.jsonl, line {at}") for at, each in enumerate(columns, 1)]
+
+
+def score(rewards, rows, texts=None):
+    texts = texts or [f"text {at}" for at in range(len(rows))]
+    return rewards.score(rows, texts, [list(text.encode()) for text in texts], step=3, total_steps=10, epoch=0.5)
+
+
+def scored(specs, rows, texts=None):
+    with closing(Rewards(specs)) as rewards:
+        rewards.check(rows)
+        return score(rewards, rows, texts)
