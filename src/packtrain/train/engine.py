@@ -41,6 +41,7 @@ from packtrain.train.cutting import micro_batches
 from packtrain.train.examples import Examples, checked_examples, encoded_row
 from packtrain.train.followers import Follower
 from packtrain.train.gradients import Gradients
+from packtrain.train.live.sharing import sharing_for
 from packtrain.train.optimizer import AdamW
 from packtrain.train.placement import compute_dtype, default_device, fixed_order, start_copy
 from packtrain.train.rehearsal import compile_ahead
@@ -118,6 +119,7 @@ class Engine:
             raise UsageError(
                 f"The model is a {type(model).__name__}. Save it with save_pretrained, and give the folder."
             )
+        self._sharing = sharing_for(self.model if self.is_loaded else self.pretrained, self.options, self.ranks)
         self.stop_tokens: set[int] = set()  # those that the data teaches the model to end with
         self.fullest = 0  # the most tokens in a micro-batch of the work in hand, which recovery sets back to 0
         self.followers: WeakSet[Follower] = WeakSet()
@@ -192,24 +194,25 @@ class Engine:
         rate = self.options.learning_rate if learning_rate is None else learning_rate
         if not 0 <= rate < math.inf:
             raise UsageError(f"The learning rate must be a number from 0 up, not {rate}.")
-        with phase("optimizer"):
-            totals, self._totals = self._totals, Totals(self.device)
-            sums = totals.over(self.ranks, grad_norm=self.gradients.finish())
-            norm = sums["grad_norm"] = sums["grad_norm"].sqrt()
-            means = totals.start_reading(sums)
-            if totals.count:  # the card decides on clipping and skipping, so it need not wait for the host
-                most = self.options.max_grad_norm or math.inf
-                scale = (most / (norm / totals.count + 1e-6)).clamp(max=1) / totals.count
-                self._update(rate, (scale + 0 * (norm + sums["loss"])).float())
-                self.gradients.begin_step()
-            else:
-                self.gradients.clear()
-        if meanwhile is not None:
-            meanwhile()
-        metrics = means()
-        if not (math.isfinite(metrics["grad_norm"]) and math.isfinite(metrics["loss"])):
-            self.optimizer.updates -= bool(totals.count)
-            return {**metrics, "skipped": True}
+        with ExitStack() as updating:  # until it is known whether the update counts
+            with phase("optimizer"):
+                totals, self._totals = self._totals, Totals(self.device)
+                sums = totals.over(self.ranks, grad_norm=self.gradients.finish())
+                norm = sums["grad_norm"] = sums["grad_norm"].sqrt()
+                means = totals.start_reading(sums)
+                if totals.count:  # the card decides on clipping and skipping, so it need not wait for the host
+                    most = self.options.max_grad_norm or math.inf
+                    scale = (most / (norm / totals.count + 1e-6)).clamp(max=1) / totals.count
+                    self._update(rate, (scale + 0 * (norm + sums["loss"])).float(), updating)
+                    self.gradients.begin_step()
+                else:
+                    self.gradients.clear()
+            if meanwhile is not None:
+                meanwhile()
+            metrics = means()
+            if not (math.isfinite(metrics["grad_norm"]) and math.isfinite(metrics["loss"])):
+                self.optimizer.updates -= bool(totals.count)
+                return {**metrics, "skipped": True}
         return metrics
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -237,6 +240,13 @@ class Engine:
     def prepare(self) -> None:
         """Loads the weights and allocates the gradients and the optimizer's state."""
         _ = self.optimizer
+        if self._sharing:
+            self._sharing.serve(self)
+
+    def close(self, *, wait: bool = True) -> None:
+        """Stops sharing the weights. With `wait`, other processes first finish their holds."""
+        if self._sharing:
+            self._sharing.close(wait=wait)
 
     def unload(self) -> None:
         """Frees a model that has only scored."""
@@ -291,6 +301,9 @@ class Engine:
     @cached_property
     def gradients(self) -> Gradients:
         self.check_trainable()
+        if self._sharing:
+            self.make_room()
+            self._sharing.export(self.model)
         return Gradients(self.model, self.ranks)
 
     @cached_property
@@ -355,13 +368,16 @@ class Engine:
             loss.backward()
             self.gradients.collect()
 
-    def _update(self, learning_rate: float, gradient_scale: Tensor) -> None:
+    def _update(self, learning_rate: float, gradient_scale: Tensor, updating: ExitStack) -> None:
         self.make_room()
-        with ExitStack() as stack:
+        try:
             for follower in self.followers:
-                stack.enter_context(follower.updating())
-            self.optimizer.step(learning_rate, gradient_scale)
-            self.optimizer.updates += 1  # now, since an interrupt most likely comes during the wait
+                updating.enter_context(follower.updating())
+        except BaseException:  # the step's count is gone, so its gradient must not reach the next
+            self._discard()
+            raise
+        self.optimizer.step(learning_rate, gradient_scale)
+        self.optimizer.updates += 1  # now, since an interrupt most likely comes during the wait
 
     def _discard(self) -> None:
         self.model.abandon()
