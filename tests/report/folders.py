@@ -17,10 +17,15 @@ def steps(count, **more):
     ]
 
 
-def write_run(folder, metrics=None, events=None, **record):
+def completion(step, **more):
+    usual = {"prompt": "It is", "completion": f"step {step}", "finish_reason": "stop", "reward": 1.0, "advantage": 0.5}
+    return {"step": step, **usual, "rewards": {"number": 1.0}, "extra": {}, **more}
+
+
+def write_run(folder, metrics=None, events=None, completions=None, **record):
     folder.mkdir(parents=True)
     (folder / "run.json").write_text(json.dumps({"format_version": 1, "method": "sft", **record}))
-    for name, rows in {"metrics.jsonl": metrics, "events.jsonl": events}.items():
+    for name, rows in {"metrics.jsonl": metrics, "events.jsonl": events, "completions.jsonl": completions}.items():
         if rows is not None:
             write_lines(folder / name, rows)
     return folder
@@ -34,6 +39,10 @@ def write_run_full_of(text, folder):
         folder,
         steps(30, **{text: 1.0, "memory/peak_bytes": GIB}),
         [{"kind": text, "step": 3, "message": text}, {"kind": "out_of_memory", "step": 9, "memory": memory}],
+        [
+            completion(1, prompt=text, completion=text, rewards={text: None}, extra={text: text, "list": [1]}),
+            completion(2, prompt=[{"role": text, "content": text}], finish_reason=text),
+        ],
         method=text,
         device=text,
         settings={"model": text, text: [text], "output_dir": str(folder)},

@@ -19,7 +19,7 @@ def read_lines(path: Path, check: Callable[[Any], Entry], notices: list[str]) ->
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    yield check(_parsed(line))
+                    yield check(parsed(line))
                 except (ValueError, RecursionError):
                     if not line.strip():
                         continue
@@ -30,7 +30,7 @@ def read_lines(path: Path, check: Callable[[Any], Entry], notices: list[str]) ->
     except FileNotFoundError:
         return
     except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}. Mend that, or leave this run out.") from error
+        raise unreadable(path, error) from error
     if damaged:
         more = f", like {len(damaged) - 1:,} more" if damaged[1:] else ""
         notices.append(
@@ -38,7 +38,11 @@ def read_lines(path: Path, check: Callable[[Any], Entry], notices: list[str]) ->
         )
 
 
-def _parsed(line: bytes) -> Any:
+def unreadable(path: Path, error: OSError) -> UsageError:
+    return UsageError(f"{path} cannot be read: {error.strerror}. Mend that, or leave this run out.")
+
+
+def parsed(line: bytes) -> Any:
     try:
         return from_json(line)  # several times as fast
     except ValueError:  # it refuses the lone surrogates that Python writes for a file name that is not UTF-8

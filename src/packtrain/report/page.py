@@ -12,8 +12,9 @@ from packtrain.credentials import redacted
 from packtrain.report import bars, tables, timeline
 from packtrain.report.axes import step_axis
 from packtrain.report.charts import charts_of
+from packtrain.report.completions import extras_of, shortened
 from packtrain.report.runs import Run
-from packtrain.report.units import BYTES
+from packtrain.report.units import BYTES, PLAIN
 from packtrain.terminal import printable
 from packtrain.version import __version__
 
@@ -36,6 +37,7 @@ def render(runs: Sequence[Run]) -> str:
     # After a resume, events may lie beyond the last line of the metrics.
     steps = step_axis(max(step for run in runs for step in (run.last_step, *(each.step or 0 for each in run.events))))
     templates.globals.update(runs=runs, steps=steps, bars=bars, tables=tables, timeline=timeline, size=BYTES)
+    templates.globals.update(plain=PLAIN, shortened=shortened, extras_of=extras_of)
     return OPENING + templates.get_template("page.html").render(
         sections=charts_of(runs, steps),
         style=style,

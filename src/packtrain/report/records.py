@@ -1,4 +1,4 @@
-"""What the report reads of `run.json` and `events.jsonl`. Any key may be absent or null, and others are ignored."""
+"""What the report reads of `run.json`, events and completions. Most keys may be absent or null; others are ignored."""
 
 from datetime import datetime
 from typing import Annotated, Any
@@ -42,6 +42,17 @@ class Event(_Partial):
     message: str = ""
     rank: int | None = None
     memory: MemoryReport | None = None
+
+
+class Completion(_Partial):
+    step: Step
+    prompt: str | list[dict[str, Any]] = ""
+    completion: str = ""
+    finish_reason: str = ""
+    reward: Amount | None = None
+    advantage: Amount | None = None
+    rewards: dict[str, Amount | None] = {}
+    extra: dict[str, Any] = {}
 
 
 class Plan(_Partial):

@@ -8,11 +8,12 @@ from pydantic import ValidationError
 
 from packtrain.credentials import public_name
 from packtrain.errors import UsageError
+from packtrain.report.completions import Group, read_completions
 from packtrain.report.lines import read_lines
 from packtrain.report.records import Event, Record
 from packtrain.report.series import Series, read_series
 from packtrain.storage import read_json
-from packtrain.train.layout import EVENTS, FORMAT_VERSION, METRICS
+from packtrain.train.layout import COMPLETIONS, EVENTS, FORMAT_VERSION, METRICS
 
 _COLOURS = 8  # in the style sheet
 _STATUS_AFTER = {"finish": "finished", "failure": "failed", "stop": "stopped", "start": None, "resume": None}
@@ -25,6 +26,7 @@ class Run:
     record: Record
     metrics: dict[str, Series]
     events: list[Event]
+    completions: dict[int, list[Group]]  # of a few steps
     notices: list[str]
 
     @property
@@ -48,7 +50,9 @@ def read_runs(locations: Sequence[str]) -> list[Run]:
         events = list(read_lines(folder / EVENTS, Event.model_validate, notices))
         if not metrics:
             notices.append(f"{METRICS} has no step yet. Report again after the first.")
-        runs.append(Run(_name(folder, list(records)), f"run{number % _COLOURS}", record, metrics, events, notices))
+        completions = read_completions(folder / COMPLETIONS, notices)
+        name, colour = _name(folder, list(records)), f"run{number % _COLOURS}"
+        runs.append(Run(name, colour, record, metrics, events, completions, notices))
     return runs
 
 

@@ -29,6 +29,8 @@ def summary_of(runs: Sequence[Run]) -> dict[str, list[str]]:
         return [unit(pick(values)) if len(values) else ABSENT for values in known]
 
     columns = {
+        "Last reward": column("reward", lambda values: values[-1], PLAIN),
+        "Best eval reward": column("eval_reward", np.max, PLAIN),
         "Last loss": column("loss", lambda values: values[-1], PLAIN),
         "Best eval loss": column("eval_loss", np.min, PLAIN),
         "Tokens": column("num_tokens", np.max, COUNT),
@@ -40,6 +42,8 @@ def summary_of(runs: Sequence[Run]) -> dict[str, list[str]]:
     for index, run in enumerate(runs):
         if "loss" in run.metrics and np.isnan(run.metrics["loss"].values[-1:]).any():
             columns["Last loss"][index] = "not finite"
+    if all("reward" in run.metrics for run in runs):  # a policy's loss stays near 0, and says nothing of its progress
+        del columns["Last loss"], columns["Best eval loss"]
     return {title: cells for title, cells in columns.items() if set(cells) != {ABSENT}}
 
 
