@@ -45,11 +45,17 @@ def test_the_final_number(text, number):
     assert final_number(text) == (number if number is None else Fraction(number))
 
 
-def test_number_compares_with_the_rows_answer():
+def test_number_compares_with_the_rows_answer(caplog):
     answers = [18, "18.0", "So 9*2\n#### 18", ["18"], 19, 1 / 3, 10**15, None, "x + 18", True, float("nan")]
     texts = ["18"] * 5 + ["1/3", str(10**15 + 1)] + ["18"] * 4
     values = scored(["number"], rows_of(*({"Answer": each, "solution": "18"} for each in answers)), texts).values
     np.testing.assert_array_equal(values[:, 0], [1, 1, 1, 1, 0, 1, 0, *[np.nan] * 4])
+    assert "no number in 4 of 11 rows, and gives those None. The first is a.jsonl, line 8" in caplog.text
+
+
+def test_a_spreadsheets_spellings_are_read_rightly_or_not_at_all():
+    wide = "\uff11\uff0e\uff15"
+    assert list(map(expected_number, [wide, "(3)", "3-", "0,5", "1 200", "3½"])) == [1.5, *[None] * 5]
 
 
 def test_number_takes_a_named_or_a_nested_column():

@@ -28,6 +28,12 @@ def test_a_file_runs_once_finds_its_siblings_and_hides_no_module():
     assert hasattr(sys.modules["json"], "dumps")
 
 
+def test_a_file_that_another_has_imported_does_not_run_again():
+    Path("inner_reward.py").write_text("counts = []\ndef reward(): return [len(counts)]")
+    Path("outer_reward.py").write_text("from inner_reward import counts, reward\ncounts.append(1)")
+    assert scored(["outer_reward.py:reward", "inner_reward.py:reward"], rows_of({})).values.tolist() == [[1, 1]]
+
+
 def test_a_file_is_read_again_after_an_edit_and_a_module_is_found_in_the_working_folder():
     for value in (1, 2):
         Path("edited_reward.py").write_text(f"def reward(): return [{value}]")

@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
+_AS_ASCII = {ord("\N{MINUS SIGN}"): "-"} | {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}
 _PLAIN = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(
     rf"(?P<minus>(?<![\w)])-)?(?P<top>(?:{_PLAIN})(?:[eE][-+]?\d{{1,3}}\b)?)(?: ?/ ?(?P<bottom>{_PLAIN}))?"
@@ -12,7 +13,7 @@ _AFTER_HASHES = re.compile(rf"####[\s*]*((?>{_NUMBER.pattern}))(?![.):] +\S)")  
 _LATEX_FRACTION = re.compile(r"(-?)\\[dt]?frac\s*(?:\{\s*(-?)([\d.,]+)\s*\}|(\d))\s*(?:\{\s*([\d.,]+)\s*\}|(\d))")
 _DECORATION = re.compile(r"\\?[$€£%]|\^\{?\\circ\}?|\\[,!()\[\]]|\\(?:text|math)[a-z]*|\\left|\\right")
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
-_ALGEBRA = re.compile(r"[\\^√π+/]|\d[a-zA-Z]\b|\b[a-zA-Z] ?-|- ?[a-zA-Z]\b")
+_ALGEBRA = re.compile(r"[\\^√π+/²³¼½¾]|\d-|^\(-?\d\)$|\d[a-zA-Z]\b|\b[a-zA-Z] ?-|- ?[a-zA-Z]\b")
 
 
 def final_number(text: str) -> Fraction | None:
@@ -32,7 +33,7 @@ def expected_number(value: object) -> Fraction | None:
 
 def _answer_in(text: str) -> tuple[str, bool]:
     """The part that holds the answer, and whether something marks it as that."""
-    text = text.rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
+    text = text.rpartition("</think>")[2].translate(_AS_ASCII).replace("{,}", ",")
     text = _LATEX_FRACTION.sub(_with_a_slash, _DECORATION.sub("", text))
     _, tag, text = text.rpartition("<answer>")
     text = text.partition("</answer>")[0]
@@ -51,7 +52,7 @@ def _with_a_slash(found: re.Match[str]) -> str:
 
 
 def _stated_number(text: str) -> Fraction | None:
-    """Outside a sentence, `2x + 3` and `1, 2, 3` are not the number 3."""
+    """Outside a sentence, `2x + 3` and `1, 2, 3` are not the number 3, and a ledger's `(3)` may be -3."""
     if len(_WORD.findall(text)) > 1:
         return _last_number(text)
     text = text.rpartition("=")[2]

@@ -1,12 +1,16 @@
 """The rewards that need no code."""
 
+import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 from packtrain.errors import UsageError
 from packtrain.rewards.answers import expected_number, final_number
 from packtrain.rewards.reward import Completion, Reward, Row, listing
+
+logger = logging.getLogger(__name__)
 
 ANSWER_COLUMNS = (
     *("answer", "final_answer", "solution", "ground_truth", "reward_model.ground_truth"),
@@ -33,7 +37,13 @@ class Number(_BuiltIn):
         self._candidates = (column,) if column else ANSWER_COLUMNS
 
     def check(self, rows: Sequence[Row], columns: Collection[str]) -> None:
-        if any(expected_number(value) is not None for value in map(self._answer, rows) if value is not _ABSENT):
+        unjudged = [row for row in rows if self._expected(row) is None]
+        if len(unjudged) < len(rows):
+            if unjudged:
+                logger.warning(
+                    "The reward number finds no number in %d of %d rows, and gives those None. The first is %s.",
+                    *(len(unjudged), len(rows), unjudged[0].place),
+                )
             return
         remedy = "Name the column with the answers, as in --reward number:COLUMN."
         for row in rows:
@@ -47,13 +57,15 @@ class Number(_BuiltIn):
         found = (_value_at(row.columns, path) for path in self._candidates)
         return next((value for value in found if value is not _ABSENT), _ABSENT)
 
+    def _expected(self, row: Row) -> Fraction | None:
+        return None if (answer := self._answer(row)) is _ABSENT else expected_number(answer)
+
     def _judge(self, completion: Completion) -> float | None:
-        answer = self._answer(completion.row)
-        if answer is _ABSENT or (expected := expected_number(answer)) is None:
+        if (expected := self._expected(completion.row)) is None:
             return None
         if (found := final_number(completion.text)) is None:
             return 0.0
-        is_rounded = isinstance(answer, float) and expected.denominator != 1  # as 1/3 is
+        is_rounded = isinstance(self._answer(completion.row), float) and expected.denominator != 1  # as 1/3 is
         return float(abs(found - expected) * 10**12 <= abs(expected) * is_rounded)
 
 

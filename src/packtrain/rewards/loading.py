@@ -26,6 +26,7 @@ def is_code(spec: Spec) -> bool:
 
 def load(specs: Iterable[Spec]) -> list[Reward]:
     files: dict[Path, ModuleType] = {}
+    before = dict(sys.modules)
 
     def loaded(spec: Spec) -> Reward:
         if callable(spec):
@@ -38,7 +39,9 @@ def load(specs: Iterable[Spec]) -> list[Reward]:
         where, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
         if where.endswith(".py"):
             if (path := Path(where).expanduser().resolve()) not in files:
-                files[path] = _run_file(path, where)
+                known = sys.modules.get(path.stem)  # another reward's file may have imported it just now
+                is_fresh = known is not before.get(path.stem) and getattr(known, "__file__", None) == str(path)
+                files[path] = known if known and is_fresh else _run_file(path, where)
             return Reward(_function_in(files[path], where, name))
         if not name or not all(part.isidentifier() for part in where.split(".")):
             raise UsageError(f"--reward {spec:.80} is not known. {_FORMS}")

@@ -35,6 +35,9 @@ class PromptShape(Shape):
         self._contents(fields := Fields(mapped(row, self.columns), row.place))
         return {name for name, value in fields.unread.items() if value is not None}
 
+    def _is_turns(self, fields: Fields, column: str) -> bool:
+        return _holds_objects(fields.get(column)) or super()._is_turns(fields, column)
+
     def _columns(self, row: Row) -> dict[str, Any]:
         """As in TRL, all but `prompt`. A mapped column is there under both names."""
         hidden = {"prompt", *(column.target for column in self.columns)}
@@ -56,6 +59,11 @@ class PromptShape(Shape):
         is_question = self.prompt in names.QUESTIONS[2:] and len(turns) == 1 and not side.tools
         plain = Text(text := f"{turns[0].content}\n", len(text)) if is_question else None  # as training joins them
         return side._replace(turns=as_context(turns), without_template=plain)
+
+
+def _holds_objects(value: object) -> bool:
+    """They can only be meant as turns, and reading them so names what is wrong with them."""
+    return isinstance(value, list) and any(isinstance(each, dict) for each in value)
 
 
 def _leading_tokens(side: Tokens, place: str) -> Tokens:
@@ -96,6 +104,7 @@ def _shape(sample: Sample, prompt: str | None) -> PromptShape:
         sample.check_sides_hold_the_prompt(pair)
     in_sides = prompt is None or (prompt in names.QUESTIONS and prompt not in with_turns and {*pair} & {*with_turns})
     raw = prompt in (None, "prompt") and not with_turns and not sample.has_parts_of_a_chat
+    raw = raw and not any(map(_holds_objects, sample.values.get("prompt", ())))
     if prompt == "input_ids" and "rejected_documents" in sample.values:
         pair, in_sides = names.PAIRS[0], True
     name = f"prompts from {prompt or next(iter(pair))!r}"
