@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from packtrain import Example
 from packtrain.data.packing import Tree, collate
 from packtrain.kernels import attention
-from packtrain.kernels.attention import twin
+from packtrain.kernels.attention import cudnn, twin
 from packtrain.kernels.attention.contract import Scoring
 from packtrain.kernels.attention.gathered import Gathered
 from packtrain.kernels.attention.links import Linked, _Links
@@ -88,6 +88,24 @@ def test_equals_a_dense_mask(kernel, case, multiple, window):
     if window and kernel.name == "cudnn":
         pytest.skip("cuDNN is not given windows")
     check(kernel, case, multiple, Scoring(0.21, window))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_one_long_sequence_takes_the_dense_kernels(monkeypatch, with_sinks):
+    pytest.importorskip("cudnn")
+    monkeypatch.setattr(cudnn, "_LONE_FROM", 512)
+    monkeypatch.setattr(attention, "choose", lambda *_: "cudnn")
+    monkeypatch.setattr(Gathered, "plan", None)
+    monkeypatch.setitem(CASES, "one", tiny.documents([700]))
+    check(Route("cudnn"), "one", FILLED, Scoring(0.11), with_sinks=with_sinks, head_dim=128)
+
+
+def test_only_filler_may_follow_a_lone_sequence():
+    def suits(lengths, multiple=FILLED):
+        return cudnn.Lone.suits(collate([Tree(each, 0) for each in tiny.documents(lengths)], multiple).layout)
+
+    assert [suits([8192]), suits([9000]), suits([9000, 5]), suits([9000], 1), suits([700])] == [1, 1, 0, 0, 0]
 
 
 def test_sinks_take_their_share(kernel):

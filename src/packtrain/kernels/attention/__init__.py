@@ -32,6 +32,8 @@ def kernel_for(layout: Layout, sizes: Sizes, scoring: Scoring) -> Kernel:
 
 def _planned(layout: Layout, sizes: Sizes, scoring: Scoring) -> Kernel:
     name = choose(layout, sizes, scoring)
+    if name == "cudnn" and cudnn.Lone.suits(layout):
+        return cudnn.Lone(sum(run.length for run in layout.runs))
     if name in ("cudnn", "flash"):
         return Gathered.plan(layout, sizes, with_cudnn=name == "cudnn")
     return Linked.plan(layout, sizes, scoring) if name == "linked" else Twin(layout.runs)

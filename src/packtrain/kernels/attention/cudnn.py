@@ -1,7 +1,7 @@
-"""Ragged attention through cuDNN's front end, if it is installed. A graph is built for upper bounds on the sizes."""
+"""Attention through cuDNN's front end, if it is installed. A ragged graph is built for upper bounds on the sizes."""
 
 import logging
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from packtrain.batch import Layout
 from packtrain.errors import first_line
-from packtrain.kernels.attention.contract import Heads, Sizes, rounded_up
+from packtrain.kernels.attention.contract import Heads, Scoring, Sizes, rounded_up
 
 logger = logging.getLogger(__name__)
 
 TOKEN_MULTIPLE = 8192  # of the bounds, so that few graphs are built
+_LONE_MULTIPLE, _LONE_FROM = 256, 8192
 _OF_KEYS = ("k", "v", "dK", "dV")
 
 
@@ -66,14 +67,7 @@ def _opened(device: torch.device) -> tuple[Any, str | None]:
 @cache
 def _built(problem: _Problem) -> tuple[Any, dict[str, Any]]:
     """The graph, and its tensors by name."""
-    cudnn = import_module("cudnn")
-    types = cudnn.data_type
-    graph = cudnn.pygraph(
-        io_data_type=types.BFLOAT16,
-        intermediate_data_type=types.FLOAT,
-        compute_data_type=types.FLOAT,
-        handle=_handle(problem.device),
-    )
+    graph, types = _new_graph(problem.device), import_module("cudnn").data_type
     named: dict[str, Any] = {}
 
     def integers(name: str, count: int) -> Any:
@@ -106,12 +100,60 @@ def _built(problem: _Problem) -> tuple[Any, dict[str, Any]]:
         results = graph.sdpa(**common, generate_stats=True)
     for name, result in zip(("dQ", "dK", "dV") if problem.is_backward else ("o", "stats"), results, strict=True):
         ragged(name, result)
+    _build(graph)
+    return graph, named
+
+
+@cache
+def _built_for_one(
+    device: torch.device, scale: float, forms: tuple[tuple[str, torch.Size, tuple[int, ...]], ...]
+) -> tuple[Any, dict[str, Any]]:
+    """For one sequence, with each tensor's exact shape and strides."""
+    graph, types = _new_graph(device), import_module("cudnn").data_type
+    described = {
+        name: ([1, heads, tokens, width], [tokens * steps[0], steps[1], steps[0], 1])
+        for name, (tokens, heads, width), steps in forms
+    }
+    described["stats"] = (shape := described["stats"][0]), [shape[1] * shape[2], shape[2], 1, 1]
+    kinds = dict.fromkeys(described, types.BFLOAT16) | {"stats": types.FLOAT}
+    outputs = ("dQ", "dK", "dV") if "dO" in described else ("o", "stats")
+    named = {
+        name: graph.tensor(dim=shape, stride=steps, data_type=kinds[name])
+        for name, (shape, steps) in described.items()
+        if name not in outputs
+    }
+    attend = graph.sdpa_backward if "dO" in described else partial(graph.sdpa, generate_stats=True)
+    for name, result in zip(outputs, attend(**named, use_causal_mask=True, attn_scale=scale), strict=True):
+        shape, steps = described[name]
+        named[name] = result.set_output(True).set_dim(shape).set_stride(steps).set_data_type(kinds[name])
+    _build(graph)
+    return graph, named
+
+
+def _new_graph(device: torch.device) -> Any:
+    cudnn = import_module("cudnn")
+    types = cudnn.data_type
+    return cudnn.pygraph(
+        io_data_type=types.BFLOAT16,
+        intermediate_data_type=types.FLOAT,
+        compute_data_type=types.FLOAT,
+        handle=_handle(device),
+    )
+
+
+def _build(graph: Any) -> None:
     graph.validate()
     graph.build_operation_graph()
-    graph.create_execution_plans([cudnn.heur_mode.A])
+    graph.create_execution_plans([import_module("cudnn").heur_mode.A])
     graph.check_support()
     graph.build_plans()
-    return graph, named
+
+
+def _run(graph: Any, named: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    device = tensors["q"].device
+    workspace = torch.empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8, device=device)
+    import_module("cudnn").set_stream(_handle(device), torch.cuda.current_stream(device).cuda_stream)
+    graph.execute({named[name]: each for name, each in tensors.items()}, workspace, handle=_handle(device))
 
 
 def _execute(heads: Heads, offsets: Tensor, longest: int, scale: float, **others: Tensor) -> None:
@@ -123,9 +165,7 @@ def _execute(heads: Heads, offsets: Tensor, longest: int, scale: float, **others
     of_queries, of_keys = offsets[0] * (count * head_dim), offsets[1] * (key_heads * head_dim)
     tensors |= {f"{name} offsets": of_keys if name in _OF_KEYS else of_queries for name in tensors}
     tensors |= {"stats offsets": offsets[0] * count, "query counts": offsets[0].diff(), "key counts": offsets[1].diff()}
-    workspace = offsets.new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
-    import_module("cudnn").set_stream(_handle(device), torch.cuda.current_stream(device).cuda_stream)
-    graph.execute({named[name]: each for name, each in tensors.items()}, workspace, handle=_handle(device))
+    _run(graph, named, tensors)
 
 
 def attend(heads: Heads, offsets: Tensor, longest: int, scale: float) -> tuple[Tensor, Tensor]:
@@ -142,3 +182,35 @@ def attend_backward(
     results = dict(zip(("dQ", "dK", "dV"), grads, strict=True))
     _execute(heads, offsets, longest, scale, o=outputs, stats=logsumexp, dO=grad, **results)
     return grads
+
+
+class Lone(NamedTuple):
+    """For a batch that is one long sequence, which cuDNN's dense kernels take a tenth faster than its ragged ones.
+
+    Any filler goes on from the sequence's end. Each length needs a graph of its own, which takes 0.15 s to build.
+    """
+
+    tokens: int
+
+    @staticmethod
+    def suits(layout: Layout) -> bool:
+        tokens = sum(run.length for run in layout.runs)
+        return layout.runs[0].length + layout.filler == tokens >= _LONE_FROM and not tokens % _LONE_MULTIPLE
+
+    def forward(self, heads: Heads, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        outputs = heads.queries.new_empty(heads.queries.shape)
+        logsumexp = outputs.new_empty(outputs.shape[1], self.tokens, dtype=torch.float32).T
+        self._execute(heads, scoring, o=outputs, stats=logsumexp[..., None])
+        return outputs, logsumexp
+
+    def backward(
+        self, heads: Heads, scoring: Scoring, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: Heads
+    ) -> None:
+        stats, found = logsumexp.T.contiguous().T[..., None], grads._replace(queries=torch.empty_like(outputs))
+        self._execute(heads, scoring, o=outputs, stats=stats, dO=grad, dQ=found.queries, dK=found.keys, dV=found.values)
+        grads.queries.copy_(found.queries)
+
+    def _execute(self, heads: Heads, scoring: Scoring, **others: Tensor) -> None:
+        tensors = dict(zip("qkv", heads._replace(queries=heads.queries.contiguous()), strict=True)) | others
+        forms = tuple((name, each.shape, each.stride()) for name, each in tensors.items())
+        _run(*_built_for_one(heads.queries.device, scoring.scale, forms), tensors)
