@@ -16,12 +16,14 @@ from packtrain.batch import Layout, Run
 from packtrain.kernels import backend, fp8
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
 from packtrain.kernels.attention import packed_attention
-from packtrain.kernels.attention.contract import Scoring
+from packtrain.kernels.attention.contract import Heads, Scoring
+from packtrain.kernels.attention.paged import Paged
 from packtrain.kernels.gated import gated, gated_backward_
 from packtrain.kernels.low_rank import up_backward
 from packtrain.kernels.noise import dropout
 from packtrain.kernels.norm import Gain, add_norm
 from packtrain.kernels.product import LowRank, fp8_product, product
+from packtrain.kernels.sampling import Draws, draw
 from packtrain.models.four_bit import FourBitWeight
 from tests.support import by_hand
 
@@ -63,6 +65,15 @@ def launch_hoppers_own(zeros, backward):
         fp8_product(fp8.quantised(rows), values.T, scales, torch.bfloat16, LowRank(low, low_right))
 
 
+def launch_decoding():
+    numbers = torch.zeros(64, 64, dtype=torch.int64)
+    for rows, head_dim, scoring in ((64, 128, Scoring(0.1)), (1, 256, Scoring(0.1, 2, 50.0))):
+        qkv = torch.zeros(rows, 32, head_dim, dtype=torch.bfloat16)
+        Paged(qkv, qkv, numbers[0, 0], numbers[:rows], numbers[0]).forward(Heads.within(qkv, 16), scoring)
+    for limits in ((0, False), (64, True)):
+        draw(torch.zeros(2, 151_936), Draws(torch.zeros(2, 4), numbers[0], numbers[0], *limits), tuned=True)
+
+
 def launch_everything():
     def zeros(*shape):
         return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
@@ -94,6 +105,7 @@ def launch_everything():
 if __name__ == "__main__":
     kernels = compile_only(int(sys.argv[1]))
     launch_everything()
+    launch_decoding()
     for each in kernels.values():
         ptx = each.asm["ptx"]
         print(

@@ -42,7 +42,7 @@ def _cells(
 
 
 @triton.jit
-def _scores(products: tl.tensor, scale: tl.tensor, softcap: "tl.tensor | None") -> Any:
+def scores_of(products: tl.tensor, scale: tl.tensor, softcap: "tl.tensor | None") -> Any:
     """A score in base 2 is the first result times the second. The third is the softcap's slope."""
     if softcap is None:
         gain, slope = scale * _LOG2_E, 1.0
@@ -113,7 +113,7 @@ def _attend(
         if window is not None:
             start = tl.maximum(start, first - lag - window + 1)
         for first_key in range(start, tl.minimum(key_stop, stop - lag), OTHER):
-            scores, gain, _slope = _scores(tl.dot(query, keys.load([first_key, column]).T), scale, softcap)
+            scores, gain, _slope = scores_of(tl.dot(query, keys.load([first_key, column]).T), scale, softcap)
             if _is_cut(first - lag, first_key, key_stop, window, OWN // PACK, OTHER):
                 scores = _masked(
                     scores, (rows - lag)[:, None], first_key + tl.arange(0, OTHER)[None, :], key_stop, window
@@ -174,7 +174,7 @@ def _attend_query_gradient(
         for first_key in range(start, tl.minimum(key_stop, stop - lag), OTHER):
             key = keys.load([first_key, column])
             products, grad_shares = tl.dot(query, key.T), tl.dot(grad, values.load([first_key, column]).T)
-            scores, gain, slope = _scores(products, scale, softcap)
+            scores, gain, slope = scores_of(products, scale, softcap)
             if _is_cut(first - lag, first_key, key_stop, window, OWN // PACK, OTHER):
                 scores = _masked(
                     scores, (rows - lag)[:, None], first_key + tl.arange(0, OTHER)[None, :], key_stop, window
@@ -229,7 +229,7 @@ def _attend_key_gradient(
             normaliser = tl.load(logsumexp + head * tokens + at, at < query_stop, 0.0)
             normaliser = tl.where(at < query_stop, normaliser * _LOG2_E, float("inf"))
             pull = tl.load(pulls + head * tokens + at, at < query_stop, 0.0)
-            scores, gain, slope = _scores(tl.dot(key, query.T), scale, softcap)
+            scores, gain, slope = scores_of(tl.dot(key, query.T), scale, softcap)
             if _is_cut(first_query - lag, first, key_stop, window, OTHER, OWN):
                 scores = _masked(scores, (at - lag)[None, :], rows[:, None], key_stop, window)
             shares = tl.exp2(scores * gain - normaliser[None, :])
