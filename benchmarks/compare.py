@@ -29,6 +29,9 @@ _FIGURES = {  # a result's key: its unit and its format
     "reference_seconds": (1, "reference {:.2f} s"),
     "cold_pairs_per_second": (1, "cold {:.1f} pairs/s"),
     "share_of_tokens_saved": (1, "{:.1%} of tokens saved"),
+    "generated_tokens": (1, "{:,.0f} tokens generated"),
+    "sampling_seconds": (1, "in {:.3f} s"),
+    "logprob_gap": (1, "log-probabilities {:.1e} apart"),
     "first_loss": (1, "first loss {:.5f}"),
 }
 
@@ -63,11 +66,13 @@ def start(options, scratch, cleanup):
     writers, contenders = {}, {}
     for title in dict.fromkeys(options.comparisons or COMPARISONS):
         comparison = COMPARISONS[title]
-        rows, inputs = chosen_rows(comparison, options), title if comparison.kind == "dpo" else comparison.workload
+        has_data = comparison.kind in ("dpo", "grpo")
+        rows, inputs = chosen_rows(comparison, options), title if has_data else comparison.workload
         job = {"workload": comparison.workload, "tiny": options.tiny, "inputs": str(scratch / inputs)}
-        if inputs not in writers and (comparison.kind == "dpo" or any("unsloth" in row["name"] for row in rows)):
+        if inputs not in writers and (has_data or any("unsloth" in row["name"] for row in rows)):
             pairs = {"dpo": str(options.dpo_data), "dpo-long-prompts": "generated"}.get(title)
-            writers[inputs] = launch("inputs.py", job | {"tokenizer": options.tokenizer, "pairs": pairs}, None)
+            data = {"pairs": pairs, "prompts": str(options.grpo_data) if title == "grpo" else None}
+            writers[inputs] = launch("inputs.py", job | {"tokenizer": options.tokenizer, **data}, None)
         for script, some in processes(comparison, rows):
             extra_path = options.unsloth_path if "unsloth" in some[0]["name"] else options.peer_path
             contenders.setdefault(title, []).append(launch(script, job | {"rows": some}, extra_path))
@@ -131,17 +136,22 @@ def read_options():
     add("--peer-path", type=Path, help="a folder with TRL, Liger and Cut Cross-Entropy, if they are not installed")
     add("--unsloth-path", type=Path, help="a folder with Unsloth and the older TRL that it needs")
     add("--dpo-data", type=Path, help="for dpo: ShareGPT pairs in a JSON list, such as dpo_en_demo.json")
-    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for dpo and Unsloth; a name or a folder")
+    add("--grpo-data", type=Path, help="for grpo: JSON lines with a question each, such as GSM8K's")
+    add(
+        "--tokenizer",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="for dpo, grpo and Unsloth; a name or a folder",
+    )
     add("--patience", type=float, default=120, help="seconds to wait for one result (default: %(default)s)")
     add("--tiny", action="store_true", help="tiny models, to try the scripts, even on a CPU")
     add("--output", type=Path, help="a JSON file, written again after each result")
     options = parser.parse_args()
     if unknown := set(options.comparisons) - COMPARISONS.keys():
         parser.error(f"there is no workload {min(unknown)}; choose among {', '.join(COMPARISONS)}")
-    if "dpo" in (options.comparisons or COMPARISONS):
-        if not (options.dpo_data and options.dpo_data.is_file()):
-            parser.error("dpo needs pairs; give --dpo-data a file, or name the other workloads")
-        options.dpo_data = options.dpo_data.resolve()
+    for method in {"dpo", "grpo"} & {*(options.comparisons or COMPARISONS)}:
+        if not ((path := getattr(options, f"{method}_data")) and path.is_file()):
+            parser.error(f"{method} needs data; give --{method}-data a file, or name the other workloads")
+        setattr(options, f"{method}_data", path.resolve())
     if options.output and (options.output.is_dir() or not options.output.parent.is_dir()):
         parser.error("give --output a file's name, in a folder that exists")
     if Path(options.tokenizer).exists():

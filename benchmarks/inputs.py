@@ -1,4 +1,4 @@
-"""Writes the files that some contenders load: a model with random weights, and preference pairs."""
+"""Writes the files that some contenders load: a model with random weights, preference pairs and prompts."""
 
 import json
 import random
@@ -51,8 +51,13 @@ def main():
     folder, tokenizer = Path(JOB["inputs"]), transformers.AutoTokenizer.from_pretrained(JOB["tokenizer"])
     tokenizer.save_pretrained(folder / "model")
     config = WORKLOAD.config()
-    if JOB["pairs"]:
+    if JOB["pairs"] or JOB["prompts"]:
         config.vocab_size = len(tokenizer) if JOB["tiny"] else max(QWEN3_VOCABULARY, len(tokenizer))
+    if JOB["prompts"]:
+        questions = (json.loads(line)["question"] for line in Path(JOB["prompts"]).read_text("utf-8").splitlines())
+        rows = [{"prompt": [{"role": "user", "content": each}]} for each in questions]
+        (folder / "prompts.json").write_text(json.dumps(rows[:88]))
+    if JOB["pairs"]:
         write_pairs(folder / "pairs.json", tokenizer)
     with DEVICE:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

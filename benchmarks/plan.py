@@ -6,7 +6,7 @@ from packtrain.bench.options import SCRATCH_BUDGETS_MIB
 
 
 class Comparison(NamedTuple):
-    kind: str  # step, dpo or loss
+    kind: str  # step, dpo, grpo or loss
     workload: str  # its name among packtrain's, whose model it uses
     groups: dict[str, list[str]]
 
@@ -16,6 +16,7 @@ OWN_OPTIONS = {
     "packtrain": {},
     "fp8": {"fp8": True},
     "recomputing": {"recompute": "blocks"},
+    "lora": {"lora_r": 16},
     "4bit": {"load_in_4bit": True},
 }
 CHANGING, EQUAL = "changing batches", "equal rows"  # Unsloth pads, so rows of one length are its best case
@@ -43,6 +44,7 @@ COMPARISONS = {
         "dpo", "notebook", {"real pairs": [*_OWN, "trl+liger", "trl+liger+grouped", "trl+liger+grouped+precomputed"]}
     ),
     "dpo-long-prompts": Comparison("dpo", "notebook", {"long prompts": [*_OWN, "trl+liger"]}),
+    "grpo": Comparison("grpo", "notebook", {"questions": ["packtrain", "packtrain+lora", "trl", "trl+continuous"]}),
     "loss": Comparison("loss", "notebook", dict.fromkeys(LOSS_SHAPES, _LOSSES)),
 }
 # Each is a slower form of another peer in its comparison, so it runs only when asked for by name.

@@ -33,7 +33,9 @@ def measure(scratch, name, saves):
         return seconds(lambda: steps(next(numbers)), engine.device)
 
     def save(number, *, in_background):
-        return seconds(lambda: saver.save(Position(number), keep=1, in_background=in_background), engine.device)
+        return seconds(
+            lambda: saver.save(Position(number), keep=1, state={}, in_background=in_background), engine.device
+        )
 
     for _ in batches:  # compiles and captures
         step()

@@ -11,6 +11,7 @@ from packtrain.bench.workloads import WORKLOADS
 JOB, ON_GPU = turns.read_job(), torch.cuda.is_available()
 DEVICE, WORKLOAD = torch.device("cuda" if ON_GPU else "cpu"), WORKLOADS[JOB["workload"]]
 PAIRS_IN_A_STEP, LONGEST_PAIR = 8, 2200
+COMPLETIONS_IN_A_STEP, GROUP, NEW_TOKENS = (4, 2, 4) if JOB["tiny"] else (64, 8, 256)
 EPOCHS = 3  # the first warms up, and the faster of the others counts: a new shuffle can still bring a new shape
 
 if JOB["tiny"]:
@@ -18,6 +19,11 @@ if JOB["tiny"]:
     WORKLOAD = replace(WORKLOADS["tiny"], lora_r=WORKLOAD.lora_r, **one_document)
 elif not ON_GPU:
     sys.exit("The comparison needs a CUDA card. Add --tiny to try it without one.")
+
+
+def length_reward(completions, **_):
+    """Random weights solve nothing, and this still gives every group a gradient."""
+    return [float(len(each[0]["content"])) for each in completions]
 
 
 def serve(measure):

@@ -12,15 +12,21 @@ if TYPE_CHECKING:
     from packtrain.models.stock.patching import patch
     from packtrain.objectives import Objective
     from packtrain.recipes.dpo import dpo
+    from packtrain.recipes.grpo import grpo
     from packtrain.recipes.sft import sft
+    from packtrain.rollout.sampler import Sampler
     from packtrain.train.engine import Engine
+    from packtrain.train.live.attached import attach
 
 __all__ = [
     "Engine",
     "Example",
     "Objective",
+    "Sampler",
     "UsageError",
+    "attach",
     "dpo",
+    "grpo",
     "linear_cross_entropy",
     "patch",
     "sft",
@@ -32,8 +38,11 @@ _MODULES = {
     "Engine": "train.engine",
     "Example": "batch",
     "Objective": "objectives",
+    "Sampler": "rollout.sampler",
     "UsageError": "errors",
+    "attach": "train.live.attached",
     "dpo": "recipes.dpo",
+    "grpo": "recipes.grpo",
     "linear_cross_entropy": "kernels.cross_entropy",
     "patch": "models.stock.patching",
     "sft": "recipes.sft",

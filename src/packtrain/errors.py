@@ -13,6 +13,10 @@ class OutOfRoom(TrainingError):
     """Memory ran out, and the work cannot be repeated here with less."""
 
 
+class RewardFailed(TrainingError):
+    """A reward function must be mended, and the run can then go on."""
+
+
 class HalfUpdated(TrainingError):
     """An update failed part-way, so the weights must not be saved."""
 

@@ -61,6 +61,10 @@ _TRL_ADVICE = {
     "rpo_alpha": "Use --loss-type sigmoid,sft with --loss-weights.",
     "use_peft": "Give --lora-r, such as --lora-r 16.",
     "load_in_8bit": "Only --load-in-4bit is offered.",
+    "reward_funcs": "Use --reward.",
+    "use_vllm": "packtrain samples with the weights that it trains, and needs no second engine.",
+    "generation_batch_size": "Use --batch-size, the completions in a step.",
+    "log_completions": "They go into completions.jsonl; see --num-completions-to-log.",
     "resume_from_checkpoint": "Use --resume.",
 }
 

@@ -8,7 +8,14 @@ def metrics_of(folder):
 
 
 def repeatable_metrics_of(folder):
-    varying = ("tokens_per_second", "data_wait_seconds", "share_of_peak", "memory/")
+    varying = (
+        "tokens_per_second",
+        "data_wait_seconds",
+        "share_of_peak",
+        "memory/",
+        "sampling/seconds",
+        "eval_sampling/seconds",
+    )
     return [{key: value for key, value in line.items() if not key.startswith(varying)} for line in metrics_of(folder)]
 
 

@@ -37,8 +37,10 @@ class TimedOptions(WorkloadOptions, ComputeOptions, MemoryOptions, SpeedOptions,
 class BenchOptions(TimedOptions):
     """comparison"""
 
-    only: Literal["step", "loss", "kernels"] | None = None
-    """time only whole steps, the loss, or each kernel against its twin"""
+    only: Literal["step", "loss", "kernels", "generation"] | None = None
+    """time only whole steps, the loss, each kernel against its twin, or generation"""
+    peers: bool = True
+    """time transformers' generation beside packtrain's"""
     strategies: Names = Field([])
     """some of default, no-graphs, recompute-nothing, recompute-blocks, fp8 and 4bit (default: all)"""
     price_per_hour: float | None = Field(None, gt=0)

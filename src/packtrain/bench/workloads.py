@@ -24,6 +24,7 @@ class Workload:
     equal_length: int
     lora_r: int | None = None  # on every projection
     passes: int = 2  # over the steps, timed; slow steps vary too little to need a second
+    generated: tuple[int, int] = (128, 256)  # the tokens of a prompt, and those that are added to it
 
     def config(self) -> PreTrainedConfig:
         return AutoConfig.for_model(**copy.deepcopy(self.shape))  # it writes into nested settings
@@ -94,7 +95,9 @@ WORKLOADS = {
     "lora8b": Workload(_LLAMA_8B, tokens=8192, steps=8, median_length=400, equal_length=512, lora_r=16, passes=1),
     "long": Workload(_NOTEBOOK, tokens=32_768, steps=3, median_length=None, equal_length=32_768, passes=1),
     "short": Workload(_NOTEBOOK, tokens=1024, steps=48, median_length=400, equal_length=512),
-    "tiny": Workload(_shape(2048, 64, 2, 4, 16), tokens=512, steps=4, median_length=50, equal_length=64),
+    "tiny": Workload(
+        _shape(2048, 64, 2, 4, 16), tokens=512, steps=4, median_length=50, equal_length=64, generated=(8, 8)
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""Time steps, the loss and the kernels on this machine."""
+"""Time steps, the loss, the kernels and generation on this machine."""
 
 import json
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ def run(given: dict[str, Any]) -> None:
 def _measure(options: BenchOptions) -> dict[str, Any]:
     import torch
 
+    from packtrain.bench.generation import bench_generation
     from packtrain.bench.kernels import bench_kernels
     from packtrain.bench.loss import LossProblem
     from packtrain.bench.step import bench_step
@@ -51,6 +52,10 @@ def _measure(options: BenchOptions) -> dict[str, Any]:
         problem = LossProblem(workload.tokens, config.hidden_size, config.vocab_size, device, dtype)
         budgets = [options.head_scratch_mib] if options.head_scratch_mib else SCRATCH_BUDGETS_MIB
         report["loss"] = {f"within {each} MiB": problem.measure(scratch_bytes=each << 20) for each in budgets}
+    if options.only in (None, "generation"):
+        release_memory(device)
+        settings = subset(options, EngineOptions)
+        report["generation"] = bench_generation(workload, options.price_per_hour, peers=options.peers, **settings)
     return report
 
 
@@ -60,6 +65,7 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
         ("steps", "strategy", _STEP_COLUMNS),
         ("loss", "the loss alone", _LOSS_COLUMNS),
         ("kernels", "kernel", _KERNEL_COLUMNS),
+        ("generation", "sampler, sequences", _GENERATION_COLUMNS),
     ):
         if key in report:
             yield ""
@@ -79,6 +85,12 @@ _LOSS_COLUMNS = {
     "milliseconds": ("ms", 1, "{:.1f}"),
     "ratio": ("of three bare products", 1, "{:.2f}x"),
     "scratch_bytes": ("scratch MiB", 2**20, "{:,.0f}"),
+}
+_GENERATION_COLUMNS = {
+    "milliseconds": ("ms a step", 1, "{:.2f}"),
+    "tokens_per_second": _STEP_COLUMNS["tokens_per_second"],
+    "share_of_bandwidth": ("of the bandwidth limit", 1, "{:.1%}"),
+    "dollars_per_million_tokens": _STEP_COLUMNS["dollars_per_million_tokens"],
 }
 _KERNEL_COLUMNS = {
     "microseconds": ("microseconds", 1, "{:,.0f}"),

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from packtrain.cli import bench, data, doctor, dpo, export, fetch, plan, profile, report, score, sft
+from packtrain.cli import bench, data, doctor, dpo, export, fetch, generate, grpo, plan, profile, report, score, sft
 from packtrain.cli.arguments import read_arguments
 from packtrain.credentials import load_env_file, redacted
 from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
@@ -18,6 +18,8 @@ _HELP = {"-h", "--help"}
 _COMMANDS = {
     "sft": sft,
     "dpo": dpo,
+    "grpo": grpo,
+    "generate": generate,
     "plan": plan,
     "data": data,
     "score": score,
@@ -78,7 +80,7 @@ def _take_part(arguments: list[str]) -> None:
     """Under torchrun, all ranks train, a node's first fills its model cache, and any other command runs once."""
     here, command = seat(), _COMMANDS.get(arguments[0]) if arguments and not _HELP & {*arguments} else None
     quiet_libraries()
-    if here.size > 1 and command in (sft, dpo):
+    if here.size > 1 and command in (sft, dpo, grpo):
         from packtrain.parallel.failures import reported_once
 
         with reported_once(_report):
@@ -90,7 +92,7 @@ def _take_part(arguments: list[str]) -> None:
 def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else ""
     if name in _HELP:
-        listing = "".join(f"\n  {name:<9}{module.__doc__}" for name, module in _COMMANDS.items())
+        listing = "".join(f"\n  {name:<10}{module.__doc__}" for name, module in _COMMANDS.items())
         print(
             f"usage: packtrain COMMAND [options]\n\ncommands:{listing}\n\n`packtrain COMMAND --help` has the options."
         )

@@ -6,32 +6,52 @@ from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
-from packtrain.config.base import JsonOptions, flag
-from packtrain.config.commands import PlanOptions, TargetOptions
+from packtrain.config.base import flag
+from packtrain.config.commands import OwnPlanOptions, PlanOptions
+from packtrain.config.preferences import DpoOptions
+from packtrain.config.sampling import GrpoOptions
+from packtrain.config.training import SftOptions, TrainingOptions
 from packtrain.credentials import redacted
+from packtrain.errors import UsageError
 from packtrain.parsing import keys_of, parse
 from packtrain.terminal import gib, printable
 
 OPTIONS = PlanOptions
+_METHODS: dict[str, type[TrainingOptions]] = {"sft": SftOptions, "dpo": DpoOptions, "grpo": GrpoOptions}
 
 
 def run(given: dict[str, Any]) -> None:
-    options, own = parse(OPTIONS, given), {*keys_of(TargetOptions), *keys_of(JsonOptions)}
+    own = keys_of(OwnPlanOptions)
+    options = parse(OwnPlanOptions, {key: value for key, value in given.items() if key in own})
     training = {key: value for key, value in given.items() if key not in own}
+    settings = _settings(options.method, training)
     from packtrain.models.auto_classes import import_without_generation
 
     import_without_generation()
     from packtrain.recipes.plan import plan
 
-    report = plan(options, training)
+    report = plan(options, settings)
     report["command"] = _command(options.method, training, report["settings"]) if report["fits"] else None
-    print(json.dumps(report) if options.json_output else printable("\n".join(_lines(options, report))))
+    print(json.dumps(report) if options.json_output else printable("\n".join(_lines(settings, report))))
+
+
+def _settings(method: str, training: Mapping[str, Any]) -> TrainingOptions:
+    for key in training.keys() - keys_of(_METHODS[method]):
+        other = next(name for name, schema in _METHODS.items() if key in keys_of(schema))
+        raise UsageError(f"{flag(key)} is for {other}. Add --method {other}, or leave it out.")
+    values = {"data": None, "output_dir": "unused", **training}
+    if method == "grpo" and isinstance(losses := values.get("loss_type"), list) and len(losses) == 1:
+        values["loss_type"] = losses[0]
+    return parse(_METHODS[method], values)
 
 
 def _command(method: str, training: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
     chosen = {key: value for key, value in settings.items() if key != "cuda_graphs"}
     words = ["packtrain", method]
-    for key, value in ({"model": None, "data": "DATA", "output_dir": "OUTPUT"} | dict(training) | chosen).items():
+    blanks = {"model": None, "data": "DATA", "output_dir": "OUTPUT"} | (
+        {"reward": "REWARD"} if method == "grpo" else {}
+    )
+    for key, value in (blanks | dict(training) | chosen).items():
         if isinstance(value, dict):  # a config file's columns
             value = [f"{target}={path}" for target, path in value.items()]
         if key != "gradient_checkpointing":
@@ -44,11 +64,13 @@ def _command(method: str, training: Mapping[str, Any], settings: Mapping[str, An
     return shlex.join(words)
 
 
-def _lines(options: PlanOptions, report: Mapping[str, Any]) -> Iterator[str]:
+def _lines(options: TrainingOptions, report: Mapping[str, Any]) -> Iterator[str]:
     cards = f"{report['gpus']} x {report['gpu']}" if report["gpus"] > 1 else report["gpu"]
     yield f"{options.model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, on {cards}"
     if options.data is None:
         yield f"Without --data, every row is taken to have --max-length, {report['max_length']:,} tokens."
+    if isinstance(options, GrpoOptions):
+        yield "Every completion is taken to be as long as it may be, and the rewards to take no time."
     if report["is_rough"]:
         yield "These figures are rough, since the job does not run on packtrain's tuned kernels."
     yield ""

@@ -1,13 +1,14 @@
 """Options of the commands that do not train."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from packtrain.config.base import JsonOptions, Name, Options, SeedOptions
 from packtrain.config.data import Data, DataOptions, EncodingOptions, ModelOptions, TrustOptions, VocabularyOptions
 from packtrain.config.engine import ComputeOptions, FourBitOptions, GraphOptions, MicroBatchOptions
 from packtrain.config.preferences import PreferenceOptions
+from packtrain.config.sampling import CacheOptions, PolicyOptions, RequestOptions, RewardOptions, RolloutOptions, listed
 from packtrain.config.training import BatchOptions, TrainingOptions
 
 
@@ -39,7 +40,7 @@ class InspectOptions(
 class TargetOptions(Options):
     """plan"""
 
-    method: Literal["sft", "dpo"] = "sft"
+    method: Literal["sft", "dpo", "grpo"] = "sft"
     """the command to plan for"""
     gpu: Name | None = None
     """a card such as h100, a100, l40s or rtx-4090 (default: the one present, with the memory that is free now)"""
@@ -49,13 +50,56 @@ class TargetOptions(Options):
     """the rent of one GPU in dollars, to show the cost"""
 
 
-class PlanOptions(TargetOptions, JsonOptions, TrainingOptions, PreferenceOptions):
+class OwnPlanOptions(TargetOptions, JsonOptions):
+    pass
+
+
+class PlanOptions(OwnPlanOptions, TrainingOptions, PreferenceOptions, PolicyOptions, RolloutOptions, RewardOptions):
     """plan"""
 
+    # It only lists the flags. The method's own schema checks their values.
+    loss_type: list[str] = []  # type: ignore[assignment]
+    """as for the method"""
     data: Data = None
     """as for training (default: rows that all have --max-length)"""
     output_dir: Name = "OUTPUT"
     """only for the command that is printed"""
+
+
+class GenerateOptions(
+    ModelOptions,
+    DataOptions,
+    TrustOptions,
+    RequestOptions,
+    SeedOptions,
+    EncodingOptions,
+    ComputeOptions,
+    GraphOptions,
+    FourBitOptions,
+    CacheOptions,
+):
+    """prompts and output"""
+
+    model: Name = ""
+    """a Hugging Face model name or a folder"""
+    data: Data = None
+    """files, folders, globs, URLs or Hub datasets; a row's answer is left out"""
+    prompt: Annotated[list[str], BeforeValidator(listed)] = []
+    """a user's turn, or for a model with no chat template a text to continue"""
+    attach: Name | None = None
+    """instead of --model, the --share-weights socket of a run in progress, which waits meanwhile"""
+    logprobs: bool = False
+    """also write each token's log-probability"""
+    base64: bool = False
+    """write the arrays in base64, with input_ids and completion_mask, so that sft and score can read the lines"""
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if bool(self.model) == bool(self.attach):
+            raise ValueError("give either --model or --attach")
+        if bool(self.prompt) == (self.data is not None):
+            raise ValueError("give either --data or --prompt")
+        return self
 
 
 class FetchOptions(ModelOptions, TrustOptions):

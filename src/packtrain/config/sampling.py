@@ -111,9 +111,10 @@ class GrpoOptions(TrainingOptions, PolicyOptions, RolloutOptions, RewardOptions)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_dropout(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Not even a stored adapter's: the sampler has none, so training would score another policy."""
-        return {"lora_dropout": 0.0} | values
+    def _with_own_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Not even a stored adapter's dropout: the sampler has none, so training would score another policy."""
+        is_auto = values.get("sharding", "auto") == "auto"
+        return {"lora_dropout": 0.0} | values | ({"sharding": "replicated"} if is_auto else {})
 
     @model_validator(mode="after")
     def _check_fit(self) -> Self:
@@ -130,6 +131,11 @@ class GrpoOptions(TrainingOptions, PolicyOptions, RolloutOptions, RewardOptions)
             if getattr(self, key) != TrainingOptions.model_fields[key].default:
                 raise ValueError(f"{flag(key)} has no meaning for grpo; leave it out")
         return self
+
+    @property
+    def is_own_reference(self) -> bool:
+        """Whether the model as it starts is the policy without its adapter."""
+        return self.lora_r is not None and not self.lora_modules_to_save and self.add_tokens is None
 
     @property
     def prompts_in_a_step(self) -> int:

@@ -48,11 +48,22 @@ class Extent(NamedTuple):
         return max(min(micro_batch_tokens, share), self.largest)
 
 
+class Sampling(NamedTuple):
+    """For a method whose examples are groups of completions that it samples."""
+
+    most_sequences: int
+    most_cache_bytes: float | None
+    iterations: int  # steps on each batch
+    scores_reference: bool
+    holds_reference: bool  # as a second model
+
+
 class Demand(NamedTuple):
     steps: Sequence[Sequence[Example]]  # a sample
     trained: Extent
     evaluated: Extent
     per_token: bool  # the objective is, so that trees can be split
+    sampling: Sampling | None = None
 
     @classmethod
     def of_steps(cls, steps: Sequence[Sequence[Example]], *, per_token: bool = True) -> Self:
@@ -76,7 +87,10 @@ def uncut_tokens(example: Example, per_token: bool) -> int:
     return example.longest if per_token else example.num_tokens
 
 
-def blank_example(length: int, sequences: int = 1) -> Example:
-    """Sequences that share nothing and are scored throughout. They take no memory."""
-    blank = TokenSequence(np.broadcast_to(np.int32(0), length), np.broadcast_to(np.float32(1), length))
-    return Example((blank,) * sequences, (Run(-1, 0, length),) * sequences)
+def blank_example(length: int, sequences: int = 1, shared: int = 0) -> Example:
+    """Sequences that are scored throughout, after any first tokens that they share. They take little memory."""
+    weights = (np.arange(length) >= shared).astype(np.float32) if shared else np.broadcast_to(np.float32(1), length)
+    blank, whole = TokenSequence(np.broadcast_to(np.int32(0), length), weights), Run(-1, 0, length)
+    return Example(
+        (blank,) * sequences, (whole, *[Run(0, shared, length - shared) if shared else whole] * (sequences - 1))
+    )

@@ -53,6 +53,10 @@ def _fits(tokens: int, keys: int, max_tokens: int) -> bool:
     return tokens <= max_tokens and keys <= KEYS_PER_TOKEN * max_tokens
 
 
+def split_tree(example: Example, max_tokens: int) -> list[Example]:
+    return [part.example for part in _split(Tree(example, 0), max_tokens)]
+
+
 def _split(tree: Tree, max_tokens: int) -> list[Tree]:
     """Halves a tree until the parts fit. Each part repeats the trunk."""
     example = tree.example

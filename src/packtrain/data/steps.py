@@ -33,15 +33,16 @@ class Step(NamedTuple):
 class StepPlan:
     """Each epoch is shuffled anew and ends with a step of whatever is left, so no example is dropped."""
 
-    def __init__(self, corpus: Corpus, options: StepOptions) -> None:
-        self._corpus, self._options = corpus, options
+    def __init__(self, corpus: Corpus, options: StepOptions, repeats: int = 1) -> None:
+        """Each batch serves `repeats` steps in a row."""
+        self._corpus, self._options, self._repeats = corpus, options, repeats
         self._starts = lru_cache(1)(self._find_starts)
 
         self._epoch_starts = [0]  # in steps; epochs sized by tokens differ in length
         epochs = math.inf if options.max_steps > 0 else options.num_train_epochs
         self.total = 0
         while (epoch := len(self._epoch_starts) - 1) < epochs and self.total != options.max_steps:
-            steps = len(self._starts(epoch))
+            steps = len(self._starts(epoch)) * repeats
             self._epoch_starts.append(self.total + steps)
             self.total += math.ceil(round(steps * min(epochs - epoch, 1), 9))
             if options.max_steps > 0:
@@ -52,8 +53,11 @@ class StepPlan:
         """Steps count from 1."""
         epoch = bisect.bisect_left(self._epoch_starts, number) - 1
         starts, done = self._starts(epoch), number - self._epoch_starts[epoch]
-        places = self._corpus.places(epoch, starts[done - 1], starts[done] if done < len(starts) else len(self._corpus))
-        return Step(list(places), epoch + done / len(starts))
+        begun = -(-done // self._repeats)
+        stop = starts[begun] if begun < len(starts) else len(self._corpus)
+        return Step(
+            list(self._corpus.places(epoch, starts[begun - 1], stop)), epoch + done / (len(starts) * self._repeats)
+        )
 
     def most_tokens(self) -> tuple[int, int]:
         """In any example, and in any step. Of a very long run, only a bound on the second."""

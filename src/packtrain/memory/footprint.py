@@ -34,13 +34,14 @@ class _Gathered(NamedTuple):
     without_gradients: float = 0
 
 
-def footprint(task: Task, setup: Setup) -> Parts:
+def footprint(task: Task, setup: Setup, sampler_bytes: int = 0) -> Parts:
     outline, stages = task.outline, task.grid.stages
     head = outline.table * outline.blocks / max(outline.in_layers, 1)
     moments = [_loading(task, setup)]
     for number in range(stages):
         blocks = len(blocks_of(outline.blocks, head, number, stages))
-        moments += _Rank(task, setup, _Stage(blocks, number == 0, number + 1 == stages, stages - number)).moments()
+        stage = _Stage(blocks, number == 0, number + 1 == stages, stages - number)
+        moments += _Rank(task, setup, stage).moments(sampler_bytes)
     return {name: round(size) for name, size in max(moments, key=lambda parts: sum(parts.values())).items() if size}
 
 
@@ -104,7 +105,7 @@ class _Rank:
         if not task.is_tuned:  # the twins make a new tensor for each operation
             self._per_passing += 6 * gated
 
-    def moments(self) -> list[dict[str, float]]:
+    def moments(self, sampler_bytes: int) -> list[dict[str, float]]:
         """The parts at each moment that may be the peak."""
         task, setup, stage = self._task, self._setup, self._stage
         tokens, stream = self._tokens(task.demand.trained.most_tokens), self._per_stream
@@ -114,7 +115,10 @@ class _Rank:
         in_blocks += self._attention_workspace(tokens)
         in_head = self._scratch(tokens) * stage.is_last + 2 * tokens * stream
         held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES}
-        evaluation = self.scoring(task.demand.evaluated.most_tokens)
+        evaluation, sampling = self.scoring(task.demand.evaluated.most_tokens), dict[str, float]()
+        if task.demand.sampling:  # the prompts pass through the blocks while the cache is held
+            held["reference"] = held["weights"] * task.demand.sampling.holds_reference
+            sampling["sampling"] = sampler_bytes + self._prefill_bytes(tokens)
         if task.replays(setup):  # the graphs' pool is theirs alone, between replays too
             pool = held | {"activations": kept + in_blocks + 2 * tokens * stream}
             is_larger = self._tokens(task.demand.evaluated.most_tokens) > tokens
@@ -122,6 +126,7 @@ class _Rank:
                 pool | {"head": in_head},
                 pool | {"head": tokens * (2 * stream + 4 * task.outline.hidden)},
                 pool | {"evaluation": evaluation * is_larger},
+                pool | sampling,
             ]
         gathered = self._gathered(tokens)
         return [
@@ -130,7 +135,12 @@ class _Rank:
             held | {"activations": kept + in_blocks, "gathered": gathered.in_block},
             held | {"activations": 4 * tokens * stream, "gathered": gathered.at_embeddings},
             held | {"evaluation": evaluation, "gathered": gathered.without_gradients},
+            held | sampling,
         ]
+
+    def _prefill_bytes(self, most_tokens: int) -> float:
+        prompts = max(sum(each.num_tokens - each.num_scored for each in step) for step in self._task.demand.steps)
+        return min(prompts, most_tokens) * (self._per_block + self._per_passing) + self._unpacked_weights()
 
     def scoring(self, most_tokens: Callable[[int, int], int]) -> float:
         """What a pass with no gradient needs."""

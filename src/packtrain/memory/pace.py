@@ -39,6 +39,8 @@ class Pace:
             heads = sum(self._head(work.scored, task.scratch_bytes(setup)) for work in works)
             on_card = (in_blocks + heads) / stages * (1 + (stages - 1) / max(len(works), stages))
             total += max(on_card, len(works) * max(self._host_seconds(setup), self._gathering_seconds()))
+        if sampling := task.demand.sampling:  # a pass with no gradient is a third of a step, once for each batch
+            total *= 1 + (sampling.scores_reference + (sampling.iterations > 1)) / (3 * sampling.iterations)
         return times * total / len(steps) + self._update_seconds()
 
     def _first_ranks_work(self, micro_batch_tokens: int) -> list[list[Work]]:

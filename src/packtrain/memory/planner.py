@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from packtrain.config.engine import EngineOptions, Recompute
 from packtrain.memory.footprint import Parts, footprint
 from packtrain.memory.pace import Pace
+from packtrain.memory.sampling import SamplingCosts
 from packtrain.memory.task import Setup, Task
 
 Choice = TypeVar("Choice")
@@ -29,6 +30,7 @@ class Estimate(NamedTuple):
     parts: Parts
     needed_bytes: int  # the peak and a margin
     step_seconds: float
+    sampling_seconds: float = 0  # of those
 
     @property
     def peak_bytes(self) -> int:
@@ -40,15 +42,17 @@ class Planner:
 
     def __init__(self, task: Task, options: EngineOptions) -> None:
         self.task, self._options, self.pace = task, options, Pace(task)
+        self._sampling = task.demand.sampling and SamplingCosts(task, task.demand.sampling)
+        self._caches = self._sampling.cache_sizes() if self._sampling else [0]
 
     def estimate(self, setup: Setup) -> Estimate:
-        parts = footprint(self.task, setup)
-        return Estimate(setup, parts, self._needed_bytes(parts), self.pace.step_seconds(setup))
+        """With all the cache that a sampler would take."""
+        return self._for_each_cache(setup)[0]
 
     def least_needed_bytes(self) -> int:
         """Whatever the options say."""
         setups = (Setup(_MICRO_BATCHES[0], level, _SCRATCH_MIB[0], self._options.cuda_graphs) for level in _LEVELS)
-        return min(self._needed_bytes(footprint(self.task, setup)) for setup in setups)
+        return min(self._needed_bytes(self._footprint(setup, self._caches[-1])) for setup in setups)
 
     def best(self, room: float, *, override: bool = False) -> Estimate:
         """The smallest of those that are about the fastest to fit. If none fits, that is the smallest of all."""
@@ -94,7 +98,19 @@ class Planner:
             each for each in _MICRO_BATCHES if each <= min(enough, _FRUGAL_TOKENS if level == "blocks" else enough)
         )
         choices = product(_or_all(tokens, sizes), _or_all(level, _LEVELS), _or_all(scratch, _SCRATCH_MIB))
-        return [self.estimate(Setup(*choice, self._options.cuda_graphs)) for choice in choices]
+        return [each for choice in choices for each in self._for_each_cache(Setup(*choice, self._options.cuda_graphs))]
+
+    def _for_each_cache(self, setup: Setup) -> list[Estimate]:
+        """A sampler takes what the rest leaves it, so its cache is no setting."""
+        training, found = self.pace.step_seconds(setup), []
+        for cache in self._caches:
+            parts = self._footprint(setup, cache)
+            sampling = self._sampling.seconds(cache, replays=self.task.replays(setup)) if self._sampling else 0
+            found.append(Estimate(setup, parts, self._needed_bytes(parts), training + sampling, sampling))
+        return found
+
+    def _footprint(self, setup: Setup, cache: int) -> Parts:
+        return footprint(self.task, setup, cache + self._sampling.logits_bytes() if self._sampling else 0)
 
 
 def _or_all(given: Choice | None, choices: Iterable[Choice]) -> Sequence[Choice]:

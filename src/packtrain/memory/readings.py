@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from packtrain.models.capture import pool_bytes
+
 
 class Held(NamedTuple):
     reserved: int
@@ -27,6 +29,11 @@ def allowance(device: torch.device) -> int | None:
     if device.type != "cuda":
         return None
     return min(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device), capacity(device))
+
+
+def unclaimed(device: torch.device) -> int:
+    """What this process could still allocate on a card."""
+    return (allowance(device) or 0) - torch.cuda.memory_allocated(device) - pool_bytes()
 
 
 def capacity(device: torch.device) -> int:

@@ -77,14 +77,14 @@ def _shorter_rows(task: Task) -> Iterator[Step]:
     length = 1 << (max(demand.trained.largest, demand.evaluated.largest) // sides - 1).bit_length()
     while (length := length // 2) >= _SHORTEST_ROWS:
         trained, evaluated = (Extent(min(largest, length * sides), total) for largest, total in demand[1:3])
-        shorter = Demand([[blank_example(length, sides)]], trained, evaluated, demand.per_token)
+        shorter = Demand([[blank_example(length, sides)]], trained, evaluated, demand.per_token, demand.sampling)
         yield f"--max-length {length}", task._replace(demand=shorter)
 
 
 def _more_gpus(task: Task) -> Iterator[Step]:
     grid, within = task.grid, task.grid.tensor * task.grid.stages
     shards = task.data_ranks if grid.replicas > 1 else 2 * grid.shards
-    while shards * within <= _MOST_GPUS and not task.outline.is_four_bit:
+    while shards * within <= _MOST_GPUS and not (task.outline.is_four_bit or task.demand.sampling):
         flags = f"--nproc {shards * within} --sharding full"  # another kind may be set, and only show on more GPUs
         yield flags, task._replace(grid=grid._replace(replicas=1, shards=shards))
         shards *= 2

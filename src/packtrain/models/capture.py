@@ -65,7 +65,7 @@ class Peak:
     def note(self) -> None:
         stats: Any = torch.cuda.memory_stats_as_nested_dict(self.device)
         allocated, reserved = (stats[kind]["all"]["peak"] for kind in ("allocated_bytes", "reserved_bytes"))
-        self._most = max(self._most, min(allocated + sum(pool.size for pool in _pools), reserved))
+        self._most = max(self._most, min(allocated + pool_bytes(), reserved))
         torch.cuda.reset_peak_memory_stats(self.device)
 
     def take(self) -> int:
@@ -77,6 +77,10 @@ class Peak:
 
 _pools: WeakSet[Pool] = WeakSet()
 _peaks: WeakSet[Peak] = WeakSet()
+
+
+def pool_bytes() -> int:
+    return sum(pool.size for pool in _pools)
 
 
 @cache

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -89,6 +90,19 @@ class CausalModel(nn.Module, ABC):
 
     def abandon(self) -> None:
         """Says that the last forward pass gets no backward pass."""
+
+    @contextmanager
+    def without_lora(self) -> Iterator[None]:
+        holders: dict[Any, Lora] = {
+            each: lora for each in self.modules() if isinstance(lora := getattr(each, "lora", None), Lora)
+        }
+        try:
+            for holder in holders:
+                holder.lora = None
+            yield
+        finally:
+            for holder, lora in holders.items():
+                holder.lora = lora
 
     def stored_buffers(self) -> dict[str, Tensor]:
         """What its files hold besides parameters."""

@@ -1,6 +1,8 @@
 """One decoder for every family. Modules have Hugging Face's names."""
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +31,7 @@ class Decoder(CausalModel):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         self.shape = shape = architecture_of(config)
-        self._rotaries = {name: Rotary(config, shape.head_dim, name) for name in shape.rotations}
+        self.rotaries = {name: Rotary(config, shape.head_dim, name) for name in shape.rotations}
         self._shares_up_to = fixed_up_to(config)
         self.embed_tokens = Embedding(self.vocabulary, shape.hidden, shape.padding_id, shape.embedding_scale)
         self.layers = nn.ModuleList(Block(shape, index) for index in range(config.num_hidden_layers))
@@ -53,34 +55,53 @@ class Decoder(CausalModel):
     def anticipate(self, batch: Batch) -> None:
         if self.graphs is not None:
             stream = self.embed_tokens(batch.tokens)
-            self.graphs.prepare(stream, self._context(batch, stream))
+            self.graphs.prepare(stream, self.context(batch, stream))
 
     def abandon(self) -> None:
         if self.graphs is not None:
             self.graphs.release()
 
+    def stable_up_to(self, length: int) -> float:
+        """How long a sequence can grow from `length` before the keys that it has must be computed again."""
+        if self._shares_up_to is None:
+            return math.inf
+        return min(rotary.stable_up_to(length) for rotary in self.rotaries.values())
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [each for each in self.layers if isinstance(each, Block)]
+
     @property
     def _stages(self) -> list[Stage]:
         return [each for each in (*self.layers, self.norm) if isinstance(each, Stage)]
 
-    def _context(self, batch: Batch, stream: Tensor) -> Context:
+    def context(self, batch: Batch, stream: Tensor) -> Context:
         shape = self.shape
         sizes = Sizes(shape.heads, shape.key_heads, shape.head_dim, stream.dtype, stream.device)
         kernels = {
             each: kernel_for(batch.layout, sizes, scoring_of(shape, each)) for each in dict.fromkeys(shape.windows)
         }
         self.noise.begin(batch.tokens, batch.positions)
-        rotations = {name: rotary(batch) for name, rotary in self._rotaries.items()}
+        rotations = {name: rotary(batch) for name, rotary in self.rotaries.items()}
         return Context(rotations, kernels, self.noise.row_keys, self.overwrites and torch.is_grad_enabled())
 
     def _advance(self, batch: Batch, given: Tensor | None) -> Tensor:
         stream: Tensor = self.embed_tokens(batch.tokens) if given is None else given
-        context = self._context(batch, stream)
+        context = self.context(batch, stream)
         if self.graphs is not None and (outputs := self.graphs.run(stream, context)) is not None:
             return outputs
         for stage in self._stages:
             stream = stage(stream, context)
         return stream
+
+    @contextmanager
+    def without_lora(self) -> Iterator[None]:
+        graphs, self.graphs = self.graphs, None  # they would replay it
+        try:
+            with super().without_lora():
+                yield
+        finally:
+            self.graphs = graphs
 
     def use_graphs(self, enabled: bool) -> None:
         """The parameters must be final: a graph holds their addresses."""
@@ -94,9 +115,8 @@ class Decoder(CausalModel):
         return self._shares_up_to is None or example.longest <= self._shares_up_to
 
     def set_recomputation(self, level: Recompute) -> None:
-        for module in self.modules():
-            if isinstance(module, Block):
-                module.recompute = level
+        for block in self.blocks:
+            block.recompute = level
 
     def sites(self) -> dict[str, Site]:
         return {

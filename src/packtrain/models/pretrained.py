@@ -79,6 +79,12 @@ class Pretrained:
     def vocabulary(self) -> int:
         return self.added.vocabulary
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those at which transformers would stop generating."""
+        ends = self.generation.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
+        return ends if isinstance(ends, list) else [] if ends is None else [ends]
+
     def length_limit(self, max_length: int | None) -> int:
         return length_limit(self.name, self.config, max_length)
 
@@ -99,10 +105,8 @@ class Pretrained:
         generation = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         generation |= self.generation
         generation.pop("_from_model_config", None)  # would let config.json override this file
-        stops = generation["eos_token_id"]
-        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-        if added := [token for token in sorted(stop_tokens) if token not in stops]:
-            generation["eos_token_id"] = stops + added
+        if added := [token for token in sorted(stop_tokens) if token not in self.end_tokens]:
+            generation["eos_token_id"] = self.end_tokens + added
         write_json(folder / "generation_config.json", generation)
 
 

@@ -1,5 +1,6 @@
 """The angles of the rotary embedding. The scaled frequencies come from transformers, so they are the model's own."""
 
+import math
 from typing import Any
 
 import torch
@@ -32,8 +33,20 @@ def fixed_up_to(config: Any) -> int | None:
 class Rotary:
     def __init__(self, config: Any, head_dim: int, rotation: str) -> None:
         self._config, self._head_dim, self._rotation = config, head_dim, rotation
-        self._frequencies, self._gain = self._for_length(None)
-        self._limit = fixed_up_to(config)
+        self._usual, self._gain = self._for_length(None)
+        self._on_device, self._limit = self._usual, fixed_up_to(config)
+        self.depends_on_length = self._limit is not None
+
+    def frequencies_for(self, length: int) -> Tensor:
+        """[head_dim / 2] on the host, for a sequence of that length."""
+        return self._usual if self._limit is None or length <= self._limit else self._for_length(length)[0]
+
+    def stable_up_to(self, length: int) -> float:
+        """How long a sequence can grow from `length` before its frequencies change."""
+        if self._limit is None or length <= self._limit:
+            return self._limit or math.inf
+        kinds = {rope.get("rope_type") for rope in rope_parameters(self._config).values()}
+        return length if "dynamic" in kinds else math.inf
 
     def _for_length(self, length: int | None) -> tuple[Tensor, float]:
         with torch.device("cpu"):
@@ -47,10 +60,14 @@ class Rotary:
             return 1.0 / rope["rope_theta"] ** exponents, 1.0
 
     def __call__(self, batch: Batch) -> Tensor:
-        """[tokens, head_dim] in fp32: the cosines of each token's angles, then their sines."""
-        frequencies = self._frequencies = self._frequencies.to(batch.positions.device)
+        frequencies = self._on_device = self._on_device.to(batch.positions.device)
         if self._limit is not None and batch.layout.longest_path > self._limit:
             runs = [self._for_length(run.keys)[0].expand(run.length, -1) for run in batch.layout.runs]
             frequencies = torch.cat(runs).to(batch.positions.device)
-        angles = batch.positions[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], -1) * self._gain
+        return self.at(batch.positions, frequencies)
+
+    def at(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        """[tokens, head_dim] in fp32: the cosines of each token's angles, then their sines."""
+        angles = positions[:, None] * frequencies
+        rotation = torch.cat([angles.cos(), angles.sin()], -1)
+        return rotation if self._gain == 1 else rotation * self._gain

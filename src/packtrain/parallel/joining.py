@@ -23,7 +23,7 @@ from packtrain.version import __version__
 Settings = TypeVar("Settings", bound=TrainingOptions)
 
 # The data may lie elsewhere on each node. It is compared by its tokens instead.
-_FREE_ON_EACH_NODE = {"data", "eval_data", "cache_dir", "dataset_num_proc", "nproc"}
+_FREE_ON_EACH_NODE = {"data", "eval_data", "cache_dir", "dataset_num_proc", "nproc", "reward"}
 
 
 def grid_for(options: TrainingOptions, size: int, node_size: int) -> Grid:

@@ -7,20 +7,15 @@ import numpy as np
 
 from packtrain.config.preferences import DpoOptions
 from packtrain.data.judgements import judged_at, mismatched
-from packtrain.data.sources import Source
 from packtrain.data.store import Place
-from packtrain.errors import UsageError
 from packtrain.objectives.comparison import Statistics, comparison
 from packtrain.recipes.reference_pass import reference_for
 from packtrain.recipes.training import Data, Location, Training
 from packtrain.train.engine import Engine, Lesson, in_groups
 from packtrain.train.layout import REFERENCE
+from packtrain.train.method import Method
 from packtrain.train.reference import Reference
-
-_PAIR_SHAPES = (
-    "chosen and rejected columns, as text or messages, after an optional prompt, conversations or instruction column; "
-    "or OpenAI's input, preferred_output and non_preferred_output"
-)
+from packtrain.train.run import RunFolder
 
 
 def dpo(
@@ -37,39 +32,21 @@ def dpo(
     if (metrics := training.launch()) is not None:
         return metrics
     with training:
-        return _train(training)
+        training.prepare()
+        is_needed = training.settings.needs_reference
+        reference = reference_for(training, training.run.path / REFERENCE) if is_needed else None
+        return training.train(_Dpo(training.engine, reference, training.settings))
 
 
-def _train(training: Training[DpoOptions]) -> dict[str, float | None]:
-    is_unpaired = training.settings.is_unpaired
-    for source in training.sources:
-        require_preferences(source, is_unpaired)
-    training.prepare(per_token=False, labels="require" if is_unpaired else "drop false")
-    if not training.settings.needs_reference:
-        return training.train(_Lessons(training.engine, None, training.settings))
-    reference = reference_for(training, training.run.path / REFERENCE)
-    return training.train(_Lessons(training.engine, reference, training.settings), reference.save)
-
-
-def require_preferences(source: Source, is_unpaired: bool) -> None:
-    shape = source.shape
-    if is_unpaired and not shape.is_labelled:
-        remedy = (
-            "Leave out --loss-type"
-            if shape.kind == "pairs"
-            else "Give a label column with no other values, or map one with --columns label=NAME"
-        )
-        raise UsageError(f"{source.name} holds {shape.name}, and kto needs answers labelled true or false. {remedy}.")
-    if not is_unpaired and shape.kind != "pairs":
-        remedy = "For its labels, add --loss-type kto" if shape.is_labelled else "--columns maps other names to those"
-        raise UsageError(f"{source.name} holds {shape.name}, and no pairs. dpo takes {_PAIR_SHAPES}. {remedy}.")
-
-
-class _Lessons:
+class _Dpo(Method):
     def __init__(self, engine: Engine, reference: Reference | None, options: DpoOptions) -> None:
         self._engine, self._reference, self._options = engine, reference, options
 
-    def __call__(self, places: Iterable[Place]) -> Iterator[Lesson]:
+    def start(self, run: RunFolder) -> None:
+        if self._reference is not None:
+            run.add_reference(self._reference.save)
+
+    def lessons(self, places: Iterable[Place]) -> Iterator[Lesson]:
         tokens = np.array([judged_at(place).tokens for place in places])
         chosen_share, rejected_share = (tokens > 0).mean(0).tolist()
         statistics = Statistics(chosen_share, rejected_share, float(tokens[:, 0].mean()))

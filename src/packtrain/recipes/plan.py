@@ -1,19 +1,14 @@
 """Whether a job fits a card, with which settings, how fast and at what cost. It reads no weights."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from packtrain.config.base import flag
-from packtrain.config.commands import PlanOptions, TargetOptions
-from packtrain.config.preferences import DpoOptions, PreferenceOptions
-from packtrain.config.training import DEFAULT_BATCH_SIZE, SftOptions, TrainingOptions
-from packtrain.data.corpus import Corpus, Selection, prepare_all
-from packtrain.data.demand import Demand, Work, blank_example
-from packtrain.data.sources import open_sources
-from packtrain.data.steps import StepPlan
+from packtrain.config.commands import TargetOptions
+from packtrain.config.training import TrainingOptions
+from packtrain.data.corpus import Corpus, Selection
+from packtrain.data.demand import Demand, Work
 from packtrain.data.tokens.encoding import Encoder
 from packtrain.errors import UsageError
 from packtrain.memory import readings
@@ -29,8 +24,7 @@ from packtrain.models.hub import fetch
 from packtrain.models.pretrained import Pretrained, length_limit
 from packtrain.parallel.joining import grid_for
 from packtrain.parallel.placing import check_grid
-from packtrain.parsing import keys_of, parse
-from packtrain.recipes.dpo import require_preferences
+from packtrain.recipes.material import material_for
 from packtrain.train.placement import default_device
 from packtrain.train.tuning import check_fp8_settings, fp8_needs_decoder
 
@@ -45,9 +39,7 @@ class _Load(NamedTuple):
     scale: float  # a real step's size in those of `demand`
 
 
-def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
-    """`training` are the options that were given for the method itself."""
-    settings = _settings(options.method, training)
+def plan(options: TargetOptions, settings: TrainingOptions) -> dict[str, Any]:
     gpu, room = _card(options)
     check_options(settings, StoredAdapter(settings.model) if fetch(settings.model, ADAPTER_CONFIG) else None)
     outline, config = Outline.named(settings.model, settings)
@@ -59,11 +51,11 @@ def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
     if settings.fp8 and outline.shape is None:
         raise fp8_needs_decoder(settings.model)
 
-    max_length, per_token = length_limit(settings.model, config, settings.max_length), options.method == "sft"
+    max_length = length_limit(settings.model, config, settings.max_length)
     if settings.data is None:
-        demand, added, steps, scale = _blank_load(settings, outline.vocabulary, max_length, per_token)
+        demand, added, steps, scale = _blank_load(settings, outline.vocabulary, max_length)
     else:
-        demand, added, steps, scale = _load(settings, max_length, per_token)
+        demand, added, steps, scale = _load(settings, max_length)
     outline = outline.grown(added)
     ref_model = getattr(settings, "ref_model", None)
     reference = None if ref_model is None else Outline.named(ref_model, settings)[0]
@@ -95,15 +87,8 @@ def plan(options: PlanOptions, training: Mapping[str, Any]) -> dict[str, Any]:
     if not gpu.is_listed:
         return report
     tokens = sum(Work.of(step).tokens for step in demand.steps) / len(demand.steps)
-    seconds = planner.pace.step_seconds(best.setup, times=scale)
+    seconds = planner.pace.step_seconds(best.setup, times=scale) + scale * best.sampling_seconds
     return report | _time_and_cost(settings, options.price_per_hour, seconds, scale * tokens, steps)
-
-
-def _settings(method: str, training: Mapping[str, Any]) -> TrainingOptions:
-    if method != "dpo" and (key := next((key for key in keys_of(PreferenceOptions) if key in training), None)):
-        raise UsageError(f"{flag(key)} is for preferences. Add --method dpo, or leave it out.")
-    schema: type[TrainingOptions] = DpoOptions if method == "dpo" else SftOptions
-    return parse(schema, {"data": None, "output_dir": "unused", **training})
 
 
 def _card(options: TargetOptions) -> tuple[Gpu, int]:
@@ -126,32 +111,26 @@ def _itemsize(settings: TrainingOptions, gpu: Gpu) -> int:
     return 2 if is_bfloat16 else 4
 
 
-def _blank_load(settings: TrainingOptions, vocabulary: int, max_length: int, per_token: bool) -> _Load:
+def _blank_load(settings: TrainingOptions, vocabulary: int, max_length: int) -> _Load:
     """The worst that it could be with no tokenizer to ask: all rows at full length, and every added token new."""
     added = AddedTokens(vocabulary)
     if settings.add_tokens is not None:
         grown = vocabulary + len(read_tokens(settings.add_tokens))
         grown += -grown % VOCABULARY_MULTIPLE
         added = AddedTokens(grown, range(vocabulary, grown))
-    example = blank_example(max_length, 1 if per_token or getattr(settings, "is_unpaired", False) else 2)
-    rows = settings.batch_size or DEFAULT_BATCH_SIZE
-    if settings.batch_tokens:
-        rows = max(settings.batch_tokens // example.num_tokens, 1)
+    material = material_for(settings)
+    example = material.blank(max_length)
+    rows = material.rows_in_a_step or max((settings.batch_tokens or 0) // example.num_tokens, 1)
     packed = min(rows, _MOST_BLANK_ROWS * settings.nproc)
-    demand = Demand.of_steps([[example] * packed], per_token=per_token)
+    demand = material.blank_demand(max_length, packed)
     total = max(rows * example.num_tokens, settings.batch_tokens or 0)
     demand = demand._replace(trained=demand.trained._replace(total=total))
     return _Load(demand, added, settings.max_steps if settings.max_steps > 0 else None, rows / packed)
 
 
-def _load(settings: TrainingOptions, max_length: int, per_token: bool) -> _Load:
-    sources, eval_sources = open_sources(settings, settings.eval_data)
-    is_unpaired = getattr(settings, "is_unpaired", False)
-    for source in sources:
-        if per_token:
-            source.require("--method sft", "answers")
-        else:
-            require_preferences(source, is_unpaired)
+def _load(settings: TrainingOptions, max_length: int) -> _Load:
+    material = material_for(settings)
+    sources, eval_sources = material.open()
     model = Pretrained.open(
         settings.model,
         chat_template=settings.chat_template,
@@ -160,13 +139,10 @@ def _load(settings: TrainingOptions, max_length: int, per_token: bool) -> _Load:
         for_adapter=settings.lora_r is not None,
     )
     encoder = Encoder(model.tokenizer, settings, max_length, model.vocabulary)
-    trained, evaluated = (
-        prepare_all(each, encoder, settings, labels="require" if is_unpaired else "drop false")
-        for each in (sources, eval_sources)
-    )
+    trained, evaluated = (material.prepare(each, encoder) for each in (sources, eval_sources))
     corpus = Corpus(trained, settings.seed, settings.data_weights, settings.eval_fraction)
-    steps, held = StepPlan(corpus, settings), corpus.held_out or Selection.of_all(each.store for each in evaluated)
-    return _Load(Demand.of_run(steps, held, max_length, per_token=per_token), model.added, steps.total, 1)
+    steps, held = material.steps(corpus), corpus.held_out or Selection.of_all(each.store for each in evaluated)
+    return _Load(material.demand(steps, held, max_length), model.added, steps.total, 1)
 
 
 def _time_and_cost(

@@ -151,7 +151,7 @@ def _reference_engine(training: Training[DpoOptions]) -> Iterator[Engine]:
     if settings.ref_model is None and not training.run.checkpoint:
         yield training.engine
         return
-    options = subset(settings, EngineOptions) | {"chat_template": None}
+    options = subset(settings, EngineOptions) | {"chat_template": None, "share_weights": None}
     if settings.ref_model is not None:
         options |= dict(LoraOptions()) | {"router_aux_loss_coef": None}
     with training.ranks.together():

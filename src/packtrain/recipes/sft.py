@@ -8,6 +8,7 @@ from packtrain.data.store import Place
 from packtrain.objectives.likelihood import CROSS_ENTROPY
 from packtrain.recipes.training import Data, Location, Training
 from packtrain.train.engine import Lesson
+from packtrain.train.method import Method
 
 
 def sft(
@@ -24,10 +25,10 @@ def sft(
     if (metrics := training.launch()) is not None:
         return metrics
     with training:
-        training.sources[0].require("sft", "answers")
-        training.prepare(per_token=True)
-        return training.train(_lessons)
+        training.prepare()
+        return training.train(_Sft())
 
 
-def _lessons(places: Iterable[Place]) -> Iterator[Lesson]:
-    yield Lesson((store[index] for store, index in places), CROSS_ENTROPY)
+class _Sft(Method):
+    def lessons(self, places: Iterable[Place]) -> Iterator[Lesson]:
+        yield Lesson((store[index] for store, index in places), CROSS_ENTROPY)

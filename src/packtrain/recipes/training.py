@@ -7,28 +7,25 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from packtrain.config.engine import EngineOptions
-from packtrain.config.training import DEFAULT_BATCH_SIZE, RunOptions, TrainingOptions
+from packtrain.config.training import RunOptions, TrainingOptions
 from packtrain.data.cache import cache_folder
-from packtrain.data.corpus import Corpus, Selection, prepare_all, summary_of
+from packtrain.data.corpus import Corpus, Selection, summary_of
 from packtrain.data.demand import Demand
-from packtrain.data.preparation import Labels
-from packtrain.data.sources import open_sources
-from packtrain.data.steps import StepPlan
 from packtrain.data.store import Place
 from packtrain.memory.observer import Observer
 from packtrain.parallel import restarts
 from packtrain.parallel.joining import agreed_settings, joined
 from packtrain.parallel.launch import first_on_each_node, launch_if_asked
 from packtrain.parsing import parse, subset
+from packtrain.recipes.material import material_for
 from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Engine
-from packtrain.train.feeding import Lessons
 from packtrain.train.fitting import Fitting
 from packtrain.train.loop import Job, train
+from packtrain.train.method import Method
 from packtrain.train.placement import device_name, dtype_name
 from packtrain.train.recovery import Recovery
 from packtrain.train.run import RunFolder, warn_if_overtaken
@@ -54,7 +51,7 @@ class Training(Generic[Settings]):
         self.run = RunFolder(where.output_dir, method, resume=where.resume)
         self.settings = parse(schema, self.run.with_stored(given))
         check_trackers(self.settings.report_to)
-        self._method, self._given = method, given
+        self._method, self._given, self.material = method, given, material_for(self.settings)
 
     def launch(self) -> dict[str, float | None] | None:
         """The last step's metrics if other processes did the training, or None if this one is to."""
@@ -66,47 +63,48 @@ class Training(Generic[Settings]):
             self.ranks = stack.enter_context(joined(self.settings))
             stack.enter_context(self.run.opened(self.ranks, cache_folder(self.settings.cache_dir)))
             with first_on_each_node(self.ranks):
-                self.sources, self._eval_sources = open_sources(self.settings, self.settings.eval_data)
+                self._sources, self._eval_sources = self.material.open()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        self._stack.__exit__(*failure)
+        try:
+            if hasattr(self, "engine"):
+                self.engine.close(wait=failure[0] is None)
+        finally:
+            self._stack.__exit__(*failure)
 
-    def prepare(self, *, per_token: bool, labels: Labels = "drop false") -> None:
-        """Tokenises the data, and plans the steps and the memory, for an objective that may be `per_token`."""
-        settings, loading = self.settings, self.run.for_loading(self.settings)
+    def prepare(self) -> None:
+        """Tokenises the data, and plans the steps and the memory."""
+        settings, loading, material = self.settings, self.run.for_loading(self.settings), self.material
         with self.ranks.together():
             warn_if_overtaken(loading.model)
             self.engine = engine = Engine(loading.model, ranks=self.ranks, **subset(loading, EngineOptions))
             engine.check_trainable()
         engine.encoder.today = self.run.started.date()
         with first_on_each_node(self.ranks):
-            trained = prepare_all(self.sources, engine.encoder, settings, labels=labels)
+            trained = material.prepare(self._sources, engine.encoder)
             corpus = Corpus(trained, settings.seed, settings.data_weights, settings.eval_fraction)
-            evaluated = prepare_all(self._eval_sources, engine.encoder, settings, labels=labels)
+            evaluated = material.prepare(self._eval_sources, engine.encoder)
         self.evaluation = corpus.held_out or Selection.of_all(each.store for each in evaluated)
-        self.prepared, self.plan, self._summary = (
-            [*trained, *evaluated],
-            StepPlan(corpus, settings),
-            summary_of(trained),
-        )
+        self.prepared, self._summary = [*trained, *evaluated], summary_of(trained)
+        self.plan = material.steps(corpus)
         engine.stop_tokens.update(self._summary["stop_tokens"])
         resolved = {
             "dtype": dtype_name(engine.dtype),
             "max_length": engine.encoder.max_length,
-            "batch_size": None if settings.batch_tokens else settings.batch_size or DEFAULT_BATCH_SIZE,
+            "batch_size": material.batch_size,
         }
         self.settings = agreed_settings(self.ranks, settings.model_copy(update=resolved), self.prepared)
         with self.ranks.together():
             self.run.check_continues(self.settings, self._summary, self.plan.total)
             if (source := engine.pretrained).adapter is not None or settings.lora_r is not None:
-                self.run.check_base(source.base, source.base_fingerprint)
+                self.run.check_unchanged("base", source.base, source.base_fingerprint)
         if settings.warmup_steps >= self.plan.total:
             logger.warning(
                 "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps
             )
-        self._fit(partial(Demand.of_run, self.plan, self.evaluation, engine.encoder.max_length, per_token=per_token))
+        self._fit(partial(material.demand, self.plan, self.evaluation, engine.encoder.max_length))
 
     def _fit(self, demand: Callable[[], Demand]) -> None:
         ref_model = None if self.run.checkpoint else getattr(self.settings, "ref_model", None)
@@ -114,7 +112,7 @@ class Training(Generic[Settings]):
         self._estimate = fitting.choose()
         observer = Observer(self.engine.device, keeps_history=self.settings.memory_snapshot)
         self._stack.enter_context(observer.watching())
-        self.recovery = Recovery(fitting, observer, self.run, self._name_of)
+        self.recovery = Recovery(fitting, observer, self.run, self.material.example_at, self._name_of)
         self.recovery.take_up(self._notes)
 
     def _name_of(self, place: Place) -> str:
@@ -122,18 +120,17 @@ class Training(Generic[Settings]):
         source = next(each.name for each in self.prepared if each.store is store)
         return f"row {store.row_of(index) + 1} of {source}, with {store.sizes(index):,} tokens"
 
-    def train(self, lessons: Lessons, save_reference: Callable[[Path], None] | None = None) -> dict[str, float | None]:
-        """`save_reference` fills a folder of the run before the first step."""
+    def train(self, method: Method) -> dict[str, float | None]:
         engine, run, settings, steps = self.engine, self.run, self.settings, self.plan.total
-        engine.prepare()
         if run.checkpoint:
             with self.ranks.together():
                 stored = TensorFiles(run.checkpoint, "optimizer")
                 engine.optimizer.load(stored, run.position.updates, str(run.checkpoint))
             logger.info("Resuming after step %d.", run.position.step)
+        engine.prepare()
         shapes = self.ranks.gather({segment.name: segment.shape for segment in engine.gradients.segments})
         size, place = sum(map(math.prod, ChainMap(*shapes).values())), device_name(engine.device)
         logger.info("Training %s parameters for %d steps in %s on the %s.", f"{size:,}", steps, settings.dtype, place)
         planned = self._estimate and {"peak_bytes": self._estimate.peak_bytes, "parts": self._estimate.parts}
         run.begin(settings, self._summary, steps, device=place, plan=planned and planned | engine.setup._asdict())
-        return train(Job(engine, self.recovery, lessons, self.plan, self.evaluation, settings, save_reference), run)
+        return train(Job(engine, self.recovery, method, self.plan, self.evaluation, settings), run)

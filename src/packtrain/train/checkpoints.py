@@ -1,7 +1,7 @@
 """`checkpoint-N/`: a model folder, the optimizer's state in safetensors, and `state.json`, which vouches for both.
 
-The batches, the learning rate, dropout and the rounding noise all follow from the seed and the step's number, so there
-is no other state.
+The batches, the learning rate, dropout and the rounding noise all follow from the seed and the step's number, so the
+only other state is what a method adds.
 """
 
 import json
@@ -20,7 +20,7 @@ from torch import Tensor
 from packtrain.errors import UsageError, first_line
 from packtrain.parallel.ranks import Ranks
 from packtrain.storage import check_format, files_under, partial_path
-from packtrain.train.layout import EVENTS, METRICS
+from packtrain.train.layout import COMPLETIONS, EVENTS, METRICS
 from packtrain.train.outputs.output import STATE, Output
 from packtrain.train.saving import Snapshot
 
@@ -69,8 +69,8 @@ def write_checkpoint(
         with ranks.together():
             own = {file.relative_to(folder).as_posix(): _described(file) for file in files_under(folder)}
             if ranks.is_first:
-                output.publish(METRICS)
-                output.publish(EVENTS)
+                for log in (METRICS, EVENTS, COMPLETIONS):
+                    output.publish(log)
         with ranks.together():  # apart, since publishing also shows that no other job has taken over
             output.deliver(folder, name)
         files = dict(sorted(each for theirs in ranks.gather(own) for each in theirs.items()))

@@ -1,6 +1,6 @@
 """Gives the engine a step's lessons. The next step's start is read and packed while the card ends this one."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import cast
@@ -10,17 +10,17 @@ from packtrain.data.steps import StepPlan
 from packtrain.data.store import Place
 from packtrain.memory.task import Setup
 from packtrain.train.engine import Engine, Lesson, Packed
+from packtrain.train.method import Findings, Method
 from packtrain.train.telemetry import Telemetry
-
-Lessons = Callable[[Iterable[Place]], Iterable[Lesson]]  # for a whole step or evaluation, which it may go through twice
 
 
 class Feeder:
-    def __init__(self, engine: Engine, lessons: Lessons, plan: StepPlan, telemetry: Telemetry) -> None:
-        self._engine, self._lessons, self._plan, self._telemetry = engine, lessons, plan, telemetry
+    def __init__(self, engine: Engine, method: Method, plan: StepPlan, telemetry: Telemetry) -> None:
+        self._engine, self._method, self._plan, self._telemetry = engine, method, plan, telemetry
         self._ahead: dict[Setup, tuple[Lesson | None, Iterator[Lesson]]] = {}  # by the setup that it was packed for
 
-    def take_step(self, number: int, learning_rate: float) -> dict[str, float]:
+    def take_step(self, number: int, learning_rate: float) -> tuple[dict[str, float], Findings]:
+        findings = self._method.begin(self._plan[number].places, number)
         ready, self._ahead = self._ahead.get(self._engine.setup), {}
         lesson, rest = ready or self._begin(number, ahead=False)
         self._telemetry.begin_attempt()
@@ -29,18 +29,22 @@ class Feeder:
             self._telemetry.count(Work.of(cast(Packed, lesson.examples)))
             lesson = self._next(rest, ahead=False)
         self._telemetry.end_gradients()
-        return self._engine.step(learning_rate, meanwhile=partial(self._prefetch, number + 1))
+        return self._engine.step(learning_rate, meanwhile=partial(self._prefetch, number + 1)), findings
+
+    def evaluate(self, places: Iterable[Place]) -> dict[str, float]:
+        findings = self._method.begin(places, None)
+        return {**findings.metrics, **self._engine.evaluate(self._method.lessons(places))}
 
     def _prefetch(self, number: int) -> None:
         """What it launches follows the update."""
-        if number <= self._plan.total:
+        if number <= self._plan.total and self._method.looks_ahead:
             # The next step meets the error again, with this one booked. Among ranks, that would repeat collectives.
             with suppress(Exception) if self._engine.ranks.size == 1 else nullcontext():
                 self._ahead = {self._engine.setup: self._begin(number, ahead=True)}
 
     def _begin(self, number: int, *, ahead: bool) -> tuple[Lesson | None, Iterator[Lesson]]:
         def lessons() -> Iterator[Lesson]:
-            yield from self._lessons(self._plan[number].places)
+            yield from self._method.lessons(self._plan[number].places)
 
         return self._next(rest := lessons(), ahead=ahead), rest
 

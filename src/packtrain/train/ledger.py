@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
 from packtrain.config.training import LoopOptions
 from packtrain.credentials import redacted
-from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, first_line
+from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, RewardFailed, TrainingError, first_line
 from packtrain.parallel.restarts import Restart
 from packtrain.train.checkpoints import Position
 from packtrain.train.engine import Engine
@@ -26,12 +27,15 @@ logger = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 10
 
+State = Callable[[int], Mapping[str, torch.Tensor]]  # the method's, after a step
+
 
 class Ledger:
-    def __init__(self, engine: Engine, run: RunFolder, options: LoopOptions, total: int) -> None:
+    def __init__(self, engine: Engine, run: RunFolder, options: LoopOptions, total: int, state: State) -> None:
         self._engine, self._run, self._options, self._total = engine, run, options, total
         self._ranks, self.position = engine.ranks, run.position
         self._saver = Saver(engine, run.output, run.position.step, run.events)
+        self._state = state
         self._metrics: MetricsFile | None = None  # the first rank's
         self._trouble: OSError | ClaimLost | None = None  # kept until all ranks can hear of it
         self._saved_at = self._step_started = time.perf_counter()
@@ -63,10 +67,10 @@ class Ledger:
             self._note("skip", "The loss or the gradient was not finite.")
         return {"num_tokens": self.position.num_tokens, "tokens_per_second": speed}
 
-    def record(self, metrics: Mapping[str, float]) -> None:
+    def record(self, metrics: Mapping[str, float], completions: Sequence[Mapping[str, Any]]) -> None:
         if self._metrics is not None:
             try:
-                self._metrics.append(metrics)
+                self._metrics.append(metrics, completions)
                 self._trackers.log(self._metrics.last)
                 self._run.output.check_claim()
             except (OSError, ClaimLost) as error:
@@ -138,6 +142,9 @@ class Ledger:
                     self._save_what_is_left()
                 cause = str(error) if isinstance(error, TrainingError) else "Out of memory."
                 raise TrainingError(f"{cause} {self._how_to_resume()}") from error
+            except RewardFailed as error:
+                self._save_what_is_left()
+                raise TrainingError(f"{error} {self._how_to_resume()}") from error.__cause__
             except TrainingError as error:
                 self._save_what_is_left()
                 raise TrainingError(f"{error} Step {self._saver.saved_step} is saved in {output.name}.") from None
@@ -171,7 +178,7 @@ class Ledger:
         # After a skipped step the weights may have diverged, so they must not push out an older checkpoint.
         keep = None if self.position.skips_in_a_row else self._options.save_total_limit
         with self.off_the_clock():
-            self._saver.save(self.position, keep, in_background=in_background)
+            self._saver.save(self.position, keep, self._state(self.position.step), in_background=in_background)
         self._saved_at = time.perf_counter()
 
     def _how_to_resume(self) -> str:

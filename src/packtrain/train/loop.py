@@ -1,8 +1,6 @@
 """The one training loop. A method is its data and its objective."""
 
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from packtrain.config.training import LoopOptions
@@ -10,8 +8,9 @@ from packtrain.data.corpus import Selection
 from packtrain.data.steps import StepPlan
 from packtrain.parallel.failures import slow_to_miss_a_peer
 from packtrain.train.engine import Engine
-from packtrain.train.feeding import Feeder, Lessons
+from packtrain.train.feeding import Feeder
 from packtrain.train.ledger import Ledger
+from packtrain.train.method import Method
 from packtrain.train.progress import Progress
 from packtrain.train.recovery import Recovery
 from packtrain.train.run import RunFolder
@@ -23,36 +22,36 @@ from packtrain.train.telemetry import Telemetry
 class Job(NamedTuple):
     engine: Engine
     recovery: Recovery
-    lessons: Lessons
+    method: Method
     plan: StepPlan
     evaluated: Selection
     options: LoopOptions
-    save_reference: Callable[[Path], None] | None  # for a method that needs one to resume
 
 
 def train(job: Job, run: RunFolder) -> dict[str, float | None]:
     """Takes the steps after the run's last checkpoint, saves the model, and returns the last step's metrics."""
-    engine, recovery, lessons, plan, evaluated, options, save_reference = job
-    ledger, stop = Ledger(engine, run, options, plan.total), StopRequest(announce=engine.ranks.is_first)
-    feeder = Feeder(engine, lessons, plan, telemetry := Telemetry(recovery.fitting))
+    engine, recovery, method, plan, evaluated, options = job
+    ledger, stop = Ledger(engine, run, options, plan.total, method.state), StopRequest(announce=engine.ranks.is_first)
+    feeder = Feeder(engine, method, plan, telemetry := Telemetry(recovery.fitting))
     with stop, Progress(plan.total) as progress, ledger.opened(), slow_to_miss_a_peer():
-        if save_reference:
-            run.add_reference(save_reference)
+        method.start(run)
         for number in range(ledger.position.step + 1, plan.total + 1):
             step, rate = plan[number], learning_rate(options, number, plan.total)
-            results = recovery.attempt(partial(feeder.take_step, number, rate), step.places, number, f"Step {number}")
-            metrics = {"step": number, **results, "learning_rate": rate, "epoch": step.epoch}
-            metrics |= ledger.advance(step.num_tokens, skipped="skipped" in metrics)
-            metrics |= telemetry.metrics(step.num_tokens / metrics["tokens_per_second"])
+            take_step = partial(feeder.take_step, number, rate)
+            results, findings = recovery.attempt(take_step, step.places, number, f"Step {number}")
+            metrics = {**findings.metrics, **results, "learning_rate": rate, "epoch": step.epoch}
+            metrics = {"step": number} | metrics | {"step": number}  # first, whatever a reward logs
+            metrics |= ledger.advance(tokens := findings.tokens or step.num_tokens, skipped="skipped" in results)
+            metrics |= telemetry.metrics(tokens / metrics["tokens_per_second"])
             try:
                 if evaluated and _evaluation_is_due(options, number, step.epoch, plan.total):
                     with ledger.off_the_clock():
                         evaluation = recovery.attempt(
-                            lambda: engine.evaluate(lessons(evaluated)), evaluated, number, "The evaluation"
+                            partial(feeder.evaluate, evaluated), evaluated, number, "The evaluation"
                         )
                     metrics |= {f"eval_{name}": value for name, value in evaluation.items()}
             finally:  # the step was taken, even if its evaluation fails
-                ledger.record(metrics)
+                ledger.record(metrics, findings.completions)
             progress.show(metrics)
             ledger.end_step(stop.signal_number, next_may_fail=number + 1 in recovery.failed_steps)
         ledger.check_progress()  # also when a resumed run has no step left

@@ -1,27 +1,40 @@
-"""`metrics.jsonl`: one line for each step, exactly once."""
+"""`metrics.jsonl`, with one line for each step, exactly once, and `completions.jsonl` with a few."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from packtrain.storage import write_text
-from packtrain.train.layout import METRICS
+from packtrain.train.layout import COMPLETIONS, METRICS
 
 
 class MetricsFile:
     def __init__(self, folder: Path, steps_kept: int) -> None:
         """Forgets the steps after `steps_kept`, which a resumed run takes again, and a line that a kill tore."""
-        self._path = path = folder / METRICS
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
-        kept = [line for line in lines if _step_of(line) <= steps_kept]
-        write_text(path, "".join(f"{line}\n" for line in kept))
+        self._folder, kept = folder, _rewind(folder / METRICS, steps_kept)
         self.last: dict[str, float | None] = json.loads(kept[-1]) if kept else {}
+        if (folder / COMPLETIONS).exists():
+            _rewind(folder / COMPLETIONS, steps_kept)
 
-    def append(self, metrics: Mapping[str, float]) -> None:
+    def append(self, metrics: Mapping[str, float], completions: Sequence[Mapping[str, Any]]) -> None:
         self.last = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(self.last) + "\n")
+        if completions:
+            _append(self._folder / COMPLETIONS, ({"step": metrics["step"], **each} for each in completions))
+        _append(self._folder / METRICS, [self.last])
+
+
+def _rewind(path: Path, steps_kept: int) -> list[str]:
+    lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
+    kept = [line for line in lines if _step_of(line) <= steps_kept]
+    write_text(path, "".join(f"{line}\n" for line in kept))
+    return kept
+
+
+def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write("".join(json.dumps(record, default=str) + "\n" for record in records))
 
 
 def _step_of(line: str) -> float:

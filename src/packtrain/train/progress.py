@@ -18,9 +18,11 @@ class Progress(Bar):
         step, total, now = int(metrics["step"]), self._total, time.monotonic()
         first_step, first_time = self._first = self._first or (step, now)
         if "eval_loss" in metrics:
-            self._evaluation = f"  eval loss {metrics['eval_loss']:.4f}"
+            name = "reward" if "eval_reward" in metrics else "loss"
+            self._evaluation = f"  eval {name} {metrics[f'eval_{name}']:.4f}"
         accuracy = f"  accuracy {metrics['rewards/accuracies']:.2f}" if "rewards/accuracies" in metrics else ""
-        text = f"loss {metrics['loss']:.4f}{accuracy}{self._evaluation}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        main = f"reward {metrics['reward']:.4f}" if "reward" in metrics else f"loss {metrics['loss']:.4f}"
+        text = f"{main}{accuracy}{self._evaluation}  {metrics['tokens_per_second']:,.0f} tokens/s"
         if step > first_step:
             text += f"  {timedelta(seconds=round((now - first_time) / (step - first_step) * (total - step)))} left"
         self.update(step / total, f"step {step}/{total}  {text}", notable=step == total or "eval_loss" in metrics)

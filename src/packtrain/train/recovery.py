@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import count, islice
 from typing import Any, NoReturn, TypeVar
 
+from packtrain.batch import Example
 from packtrain.data.store import Place
 from packtrain.errors import OutOfRoom
 from packtrain.memory.footprint import state
@@ -25,9 +26,16 @@ _EXAMPLES_CONSIDERED = 4096  # of an evaluation, beside its largest
 
 
 class Recovery:
-    def __init__(self, fitting: Fitting, observer: Observer, run: RunFolder, name_of: Callable[[Place], str]) -> None:
+    def __init__(
+        self,
+        fitting: Fitting,
+        observer: Observer,
+        run: RunFolder,
+        example_at: Callable[[Place], Example],
+        name_of: Callable[[Place], str],
+    ) -> None:
         self.fitting, self._observer, self._run, self._name_of = fitting, observer, run, name_of
-        self._engine = fitting.engine
+        self._engine, self._example_at = fitting.engine, example_at
         self.failed_steps: set[int] = set()  # those that ended an earlier attempt
 
     def take_up(self, notes: list[restarts.Note]) -> None:
@@ -65,7 +73,7 @@ class Recovery:
         ranks = self._engine.ranks
         largest = max(places, key=lambda place: place[0].sizes(place[1]))
         some = dict.fromkeys((largest, *islice(places, _EXAMPLES_CONSIDERED)))
-        setup = self.fitting.smaller([store[index] for store, index in some], fullest)
+        setup = self.fitting.smaller(list(map(self._example_at, some)), fullest)
         if setup is None:
             action = (
                 f"{what} ran out of memory, though nothing is left to make smaller. Its largest example is "

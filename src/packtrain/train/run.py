@@ -23,10 +23,11 @@ from packtrain.errors import UsageError, first_line
 from packtrain.models.card import write_card
 from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import override
+from packtrain.rewards.loading import is_code
 from packtrain.storage import load_json, read_json, write_json
 from packtrain.train.checkpoints import Position, newest_good, set_aside
 from packtrain.train.events import Event, Events
-from packtrain.train.layout import EVENTS, FORMAT_VERSION, METRICS, REFERENCE, WANDB_RUN
+from packtrain.train.layout import COMPLETIONS, EVENTS, FORMAT_VERSION, METRICS, REFERENCE, WANDB_RUN
 from packtrain.train.outputs.folder import FolderOutput
 from packtrain.train.outputs.output import STATE, Output
 from packtrain.train.outputs.s3 import S3Output
@@ -38,7 +39,7 @@ logger = logging.getLogger(__name__)
 # What a run writes. A folder with other things in it, such as a log or a config file, may be used.
 _OUR_FILES = (
     *(METRICS, EVENTS, "checkpoint-*", "config.json", "generation_config.json", "*.safetensors*", "*model*.bin"),
-    *("tokenizer*.json", "chat_template.jinja", "adapter_config.json"),
+    *("tokenizer*.json", "chat_template.jinja", "adapter_config.json", COMPLETIONS),
 )
 # Options that a resumed run may change. The data and the run's length are compared by their effect instead.
 _FREE_ON_RESUME = {
@@ -46,7 +47,7 @@ _FREE_ON_RESUME = {
     *("micro_batch_tokens", "gradient_checkpointing", "data", "chat_template", "max_steps", "num_train_epochs"),
     *("full_determinism", "columns", "encoding", "skip_bad_rows", "cache_dir", "dataset_num_proc"),
     *("trust_remote_code", "recompute", "head_scratch_mib", "cuda_graphs", "report_to", "memory_snapshot"),
-    *("share_weights", "num_completions_to_log", *CacheOptions.model_fields, *ParallelOptions.model_fields),
+    *("reward", "share_weights", "num_completions_to_log", *CacheOptions.model_fields, *ParallelOptions.model_fields),
 }
 _PATHS = ("model", "ref_model", "chat_template", "add_tokens", "output_dir", "cache_dir")
 _DATA = ("data", "eval_data")
@@ -59,7 +60,7 @@ class RunFolder:
         self.name, self.events = self.output.name, Events()
         with self._refusing_on_failure():
             self._record = self._read_record(resume)
-        self._base: dict[str, str] = {}
+        self._fingerprints: dict[str, str] = {}
         self._damaged: list[str] = []
         self.position, self.started = Position(), datetime.now().replace(microsecond=0)
         if self._record:
@@ -78,7 +79,9 @@ class RunFolder:
                     self._claim()
                     self.position, self._damaged = newest_good(output, ranks)
                     with ranks.together():
-                        for name in (METRICS, EVENTS, WANDB_RUN, REFERENCE) if output.sharers.rank == 0 else ():
+                        for name in (
+                            (METRICS, EVENTS, COMPLETIONS, WANDB_RUN, REFERENCE) if output.sharers.rank == 0 else ()
+                        ):
                             output.fetch(name)
             yield
 
@@ -97,11 +100,21 @@ class RunFolder:
 
     @property
     def how_to_resume(self) -> str:
-        if self._record.get("given_in_python"):
+        if self._record.get("given_in_python") or None in self._rewards:
             return f"Continue by calling packtrain.{self._method} again, with resume=True."
         again = "".join(f" {flag(key)} URL" for key in self._with_secrets)
         again += " --trust-remote-code" if self._record.get("settings", {}).get("trust_remote_code") else ""
+        again += "".join(f" --reward {shlex.quote(each)}" for each in self._rewards) if self._runs_rewards else ""
         return f"Continue with: packtrain {self._method} --output-dir {shlex.quote(self.name)} --resume{again}"
+
+    @property
+    def _rewards(self) -> list[Any]:
+        """None stands for a function that was given in Python."""
+        return list(self._record.get("settings", {}).get("reward") or ())
+
+    @property
+    def _runs_rewards(self) -> bool:
+        return any(not isinstance(each, str) or is_code(each) for each in self._rewards)
 
     @property
     def _with_secrets(self) -> list[str]:
@@ -151,6 +164,8 @@ class RunFolder:
         for key in self._with_secrets:
             if key not in given:
                 raise UsageError(f"{self.name} does not store the secret in its {flag(key)}. Give {flag(key)} again.")
+        if self._runs_rewards and "reward" not in given:
+            raise UsageError(f"A run folder cannot name code to run, so give --reward again. {self.how_to_resume}")
         stored = {key: value for key, value in self._record.get("settings", {}).items() if value is not None}
         stored.pop("trust_remote_code", None)  # a folder must not be able to vouch for its own code
         paths = (key for key in _PATHS if isinstance(given.get(key), str | os.PathLike) and key != "output_dir")
@@ -176,6 +191,8 @@ class RunFolder:
             before = stored.get(key, type(options).model_fields[key].default)  # an older run lacks newer options
             if key not in _FREE_ON_RESUME and value != before:
                 raise UsageError(f"{self.name} was started with {flag(key)} {before}, not {value}. {remedy}")
+        if len(getattr(options, "reward", ())) != len(self._rewards):  # their code may be mended, or have moved
+            raise UsageError(f"{self.name} was started with {len(self._rewards)} of --reward. Give as many. {remedy}")
         if data["fingerprint"] != self._record["data"].get("fingerprint"):
             raise UsageError(f"The data or its chat template has changed since {self.name} was started. {remedy}")
         done, planned = self.position.step, self._record["total_steps"]
@@ -189,14 +206,14 @@ class RunFolder:
                 f"{total_steps} begins (--max-steps, --num-train-epochs). {remedy}"
             )
 
-    def check_base(self, name: str, fingerprint: str) -> None:
-        """An adapter's checkpoints do not hold the weights that it was trained on."""
-        if self.checkpoint and self._record.get("base_fingerprint", fingerprint) != fingerprint:
+    def check_unchanged(self, role: str, name: str, fingerprint: str) -> None:
+        """For weights that the checkpoints do not hold, such as those that an adapter is trained on."""
+        if self.checkpoint and self._record.get(f"{role}_fingerprint", fingerprint) != fingerprint:
             raise UsageError(
                 f"The weights of {name} have changed since {self.name} was started. Restore them, or to train on "
                 f"the new ones, start a run with {self._as_model}."
             )
-        self._base = {"base_fingerprint": fingerprint}
+        self._fingerprints[f"{role}_fingerprint"] = fingerprint
 
     def begin(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int, **facts: Any) -> None:
         """Makes the first changes, once nothing can refuse the job any more and its checkpoint is loaded."""
@@ -212,7 +229,7 @@ class RunFolder:
                     key for key, value in options if key in _DATA and value is not None and settings[key] is None
                 ],
                 "data": data,
-                **self._base,
+                **self._fingerprints,
                 "total_steps": total_steps,
                 "model_step": self._record.get("model_step"),
                 **facts,
@@ -313,6 +330,8 @@ def _settings(options: LoopOptions) -> dict[str, Any]:
             settings[key] = [recorded(each) for each in value]
         else:
             settings[key] = recorded(value) if isinstance(value, str) else None
+    if "reward" in settings:
+        settings["reward"] = [each if isinstance(each, str) else None for each in settings["reward"]]
     return settings
 
 

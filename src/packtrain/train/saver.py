@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -33,12 +33,13 @@ class Saver:
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def save(self, position: Position, keep: int | None, *, in_background: bool) -> None:
+    def save(self, position: Position, keep: int | None, state: Mapping[str, Tensor], *, in_background: bool) -> None:
         """Once the checkpoint is whole, only the newest `keep` remain."""
         self.wait()
         if position.step <= self.saved_step:
             return
         snapshot, ranks = self._engine.snapshot(with_optimizer=True), self._engine.ranks
+        snapshot.method_state = state
         if in_background and all(ranks.gather(self._copy.is_ready())):
             arguments = position, keep, snapshot, self._copy.of(snapshot.tensors)
             thread = threading.Thread(target=self._write_behind, args=arguments, name="packtrain saver", daemon=True)

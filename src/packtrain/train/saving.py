@@ -1,7 +1,7 @@
 """The trained model or adapter as a folder, written by all ranks together."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice, starmap
 from pathlib import Path
@@ -21,7 +21,8 @@ from packtrain.parallel.assembling import Assembly
 from packtrain.parallel.pieces import held_by, rows_within
 from packtrain.parallel.ranks import Ranks
 from packtrain.storage import new_files
-from packtrain.tensor_files import Piece
+from packtrain.tensor_files import Piece, write_tensors
+from packtrain.train.layout import METHOD_STATE
 
 if TYPE_CHECKING:
     from packtrain.models.stock.model import StockModel
@@ -51,6 +52,7 @@ class Snapshot:
         optimizer: Sequence[Piece] | None = None,
     ) -> None:
         self._source, self._stop_tokens = source, set(stop_tokens)
+        self.method_state: Mapping[str, Tensor] = {}
         self._parts = [_weights(loaded, ranks)]
         if optimizer is not None:
             assembly = Assembly("optimizer", optimizer, ranks)
@@ -70,6 +72,8 @@ class Snapshot:
         with ranks.together():
             if ranks.is_first:
                 self._source.save_tokenizer(folder, self._stop_tokens)
+            if ranks.is_first and self.method_state:
+                write_tensors(folder, METHOD_STATE, self.method_state, shard=False)
 
     def write_over(self, folder: Path, ranks: Ranks) -> None:
         """Replaces the model in a folder that all ranks share, once all the new files are on disk."""

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,7 +27,7 @@ from packtrain.models.causal import CausalModel, NamedSlice, Outputs, Site
 from packtrain.models.four_bit import check_stock_widths, stock_settings
 from packtrain.models.layers import score_entries
 from packtrain.models.lora import Lora
-from packtrain.models.pretrained import Pretrained
+from packtrain.models.pretrained import Pretrained, position_limit
 from packtrain.models.stock.backbone import Backbone
 from packtrain.models.stock.checks import Checks
 from packtrain.models.stock.dropout import dropout_rates
@@ -93,6 +94,25 @@ class StockModel(CausalModel):
     def can_share(self, example: Example) -> bool:
         return self._backbone.can_pack(example.longest) and self.route.router is None
 
+    @property
+    def can_pad(self) -> bool:
+        """Whether padding on the left changes no result."""
+        return self._backbone.can_pack(self.most_positions)
+
+    @property
+    def most_positions(self) -> int:
+        return position_limit(self.config) or sys.maxsize
+
+    @contextmanager
+    def generating(self) -> Iterator[Any]:
+        """Gives the stock model, which keeps a cache only outside training."""
+        self.noise.row_keys, was_training = None, self.stock.training
+        try:
+            with _quiet():
+                yield self.stock.eval()
+        finally:
+            self.stock.train(was_training)
+
     def set_recomputation(self, level: Recompute) -> None:
         was_on, self._recomputes = self._recomputes, level == "blocks"  # otherwise its layers decide what they keep
         if self._recomputes and not (was_on or self.blocks):
@@ -124,6 +144,8 @@ class StockModel(CausalModel):
 
     def attach(self, holder: nn.Module, lora: Lora) -> None:
         def add_update(_: nn.Module, arguments: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+            if holder.lora is None:
+                return outputs
             inputs = arguments[0].reshape(-1, arguments[0].shape[-1]).to(lora.down.dtype)
             update: Tensor = lora(inputs, outputs.shape[-1])
             return outputs + update.view(outputs.shape).to(outputs.dtype)

@@ -1,0 +1,100 @@
+"""Completions for a file of prompts, in order, while the sampler is kept full."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from packtrain.config.commands import GenerateOptions
+from packtrain.config.engine import EngineOptions
+from packtrain.config.sampling import CacheOptions, RequestOptions
+from packtrain.data.arrays import packed
+from packtrain.data.prompts import Prompt, prompt_of, read_prompts
+from packtrain.data.sources import open_sources
+from packtrain.parsing import subset
+from packtrain.rollout.sampler import Sampler
+from packtrain.rollout.writing import Completion, seed_from
+from packtrain.train.engine import Engine
+from packtrain.train.live.attached import attach
+from packtrain.train.run import warn_if_overtaken
+
+logger = logging.getLogger(__name__)
+
+Line = dict[str, Any]
+
+
+@dataclass
+class _Row:
+    number: int
+    prompt: Prompt
+    completions: list[Completion] = field(default_factory=list)
+
+
+def generate(options: GenerateOptions) -> Iterator[list[Line]]:
+    """The lines, a few at a time."""
+    sources = [] if options.data is None else open_sources(options, prompts=True)[0]
+    settings = {key: value for key, value in subset(options, EngineOptions).items() if key in options.model_fields_set}
+    with ExitStack() as stack:
+        if options.attach is None:
+            warn_if_overtaken(options.model)
+            engine = Engine(options.model, **settings)
+        else:
+            engine = stack.enter_context(attach(options.attach, **settings))
+            logger.info("Sampling from the weights after %s updates.", stack.enter_context(engine.held()))
+        given = [prompt_of(each, f"--prompt {each!r:.40}", engine.encoder) for each in options.prompt]
+        prompts = chain(given, *(read_prompts(each, engine.encoder, options) for each in sources))
+        started, tokens = time.perf_counter(), 0
+        for rows in _finished(Sampler(engine, **subset(options, CacheOptions)), prompts, options):
+            tokens += sum(len(each.token_ids) for row in rows for each in row.completions)
+            yield _lines(rows, options)
+    logger.info("Generated %s tokens in %.1f s, loading included.", f"{tokens:,}", time.perf_counter() - started)
+
+
+def _finished(sampler: Sampler, prompts: Iterator[Prompt], options: GenerateOptions) -> Iterator[list[_Row]]:
+    settings, size = subset(options, RequestOptions), options.num_generations
+    numbered, results = enumerate(prompts, 1), sampler.results()
+    unwritten: deque[_Row] = deque()
+    asked: dict[int, _Row] = {}  # those that still lack a completion
+    while True:
+        while len(asked) * size < 2 * options.max_sequences and (entry := next(numbered, None)):
+            unwritten.append(row := _Row(*entry))
+            if not row.prompt.dropped:
+                asked[sampler.add(row.prompt, seed=seed_from(options.seed, row.number), **settings)] = row
+        if asked:
+            completion = next(results)
+            asked[completion.request].completions.append(completion)
+            if len(asked[completion.request].completions) == size:
+                del asked[completion.request]
+        elif not unwritten:
+            return
+        ready = []
+        while unwritten and (unwritten[0].prompt.dropped or len(unwritten[0].completions) == size):
+            ready.append(unwritten.popleft())
+        if ready:
+            yield ready
+
+
+def _lines(rows: list[_Row], options: GenerateOptions) -> list[Line]:
+    pairs = [(row, each) for row in rows for each in sorted(row.completions, key=lambda each: each.index)]
+    columns: dict[str, list[Any]] = {"token_ids": [each.token_ids for _, each in pairs]}
+    if options.logprobs:
+        columns["logprobs"] = [each.logprobs for _, each in pairs]
+    if options.base64:
+        whole = columns["input_ids"] = [np.concatenate([row.prompt.tokens, each.token_ids]) for row, each in pairs]
+        starts = (len(row.prompt.tokens) for row, _ in pairs)
+        columns["completion_mask"] = [np.arange(len(ids)) >= start for ids, start in zip(whole, starts, strict=True)]
+        kinds = {"logprobs": "float32", "completion_mask": "uint8"}
+        columns = {key: packed([*map(np.asarray, some)], kinds.get(key, "uint32")) for key, some in columns.items()}
+    lines: list[Line] = [
+        {"row": row.number, "text": each.text, **{key: some[at] for key, some in columns.items()}}
+        | {"finish_reason": each.finish_reason}
+        for at, (row, each) in enumerate(pairs)
+    ]
+    lines += ({"row": row.number, "dropped": row.prompt.dropped} for row in rows if row.prompt.dropped)
+    return sorted(lines, key=lambda line: line["row"])

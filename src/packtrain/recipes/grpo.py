@@ -1,0 +1,138 @@
+"""Learning from rewards: each step samples groups of completions, and moves towards the better ones in each."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from packtrain.batch import Example
+from packtrain.config.engine import EngineOptions
+from packtrain.config.sampling import GrpoOptions
+from packtrain.data.packing import split_tree
+from packtrain.data.store import Place
+from packtrain.errors import UsageError
+from packtrain.objectives.policy import Sizes, advantages_of, policy_objective
+from packtrain.parsing import subset
+from packtrain.recipes.material import Prompts
+from packtrain.recipes.rollouts import Moment, Rollout, Rollouts
+from packtrain.recipes.training import Data, Location, Training
+from packtrain.rewards.scoring import Rewards
+from packtrain.rollout.groups import Groups
+from packtrain.rollout.writing import seed_from
+from packtrain.tensor_files import TensorFiles
+from packtrain.train.engine import Engine, Lesson, in_groups
+from packtrain.train.layout import METHOD_STATE
+from packtrain.train.method import Findings, Method
+
+
+def grpo(
+    model: Location | None = None,
+    data: Data | Sequence[Data] | None = None,
+    output_dir: Location | None = None,
+    **options: Any,
+) -> dict[str, float | None]:
+    """Trains `model` on the prompts in `data` into `output_dir`, and returns the last step's metrics.
+
+    Takes the options of `packtrain grpo`. `reward` may also be a function, or a list of them.
+    """
+    training = Training("grpo", GrpoOptions, (model, data, output_dir), options)
+    if not training.settings.reward:
+        raise UsageError("--reward is required. Give file.py:function, number or regex:PATTERN.")
+    with closing(Rewards(training.settings.reward, training.settings.reward_weights)) as rewards:
+        if (metrics := training.launch()) is not None:
+            return metrics
+        with training:
+            training.prepare()
+            return training.train(_Grpo(training, rewards))
+
+
+class _Grpo(Method):
+    looks_ahead = False
+
+    def __init__(self, training: Training[GrpoOptions], rewards: Rewards) -> None:
+        self._engine, self._options, self._plan = training.engine, training.settings, training.plan
+        self._prompts, self._rewards = cast(Prompts, training.material).prompts, rewards
+        self._rollouts, self._reference = Rollouts(self._engine, rewards, self._options), _reference_of(training)
+        prompts = [each for some in self._prompts.values() for each in some]
+        rewards.check(prompts)
+        self._rollouts.check(max(prompts, key=lambda each: len(each.tokens)))
+        self._step = training.run.position.step  # the last that was begun
+        self._kept: dict[int, Rollout] = {}  # by its batch's number, for later iterations and for a repeated step
+        batch, done = divmod(self._step, self._options.num_iterations)
+        if done and training.run.checkpoint:
+            self._kept[batch] = Rollout(Groups.restored(TensorFiles(training.run.checkpoint, METHOD_STATE)), {}, [])
+
+    def begin(self, places: Iterable[Place], step: int | None) -> Findings:
+        options, prompts = self._options, [self._prompts[store][index] for store, index in places]
+        batch, iteration = (-1, 0) if step is None else divmod(step - 1, options.num_iterations)
+        self._step = step or self._step
+        if (rollout := self._kept.get(batch)) is None:
+            taken = self._step - (step is not None)
+            moment = Moment(taken, self._plan.total, self._plan[taken].epoch if taken else 0.0)
+            seeds = [seed_from(options.seed, "batch", batch, at) for at in range(len(prompts))]
+            rollout = self._rollouts(prompts, seeds, moment)
+            self._kept = self._kept if step is None else {batch: rollout}
+        groups = self._groups = rollout.groups
+        self._examples, self._is_fresh = groups.examples([each.tokens for each in prompts]), not iteration
+        self._starts = np.repeat([len(each.tokens) for each in prompts], options.num_generations)
+        if options.beta and groups.reference is None:
+            groups.reference = self._reference_logprobs()
+        if step is not None and options.num_iterations > 1 and groups.old is None:
+            groups.old = self._logprobs(self._engine)  # not the sampler's, whose rounding would read as a change
+
+        rewards = groups.totals(self._rewards.weights).reshape(len(prompts), -1)
+        advantages, spreads = advantages_of(rewards, options.scale_rewards)
+        self._advantages = advantages.ravel()
+        metrics = groups.metrics(self._rewards.names, self._rewards.weights)
+        metrics["frac_reward_zero_std"] = float(np.isclose(spreads, 0).mean())
+        shown = [each | {"advantage": value} for each, value in zip(rollout.shown, self._advantages, strict=False)]
+        tokens = sum(each.num_tokens for each in self._examples)
+        return Findings(metrics, tokens) if iteration else Findings(rollout.metrics | metrics, tokens, shown)
+
+    def lessons(self, places: Iterable[Place]) -> Iterator[Lesson]:
+        groups, first = self._groups, 0
+        whole = Sizes(len(groups.lengths), len(groups.tokens))
+        for some in in_groups(self._examples):
+            span = slice(first, first := first + len(some) * self._options.num_generations)
+            experience = groups.experience(span, self._starts, self._advantages, is_fresh=self._is_fresh)
+            objective = policy_objective(experience, whole, self._options, self._engine.device)
+            yield Lesson(some if objective.per_token else self._within_micro_batches(some), objective)
+
+    def state(self, step: int) -> Mapping[str, Tensor]:
+        batch, done = divmod(step, self._options.num_iterations)
+        return self._kept[batch].groups.tensors() if done else {}
+
+    def _within_micro_batches(self, examples: list[Example]) -> list[Example]:
+        """The engine keeps an example whole for such an objective, which needs only whole completions."""
+        most, model = self._engine.setup.micro_batch_tokens, self._engine.model
+        trees = (each if model.can_share(each) else each.flattened() for each in examples)
+        return [part for tree in trees for part in split_tree(tree, most)]
+
+    def _reference_logprobs(self) -> NDArray[np.float32]:
+        engine = self._reference or self._engine
+        if self._reference is not None:
+            engine.use(self._engine.setup._replace(cuda_graphs=False))
+        with engine.model.without_lora() if self._reference is None else nullcontext():
+            return self._logprobs(engine)
+
+    def _logprobs(self, engine: Engine) -> NDArray[np.float32]:
+        parts = engine.logprobs(self._examples, temperature=self._options.temperature)
+        return torch.cat([torch.zeros(0), *parts]).float().numpy()
+
+
+def _reference_of(training: Training[GrpoOptions]) -> Engine | None:
+    """A second model, unless there is no KL term or the policy without its adapter will do."""
+    settings = training.settings
+    if not settings.beta or settings.is_own_reference:
+        return None
+    with training.ranks.together():
+        options = subset(settings, EngineOptions) | {"chat_template": None, "share_weights": None}
+        engine = Engine(settings.model, ranks=training.ranks, **options)
+        source = engine.pretrained
+        fingerprint = source.base_fingerprint + (source.adapter.fingerprint() if source.adapter else "")
+        training.run.check_unchanged("reference", settings.model, fingerprint)
+    return engine

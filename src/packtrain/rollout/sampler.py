@@ -1,0 +1,182 @@
+"""The sampler that users and recipes see."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import count
+from typing import Any, cast
+
+from packtrain.config.base import SeedOptions
+from packtrain.config.engine import EngineOptions
+from packtrain.config.sampling import CacheOptions, RequestOptions
+from packtrain.data.prompts import Prompt, end_tokens, prompt_of
+from packtrain.data.tokens.encoding import check_vocabulary
+from packtrain.errors import UsageError
+from packtrain.models.decoder import Decoder
+from packtrain.parsing import keys_of, parse, unknown_option
+from packtrain.rollout.batching import Batching
+from packtrain.rollout.fallback import Generating
+from packtrain.rollout.writing import Completion, Request, Writing, seed_from
+from packtrain.train.engine import Engine
+from packtrain.train.followers import Follower
+
+
+class Sampler:
+    """Generates with an engine's own weights, or with a model that it loads.
+
+    `options` are `max_sequences` and `kv_cache_mib`, and with a name or a folder those of `Engine`. A prompt is a text,
+    a list of messages, a row in any shape, or token ids. `add` and `cancel` may be called from any thread.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | Engine, **options: Any) -> None:
+        own = {key: options.pop(key) for key in keys_of(CacheOptions) if key in options}
+        self._options = parse(CacheOptions, own)
+        for key in options:
+            if key not in EngineOptions.model_fields:
+                raise unknown_option(key, [*keys_of(CacheOptions), *keys_of(EngineOptions)])
+            if isinstance(model, Engine):
+                raise UsageError(f"The sampler uses the engine as it is. Give {key} to the engine.")
+        self._engine = engine = model if isinstance(model, Engine) else Engine(model, **options)
+        if engine.ranks.cut_the_model:
+            raise UsageError("The sampler needs the whole model on each rank. Use --sharding replicated.")
+        self._numbers, self._lock = count(), threading.RLock()
+        self._arrived: deque[Request] = deque()
+        self._cancelled: set[int] = set()
+        self._finished: deque[Completion] = deque()
+
+    def add(self, prompt: Any, *, seed: int | None = None, **settings: Any) -> int:
+        """Queues a prompt, and returns the request's number. `settings` are those of `packtrain generate`."""
+        request = self._request(prompt, "The prompt", parse(RequestOptions, settings), seed)
+        self._arrived.append(request)
+        return request.number
+
+    def cancel(self, request: int) -> None:
+        """Its unfinished completions come back as they stand. Cancelling a finished request does nothing."""
+        with self._lock:
+            self._cancelled.add(request)
+
+    def results(self) -> Iterator[Completion]:
+        """Decodes until no request is left, and gives each completion as it finishes. Leaving early loses nothing."""
+        with self._engine.held():
+            while self._finished or self._advance():
+                if self._finished:
+                    yield self._finished.popleft()
+
+    def generate(
+        self, prompts: Iterable[Any], *, seed: int | Sequence[int] | None = None, **settings: Any
+    ) -> list[Completion]:
+        """Each prompt's completions, in order. `seed` is for all prompts together, or a list with one for each.
+
+        What other requests finish meanwhile is kept for `results`.
+        """
+        if isinstance(prompts, str | Mapping):
+            raise UsageError("Give the sampler a list of prompts, even for one.")
+        options, given = parse(RequestOptions, settings), list(prompts)
+        seeds: Sequence[int | None] = [None] * len(given)
+        if seed is not None:
+            seeds = seed if isinstance(seed, Sequence) else [seed_from(_seed(seed), at) for at in range(len(given))]
+        if len(seeds) != len(given):
+            raise UsageError(f"There are {len(seeds)} seeds for {len(given)} prompts. Give one, or one for each.")
+        requests = [self._request(each, f"Prompt {at + 1}", options, seeds[at]) for at, each in enumerate(given)]
+        ours, wanted, others = (
+            {each.number for each in requests},
+            len(requests) * options.num_generations,
+            list[Completion](),
+        )
+        found: list[Completion] = []
+        self._arrived += requests
+        try:
+            with self._engine.held():
+                while len(found) < wanted and (self._finished or self._advance()):
+                    while self._finished:
+                        (found if self._finished[0].request in ours else others).append(self._finished.popleft())
+        except BaseException:  # nobody could ask for them any more
+            for number in ours:
+                self.cancel(number)
+            self._take_in()
+            others += (each for each in self._finished if each.request not in ours)
+            self._finished.clear()
+            raise
+        finally:
+            self._finished.extendleft(reversed(others))
+        return sorted(found, key=lambda each: (each.request, each.index))
+
+    def _request(self, prompt: Any, place: str, options: RequestOptions, seed: int | None) -> Request:
+        engine = self._engine
+        with self._lock:
+            tokens = (
+                prompt if isinstance(prompt, Prompt) else prompt_of(prompt, place, engine.encoder)
+            ).tokens.tolist()
+            check_vocabulary(max(options.stop_token_ids, default=0), engine.pretrained.vocabulary, "--stop-token-ids")
+            stops = frozenset((*options.stop_token_ids, *(() if options.ignore_eos else self._ends())))
+            number, limit = next(self._numbers), min(len(tokens) + options.max_new_tokens, engine.encoder.max_length)
+            seed = seed_from(engine.options.seed, "request", number) if seed is None else _seed(seed)
+            decode = engine.pretrained.tokenizer.backend_tokenizer.decode
+            self._queue.check(request := Request(number, tokens, options, seed, limit, stops, decode))
+        return request
+
+    def _ends(self) -> set[int]:
+        return self._own_ends | self._engine.stop_tokens
+
+    @cached_property
+    def _own_ends(self) -> set[int]:
+        return {*self._engine.pretrained.end_tokens, *end_tokens(self._engine.encoder)}
+
+    @cached_property
+    def _queue(self) -> Batching | Generating:
+        engine, cancelled = self._engine, self._cancelled
+        if not isinstance(model := engine.model, Decoder):
+            return Generating(cast(Any, model), self._options, lambda writing: writing.request.number in cancelled)
+        queue = Batching(model, self._options, lambda: engine.setup.micro_batch_tokens, engine.options.cuda_graphs)
+        self._follower = _Releasing(queue)
+        engine.followers.add(self._follower)
+        return queue
+
+    def _advance(self) -> bool:
+        """Whether there may be more."""
+        self._take_in()
+        if self._finished or not any(self._queue):
+            return bool(self._finished)
+        queue, active = self._queue, None
+        try:
+            active = queue.advance()
+        except BaseException:
+            queue.release()
+            raise
+        finally:
+            self._hand_over(list(queue) if active is None else active)
+        return True
+
+    def _take_in(self) -> None:
+        with self._lock:
+            while self._arrived:
+                request = self._arrived.popleft()
+                self._queue.waiting += (Writing(request, index) for index in range(request.options.num_generations))
+            if self._cancelled:
+                ended = [each for each in self._queue if each.request.number in self._cancelled]
+                for writing in ended:
+                    writing.finish_reason = "cancelled"
+                self._cancelled.clear()
+                self._hand_over(ended)
+
+    def _hand_over(self, writings: list[Writing]) -> None:
+        for writing in writings:
+            if writing.finish_reason:
+                self._finished.append(writing.completion())
+                self._queue.remove(writing)
+        if not any(self._queue):
+            self._queue.release()
+
+
+class _Releasing(Follower):
+    def __init__(self, queue: Batching) -> None:
+        self._queue = queue
+
+    def make_room(self) -> None:
+        self._queue.release()
+
+
+def _seed(seed: int) -> int:
+    return parse(SeedOptions, {"seed": seed}).seed

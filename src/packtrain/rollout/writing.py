@@ -1,0 +1,93 @@
+"""A request, and each of its completions while it is written."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from packtrain.config.sampling import RequestOptions
+from packtrain.errors import TrainingError
+
+FinishReason = Literal["stop", "length", "cancelled"]
+Decode = Callable[..., str]  # a tokenizer's
+
+_SPARE_TOKENS = 4  # before a stop text, since a tokenizer may decode the start of a piece otherwise
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`token_ids` include a stop token, and `text` does not. The scores are those of each token at the temperature."""
+
+    request: int
+    index: int  # among the request's completions
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    entropies: list[float]
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    number: int
+    prompt: list[int]
+    options: RequestOptions
+    seed: int
+    limit: int  # of the prompt and a completion together
+    stop_tokens: frozenset[int]
+    decode: Decode
+
+
+@dataclass(eq=False)
+class Writing:
+    request: Request
+    index: int
+    tokens: list[int] = field(default_factory=list)  # after the prompt
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def __post_init__(self) -> None:
+        self.seed = seed_from(self.request.seed, self.index)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.tokens)
+
+    @property
+    def sequence(self) -> list[int]:
+        return self.request.prompt + self.tokens
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]) -> None:
+        """Takes them up to the first that ends it."""
+        request, before = self.request, len(self.tokens)
+        count = min(len(tokens), request.limit - self.length)
+        stop = next((at for at in range(count) if tokens[at] in request.stop_tokens), None)
+        count = count if stop is None else stop + 1
+        if request.options.stop and self._holds_stop_text(tokens[:count]):
+            stop = next(at for at in range(count) if self._holds_stop_text(tokens[: at + 1]))
+            count = stop + 1
+        if not math.isfinite(sum(logprobs[:count])):
+            raise TrainingError("The model's logits are not finite, so it cannot be sampled. Check its weights.")
+        self.logprobs[before:], self.entropies[before:] = logprobs[:count], entropies[:count]
+        self.tokens += tokens[:count]
+        self.finish_reason = "stop" if stop is not None else "length" if self.length == request.limit else None
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        request, tokens = self.request, self.tokens
+        words = tokens[:-1] if tokens and tokens[-1] in request.stop_tokens else tokens
+        text = request.decode(words, skip_special_tokens=True)
+        return Completion(request.number, self.index, text, tokens, self.logprobs, self.entropies, self.finish_reason)
+
+    def _holds_stop_text(self, new: Sequence[int]) -> bool:
+        stops = self.request.options.stop
+        reach = max(len(stop.encode(errors="replace")) for stop in stops) + _SPARE_TOKENS  # a token has a byte or more
+        tail = self.request.decode([*self.tokens[-reach:], *new], skip_special_tokens=False)
+        return any(stop in tail for stop in stops)
+
+
+def seed_from(*parts: int | str) -> int:
+    """Of 32 bits. A resumed run draws with these, so they must stay the same in every release."""
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:4], "little")

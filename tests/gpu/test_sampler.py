@@ -1,0 +1,85 @@
+"""Decoding from CUDA graphs, in bf16."""
+
+import numpy as np
+import pytest
+import torch
+
+import packtrain
+from packtrain import Engine, Sampler
+from packtrain.rollout.cache import page_bytes
+from tests.support import oracle, tiny
+from tests.support.generation import greedy, prompts_of
+from tests.support.runs import metrics_of
+
+pytestmark = pytest.mark.gpu
+
+SIZES = {"hidden_size": 192, "intermediate_size": 528, "num_hidden_layers": 3, "head_dim": 64}
+PROMPTS = prompts_of([1, 16, 17, 90, 5, 33])
+SETTINGS = {"max_new_tokens": 45, "num_generations": 3, "seed": 1, "top_k": 40, "top_p": 0.95, "temperature": 0.8}
+
+
+def saved(folder, family, **overrides):
+    tiny.model(family, **SIZES | overrides).bfloat16().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def by_stock(folder, dtype, completions):
+    stock, found = oracle.load(folder).to("cuda", dtype), []
+    for each in completions:
+        prompt = PROMPTS[each.request]
+        tokens = torch.tensor([prompt + each.token_ids], device="cuda")
+        logits = stock(tokens).logits[0, len(prompt) - 1 : -1].double() / SETTINGS["temperature"]
+        found.append(logits.log_softmax(1).gather(1, tokens[0, len(prompt) :, None]).flatten().cpu())
+    return torch.cat(found)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("qwen3", {}), ("gemma2", {"sliding_window": 9, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0})],
+)
+def test_scores_are_as_accurate_as_eager_bf16_even_in_a_full_cache(tmp_path, family, overrides):
+    engine = Engine(folder := saved(tmp_path, family, **overrides))
+    found = Sampler(engine, kv_cache_mib=20.5 * page_bytes(engine.model) / 2**20).generate(PROMPTS, **SETTINGS)
+    ours = torch.tensor([value for each in found for value in each.logprobs])
+    exact, eager = (by_stock(folder, dtype, found) for dtype in (torch.float32, torch.bfloat16))
+    assert oracle.error(ours, exact) <= 2 * oracle.error(eager, exact)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_r": 8}, {"lora_r": 8, "fp8": True}])
+def test_graphs_outlive_the_cache_and_follow_the_weights(tmp_path, options):
+    engine = Engine(saved(tmp_path, "qwen3"), learning_rate=0.01, **options)
+    graphed, eager, seen, ballast = Sampler(engine), Sampler(engine), [], []
+    eager._queue._decoding._graph = lambda _, step: type("Launches", (), {"replay": step})
+    for _ in range(3):
+        found = [[each.logprobs for each in sampler.generate(PROMPTS, **SETTINGS)] for sampler in (graphed, eager)]
+        assert found[0] == found[1]
+        assert found[0] not in seen
+        seen.append(found[0])
+        ballast.append(torch.ones(graphed._queue._size * page_bytes(engine.model), dtype=torch.uint8, device="cuda"))
+        engine.forward_backward(tiny.documents([100, 90]))
+        engine.step()
+    assert all(each.all() for each in ballast)  # it took the cache's place
+    assert 0 < len(graphed._queue._decoding._graphs) <= 6
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_fp32_gives_transformers_greedy_tokens(tmp_path, family):
+    sampler = Sampler(folder := tiny.save_model(tmp_path, family), dtype="float32")
+    found = sampler.generate(PROMPTS, temperature=0, max_new_tokens=20, ignore_eos=True)
+    assert [each.token_ids for each in found] == [greedy(folder, prompt, 20)[0] for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("options", [{"beta": 0.01}, {"lora_r": 8, "beta": 0.01, "num_iterations": 2}])
+def test_grpo_raises_a_reward(tmp_path, options):
+    def small_tokens(completion_ids, **_):
+        return [np.mean(np.array(ids) < 100) for ids in completion_ids]
+
+    rows, sizes = [{"question": word} for word in tiny.WORDS], {"batch_size": 64, "max_completion_length": 12}
+    folder, run = saved(tmp_path / "model", "qwen3"), tmp_path / "run"
+    packtrain.grpo(folder, rows, run, reward=small_tokens, max_steps=24, learning_rate=3e-3, **sizes, **options)
+    first, *_, last = metrics_of(run)
+    assert last["reward"] > first["reward"] + 0.2
+    assert 0 < first["sampling/sampling_logp_difference/mean"] < 0.1
+    assert first["kl"] < 1e-2 < last["kl"]
