@@ -47,6 +47,13 @@ def test_lines_keep_the_rows_order_however_they_are_batched(printed, data):
     assert printed("generate", *flags, "--max-sequences=3") == lines != printed("generate", *flags, "--seed=1")
 
 
+def test_data_shows_the_prompts(printed, data):
+    (report,) = printed("data", "--data", data, "--prompts", "--json", "--max-length=60")
+    (stretch,) = report["samples"][0]["sequences"][0]["stretches"]
+    assert stretch == {"text": "<|im_start|>user\nthe<|im_end|>\n<|im_start|>assistant\n", "scored": False}
+    assert report["dropped"] == {"the prompt fills --max-length": 1}
+
+
 def test_base64_lines_hold_the_same_and_are_read_back(model_folder, printed, data, tmp_path):
     flags = "--data", data, "--max-length=60", "--max-new-tokens=7", "--logprobs"
     plain, compact = printed("generate", *flags), printed("generate", *flags, "--base64")

@@ -33,7 +33,8 @@ def by_transformers(logits, temperature, k, p, min_p):
 
 
 @pytest.mark.parametrize(("width", "k"), [(5, 2), (331, 8), (3000, 64), (1100, 256), (700, 512), (151_936, 64)])
-def test_top_k_equals_a_sort(route, width, k):
+def test_top_k_equals_a_sort(route, monkeypatch, width, k):
+    monkeypatch.setattr("packtrain.kernels.top_k._MANY_ROWS", 4)
     logits = logits_of(route, 4, width)
     logits[1] = logits[1].round()
     logits[2] = -logits[2].abs().sort().values

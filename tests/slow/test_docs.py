@@ -31,7 +31,7 @@ def test_the_commands_in_the_training_guide(blocks, tmp_path):
     assert main(["sft", "--config", "run.toml", "--output-dir", "from-config"]) == 0
 
 
-@pytest.mark.parametrize("page", ["data", "sources", "adapters", "preferences", "memory"])
+@pytest.mark.parametrize("page", ["data", "sources", "adapters", "preferences", "memory", "generation", "grpo"])
 def test_the_commands_in_the_other_guides(blocks, page):
     for command in "".join(blocks(f"docs/{page}.md", "sh")).splitlines():
         assert main(shlex.split(command)[1:]) == 0

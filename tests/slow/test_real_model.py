@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packtrain
 from packtrain import Engine, Example
+from packtrain.cli.main import main
 from tests.support import oracle
+from tests.support.generation import greedy, trainers_logprobs
 from tests.support.real import GPT2, ROOT, SMOL, public_file
 from tests.support.runs import metrics_of
 
@@ -93,3 +96,32 @@ def test_after_fetch_a_host_with_no_network_can_train(tmp_path):
     assert run(train, HF_HUB_OFFLINE="1") == 2
     assert run(f"fetch {SMOL}") == 0
     assert run(train, HF_HUB_OFFLINE="1") == 0
+
+
+def test_greedy_tokens_and_scores_are_transformers_beside_other_requests():
+    engine, questions = Engine(SMOL, dtype="float32"), ["Hi!", "Name three rivers, and say where they flow.", "2 + 2?"]
+    sampler, tokenizer = packtrain.Sampler(engine), AutoTokenizer.from_pretrained(SMOL)
+    chats = [[{"role": "user", "content": each}] for each in questions]
+    prompts = [tokenizer.apply_chat_template(each, add_generation_prompt=True)["input_ids"] for each in chats]
+    sampler.add(questions[1], temperature=0.6, max_new_tokens=20, num_generations=3)
+    for prompt, found in zip(prompts, sampler.generate(questions, temperature=0, max_new_tokens=30), strict=True):
+        assert found.token_ids == greedy(SMOL, prompt, 30)[0][: len(found.token_ids)]
+        assert len(found.token_ids) == 30 or found.token_ids[-1] == tokenizer.eos_token_id
+    sampled = list(sampler.results())
+    for found, theirs in zip(sampled, trainers_logprobs(engine, [prompts[1]] * 3, sampled, 0.6), strict=True):
+        assert found.logprobs == pytest.approx(theirs, abs=1e-4)
+
+
+def test_the_example_raises_its_reward_on_unseen_sums():
+    result = subprocess.run([sys.executable, ROOT / "examples/sums.py"], capture_output=True, text=True, check=True)
+    before, after = map(int, re.findall(r"(\d+)% right", result.stdout))
+    assert after > before + 30
+
+
+def test_the_gsm8k_example_takes_a_step(tmp_path):
+    rows = public_file("gsm8k_train.jsonl").read_text().splitlines(keepends=True)
+    (data := tmp_path / "rows.jsonl").write_text("".join(rows[:2]))
+    small = ["--batch-size=2", "--num-generations=2", "--max-completion-length=8", "--max-steps=1", "--lora-r=4"]
+    places = [f"--model={SMOL}", f"--data={data}", f"--eval-data={data}", f"--output-dir={tmp_path / 'run'}"]
+    assert main(["grpo", "--config", str(ROOT / "examples/gsm8k.toml"), *small, *places]) == 0
+    assert metrics_of(tmp_path / "run")[0]["eval_rewards/number/mean"] is not None

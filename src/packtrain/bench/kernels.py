@@ -16,6 +16,7 @@ from packtrain.kernels import backend, fp8
 from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
 from packtrain.kernels.attention import kernel_for
 from packtrain.kernels.attention.contract import Heads, Sizes
+from packtrain.kernels.attention.paged import PAGE, Paged
 from packtrain.kernels.attention.twin import Twin
 from packtrain.kernels.gated import gated, gated_backward_
 from packtrain.kernels.head import Head
@@ -24,14 +25,16 @@ from packtrain.kernels.noise import dropout
 from packtrain.kernels.norm import Gain, add_norm, norm_backward
 from packtrain.kernels.product import LowRank, product
 from packtrain.kernels.rotary import rotate, rotate_backward_
+from packtrain.kernels.sampling import Draws, draw
 from packtrain.kernels.tiles import Logits
+from packtrain.kernels.top_k import top_k
 from packtrain.models.block import scoring_of
 from packtrain.models.families import architecture_of
 from packtrain.models.four_bit import FourBitWeight
 
 Works = Iterator[tuple[str, Callable[[], object]]]  # each is timed before the next is made
 
-_RANK = 16
+_RANK, _SEQUENCES, _TOP_K = 16, 64, 64
 
 
 def bench_kernels(workload: Workload, like: Tensor, *, equal: bool) -> dict[str, dict[str, Any]]:
@@ -60,7 +63,7 @@ class _Block:
         self.shape, self.tokens = architecture_of(self.config), self.workload.tokens
 
     def works(self) -> Works:
-        for group in (self._norm, self._attention, self._gated, self._lora, self._weights, self._head):
+        for group in (self._norm, self._attention, self._gated, self._lora, self._weights, self._head, self._decoding):
             yield from group()
 
     def _normal(self, *shape: int) -> Tensor:
@@ -124,3 +127,18 @@ class _Block:
         head = Head(Logits(self._normal(vocabulary, width).mul_(width**-0.5)))
         targets = torch.randint(vocabulary, (self.tokens,), device=self.like.device)
         yield "log-probabilities", partial(head.logprobs, self._normal(self.tokens, width), targets)
+
+    def _decoding(self) -> Works:
+        shape, device, tuned = self.shape, self.like.device, backend.uses_triton(self.like)
+        prompt, new = self.workload.generated
+        positions = torch.full((_SEQUENCES,), prompt + new // 2, device=device)
+        table = torch.arange(_SEQUENCES * ((prompt + new) // PAGE + 1), device=device).view(_SEQUENCES, -1)
+        pages = self._normal(table.numel(), 2, shape.key_heads, PAGE, shape.head_dim)
+        heads = Heads.within(self._normal(_SEQUENCES, shape.heads + 2 * shape.key_heads, shape.head_dim), shape.heads)
+        plan = Paged(pages, pages, positions.new_zeros(()), table, positions)
+        yield "paged attention", partial(plan.forward, heads, scoring_of(shape, shape.windows[0]))
+        logits = self._sum(_SEQUENCES, self.config.vocab_size).normal_(0, 3)
+        yield "top-k", partial(top_k, logits, _TOP_K, tuned=tuned)
+        for name, top_p in (("drawing", 1.0), ("drawing with top-p", 0.9)):
+            settings = logits.new_tensor([(1, 0, top_p, 0)] * _SEQUENCES)
+            yield name, partial(draw, logits, Draws(settings, positions, positions, 0, top_p < 1), tuned=tuned)

@@ -35,6 +35,8 @@ class InspectOptions(
     """rows to show from each source"""
     export: Name | None = None
     """a new folder or URL for packed MDS shards"""
+    prompts: bool = False
+    """read the rows as grpo and generate do, without their answers"""
 
 
 class TargetOptions(Options):

@@ -87,6 +87,15 @@ def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     return prompt
 
 
+def prompt_tokens(value: Any, place: str, encoder: Encoder) -> list[int]:
+    """Of a `Prompt`, or of whatever `prompt_of` takes. A plain list of good ids needs no reading."""
+    is_ids = isinstance(value, list) and len(value) < encoder.max_length and set(map(type, value)) == {int}
+    if is_ids and 0 <= min(value) <= max(value) < encoder.vocabulary:
+        return list(value)
+    tokens: list[int] = (value if isinstance(value, Prompt) else prompt_of(value, place, encoder)).tokens.tolist()
+    return tokens
+
+
 def end_tokens(encoder: Encoder) -> set[int]:
     """The end of a text, and the end of an assistant's turn."""
     end = encoder.tokenizer.eos_token_id

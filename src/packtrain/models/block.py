@@ -167,14 +167,23 @@ class Block(Stage):
         if self.recompute == "blocks":
             tape.keep(stream)
             tape = Tape(records=False)
-        stream, activated = self._until_last_product(stream, context, tape)
-        update = self.mlp.down.compute(activated, context.row_keys, tape)
-        return self._finished(update, self._later_norms[2], tape).add_(stream)
+        stream, update = self.compute_apart(stream, None, context, tape)
+        return update.add_(stream)
 
-    def _until_last_product(self, stream: Tensor, context: Context, tape: Tape) -> tuple[Tensor, Operand]:
+    def compute_apart(
+        self, stream: Tensor, update: Tensor | None, context: Context, tape: Tape
+    ) -> tuple[Tensor, Tensor]:
+        """From the stream as two terms to two terms. Decoding saves a kernel by leaving their sum to the next norm."""
+        stream, activated = self._until_last_product(stream, update, context, tape)
+        update = self.mlp.down.compute(activated, context.row_keys, tape)
+        return stream, self._finished(update, self._later_norms[2], tape)
+
+    def _until_last_product(
+        self, stream: Tensor, update: Tensor | None, context: Context, tape: Tape
+    ) -> tuple[Tensor, Operand]:
         (after_attention, before_mlp, _), keeps_all = self._later_norms, self.recompute == "nothing"
         normed = self.self_attn.qkv.operand(stream, keeps_all)
-        self.input_layernorm.compute(stream, None, tape, normed, keeps_all)
+        stream = self.input_layernorm.compute(stream, update, tape, normed, keeps_all)
         update = self._finished(self.self_attn.compute(normed, context, tape, keeps_all), after_attention, tape)
         normed = self.mlp.gate_up.operand(stream, keeps_all)
         stream = before_mlp.compute(stream, update, tape, normed, keeps_all)
@@ -182,7 +191,7 @@ class Block(Stage):
         return stream, self.mlp.activate(normed, context, tape, keeps_all)
 
     def _record_again(self, context: Context, tape: Tape) -> None:
-        _, activated = self._until_last_product(tape.take(1)[0], context, tape)
+        _, activated = self._until_last_product(tape.take(1)[0], None, context, tape)
         if (after_mlp := self._later_norms[2]) is None:  # then nothing needs the last product
             self.mlp.down.only_record(activated, context.row_keys, tape)
         else:

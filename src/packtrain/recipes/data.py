@@ -14,6 +14,7 @@ from packtrain.data.corpus import Corpus, prepare_all, summary_of
 from packtrain.data.export import check_is_free, export
 from packtrain.data.packing import pack
 from packtrain.data.preparation import Prepared
+from packtrain.data.prompts import stored_prompts
 from packtrain.data.reading.locations import Location
 from packtrain.data.sources import open_sources
 from packtrain.data.steps import StepPlan
@@ -25,7 +26,7 @@ _STEPS_PACKED = 50
 
 
 def inspect_data(options: InspectOptions) -> dict[str, Any]:
-    sources, _ = open_sources(options)
+    sources, _ = open_sources(options, prompts=options.prompts)
     target = None if options.export is None else Location(options.export, cache_folder(options.cache_dir))
     if target:
         sources[0].require("--export", "answers", "pairs")
@@ -37,7 +38,10 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
         trust_remote_code=options.trust_remote_code,
     )
     encoder = Encoder(model.tokenizer, options, model.length_limit(options.max_length), model.vocabulary)
-    prepared = prepare_all(sources, encoder, options)
+    if options.prompts:
+        prepared = [stored_prompts(each, encoder, options)[0] for each in sources]
+    else:
+        prepared = prepare_all(sources, encoder, options)
     corpus = Corpus(prepared, options.seed, options.data_weights)
     budget = options.micro_batch_tokens or GPU_MICRO_BATCH_TOKENS
 

@@ -138,7 +138,7 @@ class Decoding:
         positions += 1
 
     def _through_blocks(self, stream: Tensor, context: Context, kernels: Sequence[Any]) -> Tensor:
-        model, tape = self._model, Tape(records=False)
+        model, tape, update = self._model, Tape(records=False), None
         for block, window, kernel in zip(model.blocks, model.shape.windows, kernels, strict=True):
-            stream = block.compute(stream, context._replace(attention={window: kernel}), tape)
-        return stream
+            stream, update = block.compute_apart(stream, update, context._replace(attention={window: kernel}), tape)
+        return stream if update is None else update.add_(stream)

@@ -11,7 +11,7 @@ from typing import Any, cast
 from packtrain.config.base import SeedOptions
 from packtrain.config.engine import EngineOptions
 from packtrain.config.sampling import CacheOptions, RequestOptions
-from packtrain.data.prompts import Prompt, end_tokens, prompt_of
+from packtrain.data.prompts import end_tokens, prompt_tokens
 from packtrain.data.tokens.encoding import check_vocabulary
 from packtrain.errors import UsageError
 from packtrain.models.decoder import Decoder
@@ -106,9 +106,7 @@ class Sampler:
     def _request(self, prompt: Any, place: str, options: RequestOptions, seed: int | None) -> Request:
         engine = self._engine
         with self._lock:
-            tokens = (
-                prompt if isinstance(prompt, Prompt) else prompt_of(prompt, place, engine.encoder)
-            ).tokens.tolist()
+            tokens = prompt_tokens(prompt, place, engine.encoder)
             check_vocabulary(max(options.stop_token_ids, default=0), engine.pretrained.vocabulary, "--stop-token-ids")
             stops = frozenset((*options.stop_token_ids, *(() if options.ignore_eos else self._ends())))
             number, limit = next(self._numbers), min(len(tokens) + options.max_new_tokens, engine.encoder.max_length)

@@ -50,7 +50,7 @@ class Encoder:
         if not tokenizer.is_fast:
             raise UsageError(f"{tokenizer.name_or_path} has no fast tokenizer. Add its tokenizer.json to the folder.")
         self.tokenizer, self.max_length = tokenizer, max_length
-        self._options, self._vocabulary, self._added = options, vocabulary, tokenizer.get_added_vocab()
+        self._options, self.vocabulary, self._added = options, vocabulary, tokenizer.get_added_vocab()
         self.today = date.today()  # for templates that write it; a resumed run sets it back before the first use
 
     @cached_property
@@ -62,7 +62,7 @@ class Encoder:
         """Covers all that decides a document's examples."""
         template = json.dumps(self.tokenizer.chat_template)
         settings = [
-            *(self.max_length, self._options.train_on, self._options.long_chats, self._vocabulary, template),
+            *(self.max_length, self._options.train_on, self._options.long_chats, self.vocabulary, template),
             *(self.tokenizer.special_tokens_map, self._opening, self.tokenizer.split_special_tokens),
             self.today if "strftime_now" in template else None,
         ]
@@ -78,7 +78,7 @@ class Encoder:
     def turn_ends(self) -> frozenset[int]:
         """The token that ends an assistant's turn, if the chat template has one."""
         token = self._added.get(self.chats.turn_end or "")
-        return frozenset([token] if token is not None and token < self._vocabulary else [])
+        return frozenset([token] if token is not None and token < self.vocabulary else [])
 
     def encode(self, documents: Iterable[Document]) -> list[Encoded]:
         return list(self.finish([self.draft(document) for document in documents]))
@@ -95,7 +95,7 @@ class Encoder:
                 continue
             trees = [self._trees(side, tokenised, document) for side in sides]
             highest = max((ids.max() for side in trees for tree in side for ids, _ in tree if len(ids)), default=0)
-            check_vocabulary(highest, self._vocabulary, document.place)
+            check_vocabulary(highest, self.vocabulary, document.place)
             encoded = self._pair(trees, document) if len(trees) == 2 else self._single(trees[0], sides[0], document)
             if len(trees) == 1 and document.label is False:
                 encoded = encoded._replace(rejected=LABELLED_FALSE)
@@ -218,7 +218,7 @@ class Encoder:
                 stops.update(self._added.get(stop, stop) for rendering in side for stop in rendering.stops)
             else:
                 stops.update(side.stop_tokens if isinstance(side, Tokens) else [self.tokenizer.eos_token_id])
-        return frozenset(stop for stop in stops if isinstance(stop, str) or 0 <= stop < self._vocabulary)
+        return frozenset(stop for stop in stops if isinstance(stop, str) or 0 <= stop < self.vocabulary)
 
     @cached_property
     def _definition(self) -> str:

@@ -10,7 +10,7 @@ from packtrain.kernels.attention.contract import Heads, Scoring, rounded_up
 from packtrain.kernels.attention.paged import PAGE, Paged
 from packtrain.kernels.triton.attention import scores_of
 
-_TILE_CELLS, _WARPS, _STAGES = 8192, 4, 2
+_TILE_CELLS, _WARPS, _STAGES = 8192, 2, 2
 _PROGRAMS = 2  # for each multiprocessor; with fewer sequences than make up that many, their keys are split
 _MOST_PARTS = 32
 
@@ -39,7 +39,7 @@ def _attend_to_pages(
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The first part stores the new key and value, and starts its softmax with them. `weights` are in base 2."""
+    """The first part also attends to the new key and value, and stores them. `weights` are in base 2."""
     head, row, part, parts = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     lanes, columns = tl.arange(0, LANES), tl.arange(0, WIDTH)
     heads, inside = head * GROUP + lanes, columns < DIM
@@ -51,14 +51,10 @@ def _attend_to_pages(
     position, table = tl.load(positions + row).to(tl.int32), table + row * table_width
     pages = anchor + tl.multiple_of(tl.load(shift), 8) + head * PAGE * DIM
     to_values: tl.constexpr = KEY_HEADS * PAGE * DIM
-    place = pages + tl.load(table + position // PAGE) * (2 * to_values) + position % PAGE * DIM + columns
-    tl.store(place, key, inside & (part == 0))
-    tl.store(place + to_values, value, inside & (part == 0))
-
-    own, gain, _ = scores_of(tl.sum(query.to(tl.float32) * key.to(tl.float32)[None, :], 1), scale, softcap)
-    peak = tl.where(part == 0, own * gain, -1e30)
-    total = tl.zeros((LANES,), tl.float32) + (part == 0).to(tl.float32)
-    mixed = total[:, None] * value.to(tl.float32)[None, :]
+    newest = tl.load(table + position // PAGE)
+    gain = scores_of(tl.zeros((1,), tl.float32), scale, softcap)[1]
+    peak, total = tl.full((LANES,), -1e30, tl.float32), tl.zeros((LANES,), tl.float32)
+    mixed = tl.zeros((LANES, WIDTH), tl.float32)
 
     first = 0 if window is None else tl.maximum(position - window + 1, 0)
     share = tl.cdiv(position - first, parts * TILE) * TILE
@@ -75,6 +71,16 @@ def _attend_to_pages(
         shares, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * fading + tl.sum(shares, 1)
         mixed = tl.dot(shares.to(old_values.dtype), old_values, mixed * fading[:, None])
+
+    if part == 0:
+        own = gain * scores_of(tl.sum(query.to(tl.float32) * key.to(tl.float32)[None, :], 1), scale, softcap)[0]
+        highest = tl.maximum(peak, own)
+        own, faded = tl.exp2(own - highest), tl.exp2(peak - highest)
+        peak, total = highest, total * faded + own
+        mixed = mixed * faded[:, None] + own[:, None] * value.to(tl.float32)[None, :]
+        place = pages + newest * (2 * to_values) + position % PAGE * DIM + columns
+        tl.store(place, key, inside)
+        tl.store(place + to_values, value, inside)
 
     slots = (row * KEY_HEADS * GROUP + heads) * parts + part
     total = tl.maximum(total, 1e-30)  # a part may have no keys
