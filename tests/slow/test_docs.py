@@ -37,6 +37,11 @@ def test_the_commands_in_the_other_guides(blocks, page):
         assert main(shlex.split(command)[1:]) == 0
 
 
+def test_the_samplers_example(blocks, capsys):
+    exec(*blocks("docs/generation.md", "python"), {})
+    assert capsys.readouterr().out.splitlines()[-1].startswith("cancelled")
+
+
 def test_the_python_examples(blocks, tmp_path):
     exec("\n".join(blocks("docs/python.md", "python")), {})
     assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 2
