@@ -1,10 +1,12 @@
 """Times TRL's GRPO trainer without vLLM for compare.py: the faster of two steps after the first.
 
-It has fused AdamW and recomputes nothing. `continuous` samples with transformers' continuous batching.
+It has fused AdamW and recomputes nothing. `flash` keeps its attention off cuDNN, and `continuous` samples with
+transformers' continuous batching.
 """
 
 import json
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import datasets
@@ -12,12 +14,15 @@ import numpy as np
 import torch
 import transformers
 from setting import COMPLETIONS_IN_A_STEP, DEVICE, GROUP, JOB, NEW_TOKENS, ON_GPU, length_reward, serve
+from torch.nn.attention import sdpa_kernel
 from trl import GRPOConfig, GRPOTrainer
 
+from packtrain.bench.generation import WITHOUT_CUDNN
 from packtrain.memory.readings import peak_memory
 
 SETTINGS = {
     "trl": {"gradient_checkpointing": False, "use_cpu": not ON_GPU, "bf16": ON_GPU},
+    "flash": {},
     "continuous": {
         "use_transformers_continuous_batching": True,
         "transformers_continuous_batching_config": {"block_size": 32, "num_blocks": 2048, "max_batch_tokens": 2048},
@@ -45,7 +50,8 @@ def measure(row):
     data = datasets.Dataset.from_list(json.loads((inputs / "prompts.json").read_text()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(inputs / "model")
     trainer = GRPOTrainer(model, length_reward, arguments, data, processing_class=tokenizer, callbacks=[clock])
-    trainer.train()
+    with sdpa_kernel(WITHOUT_CUDNN) if "flash" in row["name"] else nullcontext():
+        trainer.train()
     lengths = [step["completions/mean_length"] for step in trainer.state.log_history[:3]]
     generated = COMPLETIONS_IN_A_STEP * np.mean(lengths)
     return {"milliseconds": 1000 * np.diff(clock.times).min(), "generated_tokens": generated, **peak_memory(DEVICE)}

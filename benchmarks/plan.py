@@ -44,11 +44,13 @@ COMPARISONS = {
         "dpo", "notebook", {"real pairs": [*_OWN, "trl+liger", "trl+liger+grouped", "trl+liger+grouped+precomputed"]}
     ),
     "dpo-long-prompts": Comparison("dpo", "notebook", {"long prompts": [*_OWN, "trl+liger"]}),
-    "grpo": Comparison("grpo", "notebook", {"questions": ["packtrain", "packtrain+lora", "trl", "trl+continuous"]}),
+    "grpo": Comparison(
+        "grpo", "notebook", {"questions": ["packtrain", "packtrain+lora", "trl", "trl+flash", "trl+flash+continuous"]}
+    ),
     "loss": Comparison("loss", "notebook", dict.fromkeys(LOSS_SHAPES, _LOSSES)),
 }
 # Each is a slower form of another peer in its comparison, so it runs only when asked for by name.
-ON_REQUEST = {("step", "trl+liger"), ("dpo", "trl+liger+grouped")}
+ON_REQUEST = {("step", "trl+liger"), ("dpo", "trl+liger+grouped"), ("grpo", "trl+flash+continuous")}
 
 
 def is_own(name):

@@ -11,7 +11,10 @@ import transformers
 
 from packtrain.cli.arguments import read_arguments
 from packtrain.config.preferences import DpoOptions
+from packtrain.config.sampling import GrpoOptions
 from packtrain.config.training import SftOptions
+from packtrain.data.demand import blank_group
+from packtrain.data.packing import split_tree
 from packtrain.memory.gpus import GPUS
 from packtrain.parsing import parse
 from tests.support import preferences, shrinking, tiny
@@ -64,7 +67,7 @@ def plan(run):
 
 def options_in(command):
     program, method, *words = shlex.split(command)
-    schema = {"sft": SftOptions, "dpo": DpoOptions}[method]
+    schema = {"sft": SftOptions, "dpo": DpoOptions, "grpo": GrpoOptions}[method]
     assert program == "packtrain"
     return parse(schema, read_arguments(method, "", schema, words))
 
@@ -84,6 +87,23 @@ def test_the_parameters_are_those_that_transformers_builds(plan, family, is_roug
     report = plan("--model folder --gpu l4")
     expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert (report["parameters"], report["trained_parameters"], report["is_rough"]) == (expected, expected, is_rough)
+
+
+def test_grpo_plans_for_its_cache_and_its_reference(plan):
+    job = "--model 8b --method grpo --lora-r 16 --batch-size 256 --max-length 1024 --max-completion-length 768"
+    roomy, tight = plan(f"{job} --gpu h200 --loss-type grpo"), plan(f"{job} --gpu h200 --gpu-memory-gib 24")
+    keys_and_values = 32 * (256 + 8 * 768) * 32 * 2 * 8 * 128 * 2
+    assert roomy["parts"]["sampling"] == pytest.approx(keys_and_values, rel=0.1)
+    assert (roomy["fits"], tight["fits"], options_in(roomy["command"]).loss_type) == (True, True, "grpo")
+    assert tight["parts"]["sampling"] < keys_and_values / 3
+    assert tight["step_seconds"] > 1.5 * roomy["step_seconds"]
+    assert "reference" not in plan(f"{job} --gpu h200 --beta 0.1")["parts"]
+    parts = plan(f"{job} --gpu h200 --beta 0.1 --lora-modules-to-save lm_head")["parts"]
+    assert parts["reference"] == parts["weights"]
+
+
+def test_the_parts_of_a_planned_group_cost_what_real_ones_do():
+    assert [each.num_tokens for each in split_tree(blank_group(100, 356, 8), 1536)] == [100 + 4 * 256] * 2
 
 
 def test_a_token_pays_only_for_the_experts_that_it_meets(plan):

@@ -257,12 +257,15 @@ def test_a_small_budget_cuts_the_vocabulary_and_a_large_one_the_rows(mebibytes, 
     assert cheapest_plan(sizes, mebibytes << 20, have_statistics=False)[:2] == plan[:2]
 
 
-def test_batches_of_several_blocks_allocate_scratch_of_one_size():
-    sizes = (Sizes(rows, 1024, 50_000, 50_000, 2, TwinTiles()) for rows in range(5000, 9000, 300))
-    plans = {each.plan(1024 << 20, 50_000) for each in sizes if each.most_rows(1024 << 20, 50_000) < each.rows}
-    hidden = torch.empty(9000, 1024, device="meta")
-    assert len({plan.rows for plan in plans}) > 3
-    assert len({plan.scratch(hidden).untyped_storage().nbytes() for plan in plans}) == 1
+def test_large_batches_allocate_scratch_of_one_size():
+    sizes = [Sizes(rows, 1024, 50_000, 50_000, 2, TwinTiles()) for rows in range(100, 9000, 100)]
+    most = sizes[0].most_rows(1024 << 20, 50_000)
+    scratches = [each.plan(1024 << 20, 50_000).scratch(torch.empty(each.rows, 1, device="meta")) for each in sizes]
+    large = [each for each, size in zip(scratches, sizes, strict=True) if size.rows > 0.8 * most]
+    large = [each for each in large if len(each) <= most - most % 128]  # a single block may take the last few rows too
+    assert len({len(each) for each in large}) > 5
+    assert len({each.untyped_storage().nbytes() for each in large}) == 1
+    assert scratches[0].untyped_storage().nbytes() < 1.01 * scratches[0].nbytes
 
 
 @pytest.mark.parametrize("budget", [170_000, 500_000])

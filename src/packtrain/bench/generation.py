@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, models
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from packtrain.bench.step import random_engine
 from packtrain.bench.timing import seconds
@@ -22,6 +23,8 @@ from packtrain.rollout.sampler import Sampler
 from packtrain.train.engine import Engine
 
 SEQUENCES = (1, 64, 256)
+# cuDNN builds a plan for each new length, which makes a step of transformers' decoding several times slower.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _PEERS_WARM_UP = 4  # tokens
 
 Generate = Callable[[list[list[int]], int], int]  # prompts and new tokens for each -> the tokens that were generated
@@ -99,11 +102,13 @@ def _peers(workload: Workload, engine: Engine) -> Iterator[tuple[str, Generate]]
     stock.generation_config.eos_token_id = None
     settings = {"do_sample": True, "top_k": 0, "pad_token_id": 0}
 
+    @sdpa_kernel(WITHOUT_CUDNN)
     def plain(prompts: list[list[int]], new: int) -> int:
         tokens = torch.tensor(prompts, device=engine.device)
         found = stock.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=new, **settings)
         return int(found.numel() - tokens.numel())
 
+    @sdpa_kernel(WITHOUT_CUDNN)
     def continuous(prompts: list[list[int]], new: int) -> int:
         blocks = len(prompts) * (sum(workload.generated) // 32 + 2) + 64
         paging = transformers.ContinuousBatchingConfig(block_size=32, num_blocks=2 * blocks, max_batch_tokens=2048)

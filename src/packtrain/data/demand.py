@@ -1,6 +1,7 @@
 """What some examples ask of a model: enough to count their arithmetic, and to know a run's worst micro-batch."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -87,10 +88,16 @@ def uncut_tokens(example: Example, per_token: bool) -> int:
     return example.longest if per_token else example.num_tokens
 
 
-def blank_example(length: int, sequences: int = 1, shared: int = 0) -> Example:
-    """Sequences that are scored throughout, after any first tokens that they share. They take little memory."""
-    weights = (np.arange(length) >= shared).astype(np.float32) if shared else np.broadcast_to(np.float32(1), length)
-    blank, whole = TokenSequence(np.broadcast_to(np.int32(0), length), weights), Run(-1, 0, length)
-    return Example(
-        (blank,) * sequences, (whole, *[Run(0, shared, length - shared) if shared else whole] * (sequences - 1))
-    )
+def blank_example(length: int, sequences: int = 1) -> Example:
+    """Sequences that share nothing and are scored throughout. They take no memory."""
+    blank = TokenSequence(np.broadcast_to(np.int32(0), length), np.broadcast_to(np.float32(1), length))
+    return Example((blank,) * sequences, (Run(-1, 0, length),) * sequences)
+
+
+@lru_cache(256)
+def blank_group(prompt: int, length: int, completions: int) -> Example:
+    """They differ from their first token on, so that a part of the group shares no more than the whole."""
+    is_written = np.arange(length) >= prompt
+    weights = is_written.astype(np.float32)
+    sequences = tuple(TokenSequence(is_written * np.int32(number), weights) for number in range(completions))
+    return Example(sequences, (Run(-1, 0, length), *[Run(0, prompt, length - prompt)] * (completions - 1)))

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+TAKES_ALL_FROM = 0.8  # of the budget; near-equal sizes would pile up in the allocator's cache
 _ROW_MULTIPLE = 128
 _FEWEST_COLUMNS = 256
 _COLUMN_MULTIPLE = 64  # aligned rows keep the products on their fast kernels
@@ -23,7 +24,7 @@ class Plan(NamedTuple):
 
     rows: int
     columns: int
-    room: int = 0  # rows to allocate; with one size for any number of blocks, the allocator's cache does not pile up
+    room: int = 0  # rows to allocate, if more
 
     def scratch(self, hidden: Tensor) -> Tensor:
         rows = min(self.rows, len(hidden))
@@ -81,7 +82,8 @@ class Sizes:
 
     def plan(self, budget: int, columns: int) -> Plan:
         most = self.most_rows(budget, columns)
-        return Plan(self._even_rows(most), columns, most - most % _ROW_MULTIPLE if 0 < most < self.rows else 0)
+        is_large = 0 < TAKES_ALL_FROM * most <= self.rows
+        return Plan(self._even_rows(most), columns, most - most % _ROW_MULTIPLE if is_large else 0)
 
     def cost(self, plan: Plan, *, have_statistics: bool) -> int:
         """The time of the gradients, as operations for each unit of the width."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from packtrain.kernels.attention import CUDNN_FROM_KEYS, cudnn, has_choice_of_kernels
 from packtrain.kernels.attention.contract import rounded_up
-from packtrain.kernels.head_plan import cheapest_plan, sums_in_own_type
+from packtrain.kernels.head_plan import TAKES_ALL_FROM, cheapest_plan, sums_in_own_type
 from packtrain.memory.outline import Layer
 from packtrain.memory.task import Setup, Task
 from packtrain.parallel.pipeline import blocks_of, micro_batch_limit
@@ -156,7 +156,8 @@ class _Rank:
         return task.padded(most_tokens(limit, task.data_ranks), self._setup)
 
     def _scratch(self, tokens: int) -> int:
-        return min(self._task.scratch_bytes(self._setup), self._task.head(tokens).whole_bytes)
+        budget, whole = self._task.scratch_bytes(self._setup), self._task.head(tokens).whole_bytes
+        return budget if whole >= TAKES_ALL_FROM * budget else whole
 
     def _unpacked_weights(self) -> float:
         """A weight in 4 bits is unpacked for each use, and one in FP8 is rounded or transposed."""
