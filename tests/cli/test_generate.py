@@ -6,6 +6,9 @@ import pytest
 
 import packtrain
 from packtrain.cli.main import main
+from packtrain.config.commands import GenerateOptions
+from packtrain.parsing import parse
+from packtrain.recipes.generate import generate
 from tests.support import tiny
 from tests.support.generation import greedy
 
@@ -76,6 +79,31 @@ def test_it_samples_from_a_run_in_progress(model_folder, tmp_path, capsys):
     trained, start = (each.generate(["the boat"], temperature=0, max_new_tokens=9)[0].token_ids for each in samplers)
     assert json.loads(capsys.readouterr().out)["token_ids"] == trained != start
     engine.close()
+
+
+def test_no_line_comes_from_weights_that_have_changed(model_folder, data, tmp_path):
+    engine = packtrain.Engine(model_folder, share_weights=tmp_path / "live")
+    engine.forward_backward(tiny.documents([30]))
+    lines = generate(
+        parse(
+            GenerateOptions,
+            {"attach": tmp_path / "live", "data": data, "hold_seconds": 0.1, "max_sequences": 1, "max_new_tokens": 2},
+        )
+    )
+    assert next(lines)[0]["row"] == 1
+    engine.step()
+    with pytest.raises(TimeoutError):
+        next(lines)
+    engine.close()
+
+
+def test_the_rows_before_a_bad_one_are_finished(model_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("packtrain.data.sources._SAMPLE_ROWS", 2)
+    monkeypatch.setattr("packtrain.data.preparation.TASK_ROWS", 2)
+    (data := tmp_path / "rows.jsonl").write_text('{"question": "the boat"}\n' * 6 + '{"question": \n')
+    assert main(["generate", "--model", str(model_folder), "--data", str(data), "--max-new-tokens=2"]) == 2
+    printed, said = capsys.readouterr()
+    assert (len(printed.splitlines()), "line 7" in said) == (6, True)
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,18 @@ def test_graphs_outlive_the_cache_and_follow_the_weights(tmp_path, options):
     assert 0 < len(graphed._queue._decoding._graphs) <= 6
 
 
+def test_a_capture_takes_the_memory_that_the_allocator_has_cached(tmp_path):
+    sampler = Sampler(saved(tmp_path, "qwen3"))
+    expected = sampler.generate(PROMPTS, **SETTINGS)
+    torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    fresh = Sampler(sampler._engine)
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**20) / torch.cuda.mem_get_info()[1])
+    try:
+        assert fresh.generate(PROMPTS, **SETTINGS) == expected
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_fp32_gives_transformers_greedy_tokens(tmp_path, family):
     sampler = Sampler(folder := tiny.save_model(tmp_path, family), dtype="float32")

@@ -9,6 +9,7 @@ from packtrain import UsageError
 from packtrain.cli.main import main
 from packtrain.errors import TrainingError
 from packtrain.models.block import Block
+from packtrain.rollout import decoding
 from packtrain.rollout.decoding import Decoding
 from tests.support import tiny
 from tests.support.runs import events_of, metrics_of, repeatable_metrics_of
@@ -108,8 +109,8 @@ def test_built_in_rewards_are_stored_for_a_resume(model_folder, tmp_path):
     settings = SMALL | {"reward": ["number", "regex:[a-m]"], "lr_scheduler_type": "constant", "max_steps": 1}
     packtrain.grpo(model_folder, tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS), tmp_path / "run", **settings)
     assert packtrain.grpo(output_dir=tmp_path / "run", resume=True, max_steps=2)["step"] == 2
-    with pytest.raises(UsageError, match="with 2 of --reward"):
-        packtrain.grpo(output_dir=tmp_path / "run", resume=True, reward="number")
+    with pytest.raises(UsageError, match="started with --reward number, regex"):
+        packtrain.grpo(output_dir=tmp_path / "run", resume=True, reward=["number", "regex:z"])
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -117,9 +118,22 @@ def test_an_adapters_reference_is_the_model_without_it(tmp_path, rewards, monkey
     folder = tiny.save_model(tmp_path / "model", family)
     settings = SMALL | {"reward": rewards, "lora_r": 4, "beta": 0.5, "max_steps": 3}
     assert packtrain.grpo(folder, ROWS, tmp_path / "one model", **settings)["kl"] > 1e-4
-    monkeypatch.setattr("packtrain.config.sampling.GrpoOptions.is_own_reference", False)
+    monkeypatch.setattr("packtrain.recipes.material.Prompts.holds_reference", True)
     packtrain.grpo(folder, ROWS, tmp_path / "two models", **settings)
     assert_same(tmp_path / "one model", tmp_path / "two models", 1e-6)
+
+
+def test_a_stored_adapter_is_part_of_the_reference(model_folder, tmp_path, rewards):
+    packtrain.sft(model_folder, tiny.chats(8), tmp_path / "sft", lora_r=4, max_steps=2, learning_rate=0.05)
+    settings = SMALL | {"reward": rewards, "lora_r": 4, "beta": 0.5, "max_steps": 1}
+    assert packtrain.grpo(tmp_path / "sft", ROWS, tmp_path / "run", **settings)["kl"] < 1e-9
+
+
+def test_a_sampler_that_is_not_the_policy_gets_a_warning(model_folder, tmp_path, rewards, monkeypatch, caplog):
+    draw, settings = decoding.draw, SMALL | {"reward": rewards, "max_steps": 2, "min_p": None, "top_k": -1}
+    monkeypatch.setattr(decoding, "draw", lambda logits, *rest, **how: draw(logits.flip(1), *rest, **how))
+    packtrain.grpo(model_folder, ROWS, tmp_path / "run", **settings)
+    assert caplog.text.count("more than rounding") == 1
 
 
 def test_a_changed_reference_is_refused(tmp_path, rewards):
@@ -184,6 +198,7 @@ def test_two_ranks_take_the_steps_of_one(model_folder, tmp_path, rewards, monkey
         ({"reward": lambda completions, solution, **_: []}, "solution"),
         ({"kv_cache_mib": 0.001}, "Raise --kv-cache-mib"),
         ({"stop_token_ids": [999]}, "outside the model's vocabulary"),
+        ({"reward": lambda **_: [], "nproc": 2}, "cannot import the reward"),
         ({"use_vllm": True}, "no second engine"),
     ],
 )

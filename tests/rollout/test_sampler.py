@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ MODELS = {
     "longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24}),
     "dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 24}),
     "gpt2": ("gpt2", {}),
+    "rwkv": ("rwkv", {"attention_hidden_size": 48, "context_length": 512}),
     "mamba": ("mamba", {"state_size": 4}),
 }
 FP32 = {"dtype": "float32", "max_length": 128}
@@ -177,6 +179,15 @@ def test_other_threads_may_add(engine):
     assert sorted(each.request for each in [*found, *sampler.results()]) == list(range(30))
 
 
+def test_threads_that_generate_share_the_batch(engine):
+    def tokens(length):
+        return [each.token_ids for each in sampler.generate(prompts_of([length] * 3), temperature=0, **FREE)]
+
+    sampler = Sampler(engine)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tokens, range(5, 17))) == list(map(tokens, range(5, 17)))
+
+
 def test_training_takes_the_cache_and_loses_no_request(folder):
     engine, (prompt,) = Engine(folder, learning_rate=0.02, **FP32), prompts_of([10])
     sampler = Sampler(engine)
@@ -209,6 +220,7 @@ def test_stops(engine, burst):
     (stopped,) = sampler.generate(prompts, seed=1, stop=["never written", text], ignore_eos=True)
     end = next(end for end in range(100) if text in decode(tokens[:end]))
     assert (stopped.token_ids, stopped.finish_reason) == (tokens[:end], "stop")
+    assert stopped.text.endswith(text)
 
     ended = sampler.generate(prompts, num_generations=60, temperature=9)
     assert {each.token_ids[-1] for each in ended if each.finish_reason == "stop"} == {0, 2}  # a text's and a turn's

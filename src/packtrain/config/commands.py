@@ -90,6 +90,8 @@ class GenerateOptions(
     """a user's turn, or for a model with no chat template a text to continue"""
     attach: Name | None = None
     """instead of --model, the --share-weights socket of a run in progress, which waits meanwhile"""
+    hold_seconds: float = Field(300, gt=0)
+    """how long that run waits at most; generating then ends with an error"""
     logprobs: bool = False
     """also write each token's log-probability"""
     base64: bool = False

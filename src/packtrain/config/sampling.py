@@ -1,6 +1,6 @@
 """Options of sampling, and of learning from rewards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -9,7 +9,7 @@ from packtrain.config.base import Name, Options, comma_separated, flag
 from packtrain.config.training import DEFAULT_BATCH_SIZE, TrainingOptions
 
 
-def listed(value: object) -> object:
+def listed(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -34,6 +34,14 @@ class DrawOptions(Options):
     """tokens that end a completion, beside the model's own"""
     ignore_eos: bool = False
     """go on past the model's own end tokens"""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """As TRL and vLLM write that a setting is off."""
+        unset = {key for key in DrawOptions.model_fields if key in values and values[key] is None}
+        unset |= {"top_k"} if str(values.get("top_k")) == "-1" else set()
+        return {key: value for key, value in values.items() if key not in unset}
 
     @model_validator(mode="after")
     def _check_temperature(self) -> Self:
@@ -131,11 +139,6 @@ class GrpoOptions(TrainingOptions, PolicyOptions, RolloutOptions, RewardOptions)
             if getattr(self, key) != TrainingOptions.model_fields[key].default:
                 raise ValueError(f"{flag(key)} has no meaning for grpo; leave it out")
         return self
-
-    @property
-    def is_own_reference(self) -> bool:
-        """Whether the model as it starts is the policy without its adapter."""
-        return self.lora_r is not None and not self.lora_modules_to_save and self.add_tokens is None
 
     @property
     def prompts_in_a_step(self) -> int:

@@ -13,6 +13,7 @@ from packtrain.batch import Example, Scored, sent
 from packtrain.config.sampling import GrpoOptions
 from packtrain.objectives import Objective
 
+SAMPLING_GAP = "sampling/sampling_logp_difference/mean"
 _STEADY = 1e-4  # added to a standard deviation
 
 
@@ -84,7 +85,7 @@ def policy_objective(experience: Experience, whole: Sizes, options: GrpoOptions,
             terms, sums["kl"] = terms + options.beta * divergence, divergence.detach().sum() * for_each_token
         if sampled is not None:
             gaps = (logprobs.detach() - sampled[places]).abs() * real
-            sums["sampling/sampling_logp_difference/mean"] = gaps.sum() * for_each_token
+            sums[SAMPLING_GAP] = gaps.sum() * for_each_token
         shares = real * (for_each_token if level == "token" else for_each_completion / size)
         below, above = ((shares * each).sum() for each in ((ratio < low) & (gain < 0), (ratio > high) & (gain > 0)))
         sums |= {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below + above}

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from packtrain.config.base import flag
+from packtrain.config.sampling import listed
 from packtrain.config.training import TrainingOptions
 from packtrain.data.reading.inputs import inputs_in, is_pipe
 from packtrain.errors import TrainingError, UsageError, first_line
@@ -54,10 +55,23 @@ def _pickled(given: Mapping[str, Any]) -> bytes:
     for key in ("data", "eval_data"):
         if any(isinstance(each, Iterator) for each in inputs_in(given.get(key))):
             raise UsageError(f"{key} is an iterator, which gives its rows once, and every rank must read it. {remedy}.")
+    for reward in listed(given.get("reward", [])):
+        if not isinstance(reward, str) and not _can_be_imported(reward):
+            raise UsageError(
+                f"The processes of nproc cannot import the reward {reward!r:.60}. Put it in a module of its own, give "
+                "it as file.py:function, or start this script with torchrun."
+            )
     try:
         return pickle.dumps(dict(given))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UsageError(f"The data cannot be sent to the processes of nproc: {first_line(error)}. {remedy}.") from None
+
+
+def _can_be_imported(function: object) -> bool:
+    try:
+        return b"__main__" not in pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from packtrain.config.sampling import CacheOptions, RequestOptions
 from packtrain.data.arrays import packed
 from packtrain.data.prompts import Prompt, prompt_of, read_prompts
 from packtrain.data.sources import open_sources
+from packtrain.errors import UsageError
 from packtrain.parsing import subset
 from packtrain.rollout.sampler import Sampler
 from packtrain.rollout.writing import Completion, seed_from
@@ -45,14 +46,16 @@ def generate(options: GenerateOptions) -> Iterator[list[Line]]:
             warn_if_overtaken(options.model)
             engine = Engine(options.model, **settings)
         else:
-            engine = stack.enter_context(attach(options.attach, **settings))
+            engine = stack.enter_context(attach(options.attach, hold_seconds=options.hold_seconds, **settings))
             logger.info("Sampling from the weights after %s updates.", stack.enter_context(engine.held()))
         given = [prompt_of(each, f"--prompt {each!r:.40}", engine.encoder) for each in options.prompt]
         prompts = chain(given, *(read_prompts(each, engine.encoder, options) for each in sources))
         started, tokens = time.perf_counter(), 0
         for rows in _finished(Sampler(engine, **subset(options, CacheOptions)), prompts, options):
             tokens += sum(len(each.token_ids) for row in rows for each in row.completions)
-            yield _lines(rows, options)
+            with engine.held():  # whose end fails if a trainer has changed the weights meanwhile
+                lines = _lines(rows, options)
+            yield lines
     logger.info("Generated %s tokens in %.1f s, loading included.", f"{tokens:,}", time.perf_counter() - started)
 
 
@@ -61,23 +64,29 @@ def _finished(sampler: Sampler, prompts: Iterator[Prompt], options: GenerateOpti
     numbered, results = enumerate(prompts, 1), sampler.results()
     unwritten: deque[_Row] = deque()
     asked: dict[int, _Row] = {}  # those that still lack a completion
+    failure: UsageError | None = None
     while True:
-        while len(asked) * size < 2 * options.max_sequences and (entry := next(numbered, None)):
-            unwritten.append(row := _Row(*entry))
-            if not row.prompt.dropped:
-                asked[sampler.add(row.prompt, seed=seed_from(options.seed, row.number), **settings)] = row
+        try:
+            while not failure and len(asked) * size < 2 * options.max_sequences and (entry := next(numbered, None)):
+                if not (row := _Row(*entry)).prompt.dropped:
+                    asked[sampler.add(row.prompt, seed=seed_from(options.seed, row.number), **settings)] = row
+                unwritten.append(row)
+        except UsageError as error:  # the rows before a bad one are finished first
+            failure = error
         if asked:
             completion = next(results)
             asked[completion.request].completions.append(completion)
             if len(asked[completion.request].completions) == size:
                 del asked[completion.request]
         elif not unwritten:
-            return
+            break
         ready = []
         while unwritten and (unwritten[0].prompt.dropped or len(unwritten[0].completions) == size):
             ready.append(unwritten.popleft())
         if ready:
             yield ready
+    if failure:
+        raise failure
 
 
 def _lines(rows: list[_Row], options: GenerateOptions) -> list[Line]:

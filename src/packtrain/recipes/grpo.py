@@ -1,5 +1,6 @@
 """Learning from rewards: each step samples groups of completions, and moves towards the better ones in each."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any, cast
@@ -15,7 +16,7 @@ from packtrain.config.sampling import GrpoOptions
 from packtrain.data.packing import split_tree
 from packtrain.data.store import Place
 from packtrain.errors import UsageError
-from packtrain.objectives.policy import Sizes, advantages_of, policy_objective
+from packtrain.objectives.policy import SAMPLING_GAP, Sizes, advantages_of, policy_objective
 from packtrain.parsing import subset
 from packtrain.recipes.material import Prompts
 from packtrain.recipes.rollouts import Moment, Rollout, Rollouts
@@ -27,6 +28,10 @@ from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Engine, Lesson, in_groups
 from packtrain.train.layout import METHOD_STATE
 from packtrain.train.method import Findings, Method
+
+logger = logging.getLogger(__name__)
+
+_MOST_GAP = 0.3
 
 
 def grpo(
@@ -60,6 +65,9 @@ class _Grpo(Method):
         prompts = [each for some in self._prompts.values() for each in some]
         rewards.check(prompts)
         self._rollouts.check(max(prompts, key=lambda each: len(each.tokens)))
+        if (count := self._options.prompts_in_a_step) < (ranks := training.ranks.size):
+            logger.warning("A step has %d prompts, so not all %d ranks sample. Raise --batch-size.", count, ranks)
+        self._has_warned = False
         self._step = training.run.position.step  # the last that was begun
         self._kept: dict[int, Rollout] = {}  # by its batch's number, for later iterations and for a repeated step
         batch, done = divmod(self._step, self._options.num_iterations)
@@ -102,6 +110,15 @@ class _Grpo(Method):
             objective = policy_objective(experience, whole, self._options, self._engine.device)
             yield Lesson(some if objective.per_token else self._within_micro_batches(some), objective)
 
+    def review(self, results: Mapping[str, float]) -> None:
+        if (gap := results.get(SAMPLING_GAP, 0)) > _MOST_GAP and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The sampler's log-probabilities are %.2g from the trainer's on average, which is more than rounding "
+                "should give. Try --dtype float32, or a higher --temperature.",
+                gap,
+            )
+
     def state(self, step: int) -> Mapping[str, Tensor]:
         batch, done = divmod(step, self._options.num_iterations)
         return self._kept[batch].groups.tensors() if done else {}
@@ -127,7 +144,7 @@ class _Grpo(Method):
 def _reference_of(training: Training[GrpoOptions]) -> Engine | None:
     """A second model, unless there is no KL term or the policy without its adapter will do."""
     settings = training.settings
-    if not settings.beta or settings.is_own_reference:
+    if not cast(Prompts, training.material).holds_reference:
         return None
     with training.ranks.together():
         options = subset(settings, EngineOptions) | {"chat_template": None, "share_weights": None}

@@ -1,13 +1,14 @@
 """How each method makes steps of its data. Training and planning share this."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from packtrain.batch import Example
 from packtrain.config.preferences import DpoOptions
 from packtrain.config.sampling import GrpoOptions
 from packtrain.config.training import DEFAULT_BATCH_SIZE, TrainingOptions
 from packtrain.data.corpus import Corpus, Selection, prepare_all
-from packtrain.data.demand import Demand, Sampling, blank_example
+from packtrain.data.demand import Demand, Sampling, blank_example, blank_group
 from packtrain.data.preparation import Labels, Prepared
 from packtrain.data.prompts import Prompt, stored_prompts
 from packtrain.data.sources import Source, open_sources
@@ -15,6 +16,8 @@ from packtrain.data.steps import StepPlan
 from packtrain.data.store import Place, Store
 from packtrain.data.tokens.encoding import Encoder
 from packtrain.errors import UsageError
+from packtrain.models.adapters.files import ADAPTER_CONFIG
+from packtrain.models.hub import fetch
 
 _PAIR_SHAPES = (
     "chosen and rejected columns, as text or messages, after an optional prompt, conversations or instruction column; "
@@ -150,16 +153,24 @@ class Prompts(Answers):
     def blank_demand(self, max_length: int, rows: int) -> Demand:
         return super().blank_demand(max_length, rows)._replace(sampling=self._sampling)
 
+    @cached_property
+    def holds_reference(self) -> bool:
+        """As a second model. With a new adapter and nothing else trained, the policy without it will do."""
+        settings = self._settings
+        is_plain_lora = settings.lora_r is not None and not settings.lora_modules_to_save and not settings.add_tokens
+        return bool(settings.beta) and not (is_plain_lora and fetch(settings.model, ADAPTER_CONFIG) is None)
+
     @property
     def _sampling(self) -> Sampling:
         settings = self._settings
         most = settings.kv_cache_mib and round(settings.kv_cache_mib * 2**20)
-        copies = bool(settings.beta) and not settings.is_own_reference
-        return Sampling(settings.max_sequences, most, settings.num_iterations, bool(settings.beta), copies)
+        return Sampling(
+            settings.max_sequences, most, settings.num_iterations, bool(settings.beta), self.holds_reference
+        )
 
     def _group(self, prompt: int, max_length: int) -> Example:
         length = min(prompt + self._settings.max_completion_length, max_length)
-        return blank_example(length, self._settings.num_generations, shared=prompt)
+        return blank_group(prompt, length, self._settings.num_generations)
 
 
 def material_for(settings: TrainingOptions) -> Answers:

@@ -4,6 +4,7 @@ Within a burst the card feeds itself. On a GPU a step is one CUDA graph, which o
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -114,14 +115,21 @@ class Decoding:
 
     def _graph(self, key: tuple[int, ...], step: Callable[[], None]) -> torch.cuda.CUDAGraph:
         if key not in self._graphs:
-            try:
-                with self._pool.counted(), self._pool.capturing() as graph:
-                    step()
-            except BaseException:
-                self._graphs, self._pool = {}, Pool()
-                raise
-            self._graphs[key] = graph
+            with suppress(torch.OutOfMemoryError):
+                return self._capture(key, step)
+            torch.cuda.empty_cache()  # which the allocator cannot do by itself during a capture
+            return self._capture(key, step)
         return self._graphs[key]
+
+    def _capture(self, key: tuple[int, ...], step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        try:
+            with self._pool.counted(), self._pool.capturing() as graph:
+                step()
+        except BaseException:
+            self._graphs, self._pool = {}, Pool()
+            raise
+        self._graphs[key] = graph
+        return graph
 
     def _step(self, cache: Cache, tokens: Tensor, table: Tensor, draws: Draws) -> None:
         model, positions, rows = self._model, draws.positions, len(tokens)

@@ -1,15 +1,19 @@
 """For models on transformers' layers: its `generate` runs a batch to the end, and our draw picks the tokens."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from packtrain.config.sampling import CacheOptions
+from packtrain.config.sampling import CacheOptions, RequestOptions
 from packtrain.kernels import backend
 from packtrain.kernels.sampling import draw
 from packtrain.rollout.choosing import Choices
@@ -18,6 +22,9 @@ from packtrain.rollout.writing import Request, Writing
 if TYPE_CHECKING:
     from packtrain.models.stock.model import StockModel
 
+logger = logging.getLogger(__name__)
+
+_PROBES = [5, 11, 7], [13, 6, 9]
 _MOST_SEQUENCES = 64  # its cache is not paged, and so is as long as the longest for all
 
 
@@ -26,6 +33,7 @@ class Generating:
         self._model, self._is_cancelled = model, is_cancelled
         self._most = min(options.max_sequences, _MOST_SEQUENCES)
         self._choices = Choices(self._most, model.vocabulary, model.device)
+        self._tolerance = 1e-3 if next(model.parameters()).element_size() > 2 else 0.3
         self.waiting: deque[Writing] = deque()
 
     def __iter__(self) -> Iterator[Writing]:
@@ -43,6 +51,8 @@ class Generating:
     def advance(self) -> list[Writing]:
         """Returns the sequences that took part. A batch that runs out of memory goes on in halves."""
         batch = self._next_batch()
+        if len(batch) > 1 and not (self._model.can_pad or self._batches_rightly):
+            batch = batch[:1]
         try:
             self._generate(batch)
         except torch.OutOfMemoryError:
@@ -50,6 +60,24 @@ class Generating:
                 raise
             self._most = len(batch) // 2
         return batch
+
+    @cached_property
+    def _batches_rightly(self) -> bool:
+        """Some recurrent models mix up the rows of their state. Two short sequences show that, together and alone."""
+        options, seen = RequestOptions(temperature=0), self.waiting[0].request
+        requests = [
+            replace(seen, number=-1, prompt=each, options=options, limit=7, stop_tokens=frozenset()) for each in _PROBES
+        ]
+        together, alone = ([Writing(each, 0) for each in requests] for _ in range(2))
+        for batch in (together, alone[:1], alone[1:]):
+            self._generate(batch)
+        for first, second in zip(together, alone, strict=True):
+            # Rounding may tip a near tie, and nothing after that can be compared.
+            shared = next((at for at, token in enumerate(first.tokens) if token != second.tokens[at]), 3) + 1
+            if not np.allclose(first.logprobs[:shared], second.logprobs[:shared], rtol=0, atol=self._tolerance):
+                logger.warning("This model generates otherwise in a batch, so it takes one sequence at a time.")
+                return False
+        return True
 
     def _next_batch(self) -> list[Writing]:
         """Padding is safe only with plain attention, and must not push a row past the model's positions."""

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import count
 from typing import Any, cast
@@ -27,7 +28,7 @@ class Sampler:
     """Generates with an engine's own weights, or with a model that it loads.
 
     `options` are `max_sequences` and `kv_cache_mib`, and with a name or a folder those of `Engine`. A prompt is a text,
-    a list of messages, a row in any shape, or token ids. `add` and `cancel` may be called from any thread.
+    a list of messages, a row in any shape, or token ids. Several threads may use it, and share one batch.
     """
 
     def __init__(self, model: str | os.PathLike[str] | Engine, **options: Any) -> None:
@@ -41,10 +42,11 @@ class Sampler:
         self._engine = engine = model if isinstance(model, Engine) else Engine(model, **options)
         if engine.ranks.cut_the_model:
             raise UsageError("The sampler needs the whole model on each rank. Use --sharding replicated.")
-        self._numbers, self._lock = count(), threading.RLock()
+        self._numbers, self._lock, self._decoding = count(), threading.RLock(), threading.RLock()
         self._arrived: deque[Request] = deque()
         self._cancelled: set[int] = set()
         self._finished: deque[Completion] = deque()
+        self._awaited: dict[int, list[Completion]] = {}  # by request, where a call of `generate` collects them
 
     def add(self, prompt: Any, *, seed: int | None = None, **settings: Any) -> int:
         """Queues a prompt, and returns the request's number. `settings` are those of `packtrain generate`."""
@@ -60,9 +62,11 @@ class Sampler:
     def results(self) -> Iterator[Completion]:
         """Decodes until no request is left, and gives each completion as it finishes. Leaving early loses nothing."""
         with self._engine.held():
-            while self._finished or self._advance():
-                if self._finished:
-                    yield self._finished.popleft()
+            while self._finished or self._advance() or self._finished:
+                with self._lock:
+                    completion = self._finished.popleft() if self._finished else None
+                if completion is not None:
+                    yield completion
 
     def generate(
         self, prompts: Iterable[Any], *, seed: int | Sequence[int] | None = None, **settings: Any
@@ -80,27 +84,22 @@ class Sampler:
         if len(seeds) != len(given):
             raise UsageError(f"There are {len(seeds)} seeds for {len(given)} prompts. Give one, or one for each.")
         requests = [self._request(each, f"Prompt {at + 1}", options, seeds[at]) for at, each in enumerate(given)]
-        ours, wanted, others = (
-            {each.number for each in requests},
-            len(requests) * options.num_generations,
-            list[Completion](),
-        )
         found: list[Completion] = []
+        self._awaited |= {each.number: found for each in requests}
         self._arrived += requests
         try:
             with self._engine.held():
-                while len(found) < wanted and (self._finished or self._advance()):
-                    while self._finished:
-                        (found if self._finished[0].request in ours else others).append(self._finished.popleft())
+                while len(found) < len(requests) * options.num_generations:
+                    self._advance()
         except BaseException:  # nobody could ask for them any more
-            for number in ours:
-                self.cancel(number)
-            self._take_in()
-            others += (each for each in self._finished if each.request not in ours)
-            self._finished.clear()
+            with self._decoding:
+                for request in requests:
+                    self.cancel(request.number)
+                self._take_in()
             raise
         finally:
-            self._finished.extendleft(reversed(others))
+            for request in requests:
+                del self._awaited[request.number]
         return sorted(found, key=lambda each: (each.request, each.index))
 
     def _request(self, prompt: Any, place: str, options: RequestOptions, seed: int | None) -> Request:
@@ -128,15 +127,24 @@ class Sampler:
         if not isinstance(model := engine.model, Decoder):
             return Generating(cast(Any, model), self._options, lambda writing: writing.request.number in cancelled)
         queue = Batching(model, self._options, lambda: engine.setup.micro_batch_tokens, engine.options.cuda_graphs)
-        self._follower = _Releasing(queue)
+        self._follower = _Releasing(queue, self._decoding)
         engine.followers.add(self._follower)
         return queue
 
     def _advance(self) -> bool:
-        """Whether there may be more."""
-        self._take_in()
-        if self._finished or not any(self._queue):
-            return bool(self._finished)
+        """Whether there may be more. While another thread decodes, this one only looks in now and then."""
+        if not self._decoding.acquire(timeout=0.005):
+            return True
+        try:
+            before = len(self._finished)
+            self._take_in()
+            if (is_busy := any(self._queue)) and len(self._finished) == before:  # the cancelled come back at once
+                self._decode()
+            return is_busy
+        finally:
+            self._decoding.release()
+
+    def _decode(self) -> None:
         queue, active = self._queue, None
         try:
             active = queue.advance()
@@ -145,7 +153,6 @@ class Sampler:
             raise
         finally:
             self._hand_over(list(queue) if active is None else active)
-        return True
 
     def _take_in(self) -> None:
         with self._lock:
@@ -162,18 +169,19 @@ class Sampler:
     def _hand_over(self, writings: list[Writing]) -> None:
         for writing in writings:
             if writing.finish_reason:
-                self._finished.append(writing.completion())
+                self._awaited.get(writing.request.number, self._finished).append(writing.completion())
                 self._queue.remove(writing)
         if not any(self._queue):
             self._queue.release()
 
 
 class _Releasing(Follower):
-    def __init__(self, queue: Batching) -> None:
-        self._queue = queue
+    def __init__(self, queue: Batching, decoding: AbstractContextManager[object]) -> None:
+        self._queue, self._decoding = queue, decoding
 
     def make_room(self) -> None:
-        self._queue.release()
+        with self._decoding:
+            self._queue.release()
 
 
 def _seed(seed: int) -> int:

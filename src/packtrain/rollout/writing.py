@@ -2,17 +2,15 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from packtrain.config.sampling import RequestOptions
 from packtrain.errors import TrainingError
+from packtrain.rollout.stops import Decode, StopTexts
 
 FinishReason = Literal["stop", "length", "cancelled"]
-Decode = Callable[..., str]  # a tokenizer's
-
-_SPARE_TOKENS = 4  # before a stop text, since a tokenizer may decode the start of a piece otherwise
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,9 @@ class Writing:
     finish_reason: FinishReason | None = None
 
     def __post_init__(self) -> None:
-        self.seed = seed_from(self.request.seed, self.index)
+        request, stops = self.request, self.request.options.stop
+        self.seed = seed_from(request.seed, self.index)
+        self._stop_texts = StopTexts(stops, request.prompt, request.decode) if stops else None
 
     @property
     def length(self) -> int:
@@ -65,9 +65,8 @@ class Writing:
         count = min(len(tokens), request.limit - self.length)
         stop = next((at for at in range(count) if tokens[at] in request.stop_tokens), None)
         count = count if stop is None else stop + 1
-        if request.options.stop and self._holds_stop_text(tokens[:count]):
-            stop = next(at for at in range(count) if self._holds_stop_text(tokens[: at + 1]))
-            count = stop + 1
+        if self._stop_texts and (at := self._stop_texts.first_in(tokens[:count])) is not None:
+            stop, count = at, at + 1
         if not math.isfinite(sum(logprobs[:count])):
             raise TrainingError("The model's logits are not finite, so it cannot be sampled. Check its weights.")
         self.logprobs[before:], self.entropies[before:] = logprobs[:count], entropies[:count]
@@ -79,13 +78,9 @@ class Writing:
         request, tokens = self.request, self.tokens
         words = tokens[:-1] if tokens and tokens[-1] in request.stop_tokens else tokens
         text = request.decode(words, skip_special_tokens=True)
+        ends = (text.find(stop) + len(stop) for stop in request.options.stop if stop in text)
+        text = text[: min(ends, default=None)]
         return Completion(request.number, self.index, text, tokens, self.logprobs, self.entropies, self.finish_reason)
-
-    def _holds_stop_text(self, new: Sequence[int]) -> bool:
-        stops = self.request.options.stop
-        reach = max(len(stop.encode(errors="replace")) for stop in stops) + _SPARE_TOKENS  # a token has a byte or more
-        tail = self.request.decode([*self.tokens[-reach:], *new], skip_special_tokens=False)
-        return any(stop in tail for stop in stops)
 
 
 def seed_from(*parts: int | str) -> int:

@@ -29,7 +29,9 @@ class Feeder:
             self._telemetry.count(Work.of(cast(Packed, lesson.examples)))
             lesson = self._next(rest, ahead=False)
         self._telemetry.end_gradients()
-        return self._engine.step(learning_rate, meanwhile=partial(self._prefetch, number + 1)), findings
+        results = self._engine.step(learning_rate, meanwhile=partial(self._prefetch, number + 1))
+        self._method.review(results)
+        return results, findings
 
     def evaluate(self, places: Iterable[Place]) -> dict[str, float]:
         findings = self._method.begin(places, None)

@@ -33,6 +33,9 @@ class Method(ABC):
     def lessons(self, places: Iterable[Place]) -> Iterable[Lesson]:
         """For a whole step or evaluation, which it may go through twice."""
 
+    def review(self, results: Mapping[str, float]) -> None:  # noqa: B027 (optional)
+        """After a step, with its objective's means."""
+
     def state(self, step: int) -> Mapping[str, Tensor]:
         """What the checkpoint after that step must hold for the method. They are on the host, and never change."""
         return {}

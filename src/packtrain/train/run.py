@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from fnmatch import fnmatch
@@ -114,7 +114,7 @@ class RunFolder:
 
     @property
     def _runs_rewards(self) -> bool:
-        return any(not isinstance(each, str) or is_code(each) for each in self._rewards)
+        return _built_in(self._rewards) != self._rewards
 
     @property
     def _with_secrets(self) -> list[str]:
@@ -191,8 +191,11 @@ class RunFolder:
             before = stored.get(key, type(options).model_fields[key].default)  # an older run lacks newer options
             if key not in _FREE_ON_RESUME and value != before:
                 raise UsageError(f"{self.name} was started with {flag(key)} {before}, not {value}. {remedy}")
-        if len(getattr(options, "reward", ())) != len(self._rewards):  # their code may be mended, or have moved
-            raise UsageError(f"{self.name} was started with {len(self._rewards)} of --reward. Give as many. {remedy}")
+        before, now = (_built_in(each) for each in (self._rewards, getattr(options, "reward", ())))
+        if before != now:  # the user's own code may be mended, or have moved
+            raise UsageError(
+                f"{self.name} was started with --reward {', '.join(before)}, not {', '.join(now)}. {remedy}"
+            )
         if data["fingerprint"] != self._record["data"].get("fingerprint"):
             raise UsageError(f"The data or its chat template has changed since {self.name} was started. {remedy}")
         done, planned = self.position.step, self._record["total_steps"]
@@ -333,6 +336,10 @@ def _settings(options: LoopOptions) -> dict[str, Any]:
     if "reward" in settings:
         settings["reward"] = [each if isinstance(each, str) else None for each in settings["reward"]]
     return settings
+
+
+def _built_in(rewards: Iterable[Any]) -> list[str]:
+    return [each if isinstance(each, str) and not is_code(each) else "a function" for each in rewards]
 
 
 def _versions() -> dict[str, str | None]:
