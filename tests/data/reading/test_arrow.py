@@ -43,6 +43,12 @@ def test_data_given_in_python():
     assert sides_of(dataset.to_iterable_dataset())[2:] == expected[2:]
 
 
+def test_a_dataset_gives_the_columns_that_its_format_outputs():
+    dataset = datasets.Dataset.from_dict({"text": ["a"], "n": [1]})
+    assert rows_of(dataset.with_format("numpy", ["text"])) == [{"text": "a"}]
+    assert rows_of(dataset.with_format("numpy", ["n"], output_all_columns=True)) == [{"text": "a", "n": 1}]
+
+
 def test_a_generator_is_read_once_and_whole():
     assert prepare({"text": f"row {number}"} for number in range(1500)).summary["rows_kept"] == 1500
 
@@ -71,8 +77,9 @@ def test_rows_that_share_a_large_dictionary_or_buffer_are_not_taken_for_large(tm
     assert rows_of(pa.table({"messages": pa.array(chats, turns)})) == [{"messages": chat} for chat in chats]
 
 
-def test_a_frame_whose_other_columns_mix_types():
-    assert len(rows_of(pd.DataFrame({"text": ["a", "b"], "other": [1, "x"]}))) == 2
+@pytest.mark.parametrize("other", [[1, "x"], [1, 10**30]])
+def test_a_frame_whose_other_columns_arrow_cannot_hold(other):
+    assert len(rows_of(pd.DataFrame({"text": ["a", "b"], "other": other}))) == 2
 
 
 def test_a_pickled_column_is_refused(tmp_path):

@@ -4,7 +4,10 @@ import gzip
 from pathlib import Path
 
 import datasets
+import httpx
+import huggingface_hub
 import pytest
+from huggingface_hub.errors import GatedRepoError
 
 from packtrain import UsageError
 from packtrain.data.sources import open_sources
@@ -80,6 +83,14 @@ def test_a_folder_with_splits_never_trains_on_its_test_set():
     assert evaluated.sample[0].fields == {"text": "d/dev/no_train.jsonl"}
 
 
+def test_a_clone_of_a_hub_dataset_keeps_its_splits_apart():
+    files = [f"d/data/{split}-00000-of-00001-a3ec.jsonl" for split in ("train_sft", "train_gen", "test_sft")]
+    write(*files)
+    assert texts("d:train_sft") == files[:1]
+    with pytest.raises(UsageError, match="has the splits test_sft, train_gen, train_sft"):
+        texts("d")
+
+
 def test_folders_saved_by_datasets():
     splits = {name: datasets.Dataset.from_dict({"text": [f"{name} 1", f"{name} 2"]}) for name in ("train", "extra")}
     datasets.DatasetDict(splits).save_to_disk("saved", num_shards={"train": 2, "extra": 1})
@@ -109,19 +120,48 @@ def test_a_location_that_gives_nothing_is_refused(data, message):
         rows_of(data)
 
 
-def test_a_hub_name_with_a_subset_and_a_split(tmp_path, monkeypatch):
-    """`datasets` itself reads the repository, from a folder that stands in for the Hub."""
+@pytest.fixture
+def card(tmp_path, monkeypatch):
+    """The card of owner/set. `datasets` itself reads the repository, from a folder that stands in for the Hub."""
     write("hub/owner/set/a/train.jsonl", "hub/owner/set/a/test.jsonl", "hub/owner/set/b/train.jsonl")
     subsets = "- {config_name: a, data_dir: a, default: true}\n- {config_name: b, data_dir: b}"
-    Path("hub/owner/set/README.md").write_text(f"---\nconfigs:\n{subsets}\n---\n")
+    (path := Path("hub/owner/set/README.md")).write_text(f"---\nconfigs:\n{subsets}\n---\n")
     load = datasets.load_dataset
     monkeypatch.setattr(
         datasets,
         "load_dataset",
         lambda name, *a, **k: load(f"{tmp_path}/hub/{name}", *a, **k, cache_dir=tmp_path / "c"),
     )
+    return path
+
+
+def test_a_hub_name_with_a_subset_and_a_split(card):
     for name, file in {"": "a/train", ":test": "a/test", "/b": "b/train", "/a:test[:1]": "a/test"}.items():
         assert texts(f"owner/set{name}") == [f"hub/owner/set/{file}.jsonl"]
     assert prepare("owner/set").summary["fingerprint"] != prepare("owner/set:test").summary["fingerprint"]
     with pytest.raises(UsageError, match=r"loading it from Hugging Face failed.*owner/dataset\[/subset\]\[:split\]"):
         rows_of("owner/set:nothing")
+
+
+def test_the_subsets_are_listed_if_one_must_be_chosen_and_may_have_any_name(card):
+    card.write_text(card.read_text().replace(", default: true", "").replace("name: b", "name: c++"))
+    with pytest.raises(UsageError, match=r"\['a', 'c\+\+'\]\. Check the name"):
+        rows_of("owner/set")
+    assert texts("owner/set/c++:train") == ["hub/owner/set/b/train.jsonl"]
+
+
+def test_a_gated_dataset_asks_for_a_token(monkeypatch):
+    def refuse(*_, **__):
+        raise GatedRepoError("gated", response=httpx.Response(401, request=httpx.Request("HEAD", "http://127.0.0.1")))
+
+    monkeypatch.setattr(datasets.load, "_raise_if_offline_mode_is_enabled", lambda: None)
+    monkeypatch.setattr(datasets.load.HfApi, "hf_hub_download", refuse)
+    with pytest.raises(UsageError, match=r"is a gated dataset.*set HF_TOKEN"):
+        rows_of("owner/set")
+
+
+def test_offline_the_name_is_not_blamed(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match=r"OfflineModeIsEnabled\)\. Check the path, or the connection"):
+        rows_of("owner/set")

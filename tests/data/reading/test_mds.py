@@ -1,11 +1,14 @@
 import bz2
 import gzip
+import hashlib
 import json
 import struct
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,6 +70,24 @@ def test_every_encoding_and_compression(tmp_path, compression):
     expected = {"text": "Zoë", "int": -5, "scalar": 7, "raw": [7, 8], "json": {"a": [1]}, "free": [[-1, 2]]}
     expected |= {"typed": [3, 4], "shaped": [0.5, 2], "picture": b"\x89PNG"}
     assert listed(rows_of(write(tmp_path, columns, compression))) == [expected]
+
+
+def test_numbers_stored_as_text_are_numbers(tmp_path):
+    columns = {"a": ("str_int", None, b"-7"), "b": ("str_float", None, b"0.1"), "c": ("str_decimal", None, b"1.50")}
+    assert rows_of(write(tmp_path, TEXT | columns)) == [{"text": "Zoë", "a": -7, "b": 0.1, "c": Decimal("1.50")}]
+    with pytest.raises(UsageError, match="row 1: the sample cannot be decoded"):
+        rows_of(write(tmp_path, TEXT | {"c": ("str_decimal", None, b"x")}))
+
+
+@pytest.mark.parametrize("name", ["md5", "sha512", "sha3_256", "blake2b", "xxh64", "xxh3_128"])
+def test_any_hash_of_the_format_is_checked(tmp_path, name):
+    raw = (write(tmp_path, TEXT) / "shard.00000.mds").read_bytes()
+    digest = getattr(xxhash if name.startswith("xxh") else hashlib, name)(raw).hexdigest()
+    edit_index(tmp_path, '"bytes"', f'"hashes": {{"unknown": "0", "{name}": "{digest}"}}, "bytes"')
+    assert rows_of(tmp_path) == [{"text": "Zoë"}]
+    edit_shard(tmp_path, lambda raw: raw.replace(b"Zo", b"No"))
+    with pytest.raises(UsageError, match="is damaged"):
+        rows_of(tmp_path)
 
 
 def test_a_packed_corpus_trains_as_it_is(tmp_path):

@@ -21,6 +21,8 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+# As `datasets` names the files of a split such as train_sft, which is not the same split as train_gen.
+_OF_A_LONGER_SPLIT = re.compile(r"((?:train|validation|test)_[a-z]\w*)-\d{5}-of-\d{5}")
 _NOT_DATA = re.compile(
     r"(?i)(^|/)(\.|_delta_log/|_temporary/|(readme|licen[cs]e|dataset_(infos?|dict)|_success|_\w*metadata)(\.\w+)?$)"
 )
@@ -99,6 +101,8 @@ def _folder_parts(location: Location, folder: str, split: str | None, usual: Seq
 def _split_named_in(path: str, asked: str | None) -> str | None:
     """A folder's name counts before its files'."""
     for name in path.split("/"):
+        if longer := _OF_A_LONGER_SPLIT.match(name):
+            return longer[1]
         if asked and re.search(rf"(^|[_.-]){re.escape(asked)}([_.-]|$)", name):
             return asked
         if usual := next((_SPLITS[word] for word in re.split(r"[_.\d -]+", name.lower()) if word in _SPLITS), None):
@@ -148,18 +152,19 @@ def _listed(file: File, key: str, field: str | None = None) -> list[str]:
     raise UsageError(f"{file.name} does not list its {key} as `datasets` does. Save the dataset again.")
 
 
-def _beside(manifest: File, *names: str) -> tuple[File, int]:
-    """The first of `names` that exists, and which it is."""
-    for index, name in enumerate(names):
+def _beside(manifest: File, *names: str) -> tuple[File, str]:
+    """The first of `names` that exists, and that name."""
+    for name in names:
         if file := manifest.location.file(posixpath.join(posixpath.dirname(manifest.path), name)):
-            return file, index
-    raise UsageError(f"{manifest.name} lists {names[-1]!r:.80}, which is missing. Copy the whole folder.")
+            return file, name
+    raise UsageError(f"{manifest.name} lists {names[0]!r:.80}, which is missing. Copy the whole folder.")
 
 
 def _mds_parts(index: File) -> Iterator[Part]:
     for shard in read_index(_content(index), index.name):
-        file, which = _beside(index, *(stored.basename for stored in (shard.raw_data, shard.zip_data) if stored))
-        yield Part(file, shard, zipped=which == 1)
+        # The writer leaves only the compressed file, and a server may answer 403 when asked for the other.
+        file, name = _beside(index, *(stored.basename for stored in (shard.zip_data, shard.raw_data) if stored))
+        yield Part(file, shard, zipped=name != shard.raw_data.basename)
 
 
 def _saved_parts(state: File) -> Iterator[Part]:

@@ -22,7 +22,7 @@ from packtrain.data.rows import Rows, checked_row
 from packtrain.errors import UsageError, first_line
 
 _WITH_SPLIT = re.compile(r"(.+?):(\w[\w.+\-\[\]:%]*)")
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+))?")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.+#-]+))?")
 
 
 @dataclass(frozen=True)
@@ -123,9 +123,15 @@ def _from_hub(written: str, hub: re.Match[str], split: str | None, usual_splits:
     try:
         dataset = datasets.load_dataset(hub[1], hub[2], split=split)
     except Exception as error:  # a missing name, subset or split, or any failure of the network or the disk
+        lines = redacted(str(error) or repr(error)).splitlines()[:2]  # the second may list the subsets
+        remedy = "Check the name, which is written owner/dataset[/subset][:split]"
+        if isinstance(error, ConnectionError):
+            remedy = "Check the path, or the connection. Offline, only a dataset that was loaded before can be read"
+        elif isinstance(error, datasets.exceptions.DatasetNotFoundError):
+            remedy += ". For a private or gated dataset, set HF_TOKEN to that of an account with access"
         raise UsageError(
             f"{written} is not a file or folder here, and loading it from Hugging Face failed: "
-            f"{redacted(first_line(error))}. Check the name, which is written owner/dataset[/subset][:split]."
+            f"{first_line(Exception(' '.join(lines)))}. {remedy}."
         ) from None
     if isinstance(dataset, Mapping):
         dataset = dataset[split := choose_split(written, list(dataset), None, usual_splits)]
@@ -141,15 +147,15 @@ def _dataset_rows(dataset: Any, name: str) -> Rows:
 def _in_python(data: object) -> Input:
     name, datasets = "the data", sys.modules.get("datasets")
     if datasets and isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
-        shown = data.select_columns(data.format["columns"])
+        shown = data if data.format["output_all_columns"] else data.select_columns(data.format["columns"])
         return Input(name, [partial(_dataset_rows, shown, name)])
     if hasattr(data, "__arrow_c_stream__"):  # pandas, polars and pyarrow tables
         try:
             return Input(name, [partial(read_batches, pa.table(data).to_batches(), name)])
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OverflowError) as error:
             if not hasattr(data, "to_dict"):
                 raise UsageError(f"The table cannot be read: {first_line(error)}. Give its rows as dicts.") from None
-            data = data.to_dict("records")  # pandas lets a column mix types
+            data = data.to_dict("records")  # pandas lets a column hold any objects
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
         raise UsageError(f"The data is a {type(data).__name__}. Give a path, a list of dicts, or one dataset split.")
     return Input(name, [_Replayed(data, name)])

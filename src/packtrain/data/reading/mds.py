@@ -7,12 +7,15 @@ the samples. A sample is the length of each column without a fixed size, then th
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from decimal import Decimal, InvalidOperation
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, BinaryIO, Literal
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
@@ -24,6 +27,17 @@ FORMAT_VERSION = 1  # of the columns that packtrain exports; the index states it
 SHARD_BYTES = 2**26
 
 _NUMBERS = {f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64)} - {"float8"}
+_SPELLED: dict[str, Callable[[str], Any]] = {
+    "str": str,
+    "str_int": int,
+    "str_float": float,
+    "str_decimal": Decimal,
+    "json": json.loads,
+}
+_HASHES: dict[str, Callable[[], Any]] = {
+    name: partial(hashlib.new, name, usedforsecurity=False)
+    for name in hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}  # those have no length of their own
+} | {name: getattr(xxhash, name) for name in xxhash.algorithms_available}
 _STREAM_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli"}
 _Count = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -77,8 +91,8 @@ def read_index(content: bytes, name: str) -> list[Shard]:
 
 def read_shard(file: BinaryIO, name: str, shard: Shard, *, zipped: bool) -> Rows:
     stream = _unzipped(file, name, shard) if zipped else file
-    algorithm = next((each for each in shard.raw_data.hashes if each in ("sha1", "sha256", "md5")), None)
-    digest = hashlib.new(algorithm or "sha1", usedforsecurity=False)
+    algorithm = next((each for each in shard.raw_data.hashes if each in _HASHES), None)
+    digest = _HASHES[algorithm or "xxh64"]()
     damaged = UsageError(f"{name} is damaged, or is not the shard that its index describes. Copy it again.")
 
     def read(count: int) -> bytes:
@@ -98,7 +112,7 @@ def read_shard(file: BinaryIO, name: str, shard: Shard, *, zipped: bool) -> Rows
         sample = read(size)
         try:
             yield checked_row(_decode_sample(sample, shard), place, size)
-        except (ValueError, TypeError, IndexError, RecursionError) as error:
+        except (ValueError, TypeError, IndexError, RecursionError, InvalidOperation) as error:
             yield RowError(f"{place}: the sample cannot be decoded: {first_line(error)}. Write the shard again.")
     if offsets[-1] != shard.raw_data.bytes or (algorithm and digest.hexdigest() != shard.raw_data.hashes[algorithm]):
         raise damaged
@@ -136,9 +150,7 @@ def _decode(value: bytes, encoding: str, *, fixed: bool) -> Any:
         return numbers.item() if fixed else numbers
     if encoding == "ndarray":
         return _decode_array(value, *details)
-    if encoding == "json":
-        return json.loads(value)
-    return value.decode() if encoding.startswith("str") else value
+    return _SPELLED[encoding](value.decode()) if encoding in _SPELLED else value
 
 
 def _decode_array(value: bytes, dtype: str = "", shape: str = "") -> NDArray[Any]:
