@@ -31,7 +31,7 @@ _Sample = dict[str, NDArray[Any]]
 
 
 def check_is_free(target: Location) -> None:
-    if (found := target.info(target.path)) and (found["type"] != "directory" or target.filesystem.ls(target.path)):
+    if not target.is_vacant():
         raise UsageError(f"{target.name} exists, and is not an empty folder. Choose another for --export.")
 
 

@@ -1,19 +1,24 @@
 """S3 and HTTP, from servers on loopback."""
 
+import gzip
 import json
 import os
 import threading
+import time
+from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import aiohttp
 import boto3
+import numpy as np
 import pytest
 from moto.server import ThreadedMotoServer
 
 from packtrain import UsageError
 from packtrain.cli.main import main
-from packtrain.data.reading import locations
+from packtrain.data.reading import locations, mds
 from tests.support import tiny
 from tests.support.data import plain, prepare, rows_of
 from tests.support.runs import contents_of, repeatable_metrics_of
@@ -25,6 +30,8 @@ KEY, SECRET = "AKIAEXAMPLEEXAMPLE00", "dummy/secret$for-the-tests-only"
 def _isolated(tmp_path, monkeypatch):
     """No setting of this machine's can send a request anywhere else."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "S3_"))}
+    environment = {name: value for name, value in environment.items() if not name.lower().endswith("_proxy")}
+    environment |= {"NETRC": str(tmp_path / "netrc")}
     environment |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1", "no_proxy": "127.0.0.1"}
     environment |= {"AWS_CONFIG_FILE": str(tmp_path / "config"), "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "keys")}
     monkeypatch.setattr(os, "environ", environment | {"PACKTRAIN_CACHE": str(tmp_path / "cache")})
@@ -100,26 +107,45 @@ def test_shards_are_exported_to_s3_and_read_from_there(put, model_folder, chats_
     assert list(map(plain, prepare("s3://bucket/shards").store)) == list(map(plain, prepare("shards").store))
 
 
+def test_a_folder_made_in_the_s3_console_is_empty(put, endpoint, model_folder, chats_file):
+    client = boto3.client("s3", endpoint_url=endpoint, aws_access_key_id=KEY, aws_secret_access_key=SECRET)
+    client.put_object(Bucket="bucket", Key="made/")
+    line = f"data --model {model_folder} --data {chats_file} --export s3://bucket/made/".split()
+    assert (main(line), main(line)) == (0, 2)
+    assert prepare("s3://bucket/made/").summary["tokens"] == prepare(chats_file).summary["tokens"]
+
+
 @pytest.fixture
 def web(tmp_path):
     """Serves the scratch folder. `failures` says what goes wrong with the next downloads."""
 
     class Handler(SimpleHTTPRequestHandler):
         def send_head(self):
+            server.asked.append(self.path)
             if server.statuses:
                 return self.send_error(server.statuses.pop())
-            self.path = self.path.replace("download?id=", "")
+            if self.path.startswith("/moved/"):
+                self.send_response(302)
+                self.send_header("Location", server.moved_to)
+                return self.end_headers()
+            if self.path.endswith(".mds"):  # as S3 answers for a missing key, without the right to list
+                return self.send_error(403)
+            self.path = self.path.replace("download?id=", "").removeprefix(f"http://{server.address}")
             return super().send_head()
 
         def do_GET(self):
             if (failure := server.failures.pop() if server.failures else None) == "busy":
                 self.send_error(503)
             elif file := self.send_head():
-                with file:
+                with file, suppress(ConnectionError):
+                    for _ in range({"slow": 8, "silent": 1}.get(failure, 0)):
+                        self.wfile.write(file.read(1))
+                        time.sleep(0.1 if failure == "slow" else 1)
                     self.wfile.write(file.read(10 if failure == "cut" else -1))
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         server.statuses, server.failures, server.address = [], [], f"127.0.0.1:{server.server_port}"
+        server.asked = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -139,6 +165,46 @@ def test_a_busy_server_is_asked_again_and_a_refusal_is_not_called_a_missing_file
     web.statuses = [403] * 2
     with pytest.raises(UsageError, match="HTTP status 403"):
         rows_of(f"http://{web.address}/chats.jsonl")
+
+
+def test_a_download_may_take_any_time_while_bytes_arrive(web, chats_file, monkeypatch):
+    monkeypatch.setattr(aiohttp.client, "DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=0.5))  # for its five minutes
+    web.failures = ["slow"] * 4
+    assert rows_of(f"http://{web.address}/chats.jsonl") == tiny.chats(20)
+
+
+def test_a_server_that_falls_silent_is_given_up_on(web, chats_file, monkeypatch):
+    monkeypatch.setattr(locations, "SILENT_SECONDS", 0.3)
+    web.failures = ["silent"] * 4
+    with pytest.raises(UsageError, match="the server did not answer in time"):
+        rows_of(f"http://{web.address}/chats.jsonl")
+
+
+def test_a_signed_url_is_sent_to_the_letter_also_after_a_redirect(web, chats_file):
+    web.moved_to = "/chats.jsonl?name=UTF-8%27%27a&signature=a%2Fb%7E"
+    for path in (web.moved_to, "/moved/chats.jsonl"):
+        assert len(rows_of(f"http://{web.address}{path}")) == 20
+    assert set(web.asked) == {web.moved_to, "/moved/chats.jsonl"}
+
+
+def test_a_url_that_is_not_yet_quoted_is_read(web, chats_file):
+    chats_file.rename("100% Zoë.jsonl")
+    assert len(rows_of(f"http://{web.address}/100% Zoë.jsonl")) == 20
+
+
+def test_the_proxy_of_the_environment_is_used(web, chats_file):
+    os.environ |= {"http_proxy": f"http://{web.address}", "no_proxy": ""}
+    assert len(rows_of(url := f"http://{web.address}/chats.jsonl")) == 20
+    assert set(web.asked) == {url}  # only a proxy is told the whole address
+
+
+def test_compressed_shards_are_read_where_a_missing_file_is_forbidden(web):
+    mds.write_shards(Path(), {"input_ids": "uint32"}, [{"input_ids": np.array([5, 6])}])
+    size = Path("shard.00000.mds.gz").write_bytes(gzip.compress(Path("shard.00000.mds").read_bytes()))
+    index = json.loads(Path("index.json").read_text())
+    index["shards"][0] |= {"compression": "gz", "zip_data": {"basename": "shard.00000.mds.gz", "bytes": size}}
+    Path("index.json").write_text(json.dumps(index))
+    assert [row["input_ids"].tolist() for row in rows_of(f"http://{web.address}/index.json")] == [[5, 6]]
 
 
 def test_urls_that_differ_only_in_their_query_are_different_files(web):

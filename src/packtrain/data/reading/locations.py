@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -13,7 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock
-from fsspec import AbstractFileSystem, url_to_fs
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from packtrain.credentials import load_env_file, public_name, redacted
@@ -23,15 +25,28 @@ from packtrain.storage import partial_path, sync
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = (1.0, 3.0, 9.0)
+SILENT_SECONDS = 60.0  # of an HTTP server, after which the request has failed
 
 # Each filesystem has its own names for what changes with a file. "created" is a local file's ctime.
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "generation", "blob_id", "mtime", "created", "ino")
 _LASTING_ERRORS = {"FileNotFoundError", "PermissionError", "ValueError", "ProfileNotFound", "PartialCredentialsError"}
+_URL_CHARACTERS = re.compile(r"(?a)(?:[\w\-.~:/?#\[\]@!$&'()*+,;=]|%[0-9a-fA-F]{2})+")
 _Result = TypeVar("_Result")
 
 
 def is_url(location: str) -> bool:
     return "://" in location
+
+
+def _http_settings(url: str) -> dict[str, Any]:
+    """Left alone, aiohttp ends any download after five minutes, ignores proxies, and respells signed URLs."""
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
+    return {
+        "encoded": "%" in url and _URL_CHARACTERS.fullmatch(url) is not None,
+        "client_kwargs": {"timeout": timeout, "trust_env": True, "requote_redirect_url": False},
+    }
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,7 @@ class Location:
     def __init__(self, written: str, cache: Path) -> None:
         self.name, self.cache, self.endpoint = public_name(written), cache, ""
         self._written, self._spooled = written, dict[str, Any]()
+        self._is_http = written.startswith(("http://", "https://"))
         self.filesystem: AbstractFileSystem = LocalFileSystem()
         self.path = os.path.abspath(written)  # noqa: PTH100 (links keep their names)
         if is_url(written):
@@ -64,12 +80,11 @@ class Location:
             with self._explained():
                 self.filesystem, self.path = url_to_fs(written, **self._settings())
         self.is_local = isinstance(self.filesystem, LocalFileSystem)
-        self.can_list = not written.startswith(("http://", "https://"))
 
     def _settings(self) -> dict[str, Any]:
         if not self._written.startswith(("s3://", "s3a://")):
             self.endpoint = self.name.partition("://")[0]
-            return {"skip_instance_cache": True}
+            return {"skip_instance_cache": True} | (_http_settings(self._written) if self._is_http else {})
         variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL")
         endpoint = next(filter(None, map(os.environ.get, variables)), None)
         self.endpoint = f"s3 {redacted(endpoint or '')}"
@@ -90,7 +105,7 @@ class Location:
             try:
                 return dict(self.filesystem.info(path))
             except FileNotFoundError as error:
-                if self.can_list or getattr(error.__cause__, "status", None) == 404:
+                if not self._is_http or getattr(error.__cause__, "status", None) == 404:
                     return None
                 raise error.__cause__ or error from None  # over HTTP, fsspec reports every failure as this
 
@@ -108,10 +123,19 @@ class Location:
         """What the location names: itself if it exists, or else what it matches as a glob."""
         if found := self.info(self.path):
             return {self.path: found}
-        if not self.can_list or not any(mark in self.path for mark in "*?["):
+        if self._is_http or not any(mark in self.path for mark in "*?["):
             return {}
         matched = self._retrying(lambda: self.filesystem.glob(self.path, detail=True))
         return {path: info for path, info in sorted(matched.items()) if not path.endswith("/")}
+
+    def is_vacant(self) -> bool:
+        """Nothing is there, or an empty folder. A store lists the object that marks a folder as its content."""
+        if not (found := self.info(self.path)):
+            return True
+        if found["type"] != "directory":
+            return False
+        listed = self._retrying(lambda: self.filesystem.ls(self.path, detail=False))
+        return all(path.rstrip("/") == self.path.rstrip("/") for path in listed)
 
     def files_under(self, folder: str) -> list[File]:
         found = self._retrying(
@@ -182,6 +206,8 @@ class Location:
             return call()
 
     def _reason(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):  # fsspec's has no text
+            return "the server did not answer in time"
         status = getattr(error, "status", None)  # its text repeats the URL
         return f"HTTP status {status}" if status else first_line(Exception(redacted(str(error) or repr(error))))
 
@@ -192,7 +218,8 @@ class Location:
         except (UsageError, FileNotFoundError):
             raise
         except ImportError as error:
-            remedy = "Run `pip install s3fs`" if self._written.startswith("s3") else first_line(error)
+            package = "aiohttp" if self._is_http else "s3fs" if self._written.startswith("s3") else None
+            remedy = f"Run `pip install {package}`" if package else first_line(error)
             raise UsageError(f"{self.name} needs a package that is not installed. {remedy}.") from None
         except Exception as error:  # not chained, since its text may hold a secret
             remedy = "the address, the connection and the credentials" if is_url(self._written) else "the path"
