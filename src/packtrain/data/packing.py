@@ -89,14 +89,9 @@ def collate(trees: Sequence[Tree], multiple: int = 1, least_runs: int = 0) -> Ba
     A run of unscored filler rounds the tokens up to `multiple`. More such runs make up `least_runs`, of which an empty
     one is none. A batch with no trees is all filler.
     """
-    runs: list[Run] = []
-    sequences: list[TokenSequence] = []
-    sequence_ids: list[int] = []
-    for example, first_sequence in trees:
-        first_run = len(runs)
-        runs += (run if run.parent < 0 else run._replace(parent=first_run + run.parent) for run in example.runs)
-        sequences += example.sequences
-        sequence_ids += range(first_sequence, first_sequence + len(example.runs))
+    whole = Example.joined([tree.example for tree in trees])
+    runs, sequences = list(whole.runs), list(whole.sequences)
+    sequence_ids = [first + index for example, first in trees for index in range(len(example.runs))]
     spare = -sum(run.length for run in runs) % multiple if trees else multiple
     fillers, real = [spare] if spare else [], len(runs)
     for length in fillers + [1] * (least_runs - len(fillers) - sum(run.length > 0 for run in runs)):

@@ -4,27 +4,27 @@ import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, time, timedelta
+from itertools import chain
 from numbers import Number
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.config.data import DataOptions
 from packtrain.data.cache import cache_folder, cached
-from packtrain.data.preparation import Prepared, tasks_of
+from packtrain.data.preparation import Prepared, encode_task, fill_store, tasks_of
 from packtrain.data.rows import RowError, checked_row
 from packtrain.data.shapes.documents import Chat, Document, Text, Tokens, Turn
 from packtrain.data.shapes.fields import Fields
 from packtrain.data.shapes.prompts import detect_prompts
 from packtrain.data.shapes.shape import as_context
 from packtrain.data.shapes.turns import read_turns
-from packtrain.data.sources import ShapedRow, Source, refusal_of
-from packtrain.data.store import StoreWriter, chunk_of
+from packtrain.data.sources import Source
+from packtrain.data.store import Chunk, chunk_of
 from packtrain.data.tally import MOST_BAD_ROWS, Tally, log_summary, reasons_in
 from packtrain.data.tokens.encoding import Draft, Encoded, Encoder
 from packtrain.errors import UsageError
-from packtrain.progress import Bar
 
 logger = logging.getLogger(__name__)
 
@@ -53,21 +53,16 @@ def stored_prompts(source: Source, encoder: Encoder, options: DataOptions) -> tu
     """A store with an example for each kept row, and those rows by its index. They are held in memory, not cached."""
     kept: list[Prompt] = []
 
-    def build(files: Mapping[str, BinaryIO]) -> dict[str, Any]:
-        writer, tally, digest = StoreWriter(files), Tally(), hashlib.sha256()
-        with Bar(quiet_seconds=2) as bar:
-            for prompts, rows, counted in _batches(source, encoder, options):
-                writer.add(chunk_of(rows))
-                tally.merge(counted)
-                for prompt in (each for each in prompts if not each.dropped):
-                    kept.append(prompt)
-                    digest.update(_spelled(prompt.columns).encode())
-                bar.update(source.input.progress(), f"tokenising: {len(kept):,} prompts")
-        digest.update(writer.fingerprint.encode())
-        dropped = {reason: tally.dropped[reason] for reason in writer.reasons}  # the order is the store's
-        return tally.summary() | {"dropped": dropped, "fingerprint": digest.hexdigest()}
+    def chunks() -> Iterator[tuple[Chunk, Tally]]:
+        for prompts, rows, tally in _batches(source, encoder, options):
+            kept.extend(each for each in prompts if not each.dropped)
+            yield chunk_of(rows), tally
 
-    store, summary = cached(cache_folder(options.cache_dir), None, build)
+    store, summary = cached(cache_folder(options.cache_dir), None, lambda files: fill_store(files, source, chunks()))
+    digest = hashlib.sha256()
+    for text in chain((_spelled(prompt.columns) for prompt in kept), [summary["fingerprint"]]):
+        digest.update(text.encode())
+    summary["fingerprint"] = digest.hexdigest()  # the rewards depend on the columns too
     log_summary(source.name, summary, encoder.max_length)
     if not kept:
         reasons = reasons_in(summary)
@@ -78,7 +73,7 @@ def stored_prompts(source: Source, encoder: Encoder, options: DataOptions) -> tu
 
 def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     """Text, messages, a row in any shape, or token ids."""
-    draft = _draft(_document_of(value, place, encoder), encoder)
+    draft = encoder.draft(_unless_empty(_document_of(value, place, encoder)))
     prompt = _prompt(draft, next(encoder.finish([draft])), encoder)
     if prompt.dropped:
         is_long = "--max-length" in prompt.dropped
@@ -111,33 +106,14 @@ def _batches(
             source.name,
         )
     for task in tasks_of(source.rows()):
-        tally = Tally()
-        drafts = [_drafted(each, encoder, tally, skip_bad_rows=options.skip_bad_rows) for each in task]
-        rows = list(encoder.finish(drafts))
-        for row in rows:
-            tally.add_row(row)
+        drafts, rows, tally = encode_task(task, encoder, _unless_empty, skip_bad_rows=options.skip_bad_rows)
+        tally.ignored = {name[:40] for draft in drafts for name in draft.document.unread_within}  # rewards get columns
         if any(isinstance(side, list) for draft in drafts for side in draft.sides):
             tally.stops |= encoder.turn_ends
         yield [_prompt(draft, row, encoder) for draft, row in zip(drafts, rows, strict=True)], rows, tally
 
 
-def _drafted(each: ShapedRow | RowError, encoder: Encoder, tally: Tally, *, skip_bad_rows: bool) -> Draft:
-    try:
-        if isinstance(each, RowError):
-            raise each
-        tally.shapes.add(each.shape.name)
-        draft = _draft(each.shape.read(each.row), encoder)
-    except RowError as error:
-        if not skip_bad_rows:
-            raise refusal_of(error) from None
-        tally.bad_rows.append(str(error))
-        place = str(error).partition(": ")[0] if isinstance(each, RowError) else each.row.place
-        return Draft(Document((), place, {}, dropped="malformed"), ())
-    tally.add_document(draft.document._replace(columns={}))  # none is ignored: they are for the rewards
-    return draft
-
-
-def _draft(document: Document, encoder: Encoder) -> Draft:
+def _unless_empty(document: Document) -> Document:
     match document.sides:
         case (Text(text),):
             is_empty = not text.strip()
@@ -147,7 +123,7 @@ def _draft(document: Document, encoder: Encoder) -> Draft:
             is_empty = not len(ids)
         case _:
             is_empty = False
-    return encoder.draft(document._replace(sides=(), dropped="the prompt is empty") if is_empty else document)
+    return document._replace(sides=(), dropped="the prompt is empty") if is_empty else document
 
 
 def _prompt(draft: Draft, row: Encoded, encoder: Encoder) -> Prompt:
