@@ -11,10 +11,8 @@ from packtrain.data.store import Place
 from packtrain.objectives.comparison import Statistics, comparison
 from packtrain.recipes.reference_pass import reference_for
 from packtrain.recipes.training import Data, Location, Training
-from packtrain.train.engine import Engine, Lesson, in_groups
-from packtrain.train.layout import REFERENCE
+from packtrain.train.engine import Lesson, in_groups
 from packtrain.train.method import Method
-from packtrain.train.reference import Reference
 from packtrain.train.run import RunFolder
 
 
@@ -28,19 +26,13 @@ def dpo(
 
     Takes the options of `packtrain dpo`. A source may also be an iterable of dicts or a `datasets.Dataset`.
     """
-    training = Training("dpo", DpoOptions, (model, data, output_dir), options)
-    if (metrics := training.launch()) is not None:
-        return metrics
-    with training:
-        training.prepare()
-        is_needed = training.settings.needs_reference
-        reference = reference_for(training, training.run.path / REFERENCE) if is_needed else None
-        return training.train(_Dpo(training.engine, reference, training.settings))
+    return Training("dpo", DpoOptions, (model, data, output_dir), options).complete(_Dpo)
 
 
 class _Dpo(Method):
-    def __init__(self, engine: Engine, reference: Reference | None, options: DpoOptions) -> None:
-        self._engine, self._reference, self._options = engine, reference, options
+    def __init__(self, training: Training[DpoOptions]) -> None:
+        self._engine, self._options = training.engine, training.settings
+        self._reference = reference_for(training) if self._options.needs_reference else None
 
     def start(self, run: RunFolder) -> None:
         if self._reference is not None:

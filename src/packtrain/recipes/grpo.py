@@ -48,11 +48,7 @@ def grpo(
     if not training.settings.reward:
         raise UsageError("--reward is required. Give file.py:function, number or regex:PATTERN.")
     with closing(Rewards(training.settings.reward, training.settings.reward_weights)) as rewards:
-        if (metrics := training.launch()) is not None:
-            return metrics
-        with training:
-            training.prepare()
-            return training.train(_Grpo(training, rewards))
+        return training.complete(lambda _: _Grpo(training, rewards))
 
 
 class _Grpo(Method):

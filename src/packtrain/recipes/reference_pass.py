@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, compress
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,17 +24,17 @@ from packtrain.progress import Bar
 from packtrain.recipes.training import Training
 from packtrain.seat import seat
 from packtrain.train.engine import Engine, in_groups
+from packtrain.train.layout import REFERENCE
 from packtrain.train.reference import Reference, identity_of
 
 logger = logging.getLogger(__name__)
 
 
-def reference_for(training: Training[DpoOptions], folder: Path) -> Reference:
-    """`folder` is where a resumed run has its own."""
+def reference_for(training: Training[DpoOptions]) -> Reference:
     settings, ranks, reference = training.settings, training.ranks, Reference(training.prepared)
     if training.run.checkpoint:
         with ranks.together():
-            reference.load(folder)
+            reference.load(training.run.path / REFERENCE)
         if not any(_missing(training, reference)):
             return reference
     with _reference_engine(training) as engine:

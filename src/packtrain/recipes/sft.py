@@ -21,12 +21,7 @@ def sft(
 
     Takes the options of `packtrain sft`. A source may also be an iterable of dicts or a `datasets.Dataset`.
     """
-    training = Training("sft", SftOptions, (model, data, output_dir), options)
-    if (metrics := training.launch()) is not None:
-        return metrics
-    with training:
-        training.prepare()
-        return training.train(_Sft())
+    return Training("sft", SftOptions, (model, data, output_dir), options).complete(lambda _: _Sft())
 
 
 class _Sft(Method):

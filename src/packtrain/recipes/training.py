@@ -39,7 +39,7 @@ Settings = TypeVar("Settings", bound=TrainingOptions)
 
 
 class Training(Generic[Settings]):
-    """Four stages, from the cheapest checks to the dearest. Only the last writes to the run folder."""
+    """It goes from the cheapest checks to the dearest, and writes to the run folder only when all have passed."""
 
     def __init__(self, method: str, schema: type[Settings], named: Sequence[Any], options: Mapping[str, Any]) -> None:
         """Reads the options. `named` are the model, the data and the output folder, or None."""
@@ -53,39 +53,31 @@ class Training(Generic[Settings]):
         check_trackers(self.settings.report_to)
         self._method, self._given, self.material = method, given, material_for(self.settings)
 
-    def launch(self) -> dict[str, float | None] | None:
-        """The last step's metrics if other processes did the training, or None if this one is to."""
-        return launch_if_asked(self._method, self._given, self.settings)
+    def complete(self, method: Callable[[Self], Method]) -> dict[str, float | None]:
+        """Returns the last step's metrics. `method` is made once the data and the plan are there."""
+        if (metrics := launch_if_asked(self._method, self._given, self.settings)) is not None:
+            return metrics  # other processes did the training
+        with ExitStack() as self._stack:
+            self.ranks = self._stack.enter_context(joined(self.settings))
+            self._stack.enter_context(self.run.opened(self.ranks, cache_folder(self.settings.cache_dir)))
+            self._prepare()
+            return self._train(method(self))
 
-    def __enter__(self) -> Self:
-        """Joins the other ranks, finds the checkpoint to resume from, and reads the first rows."""
-        with ExitStack() as stack:
-            self.ranks = stack.enter_context(joined(self.settings))
-            stack.enter_context(self.run.opened(self.ranks, cache_folder(self.settings.cache_dir)))
-            with first_on_each_node(self.ranks):
-                self._sources, self._eval_sources = self.material.open()
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *failure: Any) -> None:
-        try:
-            if hasattr(self, "engine"):
-                self.engine.close(wait=failure[0] is None)
-        finally:
-            self._stack.__exit__(*failure)
-
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         """Tokenises the data, and plans the steps and the memory."""
         settings, loading, material = self.settings, self.run.for_loading(self.settings), self.material
+        with first_on_each_node(self.ranks):
+            sources, eval_sources = material.open()
         with self.ranks.together():
             warn_if_overtaken(loading.model)
             self.engine = engine = Engine(loading.model, ranks=self.ranks, **subset(loading, EngineOptions))
+            self._stack.push(lambda failure, *_: engine.close(wait=failure is None))
             engine.check_trainable()
         engine.encoder.today = self.run.started.date()
         with first_on_each_node(self.ranks):
-            trained = material.prepare(self._sources, engine.encoder)
+            trained = material.prepare(sources, engine.encoder)
             corpus = Corpus(trained, settings.seed, settings.data_weights, settings.eval_fraction)
-            evaluated = material.prepare(self._eval_sources, engine.encoder)
+            evaluated = material.prepare(eval_sources, engine.encoder)
         self.evaluation = corpus.held_out or Selection.of_all(each.store for each in evaluated)
         self.prepared, self._summary = [*trained, *evaluated], summary_of(trained)
         self.plan = material.steps(corpus)
@@ -120,7 +112,7 @@ class Training(Generic[Settings]):
         source = next(each.name for each in self.prepared if each.store is store)
         return f"row {store.row_of(index) + 1} of {source}, with {store.sizes(index):,} tokens"
 
-    def train(self, method: Method) -> dict[str, float | None]:
+    def _train(self, method: Method) -> dict[str, float | None]:
         engine, run, settings, steps = self.engine, self.run, self.settings, self.plan.total
         if run.checkpoint:
             with self.ranks.together():
