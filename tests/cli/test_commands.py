@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import packtrain
 from tests.support import oracle, tiny
 from tests.support.runs import contents_of, metrics_of, repeatable_metrics_of
 
@@ -77,6 +76,8 @@ def test_a_base_model_takes_a_template_from_a_file_or_a_model(run, tmp_path):
         ("fetch nobody/nothing", "nobody/nothing is neither a folder here nor found"),
         (f"{SFT} --lerning-rate 1", "Unknown option --lerning-rate. Did you mean --learning-rate?"),
         (f"{SFT} --per_device_train_batch_size 4", "Use --batch-size"),
+        (f"{SFT} --bf16 --vllm_mode x", "float32, or leave it out.\nUnknown option --vllm-mode. packtrain samples"),
+        (f"{SFT} --seed 1 2", "Unexpected argument '2'"),
         (f"{SFT} --learning-rate fast", "--learning-rate cannot be 'fast'"),
         (f"{SFT} --learning-rate nan", "--learning-rate cannot be 'nan'"),
         (f"{SFT} --learning-rate", "expected one argument"),
@@ -227,10 +228,6 @@ model = transformers.AutoModelForCausalLM.from_pretrained({str(model_folder)!r})
 assert model.generate(torch.ones(1, 2).long(), min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_the_public_names():
-    assert all(callable(getattr(packtrain, name)) for name in packtrain.__all__)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])

@@ -194,7 +194,7 @@ def test_two_ranks_take_the_steps_of_one(model_folder, tmp_path, rewards, monkey
         ({"temperature": 0}, "teach nothing"),
         ({"reward_weights": [1, 2]}, "one weight for each"),
         ({"sharding": "full"}, "only --sharding replicated"),
-        ({"train_on": "all"}, "no meaning for grpo"),
+        ({"train_on": "all"}, "Unknown option --train-on"),
         ({"reward": lambda completions, solution, **_: []}, "solution"),
         ({"kv_cache_mib": 0.001}, "Raise --kv-cache-mib"),
         ({"stop_token_ids": [999]}, "outside the model's vocabulary"),

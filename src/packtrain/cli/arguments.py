@@ -1,14 +1,21 @@
 """Flags from an options schema. Values stay text here: the schema checks them, as it does those of a config file."""
 
 import argparse
-from collections.abc import Sequence
-from typing import Any, Literal, NoReturn, get_args, get_origin
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from packtrain.config.base import Options, flag
 from packtrain.errors import UsageError
-from packtrain.parsing import keys_of, override, read_config, unknown_option
+from packtrain.parsing import keys_of, override, read_config, refuse_unknown
+
+# By type, or by name where its last word will not do.
+_METAVARS: dict[object, str] = {bool: "BOOL", int: "N", float: "X"}
+_METAVARS |= {"attach": "SOCKET", "export": "FOLDER", "stop": "TEXT", "eval_steps": "X", "add_tokens": "FILE"}
+_METAVARS |= {"lora_modules_to_save": "MODULES", "report_to": "LOGGER", "share_weights": "SOCKET"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,10 +29,10 @@ def read_arguments(command: str, description: str, schema: type[Options], argume
     if schema.positional and arguments and not arguments[0].startswith("-"):
         arguments = [flag(schema.positional), *arguments]
     namespace, leftover = parser.parse_known_args([_hyphenated(argument) for argument in arguments])
-    if leftover and leftover[0].startswith("-"):
-        raise unknown_option(leftover[0].lstrip("-").partition("=")[0].replace("-", "_"), [*keys_of(schema), "config"])
+    named = (word.lstrip("-").partition("=")[0].replace("-", "_") for word in leftover if re.match(r"--?\D", word))
+    refuse_unknown(named, [*keys_of(schema), "config"])
     if leftover:
-        parser.error(f"unexpected argument {leftover[0]!r}; that option takes one value")
+        parser.error(f"unexpected argument {leftover[0]!r}; write an option as --name VALUE")
     flags = vars(namespace)
     return override(read_config(flags.pop("config"), schema) if "config" in flags else {}, flags, new_layout=False)
 
@@ -44,9 +51,31 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
+class Flag(NamedTuple):
+    key: str
+    group: str
+    value: str  # what stands for it in the help
+    text: str
+    field: FieldInfo
+
+
+def flags_of(schema: type[Options]) -> Iterator[Flag]:
+    """In the order of the schema's bases, each under the title of the one that declares it first."""
+    declared = {base: vars(base).get("__annotations__", ()) for base in schema.__mro__}
+    for name in dict.fromkeys(name for base in (*schema.__mro__[1:], schema) for name in declared[base]):
+        if (field := schema.model_fields.get(name)) is None or name in schema.without:
+            continue
+        text, default = field.description or "", field.default
+        if not field.is_required() and default is not False and default not in (None, [], ""):
+            text += f" (default: {','.join(default) if isinstance(default, list) else str(default).lower()})"
+        group = next(base.__doc__ or "" for base in reversed(declared) if name in declared[base])
+        yield Flag(field.alias or name, group, _metavar(name, field), text, field)
+
+
 def _parser(command: str, description: str, schema: type[Options]) -> Parser:
-    names = [name for name, field in _fields(schema) if field.is_required()]
-    required = " ".join(name.upper() if name == schema.positional else f"{flag(name)} {name.upper()}" for name in names)
+    flags = {each.key: each for each in flags_of(schema)}
+    keys = [key for key, each in flags.items() if each.field.is_required()]
+    required = " ".join(key.upper() if key == schema.positional else f"{flag(key)} {key.upper()}" for key in keys)
     parser = Parser(
         f"packtrain {command}",
         usage=" ".join(filter(None, ["%(prog)s", required, "[options]"])),
@@ -55,34 +84,25 @@ def _parser(command: str, description: str, schema: type[Options]) -> Parser:
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--config", action=_Once, metavar="FILE", help="a TOML file with the same options; flags win")
-    groups: dict[str | None, Any] = {}
-    for name, field in _fields(schema):
-        title = next(base.__doc__ for base in schema.__mro__ if name in vars(base).get("__annotations__", ()))
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        key, text = field.alias or name, field.description or ""
+    common = [flags.pop(key)._replace(group="common options") for key in schema.common]
+    group = cache(parser.add_argument_group)
+    for key, title, value, text, field in (*common, *flags.values()):
+        add = group(title).add_argument
         if field.annotation is bool:  # `--flag`, or `--flag false` as TRL's commands write it
-            groups[title].add_argument(flag(key), nargs="?", const=True, metavar="BOOL", help=text)
-            groups[title].add_argument(
-                flag(f"no_{key}"), dest=key, action="store_const", const=False, help=argparse.SUPPRESS
-            )
-            continue
-        if not field.is_required() and field.default not in (None, []):
-            text += f" (default: {','.join(field.default) if isinstance(field.default, list) else field.default})"
-        is_list = name.endswith("data") or get_origin(field.annotation) is list
-        several = {"action": "extend", "nargs": "+"} if is_list else {}
-        groups[title].add_argument(flag(key), metavar=_metavar(name, field), help=text, **several)
+            add(flag(key), nargs="?", const=True, metavar=value, help=text)
+            add(flag(f"no_{key}"), dest=key, action="store_const", const=False, help=argparse.SUPPRESS)
+        elif key.endswith("data") or get_origin(field.annotation) is list:
+            add(flag(key), action="extend", nargs="+", metavar=value, help=text)
+        else:
+            add(flag(key), metavar=value, help=text)
     return parser
 
 
-def _fields(schema: type[Options]) -> list[tuple[str, FieldInfo]]:
-    """In the order of the schema's bases, which put the common options first."""
-    names = [name for base in (*schema.__mro__[1:], schema) for name in vars(base).get("__annotations__", ())]
-    return [(name, schema.model_fields[name]) for name in dict.fromkeys(names) if name in schema.model_fields]
-
-
 def _metavar(name: str, field: FieldInfo) -> str:
-    for kind in (field.annotation, *get_args(field.annotation)):
-        if get_origin(kind) is Literal and get_origin(field.annotation) is not list:
+    kinds = [] if get_origin(field.annotation) is list else [field.annotation, *get_args(field.annotation)]
+    for kind in kinds:
+        if get_origin(kind) is Literal:
             return "{" + ",".join(get_args(kind)) + "}"
-    return name.rpartition("_")[2].upper()
+        if kind in (bool, int, float):
+            return _METAVARS[kind]
+    return _METAVARS.get(name) or name.rpartition("_")[2].upper()

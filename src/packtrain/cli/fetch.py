@@ -11,5 +11,8 @@ OPTIONS = FetchOptions
 def run(given: dict[str, Any]) -> None:
     options = parse(OPTIONS, given)
     from packtrain.models.pretrained import Pretrained
+    from packtrain.tensor_files import TensorFiles
 
-    print(Pretrained.open(options.model, trust_remote_code=options.trust_remote_code).fetch_weights())
+    folder = Pretrained.open(options.model, trust_remote_code=options.trust_remote_code).fetch_weights()
+    TensorFiles(folder, "model")  # damage is best found while there is a network
+    print(folder)

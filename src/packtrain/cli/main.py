@@ -15,7 +15,7 @@ from packtrain.terminal import logging_to_terminal, quiet_libraries, say, silenc
 from packtrain.version import __version__
 
 _HELP = {"-h", "--help"}
-_COMMANDS = {
+COMMANDS = {
     "sft": sft,
     "dpo": dpo,
     "grpo": grpo,
@@ -78,7 +78,7 @@ def _report(error: BaseException) -> int:
 
 def _take_part(arguments: list[str]) -> None:
     """Under torchrun, all ranks train, a node's first fills its model cache, and any other command runs once."""
-    here, command = seat(), _COMMANDS.get(arguments[0]) if arguments and not _HELP & {*arguments} else None
+    here, command = seat(), COMMANDS.get(arguments[0]) if arguments and not _HELP & {*arguments} else None
     quiet_libraries()
     if here.size > 1 and command in (sft, dpo, grpo):
         from packtrain.parallel.failures import reported_once
@@ -92,17 +92,17 @@ def _take_part(arguments: list[str]) -> None:
 def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else ""
     if name in _HELP:
-        listing = "".join(f"\n  {name:<10}{module.__doc__}" for name, module in _COMMANDS.items())
+        listing = "".join(f"\n  {name:<10}{module.__doc__}" for name, module in COMMANDS.items())
         print(
             f"usage: packtrain COMMAND [options]\n\ncommands:{listing}\n\n`packtrain COMMAND --help` has the options."
         )
     elif name == "--version":
         print(f"packtrain {__version__}")
-    elif command := _COMMANDS.get(name):
+    elif command := COMMANDS.get(name):
         load_env_file()  # before Hugging Face's libraries read their variables
         command.run(read_arguments(name, command.__doc__ or "", command.OPTIONS, arguments[1:]))
-    elif nearest := difflib.get_close_matches(name, _COMMANDS, n=1):
+    elif nearest := difflib.get_close_matches(name, COMMANDS, n=1):
         raise UsageError(f"Unknown command {name!r}. Did you mean {nearest[0]}?")
     else:
         unknown = f"Unknown command {name!r}. " if name else ""
-        raise UsageError(f"{unknown}Start with one of these commands: {', '.join(_COMMANDS)}. --help describes them.")
+        raise UsageError(f"{unknown}Start with one of these commands: {', '.join(COMMANDS)}. --help describes them.")

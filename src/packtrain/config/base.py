@@ -24,13 +24,15 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
     positional: ClassVar[str | None] = None  # the option that a command's first word may give
+    common: ClassVar[tuple[str, ...]] = ()  # those that --help shows first
+    without: ClassVar[tuple[str, ...]] = ()  # inherited ones that mean nothing here, and so keep their defaults
 
 
 class SeedOptions(Options):
     """steps"""
 
     seed: int = Field(42, ge=0, lt=2**32)
-    """decides the order of the data, the held-out rows and the rounding noise"""
+    """decides the order of the data, the held-out rows, sampling and the rounding noise"""
 
 
 class JsonOptions(Options):

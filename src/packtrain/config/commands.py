@@ -15,7 +15,7 @@ from packtrain.config.training import BatchOptions, TrainingOptions
 class ScoreOptions(
     ModelOptions, DataOptions, TrustOptions, EncodingOptions, ComputeOptions, GraphOptions, FourBitOptions
 ):
-    pass
+    without = ("data_weights",)
 
 
 class InspectOptions(
@@ -57,14 +57,16 @@ class OwnPlanOptions(TargetOptions, JsonOptions):
 
 
 class PlanOptions(OwnPlanOptions, TrainingOptions, PreferenceOptions, PolicyOptions, RolloutOptions, RewardOptions):
-    """plan"""
+    common = ("model", "gpu", "method", "data", "lora_r", "max_length", "batch_size", "nproc")
 
     # It only lists the flags. The method's own schema checks their values.
     loss_type: list[str] = []  # type: ignore[assignment]
     """as for the method"""
+    beta: float | None = None  # type: ignore[assignment]
+    """as for the method"""
     data: Data = None
     """as for training (default: rows that all have --max-length)"""
-    output_dir: Name = "OUTPUT"
+    output_dir: Name = ""
     """only for the command that is printed"""
 
 
@@ -81,6 +83,9 @@ class GenerateOptions(
     CacheOptions,
 ):
     """prompts and output"""
+
+    common = ("model", "prompt", "data", "max_new_tokens", "temperature")
+    without = ("data_weights", "dataset_num_proc", "train_on", "long_chats")
 
     model: Name = ""
     """a Hugging Face model name or a folder"""

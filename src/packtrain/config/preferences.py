@@ -66,7 +66,7 @@ class PreferenceOptions(Options):
 
 
 class DpoOptions(TrainingOptions, PreferenceOptions):
-    """optimizer"""
+    common = (*TrainingOptions.common, "loss_type", "beta")
 
     learning_rate: float = Field(1e-6, ge=0)
     """AdamW's highest learning rate"""

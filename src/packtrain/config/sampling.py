@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from packtrain.config.base import Name, Options, comma_separated, flag
+from packtrain.config.base import Name, Options, comma_separated
 from packtrain.config.training import DEFAULT_BATCH_SIZE, TrainingOptions
 
 
@@ -100,7 +100,7 @@ class PolicyOptions(Options):
     epsilon: float = Field(0.2, ge=0)
     """a ratio is clipped this far below 1"""
     epsilon_high: float | None = Field(None, ge=0)
-    """and this far above (default: --epsilon)"""
+    """a ratio is clipped this far above 1 (default: --epsilon)"""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """a ratio for each token, or their geometric mean for each completion"""
     beta: float = Field(0.0, ge=0)
@@ -112,10 +112,13 @@ class PolicyOptions(Options):
 
 
 class GrpoOptions(TrainingOptions, PolicyOptions, RolloutOptions, RewardOptions):
-    """optimizer"""
+    common = (*TrainingOptions.common, "reward", "num_generations", "max_completion_length")
+    without = ("batch_tokens", "train_on", "long_chats", "shard_size", "tensor_parallel", "pipeline_parallel")
 
     learning_rate: float = Field(1e-6, ge=0)
     """AdamW's highest learning rate"""
+    batch_size: int | None = Field(None, ge=1)
+    """completions in an optimizer step, a multiple of --num-generations (default: 8)"""
 
     @model_validator(mode="before")
     @classmethod
@@ -133,11 +136,8 @@ class GrpoOptions(TrainingOptions, PolicyOptions, RolloutOptions, RewardOptions)
             raise ValueError("give --reward-weights one weight for each --reward")
         if not self.temperature or self.top_k == 1:
             raise ValueError("greedy completions are all equal, and teach nothing; raise --temperature or --top-k")
-        if self.sharding in ("full", "hybrid") or self.tensor_parallel > 1 or self.pipeline_parallel > 1:
+        if self.sharding in ("full", "hybrid"):
             raise ValueError("each GPU samples with the whole model, so grpo takes only --sharding replicated")
-        for key in ("batch_tokens", "train_on", "long_chats"):
-            if getattr(self, key) != TrainingOptions.model_fields[key].default:
-                raise ValueError(f"{flag(key)} has no meaning for grpo; leave it out")
         return self
 
     @property

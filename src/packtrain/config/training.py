@@ -1,6 +1,6 @@
 """Options of a whole run."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -126,7 +126,10 @@ class LoopOptions(RunOptions, WatchOptions, StepOptions, EvalOptions, EngineOpti
 
 
 class TrainingOptions(ModelOptions, DataOptions, LoopOptions, ParallelOptions):
-    pass
+    common: ClassVar[tuple[str, ...]] = (
+        *("model", "data", "output_dir", "lora_r", "learning_rate", "batch_size", "num_train_epochs", "max_steps"),
+        *("max_length", "eval_fraction", "resume", "nproc"),
+    )
 
 
 class SftOptions(TrainingOptions):

@@ -16,7 +16,7 @@ from packtrain.data.prompts import end_tokens, prompt_tokens
 from packtrain.data.tokens.encoding import check_vocabulary
 from packtrain.errors import UsageError
 from packtrain.models.decoder import Decoder
-from packtrain.parsing import keys_of, parse, unknown_option
+from packtrain.parsing import keys_of, parse, refuse_unknown
 from packtrain.rollout.batching import Batching
 from packtrain.rollout.fallback import Generating
 from packtrain.rollout.writing import Completion, Request, Writing, seed_from
@@ -34,11 +34,9 @@ class Sampler:
     def __init__(self, model: str | os.PathLike[str] | Engine, **options: Any) -> None:
         own = {key: options.pop(key) for key in keys_of(CacheOptions) if key in options}
         self._options = parse(CacheOptions, own)
-        for key in options:
-            if key not in EngineOptions.model_fields:
-                raise unknown_option(key, [*keys_of(CacheOptions), *keys_of(EngineOptions)])
-            if isinstance(model, Engine):
-                raise UsageError(f"The sampler uses the engine as it is. Give {key} to the engine.")
+        refuse_unknown(options, [*keys_of(CacheOptions), *keys_of(EngineOptions)])
+        if options and isinstance(model, Engine):
+            raise UsageError(f"The sampler uses the engine as it is. Give {', '.join(options)} to the engine.")
         self._engine = engine = model if isinstance(model, Engine) else Engine(model, **options)
         if engine.ranks.cut_the_model:
             raise UsageError("The sampler needs the whole model on each rank. Use --sharding replicated.")

@@ -324,7 +324,7 @@ def card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _settings(options: LoopOptions) -> dict[str, Any]:
     """Paths become absolute, so that a run resumes from any working folder. Rows given in Python become null."""
-    settings = {key: value for key, value in options if key != "resume"}
+    settings = {key: value for key, value in options if key not in ("resume", *options.without)}
     for key in _PATHS:
         if (value := settings.get(key)) and not is_url(value) and (key.endswith("_dir") or Path(value).exists()):
             settings[key] = str(Path(value).resolve())

@@ -16,7 +16,7 @@ from packtrain.config.base import Options
 from packtrain.config.engine import EngineOptions
 from packtrain.errors import UsageError
 from packtrain.models.loading import Loaded
-from packtrain.parsing import parse, unknown_option
+from packtrain.parsing import parse, refuse_unknown
 from packtrain.train.engine import Engine, Lesson
 from packtrain.train.examples import Examples
 from packtrain.train.live import sockets
@@ -43,10 +43,9 @@ def attach(
     `options` are those of `Engine` that leave the model as it is, such as `micro_batch_tokens`.
     """
     parse(_Patience, {"wait_seconds": wait_seconds, "hold_seconds": hold_seconds})
-    for key in options.keys() - _OWN_OPTIONS:
-        if key in EngineOptions.model_fields:
-            raise UsageError(f"An attached engine has the trainer's model, and does not train. Leave out {key}.")
-        raise unknown_option(key, {*_OWN_OPTIONS, *_Patience.model_fields})
+    for key in EngineOptions.model_fields.keys() & options.keys() - _OWN_OPTIONS:
+        raise UsageError(f"An attached engine has the trainer's model, and does not train. Leave out {key}.")
+    refuse_unknown(options, {*_OWN_OPTIONS, *_Patience.model_fields})
     parse(EngineOptions, options)  # before the wait
     place, deadline = sockets.socket_path(path), time.monotonic() + wait_seconds
     while (connection := sockets.connect(place)) is None:

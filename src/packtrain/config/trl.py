@@ -1,0 +1,55 @@
+"""What to do about TRL's options that packtrain lacks. The nearest spelling would often mislead."""
+
+from fnmatch import fnmatchcase
+
+ADVICE = {  # names or patterns, of which the first that matches counts
+    "model_name_or_path": "Use --model.",
+    "dataset_name train_dataset": "Use --data.",
+    "eval_dataset": "Use --eval-data.",
+    "dataset_config": "Use --data owner/dataset/subset.",
+    "dataset_train_split": "Use --data owner/dataset:split.",
+    "dataset_test_split": "Use --eval-data owner/dataset:split.",
+    "dataset_text_field": "Use --columns text=NAME.",
+    "formatting_func data_collator": "Use --columns, or map your rows to messages or text first.",
+    "args": "Give its options one by one.",
+    "processing_class tokenizer": "The model's own is used; see --chat-template and --add-tokens.",
+    "chat_template_path": "Use --chat-template.",
+    "chat_template_kwargs": "Give the rows a column of that name.",
+    "eos_token pad_token": "Leave it out: the chat template decides how an answer ends, and nothing is padded.",
+    "max_seq_length": "Use --max-length.",
+    "max_prompt_length": "Use --max-length, for a prompt and its completion; a longer prompt is dropped.",
+    "assistant_only_loss completion_only_loss": "That is the default; see --train-on.",
+    "per_device_train_batch_size": "Use --batch-size, the examples in a whole optimizer step.",
+    "gradient_accumulation_steps": "Multiply it into --batch-size; steps are cut up for you.",
+    "per_device_eval_batch_size auto_find_batch_size": "Leave it out: the work is cut up to fit the memory.",
+    "warmup_ratio": "Give the share to --warmup-steps.",
+    "optim optim_args": "Leave it out: the optimizer is AdamW.",
+    "peft_config use_peft": "Give --lora-r, such as --lora-r 16, and the other LoRA options.",
+    "bf16 fp16 torch_dtype": "Use --dtype bfloat16 or float32, or leave it out.",
+    "load_in_8bit quantization_config bnb_4bit_*": "Only --load-in-4bit is offered.",
+    "packing packing_strategy eval_packing padding_free": "Packing is always on.",
+    "use_liger_kernel torch_compile attn_implementation dataloader_num_workers": "Leave it out: that is tuned for you.",
+    "gradient_checkpointing_kwargs remove_unused_columns do_train do_eval": "Leave it out: it is not needed.",
+    "logging_steps logging_strategy logging_dir": "Leave it out: every step goes into metrics.jsonl; see --report-to.",
+    "eval_strategy evaluation_strategy": "Give --eval-data or --eval-fraction, and --eval-steps.",
+    "save_strategy": "Use --save-steps or --save-minutes.",
+    "resume_from_checkpoint": "Use --resume.",
+    "push_to_hub hub_*": "Upload the run folder afterwards, with `hf upload`.",
+    "use_cpu": "Hide the GPUs with an empty CUDA_VISIBLE_DEVICES.",
+    "fsdp fsdp_config deepspeed": "Use --nproc and --sharding.",
+    "precompute_ref_log_probs": "That is always done.",
+    "rpo_alpha": "Use --loss-type sigmoid,sft with --loss-weights.",
+    "reward_funcs": "Use --reward.",
+    "use_vllm vllm_*": "packtrain samples with the weights that it trains, and needs no second engine.",
+    "generation_batch_size": "Use --batch-size, the completions in a step.",
+    "steps_per_generation": "Each batch is one step, or --num-iterations of them.",
+    "log_completions": "They go into completions.jsonl; see --num-completions-to-log.",
+    "repetition_penalty": "There is none, since the sampled policy would then not be the trained one.",
+    "do_sample": "It samples unless --temperature is 0.",
+    "n": "Use --num-generations.",
+    "max_tokens": "Use --max-new-tokens.",
+}
+
+
+def advice_for(key: str) -> str | None:
+    return next((text for names, text in ADVICE.items() if any(fnmatchcase(key, each) for each in names.split())), None)
