@@ -1,0 +1,78 @@
+"""The public surface as lines of text. `python -m tests.release.surface` adds what is new to the record."""
+
+import dataclasses
+import inspect
+from collections import defaultdict
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import packtrain
+from packtrain.cli.arguments import flags_of
+from packtrain.cli.main import COMMANDS
+from packtrain.config.base import flag
+from packtrain.config.engine import EngineOptions
+from packtrain.config.sampling import CacheOptions, RequestOptions
+from packtrain.rollout.writing import Completion
+
+RECORD = Path(__file__).with_name("surface.txt")
+METHODS = {
+    "Engine": ["logprobs", "forward_backward", "step", "save", "held", "close"],
+    "Example": ["of"],
+    "Sampler": ["add", "cancel", "results", "generate"],
+}
+INTERNAL_ARGUMENTS = {"self", "ranks", "meanwhile"}
+KEYWORDS = {"Engine": EngineOptions, "Sampler": CacheOptions, "Sampler.add": RequestOptions}
+
+
+def current():
+    """Pairs of a promise and what makes it."""
+    pairs = set()
+    schemas = {name: module.OPTIONS for name, module in COMMANDS.items()} | KEYWORDS
+    for owner, schema in schemas.items():
+        for each in flags_of(schema):
+            default = "" if each.field.is_required() else f"={each.field.default!r}"
+            pairs.add((f"{flag(each.key)}{default}", owner))
+            pairs |= {(f"{flag(each.key)} takes {choice}", owner) for choice in _choices(each.field.annotation)}
+        if schema.positional:
+            pairs.add((f"{flag(schema.positional)} may be the first word", owner))
+    for name in packtrain.__all__:
+        pairs.add((name, "packtrain"))
+        if name not in ("Example", "UsageError"):
+            pairs |= _arguments(name, getattr(packtrain, name))
+        for method in METHODS.get(name, ()):
+            pairs.add((f".{method}", name))
+            pairs |= _arguments(f"{name}.{method}", getattr(getattr(packtrain, name), method))
+    return pairs | {(f".{field.name}", "Completion") for field in dataclasses.fields(Completion)}
+
+
+def recorded():
+    lines = (line.rpartition(": ") for line in RECORD.read_text().splitlines())
+    return {(promise, owner) for promise, _, owners in lines for owner in owners.split()}
+
+
+def _choices(annotation):
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return [choice for each in get_args(annotation) for choice in _choices(each)]
+
+
+def _arguments(owner, function):
+    parameters = [
+        each for each in inspect.signature(function).parameters.values() if each.name not in INTERNAL_ARGUMENTS
+    ]
+    return {(_argument(place, each), owner) for place, each in enumerate(parameters, 1)}
+
+
+def _argument(place, parameter):
+    is_plain = isinstance(parameter.default, str | int | float | None)
+    text = str(
+        parameter.replace(annotation=parameter.empty, default=parameter.default if is_plain else parameter.empty)
+    )
+    return f"argument {place} is {text}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else f"argument {text}"
+
+
+if __name__ == "__main__":
+    owners = defaultdict(list)
+    for promise, owner in sorted(current() | recorded()):
+        owners[promise].append(owner)
+    RECORD.write_text("".join(f"{promise}: {' '.join(some)}\n" for promise, some in owners.items()))
