@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
+from packtrain import UsageError
 from packtrain.batch import Example
 from packtrain.bench.workloads import WORKLOADS
 from packtrain.config.engine import EngineOptions
@@ -41,6 +42,14 @@ def test_a_window_saves_the_pairs_beyond_it():
         return flops(replace(TINY, shape=TINY.shape | {"model_type": "mistral", "sliding_window": window}), 10)
 
     assert count(None) - count(7) == 2 * PER_PAIR * (1 + 2 + 3)
+
+
+def test_a_reference_need_not_have_the_layers_that_the_policy_trains(tmp_path):
+    transformers.GPT2Config(n_layer=1).save_pretrained(tmp_path)
+    options = EngineOptions(lora_r=4, lora_modules_to_save=["embed_tokens"])
+    with pytest.raises(UsageError, match="the model has no embed_tokens"):
+        Outline.named(str(tmp_path), options)
+    assert not Outline.of_reference(str(tmp_path), options).is_adapter
 
 
 @pytest.mark.parametrize(

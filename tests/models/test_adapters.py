@@ -1,6 +1,7 @@
 """An adapter means the same in packtrain, in PEFT and merged."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import packtrain
 from packtrain import Engine, Example, UsageError
 from packtrain.cli.main import main
+from packtrain.config.base import flag
 from tests.support import adapters, oracle, shrinking, tiny
 from tests.support.runs import repeatable_metrics_of
 
@@ -130,7 +132,10 @@ def test_the_gradient_of_added_rows_is_that_of_the_merged_model(tmp_path, family
         ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens", "lm_head"]}),
         ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["lm_head"]}),
         ("llama", {"tie_word_embeddings": True}, {"trainable_token_indices": [40, 5, 6]}),
+        ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}),
+        ("llama", {}, {"layers_to_transform": 0, "init_lora_weights": "nora"}),
         ("gpt2", {}, {"fan_in_fan_out": True}),
+        ("gpt2", {"tie_word_embeddings": True}, {"modules_to_save": ["wte"], "ensure_weight_tying": True}),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -148,6 +153,13 @@ def test_an_adapter_made_by_peft_trains_on(tmp_path, family, overrides, settings
     assert oracle.engine_loss_and_gradients(engine, examples())[0] < loss
     engine.save(tmp_path / "ours")
     assert_means_the_same_everywhere(torch.cat(engine.logprobs(examples())), tmp_path / "ours", examples())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tie_that_peft_does_not_keep_is_not_kept_in_merging(tmp_path):
+    base = oracle.load(base_model(tmp_path / "base", "gpt2", tie_word_embeddings=True))
+    reference = adapters.made_by_peft(base, tmp_path / "theirs", modules_to_save=["wte"], ensure_weight_tying=True)
+    assert_means_the_same_everywhere(oracle.logprobs(reference, examples()), tmp_path / "theirs", examples())
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -185,14 +197,18 @@ def test_what_packtrain_lacks_of_peft_is_refused(model_folder, tmp_path, setting
         ({"lora_r": 4, "lora_target_modules": "q_proj,qproj"}, "qproj is not a layer.*down_proj, gate_proj"),
         ({"lora_r": 4, "lora_modules_to_save": "head"}, "the model has no head"),
         ({"lora_r": 4, "lora_modules_to_save": "q_proj"}, "one product with a module to save"),
+        ({"lora_r": 4, "lora_modules_to_save": "mlp,self_attn"}, "No layer is left"),
         ({"lora_alpha": 8}, "--lora-alpha is for LoRA, which is off"),
         ({"load_in_4bit": True}, "Add --lora-r"),
         ({"load_in_4bit": True, "lora_r": 4, "lora_modules_to_save": "down_proj"}, "down_proj is in 4 bits"),
     ],
 )
-def test_options_that_would_train_something_else_are_refused(model_folder, options, message):
+def test_options_that_would_train_something_else_are_refused(model_folder, capsys, options, message):
     with pytest.raises(UsageError, match=message):
         Engine(model_folder, **options).prepare()
+    flags = [flag(key) + ("" if value is True else f"={value}") for key, value in options.items()]
+    assert main(["plan", "--model", str(model_folder), "--gpu", "h100", *flags]) == 2
+    assert re.search(message, " ".join(capsys.readouterr().err.split()))
 
 
 def test_a_stored_adapter_keeps_its_shape_and_needs_its_base(model_folder, tmp_path):
@@ -223,6 +239,62 @@ def test_an_incomplete_adapter_is_refused(model_folder, tmp_path, lost, message)
     save_file({name: each.clone() for name, each in load_file(path).items() if lost not in name}, path)
     with pytest.raises(UsageError, match=message):
         Engine(folder)
+
+
+def edit_config(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_is_refused_everywhere(folder, message, capsys):
+    with pytest.raises(UsageError, match=message):
+        Engine(folder).prepare()
+    for command in (f"export {folder} --output-dir {folder}-merged", f"plan --model {folder} --gpu h100"):
+        assert main(command.split()) == 2
+        assert re.search(message, " ".join(capsys.readouterr().err.split()))
+
+
+@pytest.mark.parametrize(
+    ("family", "lost"),
+    [("llama", "layers.1."), ("llama", "0.self_attn.k_proj"), ("llama", "model.norm"), ("gpt2", "h.1.attn.c_attn")],
+)
+def test_an_adapter_that_lacks_what_its_config_names_is_refused(tmp_path, capsys, family, lost):
+    saved = {"lora_modules_to_save": "norm"} if family == "llama" else {}
+    adapters.trained(base_model(tmp_path / "base", family), folder := tmp_path / "adapter", **saved)
+    path = folder / "adapter_model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(path).items() if lost not in name}, path)
+    assert_is_refused_everywhere(folder, rf"lacks \S*{lost}", capsys)
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [(["q_proj"], r"LoRA on \S+v_proj, which .* does not target"), (["q_proj", "v_proj", "lm_head"], "lacks lm_head")],
+)
+def test_an_adapter_whose_config_targets_other_layers_is_refused(model_folder, tmp_path, capsys, targets, message):
+    adapters.trained(model_folder, folder := tmp_path / "adapter", lora_target_modules="q_proj,v_proj")
+    edit_config(folder, target_modules=targets)
+    assert_is_refused_everywhere(folder, message, capsys)
+
+
+@pytest.mark.parametrize(
+    ("settings", "edits"),
+    [
+        ({"layers_to_transform": [1], "layers_pattern": "layers"}, {}),
+        ({"layers_to_transform": [0], "layers_pattern": ["h", "layers"]}, {}),
+        ({"layers_to_transform": []}, {}),
+        ({"target_modules": ["q_proj", "model.layers.1.mlp.up_proj"], "layers_to_transform": 0}, {}),
+        ({"exclude_modules": ["1.self_attn.v_proj"]}, {}),
+        ({"target_modules": ".*_proj", "exclude_modules": r".*\.0\.mlp.*"}, {}),
+        ({"target_modules": "all-linear", "modules_to_save": ["mlp"]}, {}),
+        ({"target_modules": "all-linear"}, {"target_modules": "all-linear"}),
+        ({}, {"corda_config": {"corda_method": "ipm"}}),  # as after its conversion to plain LoRA
+    ],
+)
+def test_each_of_pefts_ways_to_choose_layers_loads(model_folder, tmp_path, settings, edits):
+    reference = adapters.made_by_peft(oracle.load(model_folder), tmp_path, **settings)
+    edit_config(tmp_path, **edits)
+    actual = torch.cat(Engine(tmp_path, dtype="float32").logprobs(examples()))
+    assert oracle.error(actual, oracle.logprobs(reference, examples())) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from packtrain.config.engine import EngineOptions
+from packtrain.config.engine import EngineOptions, LoraOptions
 from packtrain.data.demand import Work
 from packtrain.errors import UsageError, first_line
-from packtrain.models.adapters.adapter import chosen_sites
-from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter
+from packtrain.models.adapters.adapter import layers_for_lora, saved_whole
+from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter, is_within
 from packtrain.models.added_tokens import AddedTokens
 from packtrain.models.causal import Site
 from packtrain.models.decoder import Decoder
@@ -65,15 +65,20 @@ class Outline:
         *,
         runs_own_code: bool = False,
     ) -> Self:
-        model, sites, embeddings, head = _skeleton(config, runs_own_code)
+        model, sites, parameters, (embeddings, head) = _skeleton(config, runs_own_code)
+        is_four_bit = options.load_in_4bit or getattr(config, "quantization_config", None) is not None
         ranks, saved = {}, options.lora_modules_to_save
         if adapter is not None:
+            adapter.check_against(sites, parameters, (embeddings, head))
             ranks, saved = adapter.ranks, adapter.config.modules_to_save or []
         elif options.lora_r is not None:
-            ranks = dict.fromkeys(chosen_sites(sites, options.lora_target_modules), options.lora_r)
+            ranks = dict.fromkeys(layers_for_lora(sites, parameters, options), options.lora_r)
+            rounded = {f"{name}.weight" for name in sites if is_four_bit}
+            floats = {name: each for name, each in parameters.items() if name not in rounded}
+            saved_whole(sites, floats, saved, (f"{embeddings}.weight", f"{head}.weight"))  # for its refusals
 
         def is_trained(module: str) -> bool:
-            return not ranks or any(f".{ending}." in f".{module}." for ending in saved)
+            return not ranks or is_within(f"{module}.", saved)
 
         layers: dict[nn.Module, Layer] = {}
         for name, (holder, inputs, columns, _) in sites.items():
@@ -82,8 +87,8 @@ class Outline:
             lora = before.rank + rank, before.lora_parameters + rank * (inputs + width)
             layers[holder] = Layer(inputs, before.outputs + width, is_trained(name), *lora, before.parts + 1)
         text: Any = config.get_text_config()
-        table = model.get_submodule(embeddings).weight
-        is_tied = bool(head) and getattr(model.get_submodule(head), "weight", None) is table
+        table = parameters[f"{embeddings}.weight"]
+        is_tied = parameters.get(f"{head}.weight") is table
         if not (table.numel() and all(layer.size for layer in layers.values())):
             raise UsageError(f"{config.name_or_path} has a layer of size 0. Check its config.json.")
         trains_ends = is_trained(embeddings), is_trained(head)
@@ -96,7 +101,7 @@ class Outline:
             is_tied,
             *((any(trains_ends),) * 2 if is_tied else trains_ends),
             is_adapter=bool(ranks),
-            is_four_bit=options.load_in_4bit or getattr(config, "quantization_config", None) is not None,
+            is_four_bit=is_four_bit,
             shape=model.shape if isinstance(model, Decoder) else None,
         )
 
@@ -107,6 +112,11 @@ class Outline:
         config, runs_own_code = load_config(adapter.find_base() if adapter else model, options.trust_remote_code)
         is_stored_in_four_bits(model, config)  # for its refusal
         return cls.of(config, options, adapter, runs_own_code=runs_own_code), config
+
+    @classmethod
+    def of_reference(cls, model: str, options: EngineOptions) -> Self:
+        """It gets no new adapter, and need not have the layers that the options name."""
+        return cls.named(model, options.model_copy(update=dict(LoraOptions())))[0]
 
     def grown(self, added: AddedTokens) -> Self:
         more = (added.vocabulary - self.vocabulary) * self.hidden * (2 - self.is_tied)
@@ -155,8 +165,14 @@ class Outline:
         return 2 * (blocks * work.tokens + head * work.scored) + 3 * self.attention_flops(work)
 
 
-def _skeleton(config: PreTrainedConfig, runs_own_code: bool) -> tuple[Any, dict[str, Site], str, str]:
-    """The model on the meta device, its linear layers, and the names of its embeddings and its head."""
+class _Skeleton(NamedTuple):
+    model: Any  # on the meta device
+    sites: dict[str, Site]
+    parameters: dict[str, nn.Parameter]
+    ends: tuple[str, str]  # the names of its embeddings and its head
+
+
+def _skeleton(config: PreTrainedConfig, runs_own_code: bool) -> _Skeleton:
     config = copy.deepcopy(config)
     if not runs_own_code and unimplemented_setting(config) is None:
         try:
@@ -164,13 +180,15 @@ def _skeleton(config: PreTrainedConfig, runs_own_code: bool) -> tuple[Any, dict[
                 decoder = Decoder(config)
         except (RuntimeError, ArithmeticError) as error:  # such as for a negative size
             raise UsageError(f"{config.name_or_path}: {first_line(error)}. Check its config.json.") from error
-        return decoder, decoder.sites(), "embed_tokens", "lm_head"
+        return _Skeleton(
+            decoder, decoder.sites(), decoder.base_parameters(), (decoder.embedding_name, decoder.head_name)
+        )
     vars(config).pop("quantization_config", None)
     stock = outline_of(config, runs_own_code=runs_own_code)
     embeddings, head = end_names(stock)
     found = ((name, module, linear_sizes(module)) for name, module in stock.named_modules() if name != head)
     sites = {name: Site(module, sizes[0], slice(0, sizes[1])) for name, module, sizes in found if sizes}
-    return stock, sites, embeddings, head
+    return _Skeleton(stock, sites, dict(stock.named_parameters(remove_duplicate=False)), (embeddings, head))
 
 
 def _experts(model: nn.Module, config: Any, *, is_trained: bool) -> Counter[Layer]:

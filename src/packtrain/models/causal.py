@@ -123,16 +123,23 @@ class CausalModel(nn.Module, ABC):
             if isinstance(lora, Lora):
                 yield from map(NamedSlice._make, lora.named_slices())
 
+    def base_parameters(self) -> dict[str, nn.Parameter]:
+        """By Hugging Face's names, so a fused or tied one is there several times."""
+        return {name: parameter for name, parameter, _ in self.base_slices()}
+
     def vocabulary_parameters(self) -> dict[str, nn.Parameter]:
         """Those with a row for each token. The embeddings are first."""
-        parameters = {name: parameter for name, parameter, _ in self.base_slices()}
-        names = f"{self.embedding_name}.weight", f"{self.head_name}.weight", f"{self.head_name}.bias"
-        return {name: parameters[name] for name in names if name in parameters}
+        parameters = self.base_parameters()
+        return {name: parameters[name] for name in (*self.end_weights, f"{self.head_name}.bias") if name in parameters}
+
+    @property
+    def end_weights(self) -> tuple[str, str]:
+        return f"{self.embedding_name}.weight", f"{self.head_name}.weight"
 
     @property
     def is_tied(self) -> bool:
-        parameters = self.vocabulary_parameters()
-        return parameters[f"{self.embedding_name}.weight"] is parameters.get(f"{self.head_name}.weight")
+        parameters, (embeddings, head) = self.base_parameters(), self.end_weights
+        return parameters[embeddings] is parameters.get(head)
 
     @property
     def device(self) -> torch.device:

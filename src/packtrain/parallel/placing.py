@@ -67,7 +67,7 @@ def place(model: CausalModel, ranks: Ranks, like: Tensor, convert: Callable[[nn.
     else:
         _place_stock(cast("StockModel", model), ranks)
     model.deferred = {}
-    parameters = {name: parameter for name, parameter, _ in model.base_slices()}
+    parameters = model.base_parameters()
     model.trained_rows = {parameters[name]: rows for name, rows in trained_rows.items() if name in parameters}
 
 

@@ -58,7 +58,7 @@ def plan(options: TargetOptions, settings: TrainingOptions) -> dict[str, Any]:
         demand, added, steps, scale = _load(settings, max_length)
     outline = outline.grown(added)
     ref_model = getattr(settings, "ref_model", None)
-    reference = None if ref_model is None else Outline.named(ref_model, settings)[0]
+    reference = None if ref_model is None else Outline.of_reference(ref_model, settings)
     task = Task(outline, demand, gpu, grid, itemsize, settings.fp8, settings.master_weights, reference)
     planner = Planner(task, settings)
     given = planner.best(room)

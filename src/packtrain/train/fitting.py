@@ -41,7 +41,7 @@ class Fitting:
         else:
             outline = Outline.of(source.config, options, source.adapter, runs_own_code=source.runs_own_code)
             outline = outline.grown(source.added)
-        reference = None if self._ref_model is None else Outline.named(self._ref_model, options)[0]
+        reference = None if self._ref_model is None else Outline.of_reference(self._ref_model, options)
         place = gpu_at(engine.device), engine.ranks.grid, engine.dtype.itemsize
         return Planner(Task(outline, self._demand(), *place, options.fp8, options.master_weights, reference), options)
 

@@ -14,7 +14,17 @@ from transformers.pytorch_utils import Conv1D
 from packtrain.config.base import flag
 from packtrain.config.engine import DEFAULT_LORA_ALPHA, LoraOptions
 from packtrain.errors import UsageError
-from packtrain.models.adapters.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, key_of, write_config
+from packtrain.models.adapters.files import (
+    DOWN,
+    ROWS,
+    UP,
+    AdapterConfig,
+    StoredAdapter,
+    ends_with,
+    is_within,
+    key_of,
+    write_config,
+)
 from packtrain.models.causal import CausalModel, Site
 from packtrain.models.lora import Lora, Target
 
@@ -25,18 +35,13 @@ class Adapter:
     def __init__(self, model: CausalModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
         self._model, self.config = model, config
         self.token_ids: dict[str, list[int]] = {}  # by weight; PEFT ties a head's rows by itself
-        ends = f"{model.embedding_name}.weight", f"{model.head_name}.weight"
-        if model.is_tied and config.unties(*ends):
+        if model.is_tied and config.unties(*model.end_weights):
             model.untie()
         model.requires_grad_(False)
-        slices, sites = list(model.base_slices()), model.sites()
-        floats = {name for name, parameter, _ in slices if parameter.is_floating_point()}
-        if rounded := [name for name in sites if config.saves(f"{name}.") and f"{name}.weight" not in floats]:
-            raise UsageError(f"{rounded[0]} is in 4 bits, and cannot be a module to save. Put LoRA on it instead.")
-        saved = {parameter.requires_grad_() for name, parameter, _ in slices if config.saves(name)}
-        self._whole = {name for name, parameter, _ in slices if parameter in saved}
-        if fused := {name for name in self._whole if not config.saves(name)} - set(ends):
-            raise UsageError(f"{min(fused)} is one product with a module to save. Save both, or put LoRA on them.")
+        sites, parameters = model.sites(), model.base_parameters()
+        self._whole = saved_whole(sites, parameters, config.modules_to_save or (), model.end_weights)
+        for name in self._whole:
+            parameters[name].requires_grad_()
 
         targets: dict[nn.Module, list[Target]] = {}
         for name, site in sites.items():
@@ -56,12 +61,11 @@ class Adapter:
             lora_alpha=_plain(options.lora_alpha or DEFAULT_LORA_ALPHA),
             lora_dropout=options.lora_dropout or 0.0,
             use_rslora=options.use_rslora,
+            modules_to_save=list(options.lora_modules_to_save) or None,
         )
-        _choose_modules_to_save(model, config, options.lora_modules_to_save)
         sites = model.sites()
-        chosen = [name for name in chosen_sites(sites, options.lora_target_modules) if not config.saves(f"{name}.")]
-        if not chosen:
-            raise UsageError("No layer is left for LoRA. Change --lora-target-modules or --lora-modules-to-save.")
+        chosen = layers_for_lora(sites, model.base_parameters(), options)
+        config.ensure_weight_tying = _keeps_a_tie(model, config)
         extra = {"fan_in_fan_out": isinstance(sites[chosen[0]].holder, Conv1D)}
         config = config.model_copy(update={"target_modules": _shortest_names(model, chosen)} | extra)
         adapter = cls(model, config, dict.fromkeys(chosen, options.lora_r), like)
@@ -80,11 +84,12 @@ class Adapter:
         sites = model.sites()
         if unknown := stored.ranks.keys() - sites.keys():
             raise stored.error(f"it has LoRA on {min(unknown)}, where packtrain cannot put it")
-        if options.lora_target_modules and set(chosen_sites(sites, options.lora_target_modules)) != stored.ranks.keys():
+        stored.check_against(sites, model.base_parameters(), (model.embedding_name, model.head_name))
+        if options.lora_target_modules and set(_chosen(sites, options.lora_target_modules)) != stored.ranks.keys():
             raise _fixed("lora_target_modules", stored, stored.config.target_modules)
         dropout = stored.config.lora_dropout if options.lora_dropout is None else options.lora_dropout
-        config = stored.config.model_copy(update={"base_model_name_or_path": base, "lora_dropout": dropout})
-        adapter = cls(model, config, stored.ranks, like)
+        changes = {"base_model_name_or_path": base, "lora_dropout": dropout}
+        adapter = cls(model, stored.config_for(*model.end_weights).model_copy(update=changes), stored.ranks, like)
         adapter._whole.update(stored.whole)
         tensors, by_token, replaced = adapter._tensors(), model.vocabulary_parameters(), []
         for name in (*stored.whole, *(module + kind for module in stored.ranks for kind in (DOWN, UP))):
@@ -162,45 +167,61 @@ def _plain(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
-def _ends_with(name: str, ending: str) -> bool:
-    return f".{name}".endswith(f".{ending}")
-
-
 def _last_parts(names: Iterable[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
 
 
-def chosen_sites(sites: Mapping[str, Site], endings: Sequence[str]) -> list[str]:
+def layers_for_lora(sites: Mapping[str, Site], parameters: Iterable[str], options: LoraOptions) -> list[str]:
+    """Those of a new adapter."""
+    names, saved = [*parameters, *(f"{name}.weight" for name in sites)], options.lora_modules_to_save
+    for ending in saved:
+        if not any(is_within(name, [ending]) for name in names):
+            known = _last_parts(name.rpartition(".")[0] for name in names)
+            raise UsageError(f"--lora-modules-to-save: the model has no {ending}. Choose among {', '.join(known)}.")
+    if chosen := [name for name in _chosen(sites, options.lora_target_modules) if not is_within(f"{name}.", saved)]:
+        return chosen
+    raise UsageError("No layer is left for LoRA. Change --lora-target-modules or --lora-modules-to-save.")
+
+
+def saved_whole(
+    layers: Iterable[str], parameters: Mapping[str, Tensor], modules: Sequence[str], ends: Iterable[str]
+) -> set[str]:
+    """The names of the parameters in the `modules` to save. Only the `ends` may share one with a module outside."""
+    floats = {name for name, parameter in parameters.items() if parameter.is_floating_point()}
+    if rounded := [name for name in layers if is_within(f"{name}.", modules) and f"{name}.weight" not in floats]:
+        raise UsageError(f"{rounded[0]} is in 4 bits, and cannot be a module to save. Put LoRA on it instead.")
+    saved = {parameter for name, parameter in parameters.items() if is_within(name, modules)}
+    whole = {name for name, parameter in parameters.items() if parameter in saved}
+    if fused := {name for name in whole if not is_within(name, modules)} - set(ends):
+        raise UsageError(f"{min(fused)} is one product with a module to save. Save both, or put LoRA on them.")
+    return whole
+
+
+def _chosen(sites: Mapping[str, Site], endings: Sequence[str]) -> list[str]:
     used = [name for name, site in sites.items() if site.is_offered]
     if not endings or "all-linear" in endings:
         return used
     for ending in endings:
-        if not any(_ends_with(name, ending) for name in used):
+        if not any(ends_with(name, ending) for name in used):
             raise UsageError(
                 f"--lora-target-modules: {ending} is not a layer that can take LoRA. Choose among "
                 f"{', '.join(_last_parts(used))}. To train the embeddings or the head, use --lora-modules-to-save."
             )
-    return [name for name in used if any(_ends_with(name, ending) for ending in endings)]
+    return [name for name in used if any(ends_with(name, ending) for ending in endings)]
 
 
 def _shortest_names(model: CausalModel, chosen: Sequence[str]) -> list[str]:
     """PEFT matches any module by the end of its name, so short names serve only if they match nothing else."""
-    short, paths = _last_parts(chosen), [*(each.name for each in model.base_slices()), *model.sites()]
+    short, paths = _last_parts(chosen), [*model.base_parameters(), *model.sites()]
     modules = {".".join(path.split(".")[:stop]) for path in paths for stop in range(1, path.count(".") + 2)}
     return short if {name for name in modules if name.rpartition(".")[2] in short} == set(chosen) else list(chosen)
 
 
-def _choose_modules_to_save(model: CausalModel, config: AdapterConfig, endings: Sequence[str]) -> None:
-    names = [*(each.name for each in model.base_slices()), *(f"{name}.weight" for name in model.sites())]
-    for ending in endings:
-        if not any(f".{ending}." in f".{name}" for name in names):
-            known = _last_parts(name.rpartition(".")[0] for name in names)
-            raise UsageError(f"--lora-modules-to-save: the model has no {ending}. Choose among {', '.join(known)}.")
-    config.modules_to_save = list(endings) or None
-    weights = [(name, each) for name, each in model.vocabulary_parameters().items() if each.ndim > 1]
-    config.ensure_weight_tying = model.is_tied and any(config.saves(name) for name, _ in weights)
-    if config.ensure_weight_tying and len(weights) < len(model.vocabulary_parameters()):
+def _keeps_a_tie(model: CausalModel, config: AdapterConfig) -> bool:
+    keeps = model.is_tied and any(map(config.saves, model.end_weights))
+    if keeps and f"{model.head_name}.bias" in model.vocabulary_parameters():
         raise UsageError(
             "--lora-modules-to-save: PEFT would load this model's tied head without its bias. Leave out the "
             "embeddings and the head; --add-tokens trains its rows without them."
         )
+    return keeps

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterable, Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,7 +21,9 @@ _PREFIX = "base_model.model."
 _SPENT = {
     *("auto_mapping", "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern"),
     *("layers_to_transform", "megatron_core", "peft_version", "qalora_group_size", "rank_pattern"),
+    *("astra_config", "corda_config", "lora_ga_config"),  # left over when PEFT converts those to plain LoRA
 }
+_TIED_BY_PEFT = ("embed_tokens", "lm_head")  # under any other name, it ignores `ensure_weight_tying`
 
 TokenIds = list[Annotated[int, Field(ge=0, lt=2**24)]]
 
@@ -39,7 +43,7 @@ class AdapterConfig(BaseModel):
     use_rslora: bool = False
     lora_dropout: float = Field(0.0, ge=0, lt=1)
     bias: Literal["none"] = "none"
-    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True  # the others change the base
+    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal", "nora"] = True  # others do more
     target_modules: list[str] | str | None = None
     modules_to_save: list[str] | None = None
     ensure_weight_tying: bool = False
@@ -50,18 +54,45 @@ class AdapterConfig(BaseModel):
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def saves(self, parameter: str) -> bool:
-        return any(f".{module}." in f".{parameter}" for module in self.modules_to_save or ())
+        return is_within(parameter, self.modules_to_save or ())
 
     def unties(self, embeddings: str, head: str) -> bool:
         """PEFT trains a copy of a module to save, which parts it from the weight that it was tied to."""
         return not self.ensure_weight_tying and (self.saves(embeddings) or self.saves(head))
 
 
+class _Targets(BaseModel):
+    """The settings by which PEFT chooses layers. A list holds ends of names, and a string is a pattern."""
+
+    target_modules: list[str] | re.Pattern[str] | None = None
+    exclude_modules: list[str] | re.Pattern[str] | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[re.Pattern[str]] | re.Pattern[str] | None = None  # what stands before a block's number
+
+    def include(self, module: str, *, is_end: bool = False) -> bool:
+        targets, blocks = self.target_modules, self.layers_to_transform
+        if _matches(module, self.exclude_modules):
+            return False
+        if isinstance(targets, re.Pattern):
+            return not is_end if targets.pattern.lower() == "all-linear" else _matches(module, targets)
+        if not _matches(module, targets):
+            return False
+        if blocks is None or blocks == [] or module in (targets or ()):
+            return True
+        return self._block_of(module) in (blocks if isinstance(blocks, list) else [blocks])
+
+    def _block_of(self, module: str) -> int | None:
+        given = self.layers_pattern if isinstance(self.layers_pattern, list) else [self.layers_pattern]
+        names = [rf"(?:^|\.){each.pattern}" for each in given if each and each.pattern] or [r"\.[^.]*"]
+        found = (re.search(rf"{name}\.(?P<block>\d+)\.", module) for name in names)
+        return next((int(each["block"]) for each in found if each and each["block"]), None)
+
+
 class StoredAdapter(TensorFiles):
     """The tensors are named as in the model, without PEFT's wrappers."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.config = name, _read_config(name)
+        self.name, (self.config, self._targets) = name, _read_config(name)
         self.folder = fetch_weights(name, ADAPTER_STEM)
         super().__init__(self.folder, ADAPTER_STEM)
         self.places = {
@@ -78,6 +109,35 @@ class StoredAdapter(TensorFiles):
         if not self.ranks:
             raise self.error("it has no LoRA on a linear layer")
 
+    def check_against(self, layers: Iterable[str], parameters: Iterable[str], ends: Sequence[str]) -> None:
+        """The file must hold what the config names in a model with these linear layers, embeddings and head.
+
+        PEFT writes no other kind of file. It would start a missing LoRA anew, and ignore one that is not named.
+        """
+        lacking = {name for name in parameters if self.config.saves(name)} - self.keys()
+        for module in (*layers, *ends) if self.config.target_modules else ():
+            is_target = self._targets.include(module, is_end=module in ends) and not self.config.saves(f"{module}.")
+            if is_target and module not in self.ranks:
+                lacking.add(module + DOWN)
+            elif module in self.ranks and not is_target:
+                raise UsageError(
+                    f"The adapter {self.name} has LoRA on {module}, which its {ADAPTER_CONFIG} does not target, so "
+                    "PEFT would ignore it. Correct target_modules there."
+                )
+        if lacking:
+            raise UsageError(
+                f"The adapter {self.name} lacks {min(lacking)}, which its {ADAPTER_CONFIG} calls for. Restore it "
+                f"from a copy, and check that it belongs to {self.config.base_model_name_or_path}. If it was left out "
+                "on purpose, correct target_modules or modules_to_save there."
+            )
+
+    def config_for(self, embeddings: str, head: str) -> AdapterConfig:
+        """As PEFT applied it. Where it did keep the tie of a module to save, it stored both weights."""
+        config = self.config
+        is_honoured = any(name.rpartition(".")[2] in _TIED_BY_PEFT for name in config.modules_to_save or ())
+        is_parted = any(config.saves(one) and other not in self for one, other in permutations((embeddings, head)))
+        return config.model_copy(update={"ensure_weight_tying": False}) if is_parted and not is_honoured else config
+
     def error(self, problem: str) -> UsageError:
         return UsageError(
             f"The adapter {self.name} cannot be used: {problem}. Check that it belongs to "
@@ -93,7 +153,7 @@ class StoredAdapter(TensorFiles):
     def _ids(self, name: str) -> list[int]:
         ids, module = self.config.trainable_token_indices, name.removesuffix(ROWS)
         if isinstance(ids, dict):
-            ids = next((some for key, some in ids.items() if f".{module}".endswith(f".{key}")), None)
+            ids = next((some for key, some in ids.items() if ends_with(module, key)), None)
         if not ids or self.places[name].shape[:1] != (len(set(ids)),) or len(set(ids)) < len(ids):
             raise self.error(f"trainable_token_indices does not describe {name}")
         return ids
@@ -113,7 +173,22 @@ class StoredAdapter(TensorFiles):
         return base
 
 
-def _read_config(name: str) -> AdapterConfig:
+def ends_with(module: str, ending: str) -> bool:
+    return f".{module}".endswith(f".{ending}")
+
+
+def is_within(parameter: str, modules: Iterable[str]) -> bool:
+    """`modules` are ends of names."""
+    return any(f".{module}." in f".{parameter}" for module in modules)
+
+
+def _matches(module: str, names: list[str] | re.Pattern[str] | None) -> bool:
+    if isinstance(names, re.Pattern):
+        return names.fullmatch(module) is not None
+    return any(ends_with(module, ending) for ending in names or ())
+
+
+def _read_config(name: str) -> tuple[AdapterConfig, _Targets]:
     path = fetch(name, ADAPTER_CONFIG)
     assert path is not None
     if any(path.parent.glob("model*.safetensors")):
@@ -122,7 +197,7 @@ def _read_config(name: str) -> AdapterConfig:
     if not written.get("base_model_name_or_path"):
         raise UsageError(f"{path} does not name its base model. Set base_model_name_or_path there.")
     try:
-        config = AdapterConfig.model_validate(written)
+        config, targets = AdapterConfig.model_validate(written), _Targets.model_validate(written)
         key = next((key for key, value in (config.model_extra or {}).items() if value and key not in _SPENT), None)
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
@@ -131,7 +206,7 @@ def _read_config(name: str) -> AdapterConfig:
             f"{path} sets {key} to {written[key]!r:.60}, which packtrain does not implement. Merge the adapter with "
             "PEFT, and give the merged model."
         )
-    return config
+    return config, targets
 
 
 def key_of(name: str, *, has_rows: bool) -> str:

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from packtrain.models.adapters.files import DOWN, ROWS, UP, StoredAdapter
 from packtrain.models.pretrained import Pretrained
-from packtrain.models.stock.outline import end_names, keys_in_files, outline_of
+from packtrain.models.stock.outline import end_names, keys_in_files, linear_sizes, outline_of
 from packtrain.tensor_files import Chunked, TensorFiles
 
 
@@ -22,11 +22,14 @@ def merged(source: Pretrained, files: TensorFiles) -> tuple[dict[str, Chunked], 
     base = {name: files.chunked(key) for name, key in keys.items()}
     embedding_name, head_name = end_names(outline)
     embeddings, head, bias = f"{embedding_name}.weight", f"{head_name}.weight", f"{head_name}.bias"
+    layers = (name for name, module in outline.named_modules() if linear_sizes(module))
+    parameters = (name for name, _ in outline.named_parameters(remove_duplicate=False))
+    adapter.check_against(layers, parameters, (embedding_name, head_name))
 
     stored_ends = [keys[name] for name in (embeddings, head) if name in keys]
     config_ties = outline.get_input_embeddings().weight is getattr(outline.get_output_embeddings(), "weight", None)
     was_tied = config_ties and bool(stored_ends) and files.are_equal(stored_ends[0], stored_ends[-1])
-    stays_tied = was_tied and not adapter.config.unties(embeddings, head)
+    stays_tied = was_tied and not adapter.config_for(embeddings, head).unties(embeddings, head)
     if was_tied:
         base |= dict.fromkeys((embeddings, head), files.chunked(stored_ends[0]))
         if not stays_tied:
