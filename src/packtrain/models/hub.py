@@ -1,33 +1,59 @@
 """A model's files, from a folder or from Hugging Face."""
 
+import logging
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 from packtrain.errors import UsageError, first_line
 from packtrain.tensor_files import shard_names
 
+logger = logging.getLogger(__name__)
 
-def fetch(name: str, filename: str) -> Path | None:
-    """One of the model's files, or None if it has none of that name."""
+_CONFIGS = ("config.json", "adapter_config.json")
+
+
+def fetch(name: str, filename: str, *, beside: Path | None = None) -> Path | None:
+    """One of the model's files, or None if it has none of that name. It is of one commit with the file `beside`."""
     if Path(name).is_dir():
         return path if (path := Path(name, filename)).is_file() else None
     if Path(name).exists() or name.startswith((".", "/")) or name.count("/") > 1:
         raise UsageError(f"{name} is not a folder. Give a model's folder, or its Hugging Face name as owner/model.")
     try:
-        return Path(hf_hub_download(name, filename))
-    except EntryNotFoundError:
+        return Path(hf_hub_download(name, filename, revision=beside.parent.name if beside else None))
+    except (GatedRepoError, LocalEntryNotFoundError) as error:  # the Hub did not say whether there is such a file
+        _rely_on_cache(name, filename, error)
         return None
-    except GatedRepoError as error:
-        raise UsageError(f"{name} is gated. Accept its terms on Hugging Face, then run `hf auth login`.") from error
-    except RepositoryNotFoundError:
+    except (RemoteEntryNotFoundError, RepositoryNotFoundError):
         return None
     except Exception as error:  # a malformed name, or any failure of the network or the disk
-        raise UsageError(
-            f"The model {name} is not a folder here, and fetching its {filename} failed: {first_line(error)}. "
-            "Check the name and the connection."
-        ) from error
+        raise _not_fetched(name, filename, error) from error
+
+
+def _rely_on_cache(name: str, filename: str, error: Exception) -> None:
+    """Raises unless the model has been fetched before. `hf download` does not record the files that it lacks."""
+    cause = error.__cause__ or error
+    if isinstance(cause, OfflineModeIsEnabled) or try_to_load_from_cache(name, filename) is not None:  # known absent
+        return
+    if isinstance(error, GatedRepoError):
+        raise UsageError(f"{name} is gated. Accept its terms on Hugging Face, then run `hf auth login`.") from error
+    if not any(isinstance(try_to_load_from_cache(name, each), str) for each in _CONFIGS):
+        raise _not_fetched(name, filename, cause) from error
+    logger.warning("%s is taken to have no %s, since Hugging Face cannot say: %s.", name, filename, first_line(cause))
+
+
+def _not_fetched(name: str, filename: str, error: BaseException) -> UsageError:
+    return UsageError(
+        f"The model {name} is not a folder here, and fetching its {filename} failed: {first_line(error)}. "
+        "Check the name and the connection."
+    )
 
 
 def config_file(name: str) -> Path:
@@ -36,7 +62,7 @@ def config_file(name: str) -> Path:
     if not Path(name).is_dir():
         raise UsageError(
             f"The model {name} is neither a folder here nor found on Hugging Face. Check the name and the "
-            "connection, and run `hf auth login` if it is private."
+            "variable HF_HUB_OFFLINE, and run `hf auth login` if it is private."
         )
     if Path(name, "run.json").exists():
         raise UsageError(f"{name} holds an unfinished run. Finish it with --resume, or give one of its checkpoints.")
@@ -48,7 +74,7 @@ def fetch_weights(name: str, stem: str = "model") -> Path:
     weights = fetch(name, f"{stem}.safetensors")
     if weights is None and (weights := fetch(name, f"{stem}.safetensors.index.json")):
         for shard in shard_names(weights):
-            if fetch(name, shard) is None:
+            if fetch(name, shard, beside=weights) is None:
                 raise UsageError(f"{name} lacks {shard}, or it could not be downloaded. Get it again.")
     if weights is None:
         raise UsageError(

@@ -1,0 +1,103 @@
+"""A model's files from the Hub, through its real client and a server on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+
+from packtrain import UsageError
+from packtrain.models.hub import config_file, fetch, fetch_weights
+
+NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
+INDEX = "model.safetensors.index.json"
+
+
+def sharded(weights):
+    index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+    return {"config.json": "{}", INDEX: json.dumps(index), "one.safetensors": weights, "two.safetensors": weights + "!"}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub, (*_, revision, file) = self.server.hub, self.path.split("/")
+        commit = hub.main if revision == "main" else revision
+        content = hub.commits[commit].get(file, "").encode()
+        status, code = hub.failure or ((200, "") if content else (404, "EntryNotFound"))
+        self.send_response(status)
+        headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
+        for key, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            hub.main = hub.pushed_after.get(file, hub.main)
+            self.wfile.write(content)
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        commits = {OLD: sharded("old"), NEW: sharded("new")}
+        server.hub = SimpleNamespace(commits=commits, main=OLD, failure=None, pushed_after={})
+        address = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's own tries
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.hub
+        server.shutdown()
+
+
+def test_shards_are_of_one_commit_even_if_another_is_pushed_meanwhile(hub):
+    hub.pushed_after = {"one.safetensors": NEW}
+    assert sorted(file.read_text() for file in fetch_weights(NAME).glob("*.safetensors")) == ["old", "old!"]
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ((429, ""), "failed: 429"),
+        ((503, ""), "failed: .*503"),
+        ((403, ""), "failed: 403"),
+        ((401, "GatedRepo"), "is gated"),
+        ((401, "RepoNotFound"), "neither a folder here nor found"),
+    ],
+)
+def test_a_refusal_is_named_and_not_taken_for_a_missing_model(hub, failure, message):
+    hub.failure = failure
+    with pytest.raises(UsageError, match=message):
+        config_file(NAME)
+
+
+@pytest.mark.parametrize("failure", [(503, ""), (401, "GatedRepo")])
+def test_a_model_that_was_fetched_once_needs_the_hub_no_more(hub, caplog, failure):
+    before = config_file(NAME), fetch(NAME, "adapter_config.json"), fetch_weights(NAME)
+    hub.failure = failure
+    assert (config_file(NAME), fetch(NAME, "adapter_config.json"), fetch_weights(NAME)) == before
+    assert "is taken to have no" not in caplog.text
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_file_that_cannot_be_asked_for_is_missed_in_silence_only_offline(hub, monkeypatch, caplog, offline):
+    config_file(NAME)
+    hub.failure = 429, ""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert fetch(NAME, "generation_config.json") is None
+    assert ("is taken to have no generation_config.json" in caplog.text) != offline
