@@ -6,9 +6,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, Gemma3Config, GenerationConfig
 
 from packtrain import Engine, UsageError, tensor_files
+from packtrain.models.pretrained import Pretrained
 from tests.support import oracle, tiny
 
 
@@ -57,6 +58,15 @@ def test_the_saved_model_stops_where_it_was_taught_to(folder, tmp_path):
     engine.save(tmp_path / "out")
     assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [0, 2]
     assert oracle.load(tmp_path / "out", "auto").dtype == torch.bfloat16
+
+
+def test_with_no_settings_for_generation_a_composite_model_stops_where_transformers_does(tmp_path):
+    (config := Gemma3Config(eos_token_id=[1, 106])).save_pretrained(tmp_path / "in")
+    tiny.tokenizer().save_pretrained(tmp_path / "in")
+    (source := Pretrained.open(str(tmp_path / "in"))).save_tokenizer(tmp_path / "out")
+    saved, expected = GenerationConfig.from_pretrained(tmp_path / "out"), GenerationConfig.from_model_config(config)
+    assert source.end_tokens == saved.eos_token_id == expected.eos_token_id == [1, 106]
+    assert saved.bos_token_id == expected.bos_token_id == config.text_config.bos_token_id
 
 
 def test_dropout_is_off_with_a_warning(folder, caplog):

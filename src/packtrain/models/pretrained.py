@@ -30,6 +30,7 @@ from packtrain.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
 
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -82,8 +83,14 @@ class Pretrained:
     @property
     def end_tokens(self) -> list[int]:
         """Those at which transformers would stop generating."""
-        ends = self.generation.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
+        ends = self._generation_settings()["eos_token_id"]
         return ends if isinstance(ends, list) else [] if ends is None else [ends]
+
+    def _generation_settings(self) -> dict[str, Any]:
+        """As in transformers, a composite model's own special tokens come before those of its text part."""
+        configs = self.config, self.config.get_text_config()
+        stated = {key: [getattr(each, key, None) for each in configs] for key in _SPECIAL_TOKENS}
+        return {key: text if own is None else own for key, (own, text) in stated.items()} | self.generation
 
     def length_limit(self, max_length: int | None) -> int:
         return length_limit(self.name, self.config, max_length)
@@ -101,9 +108,7 @@ class Pretrained:
         self.tokenizer.save_pretrained(folder)
         for name, settings in self.processors.items():
             write_json(folder / name, settings)
-        text = self.config.get_text_config()
-        generation = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        generation |= self.generation
+        generation = self._generation_settings()
         generation.pop("_from_model_config", None)  # would let config.json override this file
         if added := [token for token in sorted(stop_tokens) if token not in self.end_tokens]:
             generation["eos_token_id"] = self.end_tokens + added
