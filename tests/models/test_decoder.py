@@ -8,7 +8,8 @@ from packtrain import Engine, Example
 from packtrain.data.packing import Tree, collate
 from packtrain.kernels import head
 from packtrain.models.decoder import Decoder
-from tests.support import oracle, tiny
+from packtrain.models.families import FAMILIES
+from tests.support import oracle, shrinking, tiny
 from tests.support.routes import ON_GPU, Route
 
 
@@ -63,6 +64,14 @@ def test_a_step_equals_transformers_for_any_micro_batch_size(tmp_path, name):
         engine = Engine(folder, dtype="float32", micro_batch_tokens=tokens, gradient_checkpointing=recompute)
         assert isinstance(engine.model, Decoder)
         oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples()), expected)
+
+
+def test_a_new_family_is_one_entry(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "gemma", lambda c: {"norm_offset": 1.0, "embedding_scale": c.hidden_size**0.5})
+    engine = Engine(folder := shrinking.save_model(tmp_path, "gemma"), dtype="float32")
+    assert isinstance(engine.model, Decoder)
+    expected = oracle.loss_and_gradients(oracle.load(folder), examples())
+    oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples()), expected)
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the kernels natively")

@@ -96,7 +96,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def _activation_key(config: Any) -> str:
-    return "hidden_activation" if config.model_type.startswith("gemma") else "hidden_act"
+    return "hidden_activation" if hasattr(type(config), "hidden_activation") else "hidden_act"  # a file may hold both
 
 
 def unimplemented_setting(config: Any) -> str | None:
