@@ -137,6 +137,49 @@ def test_of_two_jobs_that_start_at_once_one_gets_the_lease(s3, monkeypatch):
     assert [first.acquire(), *results] == [False, True]
 
 
+def test_a_conflict_that_nobody_won_does_not_cost_the_lease(s3):
+    moto, conflicts = s3._moto, [b"<Error><Code>ConditionalRequestConflict</Code><Message>Retry</Message></Error>"]
+
+    def server(request, respond):
+        if request["REQUEST_METHOD"] != "PUT" or not conflicts:
+            return moto(request, respond)
+        request["wsgi.input"].read(int(request["CONTENT_LENGTH"]))
+        respond("409 Conflict", [("Content-Type", "application/xml")])
+        return [conflicts.pop()]
+
+    s3._moto = server
+    assert lease.Lease(s3.url).acquire()
+    assert not conflicts
+
+
+def test_a_large_upload_whose_last_answer_is_lost_is_sent_again(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("s3fs.core.calculate_chunksize", lambda *_, **__: 5 << 20)
+    (file := tmp_path / "large").write_bytes(bytes(10 << 20))
+    moto, posts = s3._moto, []
+
+    def server(request, respond):  # unlike moto, a server may forget an upload once it is complete
+        if len(posts) != 3 or "uploadId" not in request["QUERY_STRING"]:
+            return moto(request, respond)
+        request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+        respond("404 Not Found", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>NoSuchUpload</Code><Message>No such upload</Message></Error>"]
+
+    s3._moto = server
+    s3.loses_the_answer = lambda method, key: method == "POST" and not posts.append(key) and len(posts) == 2
+    Bucket(s3.url).upload(file, "large")
+    assert s3.get("large") == file.read_bytes()
+
+
+def test_a_listing_goes_on_past_its_first_page(s3, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
+    bucket, files = Bucket(s3.url), [f"checkpoint-{step}/state.json" for step in range(5)]
+    assert bucket.entries() == bucket.files("") == []
+    for file in files:
+        s3.put(file, b"")
+    assert len(s3.keys()) == 2
+    assert (bucket.files("checkpoint-"), bucket.entries()) == (files, [file.partition("/")[0] for file in files])
+
+
 @pytest.mark.parametrize(("holder", "waits"), [("ended here", False), ("running here", True), ("elsewhere", True)])
 def test_a_lease_that_nobody_renews_is_taken_over(s3, monkeypatch, caplog, holder, waits):
     caplog.set_level("INFO", "packtrain")

@@ -118,7 +118,10 @@ def _explained(error: Exception) -> tuple[OSError, bool]:
     """Also returns whether another try would end the same way."""
     reason = first_line(Exception(redacted(str(error) or repr(error))))
     response = getattr(error.__cause__, "response", None)
-    if isinstance(response, dict) and response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (409, 412):
+    response = response if isinstance(response, dict) else {}
+    if response.get("ResponseMetadata", {}).get("HTTPStatusCode") == 412:  # after a 409, nobody may have won
         return FileExistsError(reason), True
     kind = type(error) if isinstance(error, FileNotFoundError | PermissionError) else OSError
+    if response.get("Error", {}).get("Code") == "NoSuchUpload":  # it was completed, and the answer lost
+        return kind(reason), False
     return kind(reason), type(error).__name__ in _LASTING_ERRORS or getattr(error, "errno", None) == errno.ENOSPC
