@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import chart
+from benchmarks import chart, headline
 
 
 def test_a_gap_is_between_the_means_of_every_window():
@@ -21,3 +21,11 @@ def test_the_curves_and_the_gap_lie_inside_the_picture(factor):
     assert list(map(len, lines)) == [281] * 3
     assert all(0 < x < width and 0 < y < height for line in lines for x, y in line)
     assert lines[0][0][1] < lines[0][-1][1]  # a falling loss goes down the page
+
+
+def test_the_readmes_chart_is_drawn_from_the_documented_figures():
+    assert headline.TARGET.read_text() == headline.draw(), "run: python benchmarks/headline.py"
+    rows = (headline.TARGET.parents[1] / "performance.md").read_text().replace("*", "").splitlines()
+    for bar in headline.BARS:
+        assert any(f"| {bar.speed} |" in row for row in rows), bar
+        assert all(any(f"| {gib}, " in row for row in rows) for gib in (bar.gib, bar.peers_gib)), bar

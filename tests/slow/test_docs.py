@@ -4,9 +4,13 @@ import shlex
 import pytest
 
 from packtrain.cli.main import main
+from tests.support import tiny
 from tests.support.real import ROOT, SMOL
+from tests.support.runs import metrics_of
 
 pytestmark = pytest.mark.slow
+
+PLACEHOLDERS = {"M", "MODEL"}
 
 
 @pytest.fixture
@@ -24,17 +28,48 @@ def blocks(model_folder, tmp_path, monkeypatch):
     return read
 
 
-def test_the_commands_in_the_training_guide(blocks, tmp_path):
-    for command in blocks("docs/training.md", "sh"):
-        assert main(shlex.split(command)[1:]) == 0
+def run_commands(blocks):
+    commands = [shlex.split(line, comments=True) for line in "".join(blocks).splitlines()]
+    ours = [words[1:] for words in commands if words[0] == "packtrain" and not PLACEHOLDERS & {*words}]
+    assert ours
+    for words in ours:
+        assert main(words) == 0, words
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [
+        *("../README", "data", "sources", "adapters", "pretraining", "memory", "generation", "grpo", "doctor"),
+        "training checkpoints preferences report",  # each uses a run of those before
+    ],
+)
+def test_the_commands_in_the_guides(blocks, pages):
+    for page in pages.split():
+        run_commands(blocks(f"docs/{page}.md", "sh"))
+
+
+def test_the_config_file_in_the_guide(blocks, tmp_path):
     (tmp_path / "run.toml").write_text(blocks("docs/training.md", "toml")[0])
     assert main(["sft", "--config", "run.toml", "--output-dir", "from-config"]) == 0
 
 
-@pytest.mark.parametrize("page", ["data", "sources", "adapters", "preferences", "memory", "generation", "grpo"])
-def test_the_commands_in_the_other_guides(blocks, page):
-    for command in "".join(blocks(f"docs/{page}.md", "sh")).splitlines():
-        assert main(shlex.split(command)[1:]) == 0
+def test_the_command_for_several_gpus(blocks, model_folder):
+    command = blocks("docs/parallel.md", "sh")[0].replace("MODEL", str(model_folder)).replace("--nproc 8", "--nproc 2")
+    run_commands([command.replace("DATA", "examples/lighthouse.jsonl")])
+
+
+def test_a_script_moved_from_trl_has_the_same_loss(blocks, model_folder, tmp_path):
+    before, after = blocks("docs/trl.md", "python")
+    whole = {"gradient_accumulation_steps=4": "gradient_accumulation_steps=12", "batch_size=8": "batch_size=24"}
+    model = tiny.save_model(tmp_path / "model", "llama", template=tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>"))
+    script = (before + after).replace(str(model_folder), str(model))  # with nothing after the last end token
+    for old, new in (whole | {"num_train_epochs=1": "num_train_epochs=3"}).items():  # so that order cannot matter
+        script = script.replace(old, new)
+    exec(script, names := {})
+    theirs, ours = names["trainer"].state.log_history, metrics_of(tmp_path / "runs/moved")
+    assert len(ours) == names["trainer"].state.global_step == 3
+    assert ours[0]["loss"] == pytest.approx(theirs[0]["loss"], rel=1e-4)
+    assert [step["learning_rate"] for step in ours] == pytest.approx([step["learning_rate"] for step in theirs[:3]])
 
 
 def test_the_samplers_example(blocks, capsys):

@@ -11,6 +11,7 @@ ADVICE = {  # names or patterns, of which the first that matches counts
     "dataset_test_split": "Use --eval-data owner/dataset:split.",
     "dataset_text_field": "Use --columns text=NAME.",
     "formatting_func data_collator": "Use --columns, or map your rows to messages or text first.",
+    "r target_modules modules_to_save": "LoRA's options begin with --lora-, as in --lora-r.",
     "args": "Give its options one by one.",
     "processing_class tokenizer": "The model's own is used; see --chat-template and --add-tokens.",
     "chat_template_path": "Use --chat-template.",
