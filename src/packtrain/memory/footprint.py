@@ -68,8 +68,8 @@ def _state(task: Task, stage: _Stage) -> dict[str, float]:
 
 def _loading(task: Task, setup: Setup) -> dict[str, float]:
     """A model that is not cut is loaded whole before its frozen weights are rounded to FP8."""
-    grid, sizes = task.grid, [0.0]
-    if task.fp8 and grid.size == grid.replicas:
+    sizes = [0.0]
+    if task.fp8 and task.grid.keeps_model_whole:
         sizes.append(task.outline.parameters * task.itemsize + max(layer.size for layer in task.outline.layers))
     if task.reference is not None:
         other = task._replace(outline=task.reference)

@@ -24,9 +24,8 @@ _EAGER_PASSES = 6  # over memory, for each that a fused kernel makes
 
 class Pace:
     def __init__(self, task: Task) -> None:
-        self._task, gpu = task, task.gpu
-        self._flops = 1e12 * (gpu.teraflops if task.is_tuned else gpu.fp32_teraflops)
-        self._bandwidth = 1e9 * gpu.gigabytes_per_second * _MEMORY
+        self._task, self._flops = task, task.peak_flops
+        self._bandwidth = 1e9 * task.gpu.gigabytes_per_second * _MEMORY
         self._micro_batches, self._head = cache(self._first_ranks_work), cache(self._head_seconds)
         self._blocks = cache(self._blocks_seconds)
 

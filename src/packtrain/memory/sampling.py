@@ -49,7 +49,7 @@ class SamplingCosts:
         moved = (
             weights + outline.table * task.itemsize + at_once * self._token_bytes * (self._prompt + self._written / 2)
         )
-        flops = 1e12 * (task.gpu.teraflops if task.is_tuned else task.gpu.fp32_teraflops) * _ARITHMETIC
+        flops = task.peak_flops * _ARITHMETIC
         on_card = max(moved / (1e9 * task.gpu.gigabytes_per_second * _MEMORY), 2 * at_once * outline.parameters / flops)
         kernels = _KERNELS_IN_A_BLOCK * outline.blocks * (1 if outline.shape and task.is_tuned else 5)
         kernels += sum(_KERNELS_FOR_LORA * count for each, count in layers if each.rank)

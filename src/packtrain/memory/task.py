@@ -53,12 +53,16 @@ class Task(NamedTuple):
         return self.itemsize == 2
 
     @property
+    def peak_flops(self) -> float:
+        """Of one card, in the compute type."""
+        return 1e12 * (self.gpu.teraflops if self.is_tuned else self.gpu.fp32_teraflops)
+
+    @property
     def data_ranks(self) -> int:
         return self.grid.replicas * self.grid.shards
 
     def replays(self, setup: Setup) -> bool:
-        is_whole = self.grid.size == self.grid.replicas
-        return setup.cuda_graphs and self.is_tuned and is_whole and self.outline.shape is not None
+        return setup.cuda_graphs and self.is_tuned and self.grid.keeps_model_whole and self.outline.shape is not None
 
     def padded(self, tokens: int, setup: Setup) -> int:
         return tokens + -tokens % TOKEN_MULTIPLE if self.replays(setup) else tokens
@@ -73,7 +77,7 @@ class Task(NamedTuple):
         """Of all ranks' bf16 peak, also with FP8. Recomputation does not count."""
         if not (self.gpu.is_listed and self.is_tuned and self.outline.shape):
             return None
-        return sum(map(self.outline.flops, works)) / (1e12 * self.gpu.teraflops * self.grid.size * seconds)
+        return sum(map(self.outline.flops, works)) / (self.peak_flops * self.grid.size * seconds)
 
     def head(self, rows: int) -> Sizes:
         vocabulary = -(-self.outline.vocabulary // self.grid.tensor)

@@ -123,6 +123,12 @@ class CausalModel(nn.Module, ABC):
             if isinstance(lora, Lora):
                 yield from map(NamedSlice._make, lora.named_slices())
 
+    def slices_by_parameter(self) -> dict[nn.Parameter, list[tuple[str, slice]]]:
+        slices: dict[nn.Parameter, list[tuple[str, slice]]] = {}
+        for name, parameter, rows in self.named_slices():
+            slices.setdefault(parameter, []).append((name, rows))
+        return slices
+
     def base_parameters(self) -> dict[str, nn.Parameter]:
         """By Hugging Face's names, so a fused or tied one is there several times."""
         return {name: parameter for name, parameter, _ in self.base_slices()}

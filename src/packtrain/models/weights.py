@@ -28,9 +28,7 @@ def _materialise(
     model: Decoder, fill: Callable[[str, Tensor], object], like: Tensor, four_bit: bool, defer: bool = False
 ) -> Decoder:
     """A module at a time, so that only one is ever held before it is quantised."""
-    slices: dict[nn.Parameter, list[tuple[str, slice]]] = {}
-    for name, parameter, rows in model.named_slices():
-        slices.setdefault(parameter, []).append((name, rows))
+    slices = model.slices_by_parameter()
     for module in model.modules():
         for kind, outline in list(module.named_parameters(recurse=False)):
             if module is model.lm_head and model.config.tie_word_embeddings:

@@ -31,13 +31,13 @@ _REPLICATE = "Give --sharding replicated"
 
 def check_layout(source: Pretrained, options: EngineOptions, grid: Grid) -> None:
     """What can be known without the weights."""
-    if grid.size > grid.replicas:
+    if not grid.keeps_model_whole:
         shape = None if why_stock(source) else architecture_of(source.config)
         check_grid(source.name, shape, is_four_bit(source, options), grid)
 
 
 def check_grid(name: str, shape: Architecture | None, four_bit: bool, grid: Grid) -> None:
-    if grid.size > grid.replicas and four_bit:
+    if four_bit and not grid.keeps_model_whole:
         raise UsageError(f"Weights in 4 bits cannot be split. {_REPLICATE}, without tensor or pipeline parallelism.")
     if grid.tensor * grid.stages == 1:
         return
@@ -77,9 +77,7 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable
         narrow_ends(model, ranks.tensor)
     if ranks.stages.size > 1:
         keep_stage(model, ranks.stages)
-    slices: dict[nn.Parameter, list[tuple[str, slice]]] = {}
-    for name, parameter, rows in model.named_slices():
-        slices.setdefault(parameter, []).append((name, rows))
+    slices = model.slices_by_parameter()
 
     def own_part(parameter: nn.Parameter) -> nn.Parameter:
         parts = []

@@ -32,6 +32,10 @@ class Grid(NamedTuple):
     def size(self) -> int:
         return math.prod(self)
 
+    @property
+    def keeps_model_whole(self) -> bool:
+        return self.size == self.replicas
+
 
 class Axis(NamedTuple):
     rank: int = 0
