@@ -3,11 +3,13 @@
 import copy
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import jinja2
 import torch
 from transformers import (
     CONFIG_MAPPING,
@@ -65,6 +67,7 @@ class Pretrained:
         tokenizer = _load_tokenizer(name if has_tokenizer else base, trust_remote_code)
         if chat_template is not None:
             tokenizer.chat_template = _read_template(chat_template)
+            _check_template(chat_template, tokenizer)
         added = AddedTokens(_vocabulary(config, adapter, runs_own_code))
         if adapter is not None:
             _check_tokens(adapter, config, None if has_tokenizer else len(tokenizer), added.vocabulary)
@@ -225,3 +228,15 @@ def _read_template(source: str) -> Any:
     if template := _load_tokenizer(source).chat_template:
         return template
     raise UsageError(f"--chat-template {source} has no chat template either. Choose an instruction-tuned model.")
+
+
+def _check_template(source: str, tokenizer: PreTrainedTokenizerBase) -> None:
+    """It is saved with the model, also when no row of the data would show that it is broken."""
+    problem = "is empty" if not str(tokenizer.chat_template).strip() else None
+    with suppress(Exception):  # it may refuse this chat and still take the data's
+        try:
+            tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"is not valid Jinja at line {error.lineno}: {first_line(error)}"
+    if problem:
+        raise UsageError(f"--chat-template {source} {problem}. Mend it, or name a model whose template to use.")
