@@ -218,8 +218,7 @@ class Location:
         except (UsageError, FileNotFoundError):
             raise
         except ImportError as error:
-            package = "aiohttp" if self._is_http else "s3fs" if self._written.startswith("s3") else None
-            remedy = f"Run `pip install {package}`" if package else first_line(error)
+            remedy = "Run `pip install 'packtrain[s3]'`" if self._written.startswith("s3") else first_line(error)
             raise UsageError(f"{self.name} needs a package that is not installed. {remedy}.") from None
         except Exception as error:  # not chained, since its text may hold a secret
             remedy = "the address, the connection and the credentials" if is_url(self._written) else "the path"
