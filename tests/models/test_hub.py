@@ -26,7 +26,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, (*_, revision, file) = self.server.hub, self.path.split("/")
         commit = hub.main if revision == "main" else revision
         content = hub.commits[commit].get(file, "").encode()
-        status, code = hub.failure or ((200, "") if content else (404, "EntryNotFound"))
+        status, code = hub.failure or ((200, "") if content else (404, hub.code_of_missing))
         self.send_response(status)
         headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
         for key, value in (headers | {"Content-Length": len(content)}).items():
@@ -46,7 +46,9 @@ class Handler(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         commits = {OLD: sharded("old"), NEW: sharded("new")}
-        server.hub = SimpleNamespace(commits=commits, main=OLD, failure=None, pushed_after={})
+        server.hub = SimpleNamespace(
+            commits=commits, main=OLD, failure=None, pushed_after={}, code_of_missing="EntryNotFound"
+        )
         address = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": address,
@@ -68,6 +70,13 @@ def hub(monkeypatch, tmp_path):
 def test_shards_are_of_one_commit_even_if_another_is_pushed_meanwhile(hub):
     hub.pushed_after = {"one.safetensors": NEW}
     assert sorted(file.read_text() for file in fetch_weights(NAME).glob("*.safetensors")) == ["old", "old!"]
+
+
+def test_a_mirrors_plain_404_means_a_missing_file(hub, caplog):
+    hub.code_of_missing = ""
+    assert fetch(NAME, "adapter_config.json") is None
+    assert (fetch_weights(NAME) / "two.safetensors").is_file()
+    assert "is taken to have no" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """A model's files, from a folder or from Hugging Face."""
 
 import logging
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
     RemoteEntryNotFoundError,
@@ -29,12 +31,18 @@ def fetch(name: str, filename: str, *, beside: Path | None = None) -> Path | Non
     try:
         return Path(hf_hub_download(name, filename, revision=beside.parent.name if beside else None))
     except (GatedRepoError, LocalEntryNotFoundError) as error:  # the Hub did not say whether there is such a file
-        _rely_on_cache(name, filename, error)
+        if not _is_plain_404(error.__cause__):
+            _rely_on_cache(name, filename, error)
         return None
     except (RemoteEntryNotFoundError, RepositoryNotFoundError):
         return None
     except Exception as error:  # a malformed name, or any failure of the network or the disk
         raise _not_fetched(name, filename, error) from error
+
+
+def _is_plain_404(error: BaseException | None) -> bool:
+    """A mirror's answer for a missing file may lack the header by which the client knows it."""
+    return isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
 
 
 def _rely_on_cache(name: str, filename: str, error: Exception) -> None:
