@@ -84,6 +84,22 @@ def test_the_reference_is_computed_again_only_when_it_would_differ(base, tmp_pat
     assert computes()
 
 
+def test_two_adapters_of_one_base_are_two_references(base, tmp_path, scored):
+    for seed in (0, 1):
+        adapter = tmp_path / f"adapter-{seed}"
+        packtrain.sft(base, tiny.chats(4), adapter, lora_r=2, learning_rate=0.1, max_steps=1, seed=seed)
+        last = packtrain.dpo(adapter, ROWS, tmp_path / str(seed), batch_size=12, max_steps=1)
+        assert last["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_kto_gets_the_false_rows_of_a_file_that_sft_has_read(base, tmp_path, scored):
+    rows = [{"prompt": row["prompt"], "completion": row["chosen"], "label": n % 2 == 0} for n, row in enumerate(ROWS)]
+    data = tiny.write_jsonl(tmp_path / "labelled.jsonl", rows)
+    packtrain.sft(base, data, tmp_path / "sft", max_steps=1)
+    last = packtrain.dpo(base, data, tmp_path / "kto", loss_type="kto", batch_size=12, max_steps=1)
+    assert {"logps/chosen", "logps/rejected"} <= last.keys()
+
+
 def test_an_interrupted_pass_goes_on_where_it_stopped(base, tmp_path, scored, monkeypatch):
     counting = Engine.start_logprobs
 
