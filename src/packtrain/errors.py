@@ -35,3 +35,9 @@ class Interrupted(KeyboardInterrupt):
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(". :")
+
+
+def quoted(value: object, most: int = 80) -> str:
+    """A user's value for a message. A long one loses its middle, so that its quotes still close."""
+    text = repr(value)
+    return text if len(text) <= most else f"{text[: most - 13]}...{text[-10:]}"

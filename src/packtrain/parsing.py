@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from packtrain.config.base import Options, flag
 from packtrain.config.training import ParallelOptions
 from packtrain.config.trl import advice_for
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError, first_line, quoted
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
@@ -70,7 +70,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{reason[0].upper()}{reason[1:]}."
     if problem["type"] == "missing":
         return f"{flag(problem['loc'][0])} is required."
-    return f"{flag(problem['loc'][0])} cannot be {problem['input']!r:.80}: {reason[0].lower()}{reason[1:]}."
+    return f"{flag(problem['loc'][0])} cannot be {quoted(problem['input'])}: {reason[0].lower()}{reason[1:]}."
 
 
 CONFIG_FORMAT = 1

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 
 class Seat(NamedTuple):
@@ -25,5 +25,5 @@ def seat() -> Seat:
     values = [os.environ.get(name, os.environ["WORLD_SIZE"]) for name in names]
     for name, value in zip(names, values, strict=True):
         if not value.isdecimal():
-            raise UsageError(f"The variable {name} is {value!r:.40}, which is not a count. Leave it to torchrun.")
+            raise UsageError(f"The variable {name} is {quoted(value)}, which is not a count. Leave it to torchrun.")
     return Seat(*map(int, values))

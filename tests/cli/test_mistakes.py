@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from packtrain import UsageError, sft
 from packtrain.cli.main import COMMANDS
 from tests.support import tiny
 
@@ -86,3 +87,12 @@ def test_a_bad_run_folder(run, refuses, kind):
     damage(Path("done/run.json"), kind)
     for line in ("sft --output-dir done --resume", "report done"):
         refuses(line, "done")
+
+
+def test_an_unknown_argument_is_named_before_a_missing_one():
+    with pytest.raises(UsageError, match="Unknown option --args"):
+        sft("model", "data", args={"output_dir": "out"})
+
+
+def test_a_long_value_is_shortened_inside_its_quotes(refuses):
+    refuses(f"sft {TRAINING} --max-steps {'x' * 999}end", "x...xxxxxxend': ")

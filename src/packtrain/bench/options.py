@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from packtrain.config.base import JsonOptions, Name, Names, Options, flag
 from packtrain.config.engine import ComputeOptions, FourBitOptions, MemoryOptions, SpeedOptions
+from packtrain.errors import quoted
 
 STRATEGIES: dict[str, dict[str, Any]] = {
     "default": {},
@@ -49,7 +50,7 @@ class BenchOptions(TimedOptions):
     @model_validator(mode="after")
     def _check_choice(self) -> Self:
         if unknown := [name for name in self.strategies if name not in STRATEGIES]:
-            raise ValueError(f"--strategies cannot have {unknown[0]!r:.40}; choose among {', '.join(STRATEGIES)}")
+            raise ValueError(f"--strategies cannot have {quoted(unknown[0])}; choose among {', '.join(STRATEGIES)}")
         if self.strategies and self.strategy_flags:
             raise ValueError(f"{flag(self.strategy_flags[0])} times that one setting; give it or --strategies")
         if self.strategies and self.only not in (None, "step"):

@@ -9,7 +9,7 @@ import numpy as np
 from transformers import AutoConfig, PreTrainedConfig
 
 from packtrain.batch import Example
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError, first_line, quoted
 from packtrain.models.families import FAMILIES, unimplemented_setting
 from packtrain.models.hub import config_file
 from packtrain.storage import read_json
@@ -33,7 +33,7 @@ class Workload:
         """The same steps, for the model of that name or folder."""
         path = config_file(model)
         shaped = replace(self, shape=read_json(path))
-        obstacle: str | None = f"model_type {shaped.shape.get('model_type')!r:.60}"
+        obstacle: str | None = f"model_type {quoted(shaped.shape.get('model_type'))}"
         if shaped.shape.get("model_type") in list(FAMILIES):
             try:
                 obstacle = unimplemented_setting(shaped.config())

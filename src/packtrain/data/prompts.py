@@ -24,7 +24,7 @@ from packtrain.data.sources import Source
 from packtrain.data.store import Chunk, chunk_of
 from packtrain.data.tally import MOST_BAD_ROWS, Tally, log_summary, reasons_in
 from packtrain.data.tokens.encoding import Draft, Encoded, Encoder
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 logger = logging.getLogger(__name__)
 
@@ -160,7 +160,7 @@ def _document_of(value: Any, place: str, encoder: Encoder) -> Document:
     if is_list and not any(isinstance(each, str | float) for each in value):
         value = {"input_ids": list(value)}
     if not isinstance(value, Mapping):
-        raise UsageError(f"{place} is {value!r:.60}. Give a text, a list of messages, a row or a list of token ids.")
+        raise UsageError(f"{place} is {quoted(value)}. Give a text, a list of messages, a row or a list of token ids.")
     if isinstance(row := checked_row(value, place, 0), RowError):
         raise row
     return detect_prompts([row], (), place).read(row)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 MOST_ROW_SIZE = 32 * 2**20  # characters of a text file, bytes of a binary one
 MOST_NESTING = 100
@@ -38,7 +38,7 @@ def checked_row(value: object, place: str, size: int, *, may_be_deep: bool = Tru
 
 
 def not_an_object(value: object, place: str) -> RowError:
-    return RowError(f'{place}: a row must be an object such as {{"text": "..."}}, not {value!r:.60}.')
+    return RowError(f'{place}: a row must be an object such as {{"text": "..."}}, not {quoted(value)}.')
 
 
 def is_too_deep(value: object) -> bool:

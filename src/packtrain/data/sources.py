@@ -18,7 +18,7 @@ from packtrain.data.shapes.documents import Document
 from packtrain.data.shapes.names import NAMES
 from packtrain.data.shapes.prompts import detect_prompts
 from packtrain.data.shapes.shape import Kind, Shape
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ def open_sources(
     for column in columns:  # before the shapes, which a misspelt column would leave unknown
         if not any(column.is_in(source.sample) for source in sources):
             raise UsageError(
-                f"{sources[0].name} has no column {column.path or column.target!r:.60}, which --columns names. "
+                f"{sources[0].name} has no column {quoted(column.path or column.target)}, which --columns names. "
                 f"{advice(sources[0].sample)}."
             )
     for source in sources:

@@ -97,9 +97,10 @@ def reasons_in(summary: dict[str, Any]) -> str:
 
 
 def log_summary(name: str, summary: dict[str, Any], max_length: int) -> None:
-    counts = "{rows_kept:,} of {rows_read:,} rows ({shape}), {tokens:,} tokens, {scored_tokens:,} scored"
+    counts = "{rows_kept:,} of {rows_read:,} rows ({shape}), {tokens:,} tokens"
+    scored = ", {scored_tokens:,} scored" if summary["scored_tokens"] else ""  # prompts have none
     shared = ", {shared_tokens:,} saved by sharing" if summary["shared_tokens"] else ""
-    logger.info("%s: %s", name, (counts + shared).format_map(summary))
+    logger.info("%s: %s", name, (counts + scored + shared).format_map(summary))
     if summary["ignored_columns"]:
         logger.info("%s: columns ignored: %s", name, ", ".join(map(repr, summary["ignored_columns"])))
     for problem in summary["bad_rows"]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 
 class Gpu(NamedTuple):
@@ -82,5 +82,5 @@ def listed_gpu(typed: str) -> Gpu:
         return gpu
     nearest = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(typed.lower(), GPUS, n=1))
     raise UsageError(
-        f"--gpu {typed!r:.40} is not listed. {nearest}Choose among {', '.join(GPUS)}, or give --gpu-memory-gib."
+        f"--gpu {quoted(typed)} is not listed. {nearest}Choose among {', '.join(GPUS)}, or give --gpu-memory-gib."
     )

@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError, first_line, quoted
 from packtrain.tensor_files import Chunked
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def read_tokens(name: str) -> list[str]:
         raise UsageError(f"--add-tokens {name} holds {len(tokens):,} tokens. Give from 1 to {MOST_TOKENS:,}.")
     token, times = Counter(tokens).most_common(1)[0]
     if times > 1:
-        raise UsageError(f"--add-tokens {name} has {token!r:.60} {times} times. Keep one, since their order gives ids.")
+        raise UsageError(f"--add-tokens {name} has {quoted(token)} {times} times. Keep one, as the order gives ids.")
     return tokens
 
 

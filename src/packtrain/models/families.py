@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from packtrain.errors import quoted
 from packtrain.kernels.gated import Activation
 from packtrain.models.rotary import NO_ROTATION, ROPE_TYPES, SHARED_ROTATION, rope_parameters
 
@@ -118,7 +119,7 @@ def unimplemented_setting(config: Any) -> str | None:
     for rope in rope_parameters(config).values():
         settings.append(("rope_type", rope["rope_type"], ROPE_TYPES))
         settings.append(("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,)))
-    return next((f"{key} {value!r:.60}" for key, value, values in settings if value not in values), None)
+    return next((f"{key} {quoted(value)}" for key, value, values in settings if value not in values), None)
 
 
 def architecture_of(config: PreTrainedConfig) -> Architecture:

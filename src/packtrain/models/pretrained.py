@@ -21,7 +21,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError, first_line, quoted
 from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter
 from packtrain.models.added_tokens import AddedTokens, grow, read_tokens
 from packtrain.models.families import FAMILIES
@@ -160,7 +160,7 @@ def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool]:
     if has_code and not is_known and not trust:
         raise UsageError(f"{name} comes with Python code of its own. If you trust that code, add --trust-remote-code.")
     if not has_code and not is_known:
-        raise UsageError(f"{path} has model type {kind!r:.60}, which is not known. Try a newer transformers.")
+        raise UsageError(f"{path} has model type {quoted(kind)}, which is not known. Try a newer transformers.")
     if "transformers_weights" in written:
         raise UsageError(f"{path} names a weights file of its own. Save the model again with save_pretrained.")
     try:

@@ -11,7 +11,7 @@ from packtrain.config.base import flag
 from packtrain.config.sampling import listed
 from packtrain.config.training import TrainingOptions
 from packtrain.data.reading.inputs import inputs_in, is_pipe
-from packtrain.errors import TrainingError, UsageError, first_line
+from packtrain.errors import TrainingError, UsageError, first_line, quoted
 from packtrain.parallel.failures import rank_name
 from packtrain.parallel.joining import check_cards, grid_for
 from packtrain.parallel.ranks import Ranks
@@ -58,8 +58,8 @@ def _pickled(given: Mapping[str, Any]) -> bytes:
     for reward in listed(given.get("reward", [])):
         if not isinstance(reward, str) and not _can_be_imported(reward):
             raise UsageError(
-                f"The processes of nproc cannot import the reward {reward!r:.60}. Put it in a module of its own, give "
-                "it as file.py:function, or start this script with torchrun."
+                f"The processes of nproc cannot import the reward {quoted(reward)}. Put it in a module of its own, "
+                "give it as file.py:function, or start this script with torchrun."
             )
     try:
         return pickle.dumps(dict(given))

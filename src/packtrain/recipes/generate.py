@@ -17,7 +17,7 @@ from packtrain.config.sampling import CacheOptions, RequestOptions
 from packtrain.data.arrays import packed
 from packtrain.data.prompts import Prompt, prompt_of, read_prompts
 from packtrain.data.sources import open_sources
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 from packtrain.parsing import subset
 from packtrain.rollout.sampler import Sampler
 from packtrain.rollout.writing import Completion, seed_from
@@ -48,7 +48,7 @@ def generate(options: GenerateOptions) -> Iterator[list[Line]]:
         else:
             engine = stack.enter_context(attach(options.attach, hold_seconds=options.hold_seconds, **settings))
             logger.info("Sampling from the weights after %s updates.", stack.enter_context(engine.held()))
-        given = [prompt_of(each, f"--prompt {each!r:.40}", engine.encoder) for each in options.prompt]
+        given = [prompt_of(each, f"--prompt {quoted(each)}", engine.encoder) for each in options.prompt]
         prompts = chain(given, *(read_prompts(each, engine.encoder, options) for each in sources))
         started, tokens = time.perf_counter(), 0
         for rows in _finished(Sampler(engine, **subset(options, CacheOptions)), prompts, options):

@@ -15,7 +15,7 @@ from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Selection
 from packtrain.data.judgements import judged_at, mismatched
 from packtrain.data.store import Place
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 from packtrain.models.pretrained import position_limit
 from packtrain.parallel.joining import require_same
 from packtrain.parallel.launch import first_on_each_node
@@ -160,7 +160,7 @@ def _reference_engine(training: Training[DpoOptions]) -> Iterator[Engine]:
     # Rows of padding have names only under LoRA.
     if other := next((t for t, id_ in ours.items() if theirs.get(t) != id_ and not t.startswith("<|padding_")), None):
         raise UsageError(
-            f"{engine.pretrained.name} has another tokenizer, as for {other!r:.40}. Choose another --ref-model."
+            f"{engine.pretrained.name} has another tokenizer, as for {quoted(other)}. Choose another --ref-model."
         )
     if (positions := position_limit(engine.pretrained.config)) and positions < training.engine.encoder.max_length:
         raise UsageError(f"{engine.pretrained.name} has only {positions} positions. Give --max-length {positions}.")

@@ -19,7 +19,7 @@ from packtrain.memory.observer import Observer
 from packtrain.parallel import restarts
 from packtrain.parallel.joining import agreed_settings, joined
 from packtrain.parallel.launch import first_on_each_node, launch_if_asked
-from packtrain.parsing import parse, subset
+from packtrain.parsing import keys_of, parse, refuse_unknown, subset
 from packtrain.recipes.material import material_for
 from packtrain.tensor_files import TensorFiles
 from packtrain.train.engine import Engine
@@ -45,6 +45,7 @@ class Training(Generic[Settings]):
         """Reads the options. `named` are the model, the data and the output folder, or None."""
         keys = "model", "data", "output_dir"
         given = {key: value for key, value in zip(keys, named, strict=True) if value is not None} | dict(options)
+        refuse_unknown(given, keys_of(schema))  # first, since a missing option may be among them
         self._notes = restarts.notes()
         given |= {"resume": True} if self._notes else {}
         where = parse(RunOptions, {key: given[key] for key in ("output_dir", "resume") if key in given})
@@ -122,7 +123,8 @@ class Training(Generic[Settings]):
         engine.prepare()
         shapes = self.ranks.gather({segment.name: segment.shape for segment in engine.gradients.segments})
         size, place = sum(map(math.prod, ChainMap(*shapes).values())), device_name(engine.device)
-        logger.info("Training %s parameters for %d steps in %s on the %s.", f"{size:,}", steps, settings.dtype, place)
+        length = "1 step" if steps == 1 else f"{steps:,} steps"
+        logger.info("Training %s parameters for %s in %s on the %s.", f"{size:,}", length, settings.dtype, place)
         planned = self._estimate and {"peak_bytes": self._estimate.peak_bytes, "parts": self._estimate.parts}
         run.begin(settings, self._summary, steps, device=place, plan=planned and planned | engine.setup._asdict())
         return train(Job(engine, self.recovery, method, self.plan, self.evaluation, settings), run)

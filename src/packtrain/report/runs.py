@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from packtrain.credentials import public_name
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 from packtrain.report.completions import Group, read_completions
 from packtrain.report.lines import read_lines
 from packtrain.report.records import Event, Record
@@ -83,7 +83,7 @@ def _read_record(folder: Path) -> Record:
         return Record.model_validate(read_json(path, newest_format=FORMAT_VERSION))
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UsageError(f"{path} has a damaged {key!r:.80}. Restore it from a copy.") from None
+        raise UsageError(f"{path} has a damaged {quoted(key)}. Restore it from a copy.") from None
 
 
 def _name(folder: Path, folders: Sequence[Path]) -> str:

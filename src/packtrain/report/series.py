@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from packtrain.errors import quoted
 from packtrain.report.lines import read_lines
 from packtrain.report.records import LARGEST_STEP
 
@@ -65,7 +66,9 @@ def read_series(path: Path, notices: list[str]) -> dict[str, Series]:
                 steps, values = steps[numeric], [value for value in values if type(value) in _NUMERIC]
             pieces[name].append((steps, _floats(values)))
     for name, step in sorted(not_numeric.items()):
-        notices.append(f"{path.name} has a {name!r:.60} that is no number, first at step {step:,}. Those are left out.")
+        notices.append(
+            f"{path.name} has a {quoted(name)} that is no number, first at step {step:,}. Those are left out."
+        )
     return {name: _in_order(*map(np.concatenate, zip(*pieces.pop(name), strict=True))) for name in sorted(pieces)}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 from packtrain.rewards.answers import expected_number, final_number
 from packtrain.rewards.reward import Completion, Reward, Row, listing
 
@@ -49,7 +49,7 @@ class Number(_BuiltIn):
         for row in rows:
             if (value := self._answer(row)) is not _ABSENT:
                 raise UsageError(
-                    f"The reward number finds no number in any row; {row.place} has {value!r:.60}. {remedy}"
+                    f"The reward number finds no number in any row; {row.place} has {quoted(value)}. {remedy}"
                 )
         raise UsageError(f"The reward number needs {self._candidates[0]!r}, and {listing(columns)}. {remedy}")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError, first_line, quoted
 from packtrain.rewards.built_in import BUILT_IN
 from packtrain.rewards.reward import Reward, cause_of
 
@@ -32,7 +32,7 @@ def load(specs: Iterable[Spec]) -> list[Reward]:
         if callable(spec):
             return Reward(spec)
         if not isinstance(spec, str):
-            raise UsageError(f"The reward {spec!r:.60} is not a function. {_FORMS}")
+            raise UsageError(f"The reward {quoted(spec)} is not a function. {_FORMS}")
         if not is_code(spec):
             name, _, argument = spec.partition(":")
             return BUILT_IN[name](argument)
@@ -108,7 +108,7 @@ def _function_in(module: ModuleType, where: str, name: str) -> Callable[..., Any
     if callable(found):
         return found  # type: ignore[no-any-return]
     if found is not None:
-        raise UsageError(f"{where}:{name} is not a function, but {found!r:.60}. Name a function.")
+        raise UsageError(f"{where}:{name} is not a function, but {quoted(found)}. Name a function.")
     own = [
         key
         for key, each in vars(module).items()
@@ -117,5 +117,5 @@ def _function_in(module: ModuleType, where: str, name: str) -> Callable[..., Any
     nearest = difflib.get_close_matches(name, dir(module), n=1) if name else []
     advice = f"Did you mean {where}:{nearest[0]}?" if nearest else f"Name one, as in {where}:{(own or ['reward'])[0]}."
     raise UsageError(
-        f"{where} has no function {name!r:.60}. {advice}" if name else f"--reward {where} names no function. {advice}"
+        f"{where} has no function {quoted(name)}. {advice}" if name else f"--reward {where} names no function. {advice}"
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError, first_line, quoted
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
@@ -74,7 +74,7 @@ class Reward:
 
 
 def listing(columns: Collection[str]) -> str:
-    names = [f"{name!r:.40}" for name in columns]
+    names = [f"{quoted(name)}" for name in columns]
     return f"the data's columns are {', '.join(names[:20])}" if names else "the data has no other column"
 
 

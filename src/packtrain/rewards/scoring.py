@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packtrain.errors import TrainingError, UsageError
+from packtrain.errors import TrainingError, UsageError, quoted
 from packtrain.rewards.background import BackgroundLoop
 from packtrain.rewards.loading import Spec, load
 from packtrain.rewards.results import Log, finite, listed
@@ -122,7 +122,7 @@ class Rewards:
             if isinstance(alone, BaseException) and cause_of(alone, reward.file) == cause:
                 return TrainingError(
                     f"The reward {reward.name} failed on {completion.row.place}, for the completion "
-                    f"{completion.text!r:.80}: {cause}."
+                    f"{quoted(completion.text)}: {cause}."
                 )
         return TrainingError(f"The reward {reward.name} failed on {_name_of(batch)}: {cause}.")
 
@@ -150,7 +150,7 @@ def _outcome(call: Future[object], seconds: float | None = None) -> object:
 
 def _checked(reward: Reward, returned: object, batch: Sequence[Completion]) -> list[float]:
     if not isinstance(returned, list) or len(returned) != len(batch):
-        what = f"a list of {len(returned)}" if isinstance(returned, list) else f"{returned!r:.60}"
+        what = f"a list of {len(returned)}" if isinstance(returned, list) else f"{quoted(returned)}"
         raise TrainingError(
             f"The reward {reward.name} returned {what} for {_name_of(batch)}. Return a list with a number or None for "
             "each."
@@ -159,8 +159,8 @@ def _checked(reward: Reward, returned: object, batch: Sequence[Completion]) -> l
     for value, completion in zip(returned, batch, strict=True):
         if (number := np.nan if value is None else finite(value)) is None:
             raise TrainingError(
-                f"The reward {reward.name} returned {value!r:.60} on {completion.row.place}, for the completion "
-                f"{completion.text!r:.80}. Return a finite number, or None where the reward does not apply."
+                f"The reward {reward.name} returned {quoted(value)} on {completion.row.place}, for the completion "
+                f"{quoted(completion.text)}. Return a finite number, or None where the reward does not apply."
             )
         values.append(number)
     return values

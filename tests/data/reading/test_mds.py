@@ -55,6 +55,11 @@ def test_shards_from_mosaicmls_writer_equal_what_its_reader_gives(name):
     assert listed(rows_of(folder)) == json.loads((folder / "expected.json").read_text("utf-8"))
 
 
+def test_a_shard_alone_is_not_called_damaged(tmp_path):
+    with pytest.raises(UsageError, match=r"is an MDS shard.*Give their folder"):
+        rows_of(write(tmp_path, TEXT) / "shard.00000.mds")
+
+
 @pytest.mark.parametrize("compression", [None, *COMPRESS])
 def test_every_encoding_and_compression(tmp_path, compression):
     columns = TEXT | {

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from packtrain.data.rows import MOST_ROW_SIZE, TOO_LARGE, RowError, Rows, check_expansion, checked_row
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError, first_line, quoted
 
 _BATCH_ROWS = 256
 
@@ -61,7 +61,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, stored: int | Non
 def _refuse_pickles(schema: pa.Schema, name: str) -> None:
     for field in schema:
         if (field.metadata or {}).get(b"ARROW:extension:name") == b"arrow.py_extension_type":
-            raise UsageError(f"{name}: the column {field.name!r:.40} is pickled, and is never loaded. Remove it.")
+            raise UsageError(f"{name}: the column {quoted(field.name)} is pickled, and is never loaded. Remove it.")
 
 
 def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

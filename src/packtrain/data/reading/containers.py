@@ -52,6 +52,8 @@ def read_file(file: BinaryIO, name: str, hints: Hints) -> Rows:
     for magic, kind in _REFUSED.items():
         if re.match(magic, head):
             raise UsageError(f"{name} is {kind}.")
+    if extension_of(name) == ".mds":
+        raise UsageError(f"{name} is an MDS shard, which cannot be read without its index.json. Give their folder.")
     encoding = encoding_of(head, hints.encoding)
     return _read_text_file(as_text(file, encoding), as_text(io.BytesIO(head), encoding).read(), name, hints)
 
@@ -71,5 +73,5 @@ def _read_text_file(file: io.TextIOWrapper, head: str, name: str, hints: Hints) 
         return read_table(file, name, layout, hints.known, headed=layout.is_plainly_headed or not hints.by_position)
     raise UsageError(
         f"{name} is not JSON, Parquet, Arrow or a table with known columns. If it is one, copy it again; if it is "
-        "plain text or another table, give it the extension .txt or .csv; if it is an MDS shard, give its folder."
+        "plain text or another table, give it the extension .txt or .csv."
     )

@@ -12,7 +12,7 @@ from packtrain.data.reading.containers import EXTENSIONS, TEXTS, extension_of
 from packtrain.data.reading.locations import File, Location
 from packtrain.data.reading.mds import Shard, read_index
 from packtrain.data.rows import MOST_ROW_SIZE
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +157,7 @@ def _beside(manifest: File, *names: str) -> tuple[File, str]:
     for name in names:
         if file := manifest.location.file(posixpath.join(posixpath.dirname(manifest.path), name)):
             return file, name
-    raise UsageError(f"{manifest.name} lists {names[0]!r:.80}, which is missing. Copy the whole folder.")
+    raise UsageError(f"{manifest.name} lists {quoted(names[0])}, which is missing. Copy the whole folder.")
 
 
 def _mds_parts(index: File) -> Iterator[Part]:

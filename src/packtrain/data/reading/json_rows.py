@@ -17,7 +17,7 @@ from packtrain.data.rows import (
     checked_row,
     not_an_object,
 )
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 _BLOCK = 2**18
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` have byte-order marks in the middle
@@ -43,7 +43,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     for key, value in pairs if len(fields) < len(pairs) else ():
         if fields[key] != value:
-            raise ValueError(f"the key {key!r:.60} stands twice")
+            raise ValueError(f"the key {quoted(key)} stands twice")
     return fields
 
 

@@ -21,7 +21,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from packtrain.data.reading.streams import decompressed
 from packtrain.data.rows import MOST_ROW_SIZE, TOO_LARGE, RowError, Rows, check_expansion, checked_row
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError, first_line, quoted
 
 FORMAT_VERSION = 1  # of the columns that packtrain exports; the index states it
 SHARD_BYTES = 2**26
@@ -80,12 +80,12 @@ def read_index(content: bytes, name: str) -> list[Shard]:
         for column, encoding in zip(shard.column_names, shard.column_encodings, strict=True):
             if encoding == "pkl":
                 raise UsageError(
-                    f"{name}: the column {column!r:.40} is pickled, and is never loaded. Write the shards without it, "
-                    "or as json or ndarray."
+                    f"{name}: the column {quoted(column)} is pickled, and is never loaded. Write the shards without "
+                    "it, or as json or ndarray."
                 )
         for path in (PurePosixPath(stored.basename) for stored in (shard.raw_data, shard.zip_data) if stored):
             if path.is_absolute() or ".." in path.parts:
-                raise UsageError(f"{name}: the shard {str(path)!r:.80} is outside the index's folder. Move it in.")
+                raise UsageError(f"{name}: the shard {quoted(str(path))} is outside the index's folder. Move it in.")
     return index.shards
 
 
@@ -124,7 +124,7 @@ def _unzipped(file: BinaryIO, name: str, shard: Shard) -> BinaryIO:
     if compression in _STREAM_CODECS:
         return decompressed(file, name, _STREAM_CODECS[compression])
     if compression != "snappy":
-        raise UsageError(f"{name} is compressed with {compression!r:.40}, which MDS does not have. Write it again.")
+        raise UsageError(f"{name} is compressed with {quoted(compression)}, which MDS does not have. Write it again.")
     file.seek(0)
     try:
         return io.BytesIO(pa.decompress(file.read(), shard.raw_data.bytes, "snappy"))
@@ -166,7 +166,7 @@ def _decode_array(value: bytes, dtype: str = "", shape: str = "") -> NDArray[Any
 
 def _little(dtype: str) -> np.dtype[Any]:
     if dtype not in _NUMBERS:
-        raise ValueError(f"{dtype!r:.40} is not a type of number")
+        raise ValueError(f"{quoted(dtype)} is not a type of number")
     return np.dtype(dtype).newbyteorder("<")
 
 

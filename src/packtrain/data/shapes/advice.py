@@ -7,6 +7,7 @@ from statistics import median
 from packtrain.data.rows import Row, column_key
 from packtrain.data.shapes import names
 from packtrain.data.shapes.turns import holds_turns
+from packtrain.errors import quoted
 
 _ASKING = (*names.QUESTIONS, "user", "human", "q")
 _ANSWERING = (*names.ANSWERS, "answers", "assistant", "gpt", "reply", "target", "summary", "a", "chosen")
@@ -17,7 +18,7 @@ _MOST_LISTED = 20
 def advice(rows: Sequence[Row], *, pairs: bool = False) -> str:
     """The columns seen, and a mapping to start from. With `pairs`, only the prompt is in doubt."""
     seen = list(dict.fromkeys(str(key) for row in rows for key in row.fields))
-    listed = ", ".join(f"{each!r:.40}" for each in seen[:_MOST_LISTED]) + ", ..." * (len(seen) > _MOST_LISTED)
+    listed = ", ".join(f"{quoted(each)}" for each in seen[:_MOST_LISTED]) + ", ..." * (len(seen) > _MOST_LISTED)
     options = " or ".join(
         f"--columns {shlex.quote(mapping)} for {use}" for use, mapping in _guesses(rows[:50], seen, pairs)
     )

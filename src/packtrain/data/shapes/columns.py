@@ -9,7 +9,7 @@ from typing import Any, Self
 from packtrain.data.arrays import INTEGER_TYPES
 from packtrain.data.rows import Row, column_key
 from packtrain.data.shapes.fields import Fields, decoded
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 _STEP = re.compile(r"\[(-?\d{1,9})\]|([^.\[\]]+)")
 _ABSENT = object()
@@ -28,12 +28,12 @@ class Column:
         target, equals, path = written.partition("=")
         target, path = column_key(target), path.strip()
         if not equals:
-            raise UsageError(f"--columns {written!r:.60} has no '='. Write it as in question=Title,answer=Body.")
+            raise UsageError(f"--columns {quoted(written)} has no '='. Write it as in question=Title,answer=Body.")
         if target not in targets:
             nearest = difflib.get_close_matches(target, targets, n=1)
             raise UsageError(
-                f"--columns cannot set {target!r:.40}{f'; did you mean {nearest[0]}' if nearest else ''}. Left of '=' "
-                "stands a shape's name, such as text, question, answer or messages, and right of it your column."
+                f"--columns cannot set {quoted(target)}{f'; did you mean {nearest[0]}' if nearest else ''}. Left of "
+                "'=' stands a shape's name, such as text, question, answer or messages, and right of it your column."
             )
         if path == "0":
             raise UsageError(f"--columns {written}: positions count from 1.")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from packtrain.data.rows import MOST_NESTING, RowError, column_key, is_too_deep
+from packtrain.errors import quoted
 
 _FLAGS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
@@ -49,7 +50,7 @@ class Fields:
     def __init__(self, value: object, place: str, path: str = "") -> None:
         self.place, self.path = place, path
         if not isinstance(value, dict) and not isinstance(value := decoded(value), Mapping):
-            raise RowError(f"{place}: {path.rstrip('.')} must be an object, not {value!r:.60}. Correct that row.")
+            raise RowError(f"{place}: {path.rstrip('.')} must be an object, not {quoted(value)}. Correct that row.")
         self.written: Mapping[Any, Any] = value
         self._values: dict[str, Any] = {}
         self._twice: set[str] = set()
@@ -79,7 +80,7 @@ class Fields:
         for name in names:
             if name in self._values:
                 return name
-        listed = ", ".join(f"{name!r:.40}" for name in list(self.written)[:20]) or "none"
+        listed = ", ".join(f"{quoted(name)}" for name in list(self.written)[:20]) or "none"
         raise self.error(names[0], f"is missing or null (the fields are {listed})")
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -100,7 +101,7 @@ class Fields:
         value = self.get(name, "")
         if not isinstance(value, str):
             if isinstance(value, bool) or not isinstance(value, int | float | Decimal | np.number):
-                raise self.error(name, f"must be text, not {value!r:.60}")
+                raise self.error(name, f"must be text, not {quoted(value)}")
             return str(value)  # an answer such as 42, saved without quotes
         if not value.isascii():
             self._check_characters(name, value)
@@ -117,7 +118,7 @@ class Fields:
         if name not in self._values or not self.is_set(name):
             return None
         if (flag := as_flag(self.get(name))) is None:
-            raise self.error(name, f"must be true or false, or 1 or 0, not {self.get(name)!r:.40}")
+            raise self.error(name, f"must be true or false, or 1 or 0, not {quoted(self.get(name))}")
         return flag
 
     def items(self, name: str) -> list[Any]:
@@ -126,7 +127,7 @@ class Fields:
         if isinstance(value, Mapping):
             return [value]
         if not isinstance(value, list | tuple) and not (isinstance(value, np.ndarray) and value.ndim):
-            raise self.error(name, f"must be a list, not {value!r:.60}")
+            raise self.error(name, f"must be a list, not {quoted(value)}")
         return list(value)
 
     def objects(self, name: str) -> Iterator["Fields"]:
@@ -139,7 +140,7 @@ class Fields:
     def json_object(self, name: str, value: Any) -> dict[str, Any]:
         """`value`, from the field `name`, as an object that a template can write."""
         if not isinstance(value := decoded(value), dict):
-            raise self.error(name, f"must be a JSON object, not {value!r:.60}")
+            raise self.error(name, f"must be a JSON object, not {quoted(value)}")
         self.json_text(name, value)
         return value
 

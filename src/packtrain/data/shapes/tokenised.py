@@ -11,6 +11,7 @@ from packtrain.data.arrays import INTEGER_TYPES, unpacked
 from packtrain.data.shapes.documents import Tokens
 from packtrain.data.shapes.fields import Fields, decoded
 from packtrain.data.shapes.names import LENGTHS, MASKS
+from packtrain.errors import quoted
 
 IGNORED_LABEL = -100
 MOST_DOCUMENTS_IN_A_TREE = 1024  # each is compared with all those before it
@@ -107,7 +108,7 @@ def _integers(fields: Fields, name: str, count: int | None = None) -> Integers:
         array = array[0]
     is_whole = array.dtype.kind in "iub" or (array.dtype.kind == "f" and np.isin(array, (0, 1)).all())
     if array.ndim != 1 or not is_whole:
-        raise fields.error(name, f"must be a list of whole numbers, not {fields.get(name)!r:.60}")
+        raise fields.error(name, f"must be a list of whole numbers, not {quoted(fields.get(name))}")
     if count is not None and len(array) != count:
         raise fields.error(name, f"has {len(array)} entries, and input_ids has {count}")
     return array.astype(np.int64)

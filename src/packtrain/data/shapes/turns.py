@@ -7,6 +7,7 @@ from packtrain.data.rows import column_key
 from packtrain.data.shapes.documents import Call, Turn
 from packtrain.data.shapes.fields import Fields, decoded
 from packtrain.data.shapes.names import MEDIA, WEIGHTS
+from packtrain.errors import quoted
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -84,7 +85,7 @@ def _turn(fields: Fields) -> Turn:
     role_field = fields.first_of(*_ROLE_FIELDS)
     role = _ROLES.get(fields.text(role_field).strip().lower())
     if role is None:
-        raise fields.error(role_field, f"is {fields.get(role_field)!r:.40}", "Use system, user, assistant or tool")
+        raise fields.error(role_field, f"is {quoted(fields.get(role_field))}", "Use system, user, assistant or tool")
     name = fields.first_text("name") or None
     if role == "tool":
         return Turn(role, _result(fields), name=name, call_id=fields.first_text("tool_call_id") or None)
@@ -113,7 +114,7 @@ def _content(fields: Fields) -> tuple[str, str]:
         elif kind in ("thinking", "reasoning"):
             thoughts.append(part.text(part.first_of(kind, "text")))
         else:
-            raise part.error("type", f"is {kind!r:.40}, and only text and reasoning parts can be read")
+            raise part.error("type", f"is {quoted(kind)}, and only text and reasoning parts can be read")
     return "".join(words), "".join(thoughts)
 
 

@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from packtrain.data.rows import RowError
 from packtrain.data.shapes.documents import Chat, Turn
 from packtrain.data.tokens.template import REMEDY, THINKING_ON, Template, TemplateError
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 
 _OPEN_BLOCK = re.compile(r"<([\w:]*think\w*)>(\s*)\Z")
 _ANCHOR = "\ue000anchor\ue000"
@@ -144,7 +144,7 @@ def _prompt_and_answer(template: Template, chat: Chat, messages: list[dict[str, 
         rest = rest.replace(turn.reasoning.strip(), "", 1)
     for name, count in Counter(call.name for call in turn.calls).items() if turn.calls else ():
         if rest.count(name) < count:
-            raise _Misrendered(f"leaves out a call of {name!r:.60}")
+            raise _Misrendered(f"leaves out a call of {quoted(name)}")
     return prompt + answer + ending.trained, len(prompt), ending.stop
 
 
@@ -193,7 +193,7 @@ def _check_written(rendered: str, expected: Iterable[str], opening: str = "", hi
             found = _squashed(opening + rendered)
             spellings = (words, json.dumps(words, ensure_ascii=False), repr(words))
             if not any(_squashed(each) in found for each in spellings):
-                raise _Misrendered(f"leaves out {words!r:.60}{hint}")
+                raise _Misrendered(f"leaves out {quoted(words)}{hint}")
 
 
 def _squashed(text: str) -> str:

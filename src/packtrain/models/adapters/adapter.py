@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from packtrain.config.base import flag
 from packtrain.config.engine import DEFAULT_LORA_ALPHA, LoraOptions
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 from packtrain.models.adapters.files import (
     DOWN,
     ROWS,
@@ -158,8 +158,8 @@ def check_options(options: LoraOptions, stored: StoredAdapter | None) -> None:
 
 def _fixed(option: str, stored: StoredAdapter, value: object) -> UsageError:
     return UsageError(
-        f"{stored.name} is an adapter with {flag(option)} {value!r:.200}. Leave that option out to train it further, "
-        "or merge it with `packtrain export` and start a new one."
+        f"{stored.name} is an adapter with {flag(option)} {quoted(value, 200)}. Leave that option out to train it "
+        "further, or merge it with `packtrain export` and start a new one."
     )
 
 

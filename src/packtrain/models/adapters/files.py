@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 from packtrain.models.hub import config_file, fetch, fetch_weights
 from packtrain.storage import read_json, write_json
 from packtrain.tensor_files import TensorFiles
@@ -203,7 +203,7 @@ def _read_config(name: str) -> tuple[AdapterConfig, _Targets]:
         key = str(error.errors()[0]["loc"][0])
     if key is not None:
         raise UsageError(
-            f"{path} sets {key} to {written[key]!r:.60}, which packtrain does not implement. Merge the adapter with "
+            f"{path} sets {key} to {quoted(written[key])}, which packtrain does not implement. Merge the adapter with "
             "PEFT, and give the merged model."
         )
     return config, targets

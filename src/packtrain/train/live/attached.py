@@ -14,7 +14,7 @@ from torch import Tensor
 
 from packtrain.config.base import Options
 from packtrain.config.engine import EngineOptions
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 from packtrain.models.loading import Loaded
 from packtrain.parsing import parse, refuse_unknown
 from packtrain.train.engine import Engine, Lesson
@@ -94,7 +94,7 @@ class AttachedEngine(Engine):
         """
         _ = self.loaded
         if not isinstance(after, int | None):
-            raise UsageError(f"`after` is a number of updates, not {after!r:.60}.")
+            raise UsageError(f"`after` is a number of updates, not {quoted(after)}.")
         with ExitStack() as stack:
             hold = self._hold or stack.enter_context(self._holding(after))
             if after is not None and hold.grant.updates <= after:
