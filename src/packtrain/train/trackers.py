@@ -202,7 +202,7 @@ def _to_new_wandb_run(run: _Run, line: Connection, feed: _Feed) -> None:
     id_file.write_text(os.environ["WANDB_RUN_ID"])
     # The metadata has the command line, and so any secret in a URL.
     settings = wandb.Settings(console="off", x_disable_meta=True)
-    opened: Any = wandb.init(dir=run.folder, resume="allow", settings=settings)
+    opened: Any = wandb.init(dir=str(run.folder), resume="allow", settings=settings)
     opened.config.update(run.settings, allow_val_change=True)
     if not (opened.offline or opened.disabled):
         with suppress(OSError):  # a short run may be over
