@@ -205,6 +205,19 @@ def test_training_takes_the_cache_and_loses_no_request(folder):
     assert sampler._queue._cache is None
 
 
+def test_keys_from_between_a_gradient_and_its_update_are_computed_again(folder):
+    engine, (prompt,) = Engine(folder, learning_rate=0.02, **FP32), prompts_of([10])
+    sampler = Sampler(engine)
+    engine.forward_backward(tiny.documents([30]))
+    sampler.add(prompt, max_new_tokens=3, ignore_eos=True)
+    sampler.add(prompt, **FREE)
+    next(results := sampler.results())
+    engine.step()
+    (completion,) = results
+    (expected,) = trainers_logprobs(engine, [prompt], [completion], 1)
+    assert completion.logprobs[3:] == pytest.approx(expected[3:], abs=1e-4)
+
+
 @pytest.mark.parametrize("burst", [1, 8])
 def test_stops(engine, burst):
     sampler, prompts, decode = in_bursts(Sampler(engine), burst), prompts_of([5]), engine.pretrained.tokenizer.decode
