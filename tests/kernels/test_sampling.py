@@ -4,7 +4,6 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from packtrain.kernels import sampling
 from packtrain.kernels.sampling import Draws, draw
 from packtrain.kernels.top_k import top_k
 from tests.support.routes import ON_GPU, Route
@@ -46,7 +45,8 @@ def test_top_k_equals_a_sort(route, monkeypatch, width, k):
 @pytest.mark.parametrize("varied", ["seeds", "positions"])
 def test_frequencies_are_those_of_transformers_distribution(monkeypatch, settings, varied):
     route, count = Route("triton" if ON_GPU else "twin").select(monkeypatch), 400_000 if ON_GPU else 20_000
-    monkeypatch.setattr(sampling, "TILE", 64)
+    for module in ("triton.sampling", "sampling"):  # in this order, since the first copies the name when imported
+        monkeypatch.setattr(f"packtrain.kernels.{module}.TILE", 64)
     logits, keys = (
         logits_of(route, 1, 2500 if ON_GPU else 200, scale=1.5),
         (torch.arange(count), torch.full((count,), 7)),
