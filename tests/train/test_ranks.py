@@ -100,6 +100,7 @@ def runs(tmp_path_factory, model_folder):
         on_s3 = {"output_dir": s3.url, "cache_dir": f"{folder}/cache-{{rank}}"}  # as on two nodes
         cases = case("sharded", stopped_by_rank_1) | case("tensor", stopped_by_rank_1, tensor_parallel=2)
         cases |= case("pipeline", stopped_by_rank_1, pipeline_parallel=2) | case("pairs", stopped_by_rank_1, "dpo")
+        cases |= case("replicated", stopped_by_rank_1, sharding="replicated")
         cases |= case("clock", clock_of_rank_1) | case("disk", disk_of_rank_1) | case("metrics", metrics_of_rank_0)
         cases |= case("memory", memory_of_rank_1) | case("apart", in_own_folder, output_dir="run")
         cases |= case("s3", stopped_by_rank_1, **on_s3) | case("s3 resumed", None, **on_s3, resume=True)
@@ -123,7 +124,7 @@ def checkpoints_in(folder):
     return sorted(path.name for path in folder.glob("*checkpoint*"))
 
 
-@pytest.mark.parametrize("name", ["sharded", "tensor", "pipeline", "pairs"])
+@pytest.mark.parametrize("name", ["sharded", "replicated", "tensor", "pipeline", "pairs"])
 @pytest.mark.parametrize("step", [3, 5], ids=["saved in the background", "saved at the stop"])
 def test_a_signal_to_one_rank_stops_all_and_one_process_resumes(runs, tmp_path, name, step):
     assert runs.outcomes[name].startswith("Interrupted: Step 5 is saved")
