@@ -180,6 +180,24 @@ def test_a_listing_goes_on_past_its_first_page(s3, monkeypatch):
     assert (bucket.files("checkpoint-"), bucket.entries()) == (files, [file.partition("/")[0] for file in files])
 
 
+def test_unfinished_uploads_are_found_past_the_first_page(s3, monkeypatch):
+    keys, call = ["another tool's", "large", "large", "large"], Bucket._call
+    ids = [s3.client.create_multipart_upload(Bucket=s3.bucket, Key=f"runs/one/{key}")["UploadId"] for key in keys]
+    uploads = [{"Key": f"runs/one/{key}", "UploadId": each} for key, each in zip(keys, ids, strict=True)]
+
+    def one_on_a_page(bucket, method, **given):  # moto lists them all at once
+        if method != "list_multipart_uploads":
+            return call(bucket, method, **given)
+        last = {"Key": given.get("KeyMarker"), "UploadId": given.get("UploadIdMarker")}
+        upload = uploads[uploads.index(last) + 1 if last["Key"] else 0]
+        markers = {"NextKeyMarker": upload["Key"], "NextUploadIdMarker": upload["UploadId"]}
+        return {"Uploads": [upload], "IsTruncated": upload != uploads[-1]} | markers
+
+    monkeypatch.setattr(Bucket, "_call", one_on_a_page)
+    Bucket(s3.url).abort_uploads(["large"])
+    assert [each["UploadId"] for each in s3.client.list_multipart_uploads(Bucket=s3.bucket)["Uploads"]] == ids[:1]
+
+
 @pytest.mark.parametrize(("holder", "waits"), [("ended here", False), ("running here", True), ("elsewhere", True)])
 def test_a_lease_that_nobody_renews_is_taken_over(s3, monkeypatch, caplog, holder, waits):
     caplog.set_level("INFO", "packtrain")

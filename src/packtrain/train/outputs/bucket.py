@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _LASTING_ERRORS = {"FileNotFoundError", "PermissionError", "NoCredentialsError", "ParamValidationError"}
+# Each listing's arguments that ask for its next page. A page gives their values under the same names after "Next".
+_MARKERS = {"list_objects_v2": ["ContinuationToken"], "list_multipart_uploads": ["KeyMarker", "UploadIdMarker"]}
 
 
 class Version(NamedTuple):
@@ -34,14 +36,14 @@ class Bucket:
 
     def entries(self) -> list[str]:
         """The files and folders at the top."""
-        pages = list(self._pages("", Delimiter="/"))
+        pages = list(self._pages("list_objects_v2", Delimiter="/"))
         folders = [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", ())]
         files = [each["Key"] for page in pages for each in page.get("Contents", ())]
         return sorted(key.removeprefix(self._prefix).rstrip("/") for key in folders + files)
 
     def files(self, start: str) -> list[str]:
         """At any depth, those whose name begins so."""
-        keys = (each["Key"] for page in self._pages(start) for each in page.get("Contents", ()))
+        keys = (each["Key"] for page in self._pages("list_objects_v2", start) for each in page.get("Contents", ()))
         return [key.removeprefix(self._prefix) for key in keys if not key.endswith("/")]
 
     def read(self, name: str) -> bytes:
@@ -84,19 +86,19 @@ class Bucket:
     def abort_uploads(self, patterns: Sequence[str]) -> None:
         """The parts of a large file that a killed job left are billed, and no listing of files shows them."""
         with suppress(PermissionError, FileNotFoundError):  # it needs rights of its own
-            for upload in self._call("list_multipart_uploads", Prefix=self._prefix).get("Uploads", ()):
+            for upload in [each for page in self._pages("list_multipart_uploads") for each in page.get("Uploads", ())]:
                 if any(fnmatch(upload["Key"].removeprefix(self._prefix), pattern) for pattern in patterns):
                     self._call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
 
     def _path(self, name: str) -> str:
         return f"{self._bucket}/{self._prefix}{name}"
 
-    def _pages(self, start: str, **options: str) -> Iterator[dict[str, Any]]:
+    def _pages(self, listing: str, start: str = "", **options: str) -> Iterator[dict[str, Any]]:
         while True:
-            yield (page := self._call("list_objects_v2", Prefix=self._prefix + start, **options))
+            yield (page := self._call(listing, Prefix=self._prefix + start, **options))
             if not page.get("IsTruncated"):
                 return
-            options["ContinuationToken"] = page["NextContinuationToken"]
+            options |= {marker: page[f"Next{marker}"] for marker in _MARKERS[listing]}
 
     def _call(self, method: str, **arguments: Any) -> dict[str, Any]:
         return dict(self._retrying(lambda: self._filesystem.call_s3(method, Bucket=self._bucket, **arguments)))
