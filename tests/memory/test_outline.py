@@ -52,6 +52,14 @@ def test_a_reference_need_not_have_the_layers_that_the_policy_trains(tmp_path):
     assert not Outline.of_reference(str(tmp_path), options).is_adapter
 
 
+@pytest.mark.parametrize("saved", ["embed_tokens", "lm_head"])
+def test_a_tied_head_with_a_bias_cannot_be_saved_in_a_plan_either(saved):
+    options = EngineOptions(lora_r=4, lora_modules_to_save=[saved])
+    assert Outline.of(transformers.PhiConfig(num_hidden_layers=1), options).is_adapter
+    with pytest.raises(UsageError, match="tied head without its bias"):
+        Outline.of(transformers.PhiConfig(num_hidden_layers=1, tie_word_embeddings=True), options)
+
+
 @pytest.mark.parametrize(
     ("card", "peak"),
     [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12), ("NVIDIA RTX A1000", None), ("NVIDIA L40", None)],

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from packtrain.config.engine import EngineOptions, LoraOptions
 from packtrain.data.demand import Work
 from packtrain.errors import UsageError, first_line
-from packtrain.models.adapters.adapter import layers_for_lora, saved_whole
+from packtrain.models.adapters.adapter import keeps_a_tie, layers_for_lora, saved_whole
 from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter, is_within
 from packtrain.models.added_tokens import AddedTokens
 from packtrain.models.causal import Site
@@ -76,6 +76,7 @@ class Outline:
             rounded = {f"{name}.weight" for name in sites if is_four_bit}
             floats = {name: each for name, each in parameters.items() if name not in rounded}
             saved_whole(sites, floats, saved, (f"{embeddings}.weight", f"{head}.weight"))  # for its refusals
+            keeps_a_tie(parameters, saved, embeddings, head)  # likewise
 
         def is_trained(module: str) -> bool:
             return not ranks or is_within(f"{module}.", saved)

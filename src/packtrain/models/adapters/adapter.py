@@ -63,9 +63,9 @@ class Adapter:
             use_rslora=options.use_rslora,
             modules_to_save=list(options.lora_modules_to_save) or None,
         )
-        sites = model.sites()
-        chosen = layers_for_lora(sites, model.base_parameters(), options)
-        config.ensure_weight_tying = _keeps_a_tie(model, config)
+        sites, parameters, saved = model.sites(), model.base_parameters(), options.lora_modules_to_save
+        chosen = layers_for_lora(sites, parameters, options)
+        config.ensure_weight_tying = keeps_a_tie(parameters, saved, model.embedding_name, model.head_name)
         extra = {"fan_in_fan_out": isinstance(sites[chosen[0]].holder, Conv1D)}
         config = config.model_copy(update={"target_modules": _shortest_names(model, chosen)} | extra)
         adapter = cls(model, config, dict.fromkeys(chosen, options.lora_r), like)
@@ -217,9 +217,11 @@ def _shortest_names(model: CausalModel, chosen: Sequence[str]) -> list[str]:
     return short if {name for name in modules if name.rpartition(".")[2] in short} == set(chosen) else list(chosen)
 
 
-def _keeps_a_tie(model: CausalModel, config: AdapterConfig) -> bool:
-    keeps = model.is_tied and any(map(config.saves, model.end_weights))
-    if keeps and f"{model.head_name}.bias" in model.vocabulary_parameters():
+def keeps_a_tie(parameters: Mapping[str, Tensor], modules: Sequence[str], embeddings: str, head: str) -> bool:
+    """Whether the `modules` to save include a table that the embeddings and the head share."""
+    is_tied = parameters[f"{embeddings}.weight"] is parameters.get(f"{head}.weight")
+    keeps = is_tied and any(is_within(f"{end}.weight", modules) for end in (embeddings, head))
+    if keeps and f"{head}.bias" in parameters:
         raise UsageError(
             "--lora-modules-to-save: PEFT would load this model's tied head without its bias. Leave out the "
             "embeddings and the head; --add-tokens trains its rows without them."
