@@ -43,7 +43,7 @@ def test_the_run_folder(job):
 
 def test_a_last_step_with_fewer_examples_is_divided_by_its_own_count(job, model_folder, monkeypatch):
     steps = []
-    on_call(monkeypatch, Engine, "_micro_batches", range(99), lambda _, examples: steps.append(examples))
+    on_call(monkeypatch, Engine, "_micro_batches", range(99), lambda _, examples, __: steps.append(examples))
     sft(**job | {"learning_rate": 0, "num_train_epochs": 1, "dtype": "float32"})
     assert list(map(len, steps)) == [6, 6, 6, 2]
     expected = [oracle.loss_and_gradients(oracle.load(model_folder), examples)[0] for examples in steps]

@@ -70,8 +70,8 @@ def test_metrics_are_durable_before_their_checkpoint(job, monkeypatch):
     for name in ("publish", "commit"):
         on_call(monkeypatch, FolderOutput, name, range(99), lambda _, what, *__: events.append(what))
     sft(**job, save_steps=4)
-    logs = ["metrics.jsonl", "events.jsonl"]
-    assert events[1:7] == [*logs, "checkpoint-4", *logs, "checkpoint-8"]
+    logs = ["metrics.jsonl", "events.jsonl", "completions.jsonl"]
+    assert events[1:9] == [*logs, "checkpoint-4", *logs, "checkpoint-8"]
 
 
 @pytest.mark.parametrize("lack", ["foreseen", "at allocation"])
