@@ -33,9 +33,9 @@ class Pace:
         """Of a step with so many `times` the examples of the sampled ones."""
         task, total = self._task, 0.0
         steps, stages = self._micro_batches(setup.micro_batch_tokens), task.grid.stages
-        blocks = self._blocks(setup._replace(head_scratch_mib=None))
+        blocks, budget = self._blocks(setup._replace(head_scratch_mib=None)), task.scratch_bytes(setup)
         for works, in_blocks in zip(steps, blocks, strict=True):
-            heads = sum(self._head(work.scored, task.scratch_bytes(setup)) for work in works)
+            heads = sum(self._head(work.scored, budget) for work in works)
             on_card = (in_blocks + heads) / stages * (1 + (stages - 1) / max(len(works), stages))
             total += max(on_card, len(works) * max(self._host_seconds(setup), self._gathering_seconds()))
         if sampling := task.demand.sampling:  # a pass with no gradient is a third of a step, once for each batch
