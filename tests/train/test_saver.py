@@ -77,7 +77,7 @@ def test_metrics_are_durable_before_their_checkpoint(job, monkeypatch):
 @pytest.mark.parametrize("lack", ["foreseen", "at allocation"])
 def test_without_memory_for_a_copy_training_waits_for_the_save(job, monkeypatch, lack):
     def refuse(*_):
-        raise RuntimeError("cannot allocate memory")
+        raise OSError("cannot allocate memory")
 
     if lack == "foreseen":
         monkeypatch.setattr(host_copy, "available_memory", lambda: 1000)
@@ -100,13 +100,12 @@ def test_copies_are_equal_apart_and_reused():
     assert [each.untyped_storage().data_ptr() for each in again] == addresses
 
 
-@given(st.lists(st.integers(0, 2**31), max_size=30))
+@given(st.lists(st.integers(0, 600), max_size=30))
 def test_no_two_copies_overlap(sizes):
-    blocks, places = host_copy._layout(sizes)
-    ends = [0] * len(blocks)
-    for (block, start), size in sorted(zip(places, sizes, strict=True)):
-        assert ends[block] <= start <= blocks[block] - size
-        ends[block] = start + size
+    tensors = [torch.full((size,), number, dtype=torch.uint8) for number, size in enumerate(sizes)]
+    copy = host_copy.HostCopy(tensors, torch.device("cpu"), Ranks())
+    assert copy.is_ready()
+    torch.testing.assert_close(copy.of(tensors), tensors, rtol=0, atol=0)
 
 
 def test_a_containers_limit_counts_as_the_hosts_memory(tmp_path, monkeypatch):

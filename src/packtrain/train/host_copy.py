@@ -1,16 +1,21 @@
 """Host memory that holds a checkpoint's tensors while they are written, so that training may change the originals."""
 
+import mmap
 import threading
+import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from packtrain.parallel.ranks import Ranks
 from packtrain.train.machine import available_memory, this_machine
 
-_BLOCK_BYTES = 1 << 28
 _ALIGNMENT = 256
 _SHARE_OF_MEMORY = 0.6  # the rest is for the data, and for the tensors that a writer assembles
 
@@ -20,11 +25,12 @@ class HostCopy:
         """All ranks make theirs together. Pinning takes seconds, so it happens in a thread, long before a save."""
         self._device, self._buffers = device, list[Tensor]()
         self._outlines = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in like]
-        blocks, places = _layout([each.nbytes for each in like])
+        sizes = (max(-(-each.nbytes // _ALIGNMENT), 1) * _ALIGNMENT for each in like)
+        *starts, total = accumulate(sizes, initial=0)
         machine = this_machine()
-        needed = sum(size for its, size in ranks.gather((machine, sum(blocks))) if its == machine)
+        needed = sum(size for its, size in ranks.gather((machine, total)) if its == machine)
         fits = all(ranks.gather(needed <= _SHARE_OF_MEMORY * available_memory()))
-        self._allocation = threading.Thread(target=self._allocate if fits else None, args=(blocks, places))
+        self._allocation = threading.Thread(target=self._allocate if fits and like else None, args=(starts, total))
         self._allocation.start()
 
     def is_ready(self) -> bool:
@@ -40,32 +46,38 @@ class HostCopy:
             torch.cuda.current_stream(self._device).synchronize()
         return self._buffers
 
-    def _allocate(self, sizes: Sequence[int], places: Sequence[tuple[int, int]]) -> None:
-        pinned = self._device.type == "cuda"
-        with suppress(RuntimeError), torch.cuda.device(self._device) if pinned else nullcontext():
-            blocks = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for size in sizes]
-            self._buffers = [
-                _carved(blocks[block], start, outline)
-                for (block, start), outline in zip(places, self._outlines, strict=True)
-            ]
+    def _allocate(self, starts: Sequence[int], total: int) -> None:
+        with suppress(OSError):
+            block = np.frombuffer(pages := mmap.mmap(-1, total, mmap.MAP_PRIVATE), np.uint8)
+            if self._device.type == "cuda":
+                _pin(block, pages, self._device)
+            self._buffers = [_carved(block, start, each) for start, each in zip(starts, self._outlines, strict=True)]
 
 
-def _layout(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
-    """The blocks' sizes, and each tensor's block and start. Torch rounds pinned memory up to a power of two."""
-    padded = [max(-(-size // _ALIGNMENT), 1) * _ALIGNMENT for size in sizes]
-    blocks, filled, places, left = list[int](), list[int](), [(0, 0)] * len(sizes), sum(padded)
-    for index, size in sorted(enumerate(padded), key=lambda each: -each[1]):
-        block = next((each for each, room in enumerate(blocks) if filled[each] + size <= room), len(blocks))
-        if block == len(blocks):
-            blocks.append(1 << (max(size, min(left, _BLOCK_BYTES)) - 1).bit_length())
-            filled.append(0)
-        places[index] = block, filled[block]
-        filled[block] += size
-        left -= size
-    return blocks, places
+def _pin(block: NDArray[np.uint8], pages: mmap.mmap, device: torch.device) -> None:
+    """If the driver refuses, copies are only slower.
+
+    The pages are made first. torch's pinned allocator makes them under the driver's lock, which stalls training.
+    """
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_DONTFORK)  # a fork would copy pinned pages at once
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    block[:: mmap.PAGESIZE] = 0
+    runtime: Any = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        if runtime.cudaHostRegister(block.ctypes.data, block.nbytes, 0) == runtime.cudaError.success:
+            # It holds the pages, so that they outlast their registration.
+            unpin = weakref.finalize(block, _unpin, block.ctypes.data, pages, device)
+            unpin.atexit = False
 
 
-def _carved(block: Tensor, start: int, outline: Tensor) -> Tensor:
+def _unpin(address: int, _: mmap.mmap, device: torch.device) -> None:
+    runtime: Any = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        runtime.cudaHostUnregister(address)
+
+
+def _carved(block: NDArray[np.uint8], start: int, outline: Tensor) -> Tensor:
     """With a storage of its own, since transformers takes tensors that share one for tied."""
-    own = torch.from_numpy(block.numpy()[start : start + max(outline.nbytes, _ALIGNMENT)])
+    own = torch.from_numpy(block[start : start + max(outline.nbytes, _ALIGNMENT)])
     return own.view(outline.dtype)[: outline.numel()].view(outline.shape)
