@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from packtrain import Engine, Example
 from packtrain.data.packing import Tree, collate
 from packtrain.kernels import head
+from packtrain.kernels.tape import Tape
 from packtrain.models.decoder import Decoder
 from packtrain.models.families import FAMILIES
 from tests.support import oracle, shrinking, tiny
@@ -148,6 +149,23 @@ def test_each_level_of_recomputation_keeps_less_and_gives_the_same_step(tmp_path
     assert kept[2] == 101 * Engine(folder).model.shape.hidden
     for step in steps[1:]:
         oracle.assert_same_step(step, steps[0], 1e-6)
+
+
+@pytest.mark.parametrize("level", ["nothing", "cheap", "blocks"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "granite"])
+@torch.no_grad()
+def test_stages_that_pass_on_two_terms_give_and_keep_the_same(tmp_path, name, level):
+    """That is how CUDA graphs chain them."""
+    family, overrides = MODELS[name]
+    model = Engine(tiny.save_model(tmp_path, family, **overrides), dtype="float32", recompute=level).model
+    batch = collate([Tree(tiny.tree(9, [4, 11]), 0)]).to(model.device)
+    joined = stream = model.embed_tokens(batch.tokens)
+    context, update, plain, apart = model.context(batch, stream), None, Tape(), Tape()
+    for stage in (*model.layers, model.norm):
+        joined = stage.compute(joined, context, plain)
+        stream, update = stage.compute_apart(stream, update, context, apart)
+    assert update is None
+    torch.testing.assert_close([stream, *apart.kept], [joined, *plain.kept], rtol=0, atol=0)
 
 
 def test_a_second_backward_pass_is_refused_since_the_first_overwrites_its_tensors(model_folder):

@@ -40,6 +40,12 @@ class Stage(nn.Module, ABC):
     @abstractmethod
     def differentiate(self, grad: Tensor, context: Context, tape: Tape, is_needed: bool) -> Tensor | None: ...
 
+    def compute_apart(
+        self, stream: Tensor, update: Tensor | None, context: Context, tape: Tape
+    ) -> tuple[Tensor, Tensor | None]:
+        """From the stream as two terms to two terms. A stage may save a kernel by leaving their sum to a norm."""
+        return self.compute(_joined(stream, update), context, tape), None
+
     def forward(self, stream: Tensor, context: Context) -> Tensor:
         return by_hand(
             lambda stream, tape: self.compute(stream, context, tape),
@@ -47,6 +53,10 @@ class Stage(nn.Module, ABC):
             stream,
             self.parameters(),
         )
+
+
+def _joined(stream: Tensor, update: Tensor | None) -> Tensor:
+    return stream if update is None else update.add_(stream)
 
 
 def scoring_of(shape: Architecture, window: int | None) -> Scoring:
@@ -164,16 +174,14 @@ class Block(Stage):
         return None, self.post_attention_layernorm, None
 
     def compute(self, stream: Tensor, context: Context, tape: Tape) -> Tensor:
-        if self.recompute == "blocks":
-            tape.keep(stream)
-            tape = Tape(records=False)
-        stream, update = self.compute_apart(stream, None, context, tape)
-        return update.add_(stream)
+        return _joined(*self.compute_apart(stream, None, context, tape))
 
     def compute_apart(
         self, stream: Tensor, update: Tensor | None, context: Context, tape: Tape
     ) -> tuple[Tensor, Tensor]:
-        """From the stream as two terms to two terms. Decoding saves a kernel by leaving their sum to the next norm."""
+        if self.recompute == "blocks" and tape.records:
+            tape.keep(stream := _joined(stream, update))
+            update, tape = None, Tape(records=False)
         stream, activated = self._until_last_product(stream, update, context, tape)
         update = self.mlp.down.compute(activated, context.row_keys, tape)
         return stream, self._finished(update, self._later_norms[2], tape)

@@ -138,10 +138,11 @@ class Graphs:
         trained = [any(each.requires_grad for each in stage.parameters()) for stage in self._stages]
         first = 0 if call.needs_gradient or not call.trains else trained.index(True)  # earlier ones need no tape
         with self._pool.capturing() as forward:
-            hidden = stream
+            hidden, update = stream, None
             for index, stage in enumerate(self._stages):
-                hidden = stage.compute(hidden, context, tape if index >= first else Tape(records=False))
-            outputs.copy_(hidden)
+                its_tape = tape if index >= first else Tape(records=False)
+                hidden, update = stage.compute_apart(hidden, update, context, its_tape)
+            outputs.copy_(hidden)  # the last norm leaves no second term
             del hidden
         backward = None
         if call.trains:
