@@ -4,6 +4,7 @@ from torch import Tensor
 
 from packtrain.kernels import fp8
 from packtrain.kernels.fp8 import FP8, Quantised
+from packtrain.kernels.triton.rows import last_first
 
 _LARGEST, _SMALLEST_PEAK = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.SMALLEST_PEAK)
 _TILE = 128
@@ -26,7 +27,7 @@ def _quantise(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    number, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    number, columns = last_first(), tl.arange(0, BLOCK)
     row = tl.load(rows + number * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     if column_scales is not None:
         row *= tl.load(column_scales + columns, columns < WIDTH, 0.0)

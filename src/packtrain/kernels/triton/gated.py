@@ -6,6 +6,7 @@ from torch import Tensor
 
 from packtrain.kernels.fp8 import Operand, Quantised, empty_quantised
 from packtrain.kernels.triton.fp8 import store_scale
+from packtrain.kernels.triton.rows import last_first
 
 _BLOCK, _CELLS_PER_WARP = 1024, 512
 _GELU_GAIN = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
@@ -24,7 +25,7 @@ def _opening(gate: tl.tensor, GELU: tl.constexpr) -> Any:
 
 @triton.jit
 def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
-    index = tl.program_id(0).to(tl.int64)
+    index = last_first()
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     columns = index % blocks * BLOCK + tl.arange(0, BLOCK)
     return index // blocks, columns, columns < WIDTH
@@ -82,10 +83,10 @@ def _gated_backward(
         tl.store(rounded + offsets + WIDTH, grad_up * factor, inside)
 
 
-def _launch(rows: int, width: int, *, whole_rows: bool) -> tuple[int, dict[str, int]]:
+def _launch(rows: int, width: int, *, whole_rows: bool, results: int = 1) -> tuple[int, dict[str, int]]:
     """A scale for FP8 needs its whole row in one program."""
     block = 1 << (width - 1).bit_length() if whole_rows else _BLOCK
-    warps = min(max(block // _CELLS_PER_WARP, 4), 32)
+    warps = min(max(results * block // _CELLS_PER_WARP, 4), 32)
     return rows * -(-width // block), {"WIDTH": width, "BLOCK": block, "num_warps": warps}
 
 
@@ -96,6 +97,6 @@ def gated(gate_up: Tensor, gelu: bool, product: Operand) -> None:
 
 def gated_backward_(gate_up: Tensor, grad: Tensor, gelu: bool, remake: bool, scales: Tensor | None) -> Quantised | None:
     rounded = None if scales is None else empty_quantised(gate_up, gate_up.shape[1])
-    programs, options = _launch(len(grad), grad.shape[1], whole_rows=rounded is not None)
+    programs, options = _launch(len(grad), grad.shape[1], whole_rows=rounded is not None, results=2)
     _gated_backward[(programs,)](gate_up, grad, scales, *(rounded or (None, None)), gelu, remake, **options)
     return rounded

@@ -7,7 +7,7 @@ from packtrain.kernels import backend
 from packtrain.kernels.fp8 import Operand
 from packtrain.kernels.norm import Gain
 from packtrain.kernels.triton.fp8 import store_scale
-from packtrain.kernels.triton.rows import add_rows
+from packtrain.kernels.triton.rows import add_rows, last_first
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def _norm_forward(
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    offsets = last_first() * WIDTH + columns
     values = tl.load(stream + offsets, inside, 0.0)
     if update is not None:
         values = (values.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(values.dtype)
@@ -38,7 +38,7 @@ def _norm_forward(
     if normed is not None:
         tl.store(normed + offsets, values, inside)
     if rounded is not None:
-        tl.store(rounded + offsets, values * store_scale(scales + tl.program_id(0), tl.abs(values)), inside)
+        tl.store(rounded + offsets, values * store_scale(scales + last_first(), tl.abs(values)), inside)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -62,7 +62,7 @@ def _norm_backward(
     gains = tl.load(weight + columns, inside, 0.0).to(tl.float32) + OFFSET
     grad_gains = tl.zeros((BLOCK,), tl.float32)
     for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
-        offsets = tl.cast(row, tl.int64) * WIDTH + columns
+        offsets = tl.cast(num_rows - 1 - row, tl.int64) * WIDTH + columns  # the last are still in the L2 cache
         values = tl.load(summed + offsets, inside, 0.0).to(tl.float32)
         grad = tl.load(grad_normed + offsets, inside, 0.0).to(tl.float32)
         residual = 0.0 if grad_summed is None else tl.load(grad_summed + offsets, inside, 0.0).to(tl.float32)

@@ -10,7 +10,7 @@ from torch import Tensor
 from packtrain.kernels import backend
 from packtrain.kernels.attention.contract import Heads
 from packtrain.kernels.rotary import Gains
-from packtrain.kernels.triton.rows import add_rows
+from packtrain.kernels.triton.rows import add_rows, last_first
 
 # Of each half: 16 a thread, so that no two threads hold one cell and working in place needs no barrier.
 _BACKWARD_CELLS = 2048
@@ -34,7 +34,7 @@ def _tile(
     rotation: tl.tensor, num_tokens: tl.tensor, HEADS: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr
 ) -> Any:
     """[tokens, heads, half]: each cell's token and its place in the token's heads, with the angles."""
-    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    tokens = last_first() * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[None, :, None]
     columns = tl.arange(0, triton.next_power_of_2(HALF))[None, None, :]
     real = (tokens < num_tokens) & (columns < HALF)
@@ -99,7 +99,7 @@ def _rotate_backward(
     grad_first_gain = tl.zeros((ROWS, columns.shape[1]), tl.float32)
     grad_second_gain = tl.zeros_like(grad_first_gain)
     for start in range(tl.program_id(0) * ROWS, num_rows, tl.num_programs(0) * ROWS):
-        rows = start + tl.arange(0, ROWS)[:, None]
+        rows = (num_rows - 1) // ROWS * ROWS - start + tl.arange(0, ROWS)[:, None]  # the last are still in the L2 cache
         tokens, inside = (rows // HEADS).to(tl.int64), (rows < num_rows) & (columns < HALF)
         offsets = tokens * STRIDE + rows % HEADS * 2 * HALF + columns
         along, across = _load_halves(grad + offsets, inside, HALF)

@@ -6,6 +6,12 @@ from torch import Tensor
 _BLOCK = 1024
 
 
+@triton.jit
+def last_first() -> tl.tensor:
+    """The program's number from the end. The rows that the kernel before wrote last are still in the L2 cache."""
+    return (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _scale_rows(
     values: tl.tensor,
