@@ -31,12 +31,12 @@ class Watch:
     def __init__(self):
         self.times, self.losses = [], []
 
-    def reference_for(self, training, folder):
+    def reference_for(self, training):
         self.training, self._step = training, training.engine.step
         training.engine.step = self.step
         _ = training.engine.model
         self._note_time()
-        return reference_for(training, folder)
+        return reference_for(training)
 
     def step(self, *arguments, **options):
         metrics, epoch = self._step(*arguments, **options), self.training.plan.total // EPOCHS
@@ -64,7 +64,7 @@ def measure(row):
         recipe.dpo(inputs / "model", rows, folder / "run", **options)
     training, (cold, *warm) = watch.training, (end - start for start, end in pairwise(watch.times))
     training.settings = training.settings.model_copy(update={"cache_dir": str(folder / "empty cache")})
-    reference = seconds(lambda: reference_for(training, folder / "reference"), DEVICE)
+    reference = seconds(lambda: reference_for(training), DEVICE)
     data = summary_of(training.prepared)
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     speed = data["rows_kept"] / (min(warm) + reference)

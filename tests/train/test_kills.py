@@ -1,21 +1,10 @@
 """The scripts in benchmarks/ that concern checkpoints, in their short forms."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-
-
-def output_of(line):
-    script, *arguments = line.split()
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, BENCHMARKS / script, *arguments]
-    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+from tests.support.scripts import output_of
 
 
 @pytest.mark.parametrize(
