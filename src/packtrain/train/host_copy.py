@@ -50,7 +50,8 @@ class HostCopy:
         with suppress(OSError):
             block = np.frombuffer(pages := mmap.mmap(-1, total, mmap.MAP_PRIVATE), np.uint8)
             if self._device.type == "cuda":
-                _pin(block, pages, self._device)
+                with suppress(RuntimeError):
+                    _pin(block, pages, self._device)
             self._buffers = [_carved(block, start, each) for start, each in zip(starts, self._outlines, strict=True)]
 
 
