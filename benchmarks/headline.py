@@ -18,12 +18,12 @@ BARS = [
     Bar("Qwen3-0.6B, all weights", "1.31", "Unsloth", "13.7", "14.0"),
     Bar("The same with FP8", "1.42", "Unsloth", "13.7", "14.0"),
     Bar("Qwen3-0.6B, one 32K document", "1.02", "compiled TRL", "31.8", "44.0"),
-    Bar("Llama-3.1-8B, LoRA", "1.16", "Unsloth", "27.9", "46.7"),
-    Bar("The same with FP8", "1.70", "Unsloth", "34.7", "46.7"),
+    Bar("Llama-3.1-8B, LoRA, 2 micro-batches", "1.16", "Unsloth", "27.9", "46.7"),
+    Bar("The same with FP8, 1 micro-batch", "1.70", "Unsloth", "34.7", "46.7"),
     Bar("DPO on Qwen3-0.6B, warmed up", "3.36", "TRL with Liger", "16.5", "50.3"),
     Bar("GRPO on Qwen3-0.6B", "12.2", "TRL without vLLM", "13.8", "68.4"),
 ]
-_LEFT, _UNIT, _ROW, _TOP = 240, 30, 26, 30
+_LEFT, _UNIT, _ROW, _TOP = 265, 28, 26, 30
 _INK, _BLUE = "#7d8590", "#2f81f7"  # middle tones, which show on light pages and dark ones
 
 
