@@ -7,10 +7,10 @@ and only on a model that comes with code of its own.
 
 import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
+
+from packtrain.models.collector import uncollected
 
 _FACTORY = "transformers.models.auto.auto_factory"
 
@@ -19,13 +19,14 @@ def import_without_generation() -> None:
     """For a process that is ours. Whatever asks for the class afterwards gets the real one."""
     if _FACTORY in sys.modules or "transformers.generation.utils" in sys.modules:
         return
-    with _uncollected():
+    with uncollected():  # modules are never garbage, and walking them takes a seventh of the import
         generation: Any = import_module("transformers.generation")  # which imports a name when it is first asked for
         generation.GenerationMixin = None
         try:
             factory: Any = import_module(_FACTORY)
         finally:
             del generation.GenerationMixin
+        gc.freeze()
     add_mixin: Any = getattr(factory, "add_generation_mixin_to_remote_model", None)
 
     def import_and_add_mixin(model_class: type) -> Any:
@@ -36,16 +37,3 @@ def import_without_generation() -> None:
         factory.GenerationMixin = generation.GenerationMixin
     else:
         factory.add_generation_mixin_to_remote_model = import_and_add_mixin
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Modules are never garbage, and the collector's walks over them take a seventh of the import."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()

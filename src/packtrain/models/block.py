@@ -44,7 +44,7 @@ class Stage(nn.Module, ABC):
         self, stream: Tensor, update: Tensor | None, context: Context, tape: Tape
     ) -> tuple[Tensor, Tensor | None]:
         """From the stream as two terms to two terms. A stage may save a kernel by leaving their sum to a norm."""
-        return self.compute(_joined(stream, update), context, tape), None
+        return self.compute(joined(stream, update), context, tape), None
 
     def forward(self, stream: Tensor, context: Context) -> Tensor:
         return by_hand(
@@ -55,7 +55,7 @@ class Stage(nn.Module, ABC):
         )
 
 
-def _joined(stream: Tensor, update: Tensor | None) -> Tensor:
+def joined(stream: Tensor, update: Tensor | None) -> Tensor:
     return stream if update is None else update.add_(stream)
 
 
@@ -174,13 +174,13 @@ class Block(Stage):
         return None, self.post_attention_layernorm, None
 
     def compute(self, stream: Tensor, context: Context, tape: Tape) -> Tensor:
-        return _joined(*self.compute_apart(stream, None, context, tape))
+        return joined(*self.compute_apart(stream, None, context, tape))
 
     def compute_apart(
         self, stream: Tensor, update: Tensor | None, context: Context, tape: Tape
     ) -> tuple[Tensor, Tensor]:
         if self.recompute == "blocks" and tape.records:
-            tape.keep(stream := _joined(stream, update))
+            tape.keep(stream := joined(stream, update))
             update, tape = None, Tape(records=False)
         stream, activated = self._until_last_product(stream, update, context, tape)
         update = self.mlp.down.compute(activated, context.row_keys, tape)

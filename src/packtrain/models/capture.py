@@ -4,7 +4,6 @@ The allocator counts a graph's temporaries as taken while it is captured and as 
 uses them and nothing else can.
 """
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,6 +11,8 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+
+from packtrain.models.collector import uncollected
 
 
 class Pool:
@@ -26,19 +27,15 @@ class Pool:
     def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Unlike `torch.cuda.graph`, it neither waits for the card nor empties the allocator's cache."""
         self._handle = self._handle or torch.cuda.graph_pool_handle()
-        graph, collected, stream = torch.cuda.CUDAGraph(), gc.isenabled(), _capture_stream(torch.cuda.current_device())
-        with torch.no_grad(), torch.cuda.stream(stream):
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
+        with torch.no_grad(), torch.cuda.stream(stream), uncollected():  # collecting a graph would end the capture
             graph.capture_begin(self._handle, capture_error_mode="relaxed")  # kernels are compiled and loaded meanwhile
-            gc.disable()  # collecting another graph would end the capture
             try:
                 yield graph
             except BaseException:
                 with suppress(RuntimeError):
                     graph.capture_end()
                 raise
-            finally:
-                if collected:
-                    gc.enable()
             graph.capture_end()
 
     @contextmanager

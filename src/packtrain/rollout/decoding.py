@@ -21,7 +21,7 @@ from packtrain.kernels.attention.contract import Heads, Kernel, Scoring, rounded
 from packtrain.kernels.attention.paged import PAGE, Paged, store, takes_triton
 from packtrain.kernels.sampling import Draws, draw
 from packtrain.kernels.tape import Tape
-from packtrain.models.block import Context
+from packtrain.models.block import Context, joined
 from packtrain.models.capture import Pool
 from packtrain.models.decoder import Decoder
 from packtrain.rollout.cache import Cache, pages_for
@@ -149,4 +149,4 @@ class Decoding:
         model, tape, update = self._model, Tape(records=False), None
         for block, window, kernel in zip(model.blocks, model.shape.windows, kernels, strict=True):
             stream, update = block.compute_apart(stream, update, context._replace(attention={window: kernel}), tape)
-        return stream if update is None else update.add_(stream)
+        return joined(stream, update)
