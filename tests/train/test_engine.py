@@ -1,9 +1,15 @@
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 from transformers import get_scheduler
 
 from packtrain import Engine, Example, Objective, UsageError
 from packtrain.config.training import LoopOptions
+from packtrain.kernels.head import Head
+from packtrain.kernels.head_plan import Plan
+from packtrain.objectives.likelihood import CROSS_ENTROPY
 from packtrain.train.schedule import learning_rate
 from tests.support import oracle, tiny
 
@@ -122,6 +128,33 @@ def test_a_step_that_never_reaches_the_blocks_has_none_of_the_last_ones_gradient
     for _ in range(lessons):
         engine.forward_backward(examples, constant)
     assert engine.step() == {"loss": 0, "grad_norm": 0}
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize("starts_unscored", [False, True])
+@pytest.mark.parametrize("plan", [None, Plan(4, 1 << 20), Plan(4, 64)])
+def test_a_later_step_has_none_of_an_earlier_ones_gradient(
+    tmp_path, monkeypatch, is_tied, per_token, starts_unscored, plan
+):
+    tiny.model("llama", tie_word_embeddings=is_tied).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr("packtrain.models.layers.Head", partial(Head, plan=plan))
+    engine, examples = Engine(tmp_path, dtype="float32", micro_batch_tokens=16), tiny.documents([9, 12])
+    objective = replace(CROSS_ENTROPY, per_token=per_token)
+    oracle.engine_loss_and_gradients(engine, tiny.documents([30]), objective)
+    if starts_unscored:
+        engine.forward_backward([Example.of(([4, 5, 6], [0, 0, 0]))], objective)
+    expected = oracle.loss_and_gradients(oracle.load(tmp_path), examples)
+    oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples, objective), expected)
+
+
+def test_a_partly_trained_head_beside_a_trained_projection_starts_each_step_from_zero(model_folder, tmp_path):
+    (added := tmp_path / "tokens.txt").write_text("<new>")
+    options = {"lora_r": 2, "lora_modules_to_save": "down_proj", "add_tokens": added}
+    engine, examples = Engine(model_folder, dtype="float32", **options), tiny.documents([9, 12])
+    first, second = (oracle.engine_loss_and_gradients(engine, examples) for _ in range(2))
+    oracle.assert_same_step(second, first)
 
 
 def test_an_update_is_counted_though_the_wait_for_its_numbers_is_interrupted(engine):

@@ -19,6 +19,7 @@ _ATTRIBUTE = "packtrain_accumulator"
 class Accumulator(NamedTuple):
     total: Tensor  # fp32, of the parameter's shape or of those of its rows that are trained
     rows: Tensor | None = None  # their ascending numbers, if not all are; only in embeddings and heads
+    is_stale: bool = False  # tells a head to replace what `total` holds
 
 
 def attach_accumulator(parameter: Tensor, accumulator: Accumulator) -> None:

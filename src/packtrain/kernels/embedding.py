@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from packtrain.kernels.accumulate import accumulator_of
+from packtrain.kernels.accumulate import Accumulator, accumulator_of
 from packtrain.kernels.backend import wide_dtype
 
 
@@ -28,7 +28,7 @@ class _Embed(torch.autograd.Function):
         tokens, weight = ctx.saved_tensors
         if ctx.padding_id is not None:
             grad = grad.masked_fill((tokens == ctx.padding_id)[:, None], 0)
-        total, rows = ctx.accumulator or (torch.zeros_like(weight, dtype=wide_dtype(weight)), None)
+        total, rows, _ = ctx.accumulator or Accumulator(torch.zeros_like(weight, dtype=wide_dtype(weight)))
         if rows is not None and not len(rows):
             return None, None, None
         if rows is not None:

@@ -73,9 +73,10 @@ class Gradients:
         self.weight: Tensor | None = None  # stays None if the accumulator takes it
         self._sum = accumulator if needs_weight else None
         if needs_weight and accumulator is None:
-            allocate = weight.new_empty if len(hidden) else weight.new_zeros  # the first rows overwrite it
-            self.weight = allocate(weight.shape, dtype=weight_sum_dtype(hidden, plan))
-            self._sum = Accumulator(self.weight)
+            self.weight = weight.new_empty(weight.shape, dtype=weight_sum_dtype(hidden, plan))
+            self._sum = Accumulator(self.weight, is_stale=True)
+        if self._sum is not None and self._sum.is_stale and not len(hidden):  # the first rows would overwrite it
+            self._sum.total.zero_()
         self.bias = weight.new_zeros(len(weight), dtype=wide_dtype(hidden)) if needs_bias else None
 
     def add_stored(self, rows: slice, out: Tensor, row_scale: Tensor) -> None:
@@ -100,8 +101,7 @@ class Gradients:
             if hidden_sum is not None:
                 add_product(hidden_sum, out, self._logits.weight[tokens], overwrite=tokens.start == 0)
             if weight_sum is not None and weight_sum.rows is None:
-                is_unset = self.weight is not None and rows.start == 0
-                add_product(weight_sum.total[tokens], out.T, scaled, overwrite=is_unset)
+                add_product(weight_sum.total[tokens], out.T, scaled, overwrite=weight_sum.is_stale and rows.start == 0)
             if self.bias is not None:
                 add_product(self.bias[tokens][None], row_scale[None].to(out.dtype), out)
         if weight_sum is not None and weight_sum.rows is not None and len(weight_sum.rows):

@@ -108,7 +108,7 @@ class CausalModel(nn.Module, ABC):
         """What its files hold besides parameters."""
         return {}
 
-    def overwritten(self) -> list[nn.Parameter]:
+    def overwritten(self, *, is_sharded: bool) -> list[nn.Parameter]:
         """The parameters whose gradient sums a backward pass replaces while `overwrites`, so they need no clearing."""
         return []
 

@@ -46,7 +46,7 @@ class Decoder(CausalModel):
         if self.overwrites and hidden.requires_grad:  # an objective's loss need not lead back to the blocks
             hidden.register_hook(lambda _: setattr(self, "overwrites", False))
         with phase("head"):
-            return Outputs(*self.lm_head(hidden, batch, loss, self.head_scratch_bytes))
+            return Outputs(*self.lm_head(hidden, batch, loss, self.head_scratch_bytes, self.overwrites))
 
     def advance(self, batch: Batch, stream: Tensor | None) -> Tensor:
         """All but the head. In a pipeline, `stream` comes from the stage before. FSDP2 wraps this like `forward`."""
@@ -107,9 +107,12 @@ class Decoder(CausalModel):
         """The parameters must be final: a graph holds their addresses."""
         self.graphs, self.token_multiple = (Graphs(self._stages), TOKEN_MULTIPLE) if enabled else (None, 1)
 
-    def overwritten(self) -> list[nn.Parameter]:
+    def overwritten(self, *, is_sharded: bool) -> list[nn.Parameter]:
         weights = (getattr(each, "weight", None) for each in self.modules() if isinstance(each, Projection))
-        return [weight for weight in weights if weight is not None and weight.requires_grad]
+        trained = [weight for weight in weights if weight is not None and weight.requires_grad]
+        if not trained or is_sharded:  # a head alone would not pay for more graphs; FSDP2 adds a sharded one's
+            return trained
+        return trained if self.lm_head.weight in self.trained_rows else [*trained, self.lm_head.weight]
 
     def can_share(self, example: Example) -> bool:
         return self._shares_up_to is None or example.longest <= self._shares_up_to

@@ -82,15 +82,19 @@ class OutputHead(nn.Module):
         return Logits(self.weight, None, self.softcap, self.temperature * temperature)
 
     def forward(
-        self, hidden: Tensor, batch: Batch, loss: ChunkLoss | None, scratch_bytes: int | None
+        self, hidden: Tensor, batch: Batch, loss: ChunkLoss | None, scratch_bytes: int | None, overwrites: bool
     ) -> tuple[Tensor, Tensor | None]:
         head = Head(self.logits(batch.temperature), self.shard, scratch_bytes)
-        return score_entries(hidden, head, batch.scored, loss)
+        return score_entries(hidden, head, batch.scored, loss, overwrites=overwrites)
 
 
-def score_entries(hidden: Tensor, head: Head, scored: Scored, loss: ChunkLoss | None) -> tuple[Tensor, Tensor | None]:
+def score_entries(
+    hidden: Tensor, head: Head, scored: Scored, loss: ChunkLoss | None, *, overwrites: bool = False
+) -> tuple[Tensor, Tensor | None]:
     """hidden [entries, hidden] -> log-probabilities, and the summed `loss` if there is one to fuse."""
     accumulator = accumulator_of(head.logits.weight)
+    if accumulator is not None:
+        accumulator = accumulator._replace(is_stale=overwrites)
     if loss is None:
         return head.logprobs(hidden, scored.targets, accumulator)[0], None
     total, logprobs = head.token_loss(hidden, scored.targets, loss, accumulator)

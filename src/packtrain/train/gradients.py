@@ -26,7 +26,9 @@ class _Room(NamedTuple):
 class Gradients:
     def __init__(self, model: CausalModel, ranks: Ranks) -> None:
         # A pipeline runs several forward passes before a backward one.
-        overwritten = set() if ranks.stages.size > 1 else set(model.overwritten())
+        overwritten = (
+            set() if ranks.stages.size > 1 else set(model.overwritten(is_sharded=ranks.shards.mesh is not None))
+        )
         self._model, self._overwrites = model, bool(overwritten)
         held = [each for each in held_by(model) if each.parameter.requires_grad]
         own_rows = {p: rows_within(piece, model.trained_rows[p])[1] for piece, p, _ in held if p in model.trained_rows}
@@ -56,7 +58,7 @@ class Gradients:
     def collect(self) -> None:
         """Takes in what a backward pass left in `.grad` rather than adding to the sums itself."""
         self._model.settle_gradients()
-        for parameter, (total, rows) in self._sums.items():
+        for parameter, (total, rows, _) in self._sums.items():
             if parameter.grad is not None:
                 total.add_(local(parameter.grad) if rows is None else local(parameter.grad)[rows])
                 parameter.grad = None
