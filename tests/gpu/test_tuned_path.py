@@ -23,10 +23,16 @@ SIZES = {"hidden_size": 192, "intermediate_size": 520, "num_hidden_layers": 3}
 MODELS = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
-    "qwen3": {"head_dim": 64},
+    "qwen3": {"head_dim": 64, "intermediate_size": 512},
     "mistral": {"sliding_window": 40},
     "gemma2": {"head_dim": 256, "sliding_window": 40, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 7.0},
-    "gemma3_text": {"head_dim": 256, "sliding_window": 40, "sliding_window_pattern": 2, "query_pre_attn_scalar": 200},
+    "gemma3_text": {
+        "intermediate_size": 384,
+        "head_dim": 256,
+        "sliding_window": 40,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 200,
+    },
     "phi3": {"num_attention_heads": 2, "sliding_window": 40},  # heads of 96, as published
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 40},
     "granite": {
@@ -39,7 +45,7 @@ MODELS = {
 
 
 def bf16_model(folder, family):
-    tiny.model(family, **SIZES, **MODELS[family]).bfloat16().save_pretrained(folder)
+    tiny.model(family, **SIZES | MODELS[family]).bfloat16().save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 
@@ -82,6 +88,7 @@ def test_a_step_runs_the_tuned_kernels_and_never_waits_in_its_gradient_phase(tmp
     launched = " ".join(event.key for event in profile.key_averages())
     for kernel in (ATTENTION, "_exponentiate", "_norm_backward", "_rotate", "_gated_forward", "_adamw"):
         assert kernel in launched
+    assert ("_product_through_gate" in launched) == (torch.cuda.get_device_capability()[0] == 9)
 
 
 @pytest.mark.parametrize("master_weights", [False, True])

@@ -31,7 +31,14 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, in
     kernels = lines_from("compile_kernels", str(capability))
     source = "".join(path.read_text() for path in (ROOT / "src/packtrain/kernels/triton").glob("*.py"))
     launched = set(re.findall(r"\ndef (_\w+)\((?=[\s\S]*?(?:\1\[|\(\1,))", source))
-    hoppers_own = {"_product", "_quantise", "_transpose", "_low_rank_partials", "_low_rank_sums"}
+    hoppers_own = {
+        "_product",
+        "_product_through_gate",
+        "_quantise",
+        "_transpose",
+        "_low_rank_partials",
+        "_low_rank_sums",
+    }
     assert {kernel["name"] for kernel in kernels} == (launched if capability == 90 else launched - hoppers_own)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
     assert all(kernel[instruction] for kernel in kernels if kernel["name"] == "_exponentiate")

@@ -18,7 +18,7 @@ from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
 from packtrain.kernels.attention import packed_attention
 from packtrain.kernels.attention.contract import Heads, Scoring
 from packtrain.kernels.attention.paged import Paged
-from packtrain.kernels.gated import gated, gated_backward_
+from packtrain.kernels.gated import gated, gated_backward_, product_through_gate_
 from packtrain.kernels.low_rank import up_backward
 from packtrain.kernels.noise import dropout
 from packtrain.kernels.norm import Gain, add_norm
@@ -56,6 +56,7 @@ def launch_hoppers_own(zeros, backward):
     add_norm(weight, None, Gain(weight[0], 1e-6), fp8.Operand.empty(weight, 256, rounded=True))
     gated(weight, "silu", fp8.Operand.empty(weight, 128, rounded=True))
     gated_backward_(weight, weight[:, :128], "silu", remake=True, fp8_scales=scales)
+    product_through_gate_(zeros(256, 512).detach(), weight, weight, "gelu_tanh", remake=True)
     for rank in (3, 16, 32):
         up_backward(rows, low[:, :rank], weight[:, :rank], 2.0, low[:, :rank], weight.float())
     for source in (weight, values):

@@ -18,7 +18,7 @@ from packtrain.kernels.attention import kernel_for
 from packtrain.kernels.attention.contract import Heads, Sizes
 from packtrain.kernels.attention.paged import PAGE, Paged
 from packtrain.kernels.attention.twin import Twin
-from packtrain.kernels.gated import gated, gated_backward_
+from packtrain.kernels.gated import gated, gated_backward_, product_through_gate_
 from packtrain.kernels.head import Head
 from packtrain.kernels.low_rank import up_backward
 from packtrain.kernels.noise import dropout
@@ -101,6 +101,8 @@ class _Block:
         gate_up, activated = self._normal(self.tokens, 2 * width), self._normal(self.tokens, width)
         yield "gate", partial(gated, gate_up, activation, fp8.Operand(activated))
         yield "gate, backward", partial(gated_backward_, gate_up, activated, activation, remake=True)
+        factors = self._normal(self.tokens, self.shape.hidden), self._normal(self.shape.hidden, width)
+        yield "product and gate, backward", partial(product_through_gate_, gate_up, *factors, activation, remake=True)
 
     def _lora(self) -> Works:
         depth, width = self.shape.hidden, 2 * self.shape.intermediate

@@ -41,6 +41,19 @@ def gated_backward_(
     return None if fp8_scales is None else quantised(gate_up, fp8_scales)
 
 
+def product_through_gate_(
+    gate_up: Tensor, grad: Tensor, weight: Tensor, activation: Activation, *, remake: bool
+) -> Tensor | None:
+    """`gated_backward_` of `grad @ weight`. With `remake` it returns the forward result."""
+    if backend.uses_triton(grad) and backend.card(grad.device).generation == 9:
+        from packtrain.kernels.triton import gated_product
+
+        if gated_product.pays(weight):
+            return gated_product.product_through_gate_(gate_up, grad, weight, activation == "gelu_tanh", remake)
+    gated_backward_(gate_up, product := grad @ weight, activation, remake=remake)
+    return product if remake else None
+
+
 def _twin(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = backend.widen(gate_up).chunk(2, -1)
     return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from packtrain.config.engine import Recompute
 from packtrain.kernels.attention.contract import Heads, Kernel, Scoring
 from packtrain.kernels.fp8 import Operand
-from packtrain.kernels.gated import gated, gated_backward_
+from packtrain.kernels.gated import gated, gated_backward_, product_through_gate_
 from packtrain.kernels.norm import Gain, norm_backward, normalised
 from packtrain.kernels.rotary import Gains, rotate, rotate_backward_
 from packtrain.kernels.tape import Tape, by_hand
@@ -129,14 +129,17 @@ class FeedForward(nn.Module):
         return activated
 
     def differentiate(self, grad: Tensor, context: Context, tape: Tape) -> tuple[Tensor | None, Learn | None]:
-        grad_activated, learn = self.down.differentiate(grad, context.row_keys, tape)
+        # One buffer holds the activation's gradient and then the activation. A plain product needs only the latter.
+        buffer, learn = self.down.differentiate(grad, context.row_keys, tape, is_needed=not self.down.is_plain)
         gate_up, activated = tape.take(2)
-        assert grad_activated is not None
-        remake, scales = learn is not None and activated is None, self.gate_up.gradient_scales(tape)
-        rounded = gated_backward_(gate_up, grad_activated, self._activation, remake=remake, fp8_scales=scales)
+        remake, scales, rounded = learn is not None and activated is None, self.gate_up.gradient_scales(tape), None
+        if buffer is None:
+            buffer = product_through_gate_(gate_up, grad, self.down.weight, self._activation, remake=remake)
+        else:
+            rounded = gated_backward_(gate_up, buffer, self._activation, remake=remake, fp8_scales=scales)
         if learn is not None:
-            learn(grad_activated if activated is None else activated)
-        del grad_activated, activated
+            learn(buffer if remake and buffer is not None else activated)
+        del buffer, activated
         return self.gate_up.differentiate(gate_up, context.row_keys, tape, rounded=rounded)
 
 

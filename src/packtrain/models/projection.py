@@ -59,6 +59,11 @@ class Projection(nn.Module):
         del self.weight
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it multiplies by `weight` as it is and by nothing else, so that another kernel can do that."""
+        return self.lora is None and self._four_bit is None and self._unit_scales is None
+
+    @property
     def fits_fp8(self) -> bool:
         return self.inputs % fp8.MULTIPLE == self.outputs % fp8.MULTIPLE == 0
 

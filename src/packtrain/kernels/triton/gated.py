@@ -24,6 +24,19 @@ def _opening(gate: tl.tensor, GELU: tl.constexpr) -> Any:
 
 
 @triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    gate = gate.to(tl.float32)
+    return gate * _opening(gate, GELU)[0] * up.to(tl.float32)
+
+
+@triton.jit
+def gate_gradients(gate: tl.tensor, up: tl.tensor, grad: tl.tensor, GELU: tl.constexpr) -> Any:
+    gate, up, grad = gate.to(tl.float32), up.to(tl.float32), grad.to(tl.float32)
+    opening, slope = _opening(gate, GELU)
+    return grad * up * opening * (1 + gate * (1 - opening) * slope), grad * gate * opening
+
+
+@triton.jit
 def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
     index = last_first()
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -42,10 +55,8 @@ def _gated_forward(
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns, inside = _place(WIDTH, BLOCK)
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
-    opening, _ = _opening(gate, GELU)
-    values = gate * opening * up
+    cells = gate_up + row * 2 * WIDTH + columns
+    values = activated(tl.load(cells, inside, 0.0), tl.load(cells + WIDTH, inside, 0.0), GELU)
     if product is not None:
         tl.store(product + row * WIDTH + columns, values, inside)
     if rounded is not None:
@@ -66,15 +77,12 @@ def _gated_backward(
 ) -> None:
     row, columns, inside = _place(WIDTH, BLOCK)
     offsets = row * 2 * WIDTH + columns
-    gate = tl.load(gate_up + offsets, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + offsets + WIDTH, inside, 0.0).to(tl.float32)
-    grad = tl.load(grad_product + row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    opening, slope = _opening(gate, GELU)
-    grad_gate, grad_up = grad * up * opening * (1 + gate * (1 - opening) * slope), grad * gate * opening
+    gate, up = tl.load(gate_up + offsets, inside, 0.0), tl.load(gate_up + offsets + WIDTH, inside, 0.0)
+    grad_gate, grad_up = gate_gradients(gate, up, tl.load(grad_product + row * WIDTH + columns, inside, 0.0), GELU)
     tl.store(gate_up + offsets, grad_gate, inside)
     tl.store(gate_up + offsets + WIDTH, grad_up, inside)
     if REMAKE:
-        tl.store(grad_product + row * WIDTH + columns, gate * opening * up, inside)
+        tl.store(grad_product + row * WIDTH + columns, activated(gate, up, GELU), inside)
     if rounded is not None:
         grad_gate *= tl.load(column_scales + columns, inside, 0.0)
         grad_up *= tl.load(column_scales + WIDTH + columns, inside, 0.0)

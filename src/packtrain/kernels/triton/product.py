@@ -15,7 +15,7 @@ _LEAST_USE = 0.9  # of the multiprocessors over all waves; below it, cuBLAS's sm
 
 
 @triton.jit
-def _corner(work: tl.tensor, row_blocks: tl.tensor, TILES: tl.constexpr, BAND: tl.constexpr) -> Any:
+def corner(work: tl.tensor, row_blocks: tl.tensor, TILES: tl.constexpr, BAND: tl.constexpr) -> Any:
     band_start = work // (BAND * TILES) * BAND
     band_size, in_band = tl.minimum(row_blocks - band_start, BAND), work % (BAND * TILES)
     return band_start + in_band % band_size, in_band // band_size
@@ -50,14 +50,14 @@ def _product(
     tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     finished = tl.program_id(0) - PROGRAMS  # a counter of its own lets a tile's end overlap the next one's loads
     for work in tl.range(tl.program_id(0), row_blocks * tiles, PROGRAMS, flatten=True):
-        block, tile = _corner(work, row_blocks, tiles, BAND)
+        block, tile = corner(work, row_blocks, tiles, BAND)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for depth in range(0, DEPTH, STEP):
             factors = left.load([block * ROWS, depth]), _right_block(right, depth, tile * COLUMNS, TRANSPOSED)
             total = tl.dot(factors[0], factors[1], total)
 
         finished += PROGRAMS
-        block, tile = _corner(finished, row_blocks, tiles, BAND)
+        block, tile = corner(finished, row_blocks, tiles, BAND)
         row, column = block * ROWS, tile * COLUMNS
         if row_scales is not None:
             rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)

@@ -1,0 +1,42 @@
+"""The gate's backward pass inside a product, against transformers' activations in fp64."""
+
+import pytest
+import torch
+from transformers.activations import ACT2FN
+
+from packtrain.kernels import backend
+from packtrain.kernels.gated import product_through_gate_
+from packtrain.kernels.triton import gated_product
+from tests.support.oracle import error
+
+STOCK = {"silu": ACT2FN["silu"], "gelu_tanh": ACT2FN["gelu_pytorch_tanh"]}
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "width", "suits"),
+    [
+        (1, 64, 128, True),
+        (150, 72, 384, True),
+        (1100, 8, 256, True),  # more row blocks than a band
+        (77, 72, 200, False),
+        (77, 68, 128, False),
+        pytest.param(4999, 1024, 1280, True, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize(("activation", "remake"), [("silu", True), ("silu", False), ("gelu_tanh", True)])
+def test_equals_fp64_and_stays_within_its_rows(head_route, monkeypatch, rows, depth, width, suits, activation, remake):
+    route, calls, launch = head_route, [], gated_product.product_through_gate_
+    monkeypatch.setattr(gated_product, "product_through_gate_", lambda *given: calls.append(1) or launch(*given))
+    grad, weight = route.normal(rows, depth, seed=0), route.normal(depth, width, seed=1, scale=depth**-0.5)
+    room = route.normal(rows + 1, 2 * width, seed=2, scale=3)
+    room[0, :2] = torch.tensor([-200.0, 50.0])
+    leaf, beyond = room[:rows].double().requires_grad_(), room[rows].clone()
+    exact = STOCK[activation](leaf[:, :width]) * leaf[:, width:]
+    exact.backward(grad.double() @ weight.double())
+
+    remade = product_through_gate_(room[:rows], grad, weight, activation, remake=remake)
+    tolerance = 5e-3 if route.dtype == torch.bfloat16 else 1e-5
+    assert error(room[:rows], leaf.grad) < tolerance
+    assert error(remade, exact) < tolerance if remake else remade is None
+    assert torch.equal(room[rows], beyond)
+    assert len(calls) == (suits and route.name == "hopper" and backend.card(grad.device).generation == 9)
