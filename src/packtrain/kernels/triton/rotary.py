@@ -14,7 +14,7 @@ from packtrain.kernels.triton.rows import add_rows, last_first
 
 # Of each half: 16 a thread, so that no two threads hold one cell and working in place needs no barrier.
 _BACKWARD_CELLS = 2048
-_BACKWARD_PROGRAMS = 4  # on a multiprocessor
+_BACKWARD_PROGRAMS, _BACKWARD_REGISTERS = 4, 128  # on a multiprocessor, and what that leaves a thread
 
 
 @triton.jit
@@ -81,31 +81,36 @@ def _rotate(
 def _rotate_backward(
     source: tl.tensor,
     rotation: tl.tensor,
-    gain: "tl.tensor | None",
+    gains: "Any",
     grad: tl.tensor,
     partials: "tl.tensor | None",
     num_rows: tl.tensor,
     eps: tl.tensor,
     OFFSET: tl.constexpr,
-    STRIDE: tl.constexpr,
+    BANDS: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """For the queries or the keys. A row is one head of a token; `partials` gets a program's part of the gain's."""
+    """A program keeps to one band of `HEADS` heads: the last band is the keys, and the others are the queries.
+
+    A row is one head of a token. `partials` gets a program's part of its gain's gradient.
+    """
+    band, program, programs = tl.program_id(0) % BANDS, tl.program_id(0) // BANDS, tl.num_programs(0) // BANDS
     columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
-    if gain is not None:
+    if gains is not None:
+        gain = gains[1] if band == BANDS - 1 else gains[0]
         first_gain, second_gain = _load_halves(gain + columns, columns < HALF, HALF)
     grad_first_gain = tl.zeros((ROWS, columns.shape[1]), tl.float32)
     grad_second_gain = tl.zeros_like(grad_first_gain)
-    for start in range(tl.program_id(0) * ROWS, num_rows, tl.num_programs(0) * ROWS):
+    for start in range(program * ROWS, num_rows, programs * ROWS):
         rows = (num_rows - 1) // ROWS * ROWS - start + tl.arange(0, ROWS)[:, None]  # the last are still in the L2 cache
         tokens, inside = (rows // HEADS).to(tl.int64), (rows < num_rows) & (columns < HALF)
-        offsets = tokens * STRIDE + rows % HEADS * 2 * HALF + columns
+        offsets = tokens * ((BANDS + 1) * HEADS * 2 * HALF) + (band * HEADS + rows % HEADS) * 2 * HALF + columns
         along, across = _load_halves(grad + offsets, inside, HALF)
         cos, sin = _load_halves(rotation + tokens * 2 * HALF + columns, inside, HALF)
         grad_first, grad_second = along * cos + across * sin, across * cos - along * sin
-        if gain is not None:
+        if gains is not None:
             first, second = _load_halves(source + offsets, inside, HALF)
             first, second, scale = _normalised(first, second, eps, HALF)
             grad_first_gain += grad_first * first
@@ -116,7 +121,7 @@ def _rotate_backward(
         tl.store(grad + offsets, grad_first, inside)
         tl.store(grad + offsets + HALF, grad_second, inside)
     if partials is not None:
-        partials += tl.program_id(0) * 2 * HALF + columns
+        partials += (band * programs + program) * 2 * HALF + columns
         tl.store(partials, tl.sum(grad_first_gain, 0, keep_dims=True), columns < HALF)
         tl.store(partials + HALF, tl.sum(grad_second_gain, 0, keep_dims=True), columns < HALF)
 
@@ -125,12 +130,17 @@ def _block_half(qkv: Tensor) -> int:
     return 1 << (qkv.shape[2] // 2 - 1).bit_length()
 
 
+def _arguments(gains: Gains) -> tuple[tuple[Tensor, Tensor] | None, tuple[float, float]]:
+    """The weights, and the epsilon and offset that they share."""
+    return (None, (0.0, 0.0)) if gains is None else ((gains[0].weight, gains[1].weight), gains[0][1:])
+
+
 def rotate(qkv: Tensor, rotation: Tensor, gains: Gains, target: Heads) -> None:
     (tokens, query_heads, head_dim), key_heads = target.queries.shape, target.keys.shape[1]
     cells = (1 << (query_heads - 1).bit_length()) * _block_half(qkv)
     warps = min(max(cells // 256, 4), 16)
     each = max(512 * warps // cells, 1)
-    weights, settings = (None, (0.0, 0.0)) if gains is None else ((gains[0].weight, gains[1].weight), gains[0][1:])
+    weights, settings = _arguments(gains)
     sizes = query_heads, key_heads, head_dim // 2, each
     _rotate[(-(-tokens // each),)](qkv, rotation, weights, target[:2], tokens, *settings, *sizes, num_warps=warps)
 
@@ -138,18 +148,17 @@ def rotate(qkv: Tensor, rotation: Tensor, gains: Gains, target: Heads) -> None:
 def rotate_backward_(
     grad_qkv: Tensor, qkv: Tensor, rotation: Tensor, query_heads: int, gains: Gains, totals: Sequence[Tensor | None]
 ) -> None:
-    sources, grads = Heads.within(qkv, query_heads), Heads.within(grad_qkv, query_heads)
-    block_rows = max(_BACKWARD_CELLS // _block_half(qkv), 1)
-    for index in range(2):
-        (tokens, heads, head_dim), total = sources[index].shape, totals[index] if totals else None
-        weight, *settings = (None, 0.0, 0.0) if gains is None else gains[index]
-        programs, partials = -(-tokens * heads // block_rows), None
-        if total is not None:
-            programs = min(programs, backend.card(qkv.device).multiprocessors * _BACKWARD_PROGRAMS)
-            partials = total.new_empty(programs, head_dim)
-        sizes = qkv.stride(0), heads, head_dim // 2, block_rows
-        _rotate_backward[(programs,)](
-            sources[index], rotation, weight, grads[index], partials, tokens * heads, *settings, *sizes
-        )
-        if total is not None and partials is not None:
-            add_rows(total, partials)
+    tokens, key_heads, head_dim = Heads.within(qkv, query_heads).keys.shape
+    bands, block_rows = query_heads // key_heads + 1, max(_BACKWARD_CELLS // _block_half(qkv), 1)
+    programs, partials = -(-tokens * key_heads // block_rows), None
+    if any(total is not None for total in totals):
+        programs = min(programs, max(backend.card(qkv.device).multiprocessors * _BACKWARD_PROGRAMS // bands, 1))
+        partials = qkv.new_empty(bands * programs, head_dim, dtype=backend.wide_dtype(qkv))
+    (weights, settings), sizes = _arguments(gains), (bands, key_heads, head_dim // 2, block_rows)
+    _rotate_backward[(bands * programs,)](
+        qkv, rotation, weights, grad_qkv, partials, tokens * key_heads, *settings, *sizes, maxnreg=_BACKWARD_REGISTERS
+    )
+    if partials is not None:
+        for total, rows in zip(totals, (partials[:-programs], partials[-programs:]), strict=True):
+            if total is not None:
+                add_rows(total, rows)
