@@ -52,7 +52,7 @@ class Head:
     ) -> tuple[Tensor, Tensor | None]:
         """hidden [rows, hidden], targets [rows] -> log-probabilities and, if asked for, entropies, in fp32.
 
-        The backward pass adds the weight's gradient to `accumulator` if there is one.
+        The backward pass puts the weight's gradient into `accumulator` if there is one.
         """
         head, hidden, targets = self._packed(), _packed(hidden), targets.contiguous()
         if not head._is_differentiated(hidden):

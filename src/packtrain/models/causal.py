@@ -109,7 +109,7 @@ class CausalModel(nn.Module, ABC):
         return {}
 
     def overwritten(self, *, is_sharded: bool) -> list[nn.Parameter]:
-        """The parameters whose gradient sums a backward pass replaces while `overwrites`, so they need no clearing."""
+        """The parameters whose gradient sums a micro-batch replaces while `overwrites`, so they need no clearing."""
         return []
 
     def named_slices(self) -> Iterator[NamedSlice]:
