@@ -53,7 +53,7 @@ class Job(NamedTuple):
     varies: bool = False  # steps have from a third of the tokens to all of them
 
 
-# The planner's constants were set with these, and the others played no part in that.
+# The planner's constants were set with these alone.
 FITTED = [
     Job("Qwen3 0.6B", "sft", 8192, 400, {}),
     Job("Qwen3 0.6B", "sft", 1024, 400, {}),

@@ -94,7 +94,7 @@ def test_equals_a_dense_mask(kernel, case, multiple, window):
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_one_long_sequence_takes_the_dense_kernels(monkeypatch, with_sinks):
     pytest.importorskip("cudnn")
-    monkeypatch.setattr(cudnn, "_LONE_FROM", 512)
+    monkeypatch.setattr(cudnn, "LONE_FROM", 512)
     monkeypatch.setattr(attention, "choose", lambda *_: "cudnn")
     monkeypatch.setattr(Gathered, "plan", None)
     monkeypatch.setitem(CASES, "one", tiny.documents([700]))

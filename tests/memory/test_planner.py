@@ -112,3 +112,13 @@ def test_a_ranks_time_does_not_depend_on_how_many_others_have_the_same_rows():
         return Planner(task, EngineOptions()).estimate(Setup(8192, "cheap", 256, True)).step_seconds
 
     assert seconds(512) == pytest.approx(seconds(2), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("per_token", "cuda_graphs", "is_spared"), [(True, True, True), (False, True, False), (True, False, False)]
+)
+def test_only_a_sequence_that_must_run_alone_is_spared_the_ragged_kernels_workspace(per_token, cuda_graphs, is_spared):
+    demand = Demand.of_steps([[blank_example(10_000)]], per_token=per_token)
+    planner = Planner(Task(outline_of("lora8b"), demand, GPUS["h100"], ALONE, 2), EngineOptions())
+    alone, shared = (planner.estimate(Setup(n, "blocks", 128, cuda_graphs)).peak_bytes for n in (8192, 12_288))
+    assert (alone < shared) == is_spared

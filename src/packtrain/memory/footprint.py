@@ -175,6 +175,12 @@ class _Rank:
             return 0
         keys = tokens if task.demand.per_token else 2 * tokens  # a pair's prompt is gathered for both answers
         rows = sum(rounded_up(each, cudnn.TOKEN_MULTIPLE) for each in (tokens, keys, keys))
+        limit = max(self._setup.micro_batch_tokens, cudnn.LONE_FROM)
+        if task.demand.per_token and task.replays(self._setup) and task.demand.trained.largest > limit:
+            # Such a sequence runs alone, in the dense kernels, which take its own length rather than a bound.
+            rows = 3 * max(tokens, rounded_up(limit, cudnn.TOKEN_MULTIPLE))
+            if 4 * shape.heads * shape.head_dim * rows <= 2 * shape.intermediate * task.itemsize * tokens:
+                return 0  # it fits where the gate's inputs were
         gathered = 4 * task.itemsize * shape.key_heads * keys * (keys > tokens)  # with the values, and their gradients
         return (4 * shape.heads * rows + gathered) * shape.head_dim / task.grid.tensor
 

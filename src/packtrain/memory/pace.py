@@ -13,7 +13,7 @@ from packtrain.parallel.pipeline import micro_batch_limit
 
 # Shares of the card's peak arithmetic, or of its memory's speed
 _PRODUCTS, _FP8_PRODUCTS, _HEAD, _MEMORY = 0.68, 1.15, 0.68, 0.85
-_SHORT_ATTENTION, _LONG_ATTENTION, _LONG_FROM_KEYS = 0.25, 0.42, 2500
+_SHORT_ATTENTION, _LONG_ATTENTION, _LONG_TREE_ATTENTION, _LONG_FROM_KEYS = 0.25, 0.42, 0.28, 2500
 _KERNEL_SECONDS = 5e-6  # to fill the card and drain it again
 _LAUNCH_SECONDS = 90e-6  # of the host, for a kernel outside a graph
 _SHARDED_BLOCK_SECONDS = 6e-3  # of the host, for FSDP2's hooks around a block's two passes
@@ -73,7 +73,8 @@ class Pace:
         costs, tensor = self.costs(work, setup, is_first=is_first), self._task.grid.tensor
         arithmetic = costs["products"] / _PRODUCTS + costs["fp8 products"] / _FP8_PRODUCTS
         keys = work.pairs(None) / max(work.tokens, 1)
-        arithmetic += costs["attention"] / (_LONG_ATTENTION if keys > _LONG_FROM_KEYS else _SHORT_ATTENTION)
+        when_long = _LONG_TREE_ATTENTION if any(run.start for run in work.runs) else _LONG_ATTENTION
+        arithmetic += costs["attention"] / (when_long if keys > _LONG_FROM_KEYS else _SHORT_ATTENTION)
         seconds = (arithmetic / self._flops + costs["bytes"] / self._bandwidth) / tensor
         return seconds + self._kernels(setup) * _KERNEL_SECONDS + self._sums_seconds(work)
 

@@ -16,7 +16,7 @@ from packtrain.kernels.attention.contract import Heads, Scoring, Sizes, rounded_
 logger = logging.getLogger(__name__)
 
 TOKEN_MULTIPLE = 8192  # of the bounds, so that few graphs are built
-_LONE_MULTIPLE, _LONE_FROM = 256, 8192
+_LONE_MULTIPLE, LONE_FROM = 256, 8192
 _OF_KEYS = ("k", "v", "dK", "dV")
 
 
@@ -195,7 +195,7 @@ class Lone(NamedTuple):
     @staticmethod
     def suits(layout: Layout) -> bool:
         tokens = sum(run.length for run in layout.runs)
-        return layout.runs[0].length + layout.filler == tokens >= _LONE_FROM and not tokens % _LONE_MULTIPLE
+        return layout.runs[0].length + layout.filler == tokens >= LONE_FROM and not tokens % _LONE_MULTIPLE
 
     def forward(self, heads: Heads, scoring: Scoring) -> tuple[Tensor, Tensor]:
         outputs = heads.queries.new_empty(heads.queries.shape)
