@@ -15,9 +15,9 @@ class Bar(NamedTuple):
 
 
 BARS = [
-    Bar("Qwen3-0.6B, all weights", "1.31", "Unsloth", "13.7", "14.0"),
-    Bar("The same with FP8", "1.42", "Unsloth", "13.7", "14.0"),
-    Bar("Qwen3-0.6B, one 32K document", "1.02", "compiled TRL", "31.8", "44.0"),
+    Bar("Qwen3-0.6B, all weights", "1.36", "compiled TRL", "13.7", "14.7"),
+    Bar("The same with FP8", "1.46", "compiled TRL", "13.7", "14.7"),
+    Bar("Qwen3-0.6B, one 32K document", "1.02", "Unsloth", "31.8", "43.3"),
     Bar("Llama-3.1-8B, LoRA, 2 micro-batches", "1.16", "Unsloth", "27.9", "46.7"),
     Bar("The same with FP8, 1 micro-batch", "1.70", "Unsloth", "34.7", "46.7"),
     Bar("DPO on Qwen3-0.6B, warmed up", "3.36", "TRL with Liger", "16.5", "50.3"),
