@@ -108,7 +108,7 @@ class CausalModel(nn.Module, ABC):
         """What its files hold besides parameters."""
         return {}
 
-    def overwritten(self, *, is_sharded: bool) -> list[nn.Parameter]:
+    def overwritten(self) -> list[nn.Parameter]:
         """The parameters whose gradient sums a micro-batch replaces while `overwrites`, so they need no clearing."""
         return []
 

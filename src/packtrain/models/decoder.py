@@ -107,12 +107,10 @@ class Decoder(CausalModel):
         """The parameters must be final: a graph holds their addresses."""
         self.graphs, self.token_multiple = (Graphs(self._stages), TOKEN_MULTIPLE) if enabled else (None, 1)
 
-    def overwritten(self, *, is_sharded: bool) -> list[nn.Parameter]:
+    def overwritten(self) -> list[nn.Parameter]:
         weights = (getattr(each, "weight", None) for each in self.modules() if isinstance(each, Projection))
         trained = [weight for weight in weights if weight is not None and weight.requires_grad]
-        if not trained or is_sharded:  # a head alone would not pay for more graphs; FSDP2 adds a sharded one's
-            return trained
-        return trained if self.lm_head.weight in self.trained_rows else [*trained, self.lm_head.weight]
+        return [*trained, self.lm_head.weight] if trained else []  # a head alone would not pay for more graphs
 
     def can_share(self, example: Example) -> bool:
         return self._shares_up_to is None or example.longest <= self._shares_up_to

@@ -25,10 +25,7 @@ class _Room(NamedTuple):
 
 class Gradients:
     def __init__(self, model: CausalModel, ranks: Ranks) -> None:
-        # A pipeline runs several forward passes before a backward one.
-        overwritten = (
-            set() if ranks.stages.size > 1 else set(model.overwritten(is_sharded=ranks.shards.mesh is not None))
-        )
+        overwritten = _overwritten(model, ranks)
         self._model, self._overwrites = model, bool(overwritten)
         held = [each for each in held_by(model) if each.parameter.requires_grad]
         own_rows = {p: rows_within(piece, model.trained_rows[p])[1] for piece, p, _ in held if p in model.trained_rows}
@@ -81,6 +78,14 @@ class Gradients:
         # One level in fp32 would lose digits over a billion elements.
         rows = torch.linalg.vector_norm(self.flat.view(len(self.flat) // _ALIGNMENT, _ALIGNMENT), dim=1)
         return self._copies.counted_once(rows.double().square())
+
+
+def _overwritten(model: CausalModel, ranks: Ranks) -> set[nn.Parameter]:
+    if ranks.stages.size > 1:  # a pipeline runs several forward passes before a backward one
+        return set()
+    # FSDP2 hands over a sharded head's gradient to be added, and single rows are added to as well.
+    added_to = model.trained_rows if ranks.shards.mesh is None else model.vocabulary_parameters().values()
+    return set(model.overwritten()).difference(added_to)
 
 
 def _segment(piece: Piece, start: int, *, decays: bool, clears: bool) -> Segment:
