@@ -9,23 +9,28 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from packtrain import UsageError
+from packtrain import Engine, UsageError
 from packtrain.models.hub import config_file, fetch, fetch_weights
+from tests.support import tiny
 
 NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
 INDEX = "model.safetensors.index.json"
 
 
-def sharded(weights):
+def sharded():
     index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
-    return {"config.json": "{}", INDEX: json.dumps(index), "one.safetensors": weights, "two.safetensors": weights + "!"}
+    return {"config.json": b"{}", INDEX: json.dumps(index).encode(), "one.safetensors": b"1", "two.safetensors": b"2"}
+
+
+def files_of(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, (*_, revision, file) = self.server.hub, self.path.split("/")
-        commit = hub.main if revision == "main" else revision
-        content = hub.commits[commit].get(file, "").encode()
+        commit = revision if revision in hub.commits else hub.main
+        content = hub.commits[commit].get(file, b"")
         status, code = hub.failure or ((200, "") if content else (404, hub.code_of_missing))
         self.send_response(status)
         headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
@@ -45,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        commits = {OLD: sharded("old"), NEW: sharded("new")}
+        commits = {OLD: sharded(), NEW: sharded()}
         server.hub = SimpleNamespace(
             commits=commits, main=OLD, failure=None, pushed_after={}, code_of_missing="EntryNotFound"
         )
@@ -53,7 +58,7 @@ def hub(monkeypatch, tmp_path):
         settings = {
             "ENDPOINT": address,
             "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
@@ -68,14 +73,33 @@ def hub(monkeypatch, tmp_path):
 
 
 def test_shards_are_of_one_commit_even_if_another_is_pushed_meanwhile(hub):
-    hub.pushed_after = {"one.safetensors": NEW}
-    assert sorted(file.read_text() for file in fetch_weights(NAME).glob("*.safetensors")) == ["old", "old!"]
+    hub.pushed_after, hub.commits[NEW]["two.safetensors"] = {"one.safetensors": NEW}, b"new"
+    assert sorted(file.read_text() for file in fetch_weights(NAME, OLD).glob("*.safetensors")) == ["1", "2"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_model_is_of_one_commit_even_if_another_is_pushed_after_its_config_is_read(hub, tmp_path, family):
+    old = tiny.save_model(tmp_path / "old", family)
+    new = tiny.save_model(tmp_path / "new", family, template="{{ messages[0].content }}", vocab_size=400)
+    hub.commits, hub.pushed_after = {OLD: files_of(old), NEW: files_of(new)}, {"config.json": NEW}
+    engine, examples = Engine(NAME), tiny.documents([9])
+    assert (hub.main, engine.pretrained.tokenizer.chat_template) == (NEW, tiny.CHATML)
+    assert engine.logprobs(examples)[0].equal(Engine(old).logprobs(examples)[0])
+
+
+def test_weights_that_the_cache_lacks_offline_are_not_taken_for_pickled_ones(hub, monkeypatch):
+    fetch_weights(NAME, OLD)
+    hub.main = NEW
+    config_file(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match=f"no weights for commit {NEW}.*packtrain fetch {NAME}"):
+        fetch_weights(NAME, NEW)
 
 
 def test_a_mirrors_plain_404_means_a_missing_file(hub, caplog):
     hub.code_of_missing = ""
     assert fetch(NAME, "adapter_config.json") is None
-    assert (fetch_weights(NAME) / "two.safetensors").is_file()
+    assert (fetch_weights(NAME, OLD) / "two.safetensors").is_file()
     assert "is taken to have no" not in caplog.text
 
 
@@ -97,9 +121,9 @@ def test_a_refusal_is_named_and_not_taken_for_a_missing_model(hub, failure, mess
 
 @pytest.mark.parametrize("failure", [(503, ""), (401, "GatedRepo")])
 def test_a_model_that_was_fetched_once_needs_the_hub_no_more(hub, caplog, failure):
-    before = config_file(NAME), fetch(NAME, "adapter_config.json"), fetch_weights(NAME)
+    before = config_file(NAME), fetch(NAME, "adapter_config.json"), fetch_weights(NAME, OLD)
     hub.failure = failure
-    assert (config_file(NAME), fetch(NAME, "adapter_config.json"), fetch_weights(NAME)) == before
+    assert (config_file(NAME), fetch(NAME, "adapter_config.json"), fetch_weights(NAME, OLD)) == before
     assert "is taken to have no" not in caplog.text
 
 

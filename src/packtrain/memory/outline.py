@@ -110,7 +110,7 @@ class Outline:
     def named(cls, model: str, options: EngineOptions) -> tuple[Self, PreTrainedConfig]:
         """It needs only the config, and of an adapter its files."""
         adapter = StoredAdapter(model) if fetch(model, ADAPTER_CONFIG) else None
-        config, runs_own_code = load_config(adapter.find_base() if adapter else model, options.trust_remote_code)
+        config, runs_own_code, _ = load_config(adapter.find_base() if adapter else model, options.trust_remote_code)
         is_stored_in_four_bits(model, config)  # for its refusal
         return cls.of(config, options, adapter, runs_own_code=runs_own_code), config
 

@@ -4,7 +4,7 @@ import logging
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -22,17 +22,17 @@ logger = logging.getLogger(__name__)
 _CONFIGS = ("config.json", "adapter_config.json")
 
 
-def fetch(name: str, filename: str, *, beside: Path | None = None) -> Path | None:
-    """One of the model's files, or None if it has none of that name. It is of one commit with the file `beside`."""
+def fetch(name: str, filename: str, commit: str | None = None) -> Path | None:
+    """One of the model's files, or None if it has none of that name. Without a `commit` it is the newest."""
     if Path(name).is_dir():
         return path if (path := Path(name, filename)).is_file() else None
     if Path(name).exists() or name.startswith((".", "/")) or name.count("/") > 1:
         raise UsageError(f"{name} is not a folder. Give a model's folder, or its Hugging Face name as owner/model.")
     try:
-        return Path(hf_hub_download(name, filename, revision=beside.parent.name if beside else None))
+        return Path(hf_hub_download(name, filename, revision=commit))
     except (GatedRepoError, LocalEntryNotFoundError) as error:  # the Hub did not say whether there is such a file
         if not _is_plain_404(error.__cause__):
-            _rely_on_cache(name, filename, error)
+            _rely_on_cache(name, filename, commit, error)
         return None
     except (RemoteEntryNotFoundError, RepositoryNotFoundError):
         return None
@@ -40,19 +40,25 @@ def fetch(name: str, filename: str, *, beside: Path | None = None) -> Path | Non
         raise _not_fetched(name, filename, error) from error
 
 
+def commit_of(name: str, fetched: Path) -> str | None:
+    """For fetching the rest of a model, to which someone may push meanwhile. A folder has none."""
+    return None if Path(name).is_dir() else fetched.parent.name
+
+
 def _is_plain_404(error: BaseException | None) -> bool:
     """A mirror's answer for a missing file may lack the header by which the client knows it."""
     return isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
 
 
-def _rely_on_cache(name: str, filename: str, error: Exception) -> None:
+def _rely_on_cache(name: str, filename: str, commit: str | None, error: Exception) -> None:
     """Raises unless the model has been fetched before. `hf download` does not record the files that it lacks."""
     cause = error.__cause__ or error
-    if isinstance(cause, OfflineModeIsEnabled) or try_to_load_from_cache(name, filename) is not None:  # known absent
+    is_known_absent = try_to_load_from_cache(name, filename, revision=commit) is not None
+    if is_known_absent or isinstance(cause, OfflineModeIsEnabled):
         return
     if isinstance(error, GatedRepoError):
         raise UsageError(f"{name} is gated. Accept its terms on Hugging Face, then run `hf auth login`.") from error
-    if not any(isinstance(try_to_load_from_cache(name, each), str) for each in _CONFIGS):
+    if not any(isinstance(try_to_load_from_cache(name, each, revision=commit), str) for each in _CONFIGS):
         raise _not_fetched(name, filename, cause) from error
     logger.warning("%s is taken to have no %s, since Hugging Face cannot say: %s.", name, filename, first_line(cause))
 
@@ -77,13 +83,18 @@ def config_file(name: str) -> Path:
     raise UsageError(f"{name} has no config.json. Give the folder of a whole model, as save_pretrained writes it.")
 
 
-def fetch_weights(name: str, stem: str = "model") -> Path:
+def fetch_weights(name: str, commit: str | None, stem: str = "model") -> Path:
     """Returns the folder that holds them."""
-    weights = fetch(name, f"{stem}.safetensors")
-    if weights is None and (weights := fetch(name, f"{stem}.safetensors.index.json")):
+    weights = fetch(name, f"{stem}.safetensors", commit)
+    if weights is None and (weights := fetch(name, f"{stem}.safetensors.index.json", commit)):
         for shard in shard_names(weights):
-            if fetch(name, shard, beside=weights) is None:
+            if fetch(name, shard, commit) is None:
                 raise UsageError(f"{name} lacks {shard}, or it could not be downloaded. Get it again.")
+    if weights is None and commit and constants.HF_HUB_OFFLINE:
+        raise UsageError(
+            f"The cache has no weights for commit {commit} of {name}, and HF_HUB_OFFLINE is set. Run "
+            f"`packtrain fetch {name}` where there is a network."
+        )
     if weights is None:
         raise UsageError(
             f"{name} has no {stem}.safetensors, or it could not be downloaded. Pickled weights (.bin) are "

@@ -25,7 +25,7 @@ from packtrain.errors import UsageError, first_line, quoted
 from packtrain.models.adapters.files import ADAPTER_CONFIG, StoredAdapter
 from packtrain.models.added_tokens import AddedTokens, grow, read_tokens
 from packtrain.models.families import FAMILIES
-from packtrain.models.hub import config_file, fetch, fetch_weights
+from packtrain.models.hub import commit_of, config_file, fetch, fetch_weights
 from packtrain.models.stock.outline import end_names, outline_of
 from packtrain.storage import read_json, write_json
 from packtrain.tensor_files import TensorFiles
@@ -33,6 +33,7 @@ from packtrain.tensor_files import TensorFiles
 logger = logging.getLogger(__name__)
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_TOKENIZER_FILES, _GENERATION_FILE = ("tokenizer_config.json", "tokenizer.json"), "generation_config.json"
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -49,6 +50,7 @@ class Pretrained:
     adapter: StoredAdapter | None
     added: AddedTokens
     runs_own_code: bool
+    commit: str | None = None  # of `base`, if that is on Hugging Face
 
     @classmethod
     def open(
@@ -62,9 +64,11 @@ class Pretrained:
     ) -> Self:
         adapter = StoredAdapter(name) if fetch(name, ADAPTER_CONFIG) else None
         base = adapter.find_base() if adapter else name
-        config, runs_own_code = load_config(base, trust_remote_code)
-        has_tokenizer = base == name or fetch(name, "tokenizer_config.json") or fetch(name, "tokenizer.json")
-        tokenizer = _load_tokenizer(name if has_tokenizer else base, trust_remote_code)
+        config, runs_own_code, commit = load_config(base, trust_remote_code)
+        own_commit = adapter.commit if adapter else commit
+        has_tokenizer = base == name or any(fetch(name, each, own_commit) for each in _TOKENIZER_FILES)
+        holder = (name, own_commit) if has_tokenizer else (base, commit)
+        tokenizer = _load_tokenizer(*holder, trust_remote_code)
         if chat_template is not None:
             tokenizer.chat_template = _read_template(chat_template)
             _check_template(chat_template, tokenizer)
@@ -73,11 +77,11 @@ class Pretrained:
             _check_tokens(adapter, config, None if has_tokenizer else len(tokenizer), added.vocabulary)
         if add_tokens is not None:
             added = grow(tokenizer, read_tokens(add_tokens), added.vocabulary, fill=for_adapter or bool(adapter))
-        generation_file = fetch(name, "generation_config.json") or fetch(base, "generation_config.json")
+        generation_file = fetch(name, _GENERATION_FILE, own_commit) or fetch(base, _GENERATION_FILE, commit)
         generation = read_json(generation_file) if generation_file else {}
-        files = (fetch(base, each) for each in _PROCESSOR_FILES if config.get_text_config() is not config)
+        files = (fetch(base, each, commit) for each in _PROCESSOR_FILES if config.get_text_config() is not config)
         processors = {path.name: read_json(path) for path in files if path}
-        return cls(name, base, config, tokenizer, generation, processors, adapter, added, runs_own_code)
+        return cls(name, base, config, tokenizer, generation, processors, adapter, added, runs_own_code, commit)
 
     @property
     def vocabulary(self) -> int:
@@ -100,7 +104,7 @@ class Pretrained:
 
     def fetch_weights(self) -> Path:
         """Returns the folder that holds the base model's."""
-        return fetch_weights(self.base)
+        return fetch_weights(self.base, self.commit)
 
     @cached_property
     def base_fingerprint(self) -> str:
@@ -115,7 +119,7 @@ class Pretrained:
         generation.pop("_from_model_config", None)  # would let config.json override this file
         if added := [token for token in sorted(stop_tokens) if token not in self.end_tokens]:
             generation["eos_token_id"] = self.end_tokens + added
-        write_json(folder / "generation_config.json", generation)
+        write_json(folder / _GENERATION_FILE, generation)
 
 
 def length_limit(name: str, config: PreTrainedConfig, max_length: int | None) -> int:
@@ -150,10 +154,10 @@ def save_config(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> N
     saved.to_json_file(folder / "config.json")
 
 
-def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool]:
-    """Also returns whether the model's class is its own code."""
+def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool, str | None]:
+    """Also returns whether the model's class is its own code, and the commit that was read."""
     path = config_file(name)
-    written = read_json(path)
+    written, commit = read_json(path), commit_of(name, path)
     kind, classes = written.get("model_type"), written.get("auto_map")
     has_code = isinstance(classes, dict) and "AutoModelForCausalLM" in classes
     is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
@@ -164,7 +168,7 @@ def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool]:
     if "transformers_weights" in written:
         raise UsageError(f"{path} names a weights file of its own. Save the model again with save_pretrained.")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust)
     except Exception as error:  # transformers has no one type for a bad file
         raise UsageError(f"{path} is not valid: {first_line(error)}. Restore it from a copy.") from error
     if config.is_encoder_decoder or not ((has_code and trust) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
@@ -174,7 +178,7 @@ def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool]:
         )
     if not isinstance(getattr(config.get_text_config(), "vocab_size", None), int):
         raise UsageError(f"{path} states no vocab_size. Choose a model that reads and writes text tokens.")
-    return config, has_code and trust
+    return config, has_code and trust, commit
 
 
 def _vocabulary(config: PreTrainedConfig, adapter: StoredAdapter | None, runs_own_code: bool) -> int:
@@ -204,10 +208,12 @@ def _check_tokens(adapter: StoredAdapter, config: Any, base_tokens: int | None, 
         )
 
 
-def _load_tokenizer(name: str, trust: bool = False) -> PreTrainedTokenizerBase:
+def _load_tokenizer(name: str, commit: str | None = None, trust: bool = False) -> PreTrainedTokenizerBase:
     remedy = "Save the model's tokenizer beside it with save_pretrained."
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            name, revision=commit, trust_remote_code=trust
+        )
     except Exception as error:
         if "trust_remote_code" in str(error):
             remedy = "If you trust its code, add --trust-remote-code."

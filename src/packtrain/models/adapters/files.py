@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from packtrain.errors import UsageError, quoted
-from packtrain.models.hub import config_file, fetch, fetch_weights
+from packtrain.models.hub import commit_of, config_file, fetch, fetch_weights
 from packtrain.storage import read_json, write_json
 from packtrain.tensor_files import TensorFiles
 
@@ -92,8 +92,10 @@ class StoredAdapter(TensorFiles):
     """The tensors are named as in the model, without PEFT's wrappers."""
 
     def __init__(self, name: str) -> None:
-        self.name, (self.config, self._targets) = name, _read_config(name)
-        self.folder = fetch_weights(name, ADAPTER_STEM)
+        path = fetch(name, ADAPTER_CONFIG)
+        assert path is not None
+        self.name, self.commit, (self.config, self._targets) = name, commit_of(name, path), _read_config(name, path)
+        self.folder = fetch_weights(name, self.commit, ADAPTER_STEM)
         super().__init__(self.folder, ADAPTER_STEM)
         self.places = {
             key.removeprefix(_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", "."): place
@@ -188,9 +190,7 @@ def _matches(module: str, names: list[str] | re.Pattern[str] | None) -> bool:
     return any(ends_with(module, ending) for ending in names or ())
 
 
-def _read_config(name: str) -> tuple[AdapterConfig, _Targets]:
-    path = fetch(name, ADAPTER_CONFIG)
-    assert path is not None
+def _read_config(name: str, path: Path) -> tuple[AdapterConfig, _Targets]:
     if any(path.parent.glob("model*.safetensors")):
         raise UsageError(f"{name} holds both a model and an adapter, which may be merged into it. Move one elsewhere.")
     written = read_json(path)

@@ -253,6 +253,7 @@ def load_stock(source: Pretrained, config: Any, options: EngineOptions, like: Te
         try:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 source.base,
+                revision=source.commit,
                 config=config,
                 dtype=like.dtype,
                 device_map=like.device,
