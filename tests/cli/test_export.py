@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from packtrain import tensor_files
 from packtrain.train.outputs.folder import FolderOutput
-from tests.support import oracle, tiny
+from tests.support import oracle, preferences, tiny
 
 TRAIN = "sft --model MODEL --data chats.jsonl --output-dir run --max-steps 2 --save-steps 1 --learning-rate 0.01"
 
@@ -37,6 +37,19 @@ def test_a_checkpoint_becomes_a_model_in_shards_of_any_type(run, monkeypatch, mo
     assert AutoTokenizer.from_pretrained("out").chat_template == tiny.CHATML
     _, facts = facts_of("out")
     assert (facts["base_model"], facts["learning_rate"], facts["exported_dtype"]) == (str(model_folder), 0.01, dtype)
+
+
+@pytest.mark.parametrize(
+    "command", ["export run --output-dir out", "score --model run/checkpoint-1 --data chats.jsonl"]
+)
+def test_an_adapter_on_a_base_that_has_changed_gets_a_warning(run, model_folder, command):
+    shutil.copytree(model_folder, "base")
+    assert run(f"{TRAIN.replace('MODEL', 'base')} --lora-r 2")[0] == 0
+    assert "other weights" not in run(command)[2]
+    shutil.rmtree("out", ignore_errors=True)
+    preferences.nudged(model_folder, Path("base"))
+    status, _, said = run(command)
+    assert (status, said.count("was trained on other weights")) == (0, 1)
 
 
 def test_the_cards_of_an_adapter_and_its_merge_name_the_base_and_the_settings(run, model_folder):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -9,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from packtrain import Engine, UsageError
+from packtrain import Engine, UsageError, sft
 from packtrain.models.hub import config_file, fetch, fetch_weights
-from tests.support import tiny
+from tests.support import preferences, tiny
 
 NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
 INDEX = "model.safetensors.index.json"
@@ -85,6 +86,18 @@ def test_a_model_is_of_one_commit_even_if_another_is_pushed_after_its_config_is_
     engine, examples = Engine(NAME), tiny.documents([9])
     assert (hub.main, engine.pretrained.tokenizer.chat_template) == (NEW, tiny.CHATML)
     assert engine.logprobs(examples)[0].equal(Engine(old).logprobs(examples)[0])
+
+
+def test_a_run_whose_base_got_new_weights_is_told_how_to_get_the_old_ones(hub, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hub.commits = {OLD: files_of(model_folder), NEW: files_of(preferences.nudged(model_folder, tmp_path / "new"))}
+    job = {"data": tiny.chats(8), "output_dir": "run", "resume": True}
+    sft(NAME, **job, lora_r=2, max_steps=1, lr_scheduler_type="constant")
+    hub.main = NEW
+    with pytest.raises(UsageError, match=f"hf download {NAME} --revision {OLD} --local-dir {NAME}$"):
+        sft(**job, max_steps=2)
+    shutil.copytree(model_folder, NAME)
+    assert sft(**job, max_steps=2)["step"] == 2
 
 
 def test_weights_that_the_cache_lacks_offline_are_not_taken_for_pickled_ones(hub, monkeypatch):

@@ -17,9 +17,9 @@ from packtrain.parallel.ranks import Ranks
 from packtrain.storage import new_folder
 from packtrain.tensor_files import Chunked, TensorFiles, write_tensors
 from packtrain.train.checkpoints import newest_good
+from packtrain.train.origin import card_settings, is_overtaken, settings_beside, warn_if_base_changed
 from packtrain.train.outputs.folder import FolderOutput
 from packtrain.train.placement import dtype_name
-from packtrain.train.run import card_settings, is_overtaken, settings_beside
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def export(options: ExportOptions) -> None:
             "an adapter, as base_model_name_or_path in its adapter_config.json."
         )
     files = TensorFiles(weights := source.fetch_weights(), "model")
+    warn_if_base_changed(source)
     if source.adapter is None:
         tensors, config = {name: files.chunked(name) for name in files}, source.config
     else:

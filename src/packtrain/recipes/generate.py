@@ -23,7 +23,7 @@ from packtrain.rollout.sampler import Sampler
 from packtrain.rollout.writing import Completion, seed_from
 from packtrain.train.engine import Engine
 from packtrain.train.live.attached import attach
-from packtrain.train.run import warn_if_overtaken
+from packtrain.train.origin import warn_if_overtaken
 
 logger = logging.getLogger(__name__)
 

@@ -145,7 +145,5 @@ def _reference_of(training: Training[GrpoOptions]) -> Engine | None:
     with training.ranks.together():
         options = subset(settings, EngineOptions) | {"chat_template": None, "share_weights": None}
         engine = Engine(settings.model, ranks=training.ranks, **options)
-        source = engine.pretrained
-        fingerprint = source.base_fingerprint + (source.adapter.fingerprint() if source.adapter else "")
-        training.run.check_unchanged("reference", settings.model, fingerprint)
+        training.run.check_unchanged("reference", engine.pretrained, engine.pretrained.adapter)
     return engine

@@ -16,7 +16,7 @@ from packtrain.data.sources import open_sources
 from packtrain.data.tokens.encoding import Encoded
 from packtrain.parsing import subset
 from packtrain.train.engine import Engine
-from packtrain.train.run import warn_if_overtaken
+from packtrain.train.origin import warn_if_overtaken
 
 _ROWS_AT_ONCE = 256
 

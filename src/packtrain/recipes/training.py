@@ -26,9 +26,10 @@ from packtrain.train.engine import Engine
 from packtrain.train.fitting import Fitting
 from packtrain.train.loop import Job, train
 from packtrain.train.method import Method
+from packtrain.train.origin import warn_if_overtaken
 from packtrain.train.placement import device_name, dtype_name
 from packtrain.train.recovery import Recovery
-from packtrain.train.run import RunFolder, warn_if_overtaken
+from packtrain.train.run import RunFolder
 from packtrain.train.trackers import check_trackers
 
 logger = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ class Training(Generic[Settings]):
         with self.ranks.together():
             self.run.check_continues(self.settings, self._summary, self.plan.total)
             if (source := engine.pretrained).adapter is not None or settings.lora_r is not None:
-                self.run.check_unchanged("base", source.base, source.base_fingerprint)
+                self.run.check_unchanged("base", source)
         if settings.warmup_steps >= self.plan.total:
             logger.warning(
                 "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", settings.warmup_steps

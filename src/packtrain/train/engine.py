@@ -43,6 +43,7 @@ from packtrain.train.followers import Follower
 from packtrain.train.gradients import Gradients
 from packtrain.train.live.sharing import sharing_for
 from packtrain.train.optimizer import AdamW
+from packtrain.train.origin import warn_if_base_changed
 from packtrain.train.placement import compute_dtype, default_device, fixed_order, start_copy
 from packtrain.train.rehearsal import compile_ahead
 from packtrain.train.saving import Snapshot, check_target
@@ -290,6 +291,7 @@ class Engine:
 
     @cached_property
     def loaded(self) -> Loaded:
+        warn_if_base_changed(self.pretrained)
         is_cut = self.ranks.cut_the_model
         like = torch.empty(0, device="cpu" if is_cut else self.device, dtype=self.dtype)
         return self._adopt(load(self.pretrained, self.options, like, defer=is_cut))

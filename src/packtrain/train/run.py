@@ -1,6 +1,5 @@
 """The run folder: whose it is, what was asked for, and where a resumed run stands."""
 
-import logging
 import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,26 +14,27 @@ from typing import Any
 from packtrain.config.base import flag
 from packtrain.config.engine import LoraOptions
 from packtrain.config.sampling import CacheOptions
-from packtrain.config.training import LoopOptions, ParallelOptions, TrainingOptions, WatchOptions
+from packtrain.config.training import LoopOptions, ParallelOptions, TrainingOptions
 from packtrain.credentials import HIDDEN, public_name
 from packtrain.data.reading.inputs import recorded
 from packtrain.data.reading.locations import is_url
 from packtrain.errors import UsageError, first_line
+from packtrain.models.adapters.files import StoredAdapter
 from packtrain.models.card import write_card
+from packtrain.models.pretrained import Pretrained
 from packtrain.parallel.ranks import Ranks
 from packtrain.parsing import override
 from packtrain.rewards.loading import is_code
-from packtrain.storage import load_json, read_json, write_json
+from packtrain.storage import load_json, write_json
 from packtrain.train.checkpoints import Position, newest_good, set_aside
 from packtrain.train.events import Event, Events
 from packtrain.train.layout import COMPLETIONS, EVENTS, FORMAT_VERSION, METRICS, REFERENCE, WANDB_RUN
+from packtrain.train.origin import card_settings, how_to_restore
 from packtrain.train.outputs.folder import FolderOutput
-from packtrain.train.outputs.output import STATE, Output
+from packtrain.train.outputs.output import Output
 from packtrain.train.outputs.s3 import S3Output
 from packtrain.train.schedule import learning_rate
 from packtrain.version import __version__
-
-logger = logging.getLogger(__name__)
 
 # What a run writes. A folder with other things in it, such as a log or a config file, may be used.
 _OUR_FILES = (
@@ -60,7 +60,7 @@ class RunFolder:
         self.name, self.events = self.output.name, Events()
         with self._refusing_on_failure():
             self._record = self._read_record(resume)
-        self._fingerprints: dict[str, str] = {}
+        self._foreign_weights: dict[str, str | None] = {}
         self._damaged: list[str] = []
         self.position, self.started = Position(), datetime.now().replace(microsecond=0)
         if self._record:
@@ -189,7 +189,7 @@ class RunFolder:
         remedy = f"To train on with changes, start a run with {self._as_model}."
         for key, value in _settings(options).items():
             before = stored.get(key, type(options).model_fields[key].default)  # an older run lacks newer options
-            if key not in _FREE_ON_RESUME and value != before:
+            if key not in _FREE_ON_RESUME and before not in (value, getattr(options, key)):  # a Hub name, now a folder
                 raise UsageError(f"{self.name} was started with {flag(key)} {before}, not {value}. {remedy}")
         before, now = (_built_in(each) for each in (self._rewards, getattr(options, "reward", ())))
         if before != now:  # the user's own code may be mended, or have moved
@@ -209,14 +209,17 @@ class RunFolder:
                 f"{total_steps} begins (--max-steps, --num-train-epochs). {remedy}"
             )
 
-    def check_unchanged(self, role: str, name: str, fingerprint: str) -> None:
+    def check_unchanged(self, role: str, source: Pretrained, adapter: StoredAdapter | None = None) -> None:
         """For weights that the checkpoints do not hold, such as those that an adapter is trained on."""
+        name = adapter.name if adapter else source.base
+        fingerprint = source.base_fingerprint + (adapter.fingerprint() if adapter else "")
+        commit = self._record.get(f"{role}_commit") if self.checkpoint else None
         if self.checkpoint and self._record.get(f"{role}_fingerprint", fingerprint) != fingerprint:
             raise UsageError(
                 f"The weights of {name} have changed since {self.name} was started. Restore them, or to train on "
-                f"the new ones, start a run with {self._as_model}."
+                f"the new ones, start a run with {self._as_model}.{how_to_restore(source, commit)}"
             )
-        self._fingerprints[f"{role}_fingerprint"] = fingerprint
+        self._foreign_weights |= {f"{role}_fingerprint": fingerprint, f"{role}_commit": source.commit or commit}
 
     def begin(self, options: LoopOptions, data: Mapping[str, Any], total_steps: int, **facts: Any) -> None:
         """Makes the first changes, once nothing can refuse the job any more and its checkpoint is loaded."""
@@ -232,7 +235,7 @@ class RunFolder:
                     key for key, value in options if key in _DATA and value is not None and settings[key] is None
                 ],
                 "data": data,
-                **self._fingerprints,
+                **self._foreign_weights,
                 "total_steps": total_steps,
                 "model_step": self._record.get("model_step"),
                 **facts,
@@ -289,37 +292,6 @@ def _output_at(location: str) -> Output:
             f"{public_name(location)} looks like a URL. Give --output-dir a folder, or s3://bucket/prefix."
         )
     return FolderOutput(Path(location))
-
-
-def is_overtaken(model: Path) -> bool:
-    """Whether this is a run that finished, was then made longer, and has a checkpoint newer than its model."""
-    try:
-        step = read_json(model / "run.json").get("model_step")
-    except UsageError:  # any model may be asked about
-        return False
-    saved = (path.parent.name.removeprefix("checkpoint-") for path in model.glob(f"checkpoint-*/{STATE}"))
-    return isinstance(step, int) and any(number.isdecimal() and int(number) > step for number in saved)
-
-
-def warn_if_overtaken(model: str) -> None:
-    if is_overtaken(Path(model)):
-        logger.warning("%s has a checkpoint that is newer than its model. To use that, give it as --model.", model)
-
-
-def settings_beside(model: Path) -> dict[str, Any]:
-    """Those of the run whose final model or checkpoint this is, if it is one."""
-    for folder in (model, model.resolve().parent) if (model / STATE).exists() else (model,):
-        if (folder / "run.json").exists():
-            settings = read_json(folder / "run.json", newest_format=FORMAT_VERSION).get("settings")
-            return settings if isinstance(settings, dict) else {}
-    return {}
-
-
-def card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that shaped the model."""
-    idle = {"model", "output_dir", "cache_dir", "dataset_num_proc", "save_steps", "save_minutes", "save_total_limit"}
-    idle |= WatchOptions.model_fields.keys()
-    return {key: value for key, value in settings.items() if key not in idle and value is not None and value != []}
 
 
 def _settings(options: LoopOptions) -> dict[str, Any]:
