@@ -47,7 +47,7 @@ def export(
         if target.is_local:
             with new_folder(Path(target.path).resolve()) as folder:
                 return write_shards(folder, columns, samples)
-        with tempfile.TemporaryDirectory(dir=target.cache) as temporary:
+        with target.writing_to_cache(), tempfile.TemporaryDirectory(dir=target.cache) as temporary:
             count = write_shards(Path(temporary), columns, samples)
             for file in sorted(Path(temporary).iterdir(), reverse=True):  # the index last, as a sign that all are there
                 target.upload(file)

@@ -1,5 +1,6 @@
 """S3 and HTTP, from servers on loopback."""
 
+import errno
 import gzip
 import json
 import os
@@ -9,18 +10,22 @@ from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import aiohttp
 import boto3
 import numpy as np
 import pytest
+from botocore.exceptions import ParamValidationError, PartialCredentialsError, ProfileNotFound
 from moto.server import ThreadedMotoServer
 
 from packtrain import UsageError
 from packtrain.cli.main import main
 from packtrain.data.reading import locations, mds
+from packtrain.train.outputs.bucket import Bucket
 from tests.support import tiny
 from tests.support.data import plain, prepare, rows_of
+from tests.support.faults import full_disk
 from tests.support.runs import contents_of, repeatable_metrics_of
 
 KEY, SECRET = "AKIAEXAMPLEEXAMPLE00", "dummy/secret$for-the-tests-only"
@@ -113,6 +118,44 @@ def test_a_folder_made_in_the_s3_console_is_empty(put, endpoint, model_folder, c
     line = f"data --model {model_folder} --data {chats_file} --export s3://bucket/made/".split()
     assert (main(line), main(line)) == (0, 2)
     assert prepare("s3://bucket/made/").summary["tokens"] == prepare(chats_file).summary["tokens"]
+
+
+@pytest.mark.parametrize(
+    ("error", "tries"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), 1),
+        (OSError(errno.EDQUOT, "Disk quota exceeded"), 1),
+        (ParamValidationError(report="Invalid bucket name"), 1),
+        (ProfileNotFound(profile="lab"), 1),
+        (PartialCredentialsError(provider="env", cred_var="AWS_SECRET_ACCESS_KEY"), 1),
+        (PermissionError("Access Denied"), 1),
+        (ConnectionResetError(), 4),
+    ],
+    ids=repr,
+)
+def test_data_and_runs_give_up_on_the_same_errors(put, monkeypatch, error, tries):
+    monkeypatch.setattr("s3fs.S3FileSystem._put_file", upload := AsyncMock(side_effect=error))
+    with pytest.raises(UsageError):
+        locations.Location("s3://bucket/a", Path()).upload(Path("file"))
+    by_location = upload.call_count
+    with pytest.raises(OSError):  # noqa: PT011
+        Bucket("s3://bucket/a").upload(Path("file"), "file")
+    assert (by_location, upload.call_count - by_location) == (tries, tries)
+
+
+@pytest.mark.parametrize(
+    ("writer", "flags"),
+    [
+        ("s3fs.S3FileSystem.get_file", "--data s3://bucket/full.json"),
+        ("packtrain.data.reading.locations.sync", "--data s3://bucket/full.json"),
+        ("packtrain.data.export.write_shards", "--data chats.jsonl --export s3://bucket/no-room"),
+    ],
+)
+def test_a_full_cache_disk_is_named(put, model_folder, chats_file, monkeypatch, capsys, writer, flags):
+    put("full.json", [{"text": "a"}])
+    monkeypatch.setattr(writer, lambda *_, **__: full_disk())
+    assert main(f"data --model {model_folder} --cache-dir small {flags}".split()) == 2
+    assert "the disk of the cache in small is full. Free some space, or set --cache-dir." in capsys.readouterr().err
 
 
 @pytest.fixture

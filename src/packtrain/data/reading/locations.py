@@ -19,6 +19,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from packtrain.credentials import load_env_file, public_name, redacted
+from packtrain.data.reading.failures import is_full_disk, is_lasting
 from packtrain.errors import UsageError, first_line
 from packtrain.storage import partial_path, sync
 
@@ -29,7 +30,6 @@ SILENT_SECONDS = 60.0  # of an HTTP server, after which the request has failed
 
 # Each filesystem has its own names for what changes with a file. "created" is a local file's ctime.
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "generation", "blob_id", "mtime", "created", "ino")
-_LASTING_ERRORS = {"FileNotFoundError", "PermissionError", "ValueError", "ProfileNotFound", "PartialCredentialsError"}
 _URL_CHARACTERS = re.compile(r"(?a)(?:[\w\-.~:/?#\[\]@!$&'()*+,;=]|%[0-9a-fA-F]{2})+")
 _Result = TypeVar("_Result")
 
@@ -161,21 +161,33 @@ class Location:
     def local_copy(self, file: File) -> Path:
         if self.is_local and file.version:
             return Path(file.path)
-        with self._explained():
+        with self._explained(), self.writing_to_cache():
             (folder := self.cache / "downloads").mkdir(parents=True, exist_ok=True)
             if file.identity is None:  # a pipe can be read only once, and an unversioned URL may change
                 if file.path not in self._spooled:
                     self._spooled[file.path] = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
-                    self._retrying(lambda: self._download(file, Path(self._spooled[file.path].name)))
+                    self._attempts(lambda: self._download(file, Path(self._spooled[file.path].name)))
                 return Path(self._spooled[file.path].name)
             path = folder / hashlib.sha256(os.fsencode(file.identity)).hexdigest()[:32]
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists() or (file.size and path.stat().st_size != file.size):
                     logger.info("Fetching %s", file.name)
-                    self._retrying(lambda: self._download(file, partial_path(path)))
+                    self._attempts(lambda: self._download(file, partial_path(path)))
                     sync(partial_path(path))
                     partial_path(path).replace(path)
             return path
+
+    @contextmanager
+    def writing_to_cache(self) -> Iterator[None]:
+        """A full disk is then the cache's fault, and not this location's."""
+        try:
+            yield
+        except OSError as error:
+            if not is_full_disk(error):
+                raise
+            raise UsageError(
+                f"{self.name}: the disk of the cache in {self.cache} is full. Free some space, or set --cache-dir."
+            ) from None
 
     def _download(self, file: File, target: Path) -> None:
         if self.is_local:
@@ -191,19 +203,21 @@ class Location:
 
     def _retrying(self, call: Callable[[], _Result]) -> _Result:
         with self._explained():
-            for wait in () if self.is_local else RETRY_SECONDS:
-                try:
-                    return call()
-                except Exception as error:  # each filesystem has its own types for a failed request
-                    kinds = {kind.__name__ for kind in type(error).__mro__}
-                    if kinds & _LASTING_ERRORS or getattr(error, "status", None) in (400, 401, 403, 404):
-                        raise
-                    if "NoCredentialsError" in kinds:  # a public bucket needs none
-                        self.filesystem, _ = url_to_fs(self._written, anon=True, **self._settings())
-                        continue
-                    logger.warning("%s: %s. Trying again in %g s.", self.name, self._reason(error), wait)
-                    time.sleep(wait)
-            return call()
+            return self._attempts(call)
+
+    def _attempts(self, call: Callable[[], _Result]) -> _Result:
+        for wait in () if self.is_local else RETRY_SECONDS:
+            try:
+                return call()
+            except Exception as error:  # each filesystem has its own types for a failed request
+                if type(error).__name__ == "NoCredentialsError":  # a public bucket needs none
+                    self.filesystem, _ = url_to_fs(self._written, anon=True, **self._settings())
+                    continue
+                if is_lasting(error):
+                    raise
+                logger.warning("%s: %s. Trying again in %g s.", self.name, self._reason(error), wait)
+                time.sleep(wait)
+        return call()
 
     def _reason(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):  # fsspec's has no text

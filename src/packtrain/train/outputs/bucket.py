@@ -1,6 +1,5 @@
 """The objects under one prefix on S3. Nothing is cached, and a request that fails is tried again."""
 
-import errno
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from packtrain.credentials import redacted
 from packtrain.data.reading import locations
+from packtrain.data.reading.failures import is_lasting, is_unmet_condition
 from packtrain.errors import first_line
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-_LASTING_ERRORS = {"FileNotFoundError", "PermissionError", "NoCredentialsError", "ParamValidationError"}
 # Each listing's arguments that ask for its next page. A page gives their values under the same names after "Next".
 _MARKERS = {"list_objects_v2": ["ContinuationToken"], "list_multipart_uploads": ["KeyMarker", "UploadIdMarker"]}
 
@@ -109,21 +108,15 @@ class Bucket:
             try:
                 return request()
             except Exception as error:  # s3fs, botocore and aiohttp each have their own types
-                failure, is_lasting = _explained(error)
-            if is_lasting or (wait := next(waits, None)) is None:
+                failure, wait = _explained(error), None if is_lasting(error) else next(waits, None)
+            if wait is None:
                 raise failure  # not chained, since the original's text may hold a secret
             logger.warning("%s: %s. Trying again in %g s.", self._url, failure, wait)
             time.sleep(wait)
 
 
-def _explained(error: Exception) -> tuple[OSError, bool]:
-    """Also returns whether another try would end the same way."""
+def _explained(error: Exception) -> OSError:
     reason = first_line(Exception(redacted(str(error) or repr(error))))
-    response = getattr(error.__cause__, "response", None)
-    response = response if isinstance(response, dict) else {}
-    if response.get("ResponseMetadata", {}).get("HTTPStatusCode") == 412:  # after a 409, nobody may have won
-        return FileExistsError(reason), True
-    kind = type(error) if isinstance(error, FileNotFoundError | PermissionError) else OSError
-    if response.get("Error", {}).get("Code") == "NoSuchUpload":  # it was completed, and the answer lost
-        return kind(reason), False
-    return kind(reason), type(error).__name__ in _LASTING_ERRORS or getattr(error, "errno", None) == errno.ENOSPC
+    if is_unmet_condition(error):
+        return FileExistsError(reason)
+    return type(error)(reason) if isinstance(error, FileNotFoundError | PermissionError) else OSError(reason)
