@@ -1,22 +1,36 @@
 """What all options are made of."""
 
 import os
-from typing import Annotated, ClassVar
+from collections.abc import Callable, Set
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator
 
 
 def path_as_text(value: object) -> object:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111 (keeps "./")
 
 
+def refuse_set(value: object) -> None:
+    if isinstance(value, Set):
+        raise ValueError("the order matters here, and a set has none; give a list")
+
+
 def comma_separated(value: object) -> object:
+    refuse_set(value)
     values = value if isinstance(value, list | tuple) else [value]
     return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
 
 
+def _sorted_if_set(value: object, check: Callable[[object], list[Any]]) -> list[Any]:
+    """A set's order changes from one process to the next, and a resumed run must compare equal."""
+    return sorted(check(list(value))) if isinstance(value, Set) else check(value)
+
+
+ANY_ORDER = WrapValidator(_sorted_if_set)  # lets a list option take a set; it goes after the other validators
+
 Name = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
-Names = Annotated[list[Annotated[str, AfterValidator(str.strip)]], BeforeValidator(comma_separated)]
+Names = Annotated[list[Annotated[str, AfterValidator(str.strip)]], BeforeValidator(comma_separated), ANY_ORDER]
 
 
 class Options(BaseModel):

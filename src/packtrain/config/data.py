@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from packtrain.config.base import Name, Options, comma_separated, path_as_text
+from packtrain.config.base import ANY_ORDER, Name, Options, comma_separated, path_as_text, refuse_set
 
 
 def _data_paths(value: object) -> object:
+    refuse_set(value)
     if not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping):
         return path_as_text(value)
     return path_as_text(value[0]) if len(value) == 1 else [path_as_text(each) for each in value]
@@ -53,7 +54,7 @@ class DataOptions(Options):
     """files, folders, globs, URLs or Hub datasets; add :SPLIT to a folder or a dataset to choose its split"""
     data_weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(comma_separated)] = []
     """each source's share of the examples (default: by size)"""
-    columns: Annotated[list[str], BeforeValidator(_column_entries)] = []
+    columns: Annotated[list[str], BeforeValidator(_column_entries), ANY_ORDER] = []
     """what your columns mean, as in question=Title,answer=2 or messages=log.turns"""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     """of text files that are not UTF-8, UTF-16 or UTF-32, such as cp1252"""

@@ -1,8 +1,8 @@
 """Options that concern one step."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from packtrain.config.base import Name, Names, Options, SeedOptions
 from packtrain.config.data import EncodingOptions, TrustOptions, VocabularyOptions
@@ -10,6 +10,11 @@ from packtrain.config.data import EncodingOptions, TrustOptions, VocabularyOptio
 Recompute = Literal["nothing", "cheap", "blocks"]
 GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048  # where nothing is planned
 DEFAULT_LORA_ALPHA = 32
+
+
+def _dtype_as_text(value: object) -> object:
+    """Knows a torch.dtype without importing torch, which --help must not wait for."""
+    return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
 
 
 class MicroBatchOptions(Options):
@@ -22,7 +27,7 @@ class MicroBatchOptions(Options):
 class ComputeOptions(MicroBatchOptions):
     """speed and memory"""
 
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], BeforeValidator(_dtype_as_text)] = "auto"
     """the compute type; auto is bfloat16 on a GPU that has it, and otherwise float32"""
 
 

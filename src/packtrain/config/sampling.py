@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from packtrain.config.base import Name, Options, comma_separated
+from packtrain.config.base import ANY_ORDER, Name, Options, comma_separated, refuse_set
 from packtrain.config.training import DEFAULT_BATCH_SIZE, TrainingOptions
 
 
 def listed(value: object) -> Sequence[object]:
+    refuse_set(value)
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -28,9 +29,9 @@ class DrawOptions(Options):
     """keep only the fewest tokens that have this much probability together"""
     min_p: float = Field(0.0, ge=0, le=1)
     """keep only tokens with at least this share of the likeliest one's probability"""
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = []
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed), ANY_ORDER] = []
     """texts that end a completion"""
-    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(comma_separated)] = []
+    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(comma_separated), ANY_ORDER] = []
     """tokens that end a completion, beside the model's own"""
     ignore_eos: bool = False
     """go on past the model's own end tokens"""

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from packtrain.config.base import Name, Options, comma_separated
+from packtrain.config.base import ANY_ORDER, Name, Options, comma_separated
 from packtrain.config.data import Data, DataOptions, ModelOptions
 from packtrain.config.engine import EngineOptions
 
@@ -39,7 +39,9 @@ class RunOptions(Options):
 class WatchOptions(Options):
     """run folder"""
 
-    report_to: Annotated[list[Literal["tensorboard", "wandb", "none"]], BeforeValidator(comma_separated)] = []
+    report_to: Annotated[
+        list[Literal["tensorboard", "wandb", "none"]], BeforeValidator(comma_separated), ANY_ORDER
+    ] = []
     """also send the metrics to tensorboard, to wandb, or to both"""
     memory_snapshot: bool = False
     """record allocations, and on running out of memory write a snapshot for pytorch.org/memory_viz; slower"""
