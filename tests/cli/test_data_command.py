@@ -67,6 +67,45 @@ def test_prompts_are_shown_though_sft_cannot_train_on_them(run):
     assert [report[key] for key in ("shape", "rows_kept", "scored_tokens")] == ["prompts", 5, 0]
 
 
+def labelled_chats():
+    """Sorted by label, as such files often are."""
+    turns = [("user", "the"), ("assistant", "red"), ("user", "a"), ("assistant", "boat")]
+    chat = [{"role": role, "content": content} for role, content in turns]
+    tiny.write_jsonl(Path("kto.jsonl"), [{"messages": chat, "label": label} for label in (True, True, True, False)])
+
+
+def test_the_kto_preview_is_what_kto_trains_on(run):
+    labelled_chats()
+    report = report_of(run, "--data kto.jsonl --loss-type kto --show 3")
+    assert run("dpo --model MODEL --data kto.jsonl --loss-type kto --output-dir out --max-steps 1")[0] == 0
+    assert report["fingerprint"] == json.loads(Path("out/run.json").read_text())["data"]["fingerprint"]
+    assert report["labels"] == {"true": 3, "false": 1}
+    assert [(each["row"], each["label"]) for each in report["samples"]] == [(1, True), (4, False), (2, True)]
+    for (sequence,) in (each["sequences"] for each in report["samples"]):
+        assert sequence["side"] is None
+        assert [each["text"] for each in sequence["stretches"] if each["scored"]] == ["boat<|im_end|>"]
+    table = run("data --model MODEL --data kto.jsonl --loss-type kto")[1]
+    assert all(part in table for part in ("3 true, 1 false", "row 1, labelled true:", "row 4, labelled false:"))
+    assert report_of(run, "--data kto.jsonl")["dropped"] == {"labelled false": 1}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data kto.jsonl --export shards", "--loss-type kto does not go with --export"),
+        ("--data kto.jsonl --prompts", "--prompts or --loss-type kto, not both"),
+        ("--data kto.jsonl --train-on all", "--train-on cannot be all"),
+        ("--data chats.jsonl", "kto needs answers labelled true or false"),
+    ],
+)
+def test_the_kto_preview_refuses(run, flags, message):
+    labelled_chats()
+    status, _, errors = run(f"data --model MODEL --loss-type kto {flags}")
+    assert status == 2
+    assert message in errors
+    assert not Path("shards").exists()
+
+
 def sequences_in(prepared):
     return Counter(sequence for example in prepared.store for sequence in plain(example))
 

@@ -44,9 +44,10 @@ def _report(report: dict[str, Any]) -> Iterator["Text"]:
         yield Text(f"  up to {int(bound):>9,} {count:>11,} {'#' * max(round(_BAR_WIDTH * count / most), 1)}")
     for sample in report["samples"]:
         sequences = sample["sequences"]
+        label = f", labelled {str(sample['label']).lower()}" if "label" in sample else ""
         for number, sequence in enumerate(sequences[:_MOST_SEQUENCES], 1):
             which = sequence["side"] or f"sequence {number} of {len(sequences)}"
-            title = f"\n{sample['source']}, row {sample['row']}{f', {which}' * (len(sequences) > 1)}"
+            title = f"\n{sample['source']}, row {sample['row']}{label}{f', {which}' * (len(sequences) > 1)}"
             shared = f", {sequence['shared']:,} shared" if sequence["shared"] else ""
             yield Text(printable(f"{title}: {sequence['tokens']:,} tokens{shared}; «scored»"), "bold")
             texts = ((_shortened(each["text"]), each["scored"]) for each in sequence["stretches"])
@@ -56,6 +57,8 @@ def _report(report: dict[str, Any]) -> Iterator["Text"]:
 def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "shape", report["shape"]
     yield "rows", "{rows_kept:,} kept of {rows_read:,} read".format_map(report)
+    if "labels" in report:
+        yield "labels", "{true:,} true, {false:,} false".format_map(report["labels"])
     for reason, count in report["dropped"].items():
         yield "dropped", f"{count:,}: {reason}"
     for fate in ("cut", "split"):

@@ -37,6 +37,19 @@ class InspectOptions(
     """a new folder or URL for packed MDS shards"""
     prompts: bool = False
     """read the rows as grpo and generate do, without their answers"""
+    loss_type: Literal["kto"] | None = None
+    """read the rows as dpo does with this loss: those labelled false too, and only a chat's last reply scored"""
+
+    @model_validator(mode="after")
+    def _check_reading(self) -> Self:
+        if self.loss_type and self.export:
+            raise ValueError(
+                "shards cannot hold a row's true or false label, so --loss-type kto does not go with --export; "
+                "leave out --export, and give dpo the data as it is"
+            )
+        if self.loss_type and self.prompts:
+            raise ValueError("give --prompts or --loss-type kto, not both")
+        return self
 
 
 class TargetOptions(Options):

@@ -1,13 +1,14 @@
 """How data is read, masked and packed for a model, without its weights."""
 
-from collections.abc import Iterator
-from itertools import groupby, islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice, zip_longest
 from typing import Any
 
 import numpy as np
 
 from packtrain.config.commands import InspectOptions
 from packtrain.config.engine import GPU_MICRO_BATCH_TOKENS
+from packtrain.config.preferences import DpoOptions
 from packtrain.config.training import StepOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Corpus, prepare_all, summary_of
@@ -18,15 +19,20 @@ from packtrain.data.prompts import stored_prompts
 from packtrain.data.reading.locations import Location
 from packtrain.data.sources import open_sources
 from packtrain.data.steps import StepPlan
-from packtrain.data.tokens.encoding import Encoder
+from packtrain.data.store import Store
+from packtrain.data.tokens.encoding import LABELLED_FALSE, Encoder
 from packtrain.models.pretrained import Pretrained
-from packtrain.parsing import subset
+from packtrain.parsing import parse, subset
+from packtrain.recipes.material import Preferences
 
 _STEPS_PACKED = 50
 
 
 def inspect_data(options: InspectOptions) -> dict[str, Any]:
-    sources, _ = open_sources(options, prompts=options.prompts)
+    kto = None
+    if options.loss_type:  # through dpo's own reading, so that it refuses and scores the same
+        kto = Preferences(parse(DpoOptions, subset(options, DpoOptions) | {"output_dir": "unused"}))
+    sources, _ = kto.open() if kto else open_sources(options, prompts=options.prompts)
     target = None if options.export is None else Location(options.export, cache_folder(options.cache_dir))
     if target:
         sources[0].require("--export", "answers", "pairs")
@@ -38,7 +44,9 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
         trust_remote_code=options.trust_remote_code,
     )
     encoder = Encoder(model.tokenizer, options, model.length_limit(options.max_length), model.vocabulary)
-    if options.prompts:
+    if kto:
+        prepared = kto.prepare(sources, encoder)
+    elif options.prompts:
         prepared = [stored_prompts(each, encoder, options)[0] for each in sources]
     else:
         prepared = prepare_all(sources, encoder, options)
@@ -48,7 +56,11 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
     report: dict[str, Any] = (
         summary_of(prepared) | {"max_length": encoder.max_length} | _packing(corpus, options, budget)
     )
-    report["samples"] = [sample for each in prepared for sample in islice(_samples(each, encoder), options.show)]
+    samples = _labelled_samples if kto else _samples
+    report["samples"] = [sample for each in prepared for sample in islice(samples(each, encoder), options.show)]
+    if kto:
+        false = sum(1 for each in prepared for _ in _rows_labelled(each.store, label=False))
+        report["labels"] = {"true": report["rows_kept"] - false, "false": false}
     if target:
         row_tokens, pairs = min(encoder.max_length, budget), sources[0].shape.kind == "pairs"
         rows = export(corpus, target, row_tokens, report["stop_tokens"], encoder.vocabulary_hash, pairs=pairs)
@@ -76,9 +88,24 @@ def _packing(corpus: Corpus, options: InspectOptions, budget: int) -> dict[str, 
     }
 
 
-def _samples(prepared: Prepared, encoder: Encoder) -> Iterator[dict[str, Any]]:
+def _rows_labelled(store: Store, *, label: bool) -> Iterator[int]:
+    kept = ((row, examples[0]) for row in range(store.num_rows) if (examples := store.examples_of(row)))
+    return (row for row, first in kept if (store.rejected(first) != LABELLED_FALSE) == label)
+
+
+def _labelled_samples(prepared: Prepared, encoder: Encoder) -> Iterator[dict[str, Any]]:
+    """The labels take turns, since a file may be sorted by them."""
+
+    def labelled(*, label: bool) -> Iterator[dict[str, Any]]:
+        rows = _rows_labelled(prepared.store, label=label)
+        return (sample | {"label": label} for sample in _samples(prepared, encoder, rows))
+
+    return filter(None, chain.from_iterable(zip_longest(labelled(label=True), labelled(label=False))))
+
+
+def _samples(prepared: Prepared, encoder: Encoder, rows: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
     """The first example of each kept row, as stretches of text that are scored or not."""
-    for number in range(prepared.store.num_rows):
+    for number in range(prepared.store.num_rows) if rows is None else rows:
         row = prepared.store.row(number)
         for example in row.examples[:1]:
             sequences = []
@@ -88,6 +115,8 @@ def _samples(prepared: Prepared, encoder: Encoder) -> Iterator[dict[str, Any]]:
                     ids = tokens[start : (start := start + len(list(group)))].tolist()
                     text = encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
                     stretches.append({"text": text, "scored": scored})
-                side = "rejected" if index >= len(example.runs) - row.rejected else "chosen" if row.rejected else None
+                side = None
+                if row.rejected > 0:
+                    side = "rejected" if index >= len(example.runs) - row.rejected else "chosen"
                 sequences.append({"side": side, "tokens": len(tokens), "shared": run.start, "stretches": stretches})
             yield {"source": prepared.name, "row": number + 1, "sequences": sequences}
