@@ -13,7 +13,7 @@ from filelock import FileLock
 from packtrain import Engine, UsageError, sft
 from packtrain.errors import Interrupted, TrainingError
 from tests.support import oracle, tiny
-from tests.support.faults import assert_resumes_as_unbroken, die_in_step, on_call, raiser
+from tests.support.faults import assert_resumes_as_unbroken, assert_same_run, die_in_step, on_call, raiser
 from tests.support.runs import contents_of, events_of, metrics_of
 
 
@@ -166,6 +166,23 @@ def test_a_finished_run_resumes_to_nothing_or_goes_on_under_a_constant_schedule(
     last = sft(**job | {"max_steps": 3})
     assert sft(output_dir=job["output_dir"], resume=True) == last
     assert_resumes_as_unbroken(job, max_steps=7)
+
+
+def test_a_run_that_saved_nothing_is_replaced_and_leaves_none_of_its_options(job, tmp_path):
+    die_in_step(3, **job, lora_r=2, weight_decay=0.5)
+    with FileLock(job["output_dir"] / ".lock"), pytest.raises(UsageError, match="nother job"):
+        sft(**job)
+    sft(**job)
+    sft(**job | {"output_dir": tmp_path / "fresh"})
+    assert_same_run(job["output_dir"], tmp_path / "fresh")
+
+
+def test_a_finished_run_keeps_its_metrics_even_once_its_weights_are_deleted(job):
+    sft(**job, max_steps=1)
+    shutil.rmtree(job["output_dir"] / "checkpoint-1")
+    (job["output_dir"] / "model.safetensors").unlink()
+    with pytest.raises(UsageError, match="already holds a run"):
+        sft(**job)
 
 
 def test_a_run_resumes_with_moved_data_and_without_the_base_model(job, tmp_path):

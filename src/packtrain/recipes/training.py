@@ -48,10 +48,9 @@ class Training(Generic[Settings]):
         given = {key: value for key, value in zip(keys, named, strict=True) if value is not None} | dict(options)
         refuse_unknown(given, keys_of(schema))  # first, since a missing option may be among them
         self._notes = restarts.notes()
-        given |= {"resume": True} if self._notes else {}
         where = parse(RunOptions, {key: given[key] for key in ("output_dir", "resume") if key in given})
-        self.run = RunFolder(where.output_dir, method, resume=where.resume)
-        self.settings = parse(schema, self.run.with_stored(given))
+        self.run = RunFolder(where.output_dir, method, resume=where.resume or bool(self._notes))
+        self.settings = parse(schema, self.run.with_stored(given) if where.resume else given)
         check_trackers(self.settings.report_to)
         self._method, self._given, self.material = method, given, material_for(self.settings)
 

@@ -63,7 +63,7 @@ class RunFolder:
         self._foreign_weights: dict[str, str | None] = {}
         self._damaged: list[str] = []
         self.position, self.started = Position(), datetime.now().replace(microsecond=0)
-        if self._record:
+        if self._record and resume:
             with suppress(ValueError):  # if it was edited, the data's fingerprint still guards the run
                 self.started = datetime.fromisoformat(self._record["started"])
 
@@ -139,15 +139,16 @@ class RunFolder:
             if taken := next((entry for pattern in _OUR_FILES for entry in entries if fnmatch(entry, pattern)), None):
                 raise UsageError(f"{name} already holds {taken}, and no packtrain run to resume; {elsewhere}.")
             return {}
-        if not resume:
-            raise UsageError(f"{name} already holds a run. Add --resume to continue it, or {elsewhere}.")
         record = load_json(partial(self.output.read, "run.json"), f"{name}/run.json", newest_format=FORMAT_VERSION)
         kinds = {"settings": dict, "data": dict, "total_steps": int, "started": str}
         if not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
             raise UsageError(f"{name}/run.json is incomplete. Restore it from a copy.")
         if record.get("method") != self._method:
             raise UsageError(f"{name} holds a run of {record.get('method')!r}, not {self._method}; {elsewhere}.")
-        if any(entry.endswith(".safetensors") for entry in entries) and not self.output.checkpoints():
+        has_model = any(entry.endswith(".safetensors") for entry in entries)
+        if not resume and (has_model or record.get("model_step") or self.output.checkpoints()):
+            raise UsageError(f"{name} already holds a run. Add --resume to continue it, or {elsewhere}.")
+        if has_model and not self.output.checkpoints():
             raise UsageError(
                 f"{name} holds a finished model, and no checkpoint to resume from. To train it further, {elsewhere} "
                 "and give that model's folder as --model."
@@ -156,7 +157,7 @@ class RunFolder:
 
     def with_stored(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given` over the options of the run being resumed."""
-        if given.get("resume") and not self._record and not given.keys() & {"model", "data"}:
+        if not self._record and not given.keys() & {"model", "data"}:
             raise UsageError(f"{self.name} holds no run to resume. Check --output-dir, or add --model and --data.")
         for key in self._record.get("given_in_python", ()):
             if key not in given:
