@@ -105,6 +105,18 @@ def test_a_failing_reward_is_named_with_its_row_and_the_run_goes_on(
     assert shown[0]["prompt"][0]["content"] in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_resume_makes_up_the_evaluation_that_failed(model_folder, tmp_path, rewards, monkeypatch, step):
+    settings = SMALL | {"reward": rewards, "eval_data": ROWS, "eval_steps": 2, "max_steps": 4, "num_iterations": 3}
+    packtrain.grpo(model_folder, ROWS, tmp_path / "whole", **settings)
+    monkeypatch.setenv("BREAK_AT", str(step))
+    with pytest.raises(TrainingError, match=f"Step {step} is saved"):
+        packtrain.grpo(model_folder, ROWS, tmp_path / "run", **settings)
+    monkeypatch.delenv("BREAK_AT")
+    assert "eval_reward" in packtrain.grpo(model_folder, ROWS, tmp_path / "run", **settings, resume=True)
+    assert_same(tmp_path / "whole", tmp_path / "run", 0)
+
+
 def test_built_in_rewards_are_stored_for_a_resume(model_folder, tmp_path):
     settings = SMALL | {"reward": ["number", "regex:[a-m]"], "lr_scheduler_type": "constant", "max_steps": 1}
     packtrain.grpo(model_folder, tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS), tmp_path / "run", **settings)

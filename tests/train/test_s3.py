@@ -16,6 +16,7 @@ from packtrain.train.outputs.bucket import Bucket
 from packtrain.train.outputs.s3 import S3Output
 from tests.support import preferences, tiny
 from tests.support.faults import assert_same_run, die_in_step, on_call
+from tests.support.runs import metrics_of
 
 
 @pytest.fixture
@@ -49,6 +50,13 @@ def test_a_run_resumes_from_s3_as_an_unbroken_local_one(job, s3, tmp_path, asser
     assert "metrics.jsonl" in s3.puts[:last]
     with pytest.raises(UsageError, match=f"{s3.url} already holds a run"):
         sft(**job)
+
+
+def test_an_evaluation_that_a_finished_run_makes_up_reaches_s3(job, s3, tmp_path):
+    sft(**job)
+    last = sft(**job, resume=True, eval_data=tiny.chats(3))
+    assert "eval_loss" in last
+    assert metrics_of(s3.download(tmp_path / "remote"))[7:] == [last]
 
 
 def test_dpo_keeps_its_reference_and_its_adapter_on_s3(job, tmp_path, assert_equals_a_local_run):

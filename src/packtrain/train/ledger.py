@@ -15,7 +15,7 @@ from packtrain.parallel.restarts import Restart
 from packtrain.train.checkpoints import Position
 from packtrain.train.engine import Engine
 from packtrain.train.events import event
-from packtrain.train.layout import EVENTS, WANDB_RUN
+from packtrain.train.layout import EVENTS, METRICS, WANDB_RUN
 from packtrain.train.metrics import MetricsFile
 from packtrain.train.outputs.output import ClaimLost
 from packtrain.train.run import RunFolder
@@ -75,6 +75,14 @@ class Ledger:
                 self._run.output.check_claim()
             except (OSError, ClaimLost) as error:
                 self._trouble = error
+
+    def amend(self, metrics: Mapping[str, float]) -> None:
+        """For the step that the run was resumed from, which no save may follow."""
+        with self._ranks.together():
+            if self._metrics is not None:
+                self._metrics.amend(metrics)
+                self._trackers.log(self._metrics.last)
+                self._run.output.publish(METRICS)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:

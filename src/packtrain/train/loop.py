@@ -33,9 +33,20 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
     engine, recovery, method, plan, evaluated, options = job
     ledger, stop = Ledger(engine, run, options, plan.total, method.state), StopRequest(announce=engine.ranks.is_first)
     feeder = Feeder(engine, method, plan, telemetry := Telemetry(recovery.fitting))
+
+    def evaluation_after(number: int, epoch: float) -> dict[str, float]:
+        if not (evaluated and _evaluation_is_due(options, number, epoch, plan.total)):
+            return {}
+        with ledger.off_the_clock():
+            evaluation = recovery.attempt(partial(feeder.evaluate, evaluated), evaluated, number, "The evaluation")
+        return {f"eval_{name}": value for name, value in evaluation.items()}
+
     with stop, Progress(plan.total) as progress, ledger.opened(), slow_to_miss_a_peer():
         method.start(run)
-        for number in range(ledger.position.step + 1, plan.total + 1):
+        done = ledger.position.step
+        if _lacks_evaluation(ledger.last_metrics(), done) and (missed := evaluation_after(done, plan[done].epoch)):
+            ledger.amend(missed)
+        for number in range(done + 1, plan.total + 1):
             step, rate = plan[number], learning_rate(options, number, plan.total)
             take_step = partial(feeder.take_step, number, rate)
             results, findings = recovery.attempt(take_step, step.places, number, f"Step {number}")
@@ -44,12 +55,7 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
             metrics |= ledger.advance(tokens := findings.tokens or step.num_tokens, skipped="skipped" in results)
             metrics |= telemetry.metrics(tokens / metrics["tokens_per_second"])
             try:
-                if evaluated and _evaluation_is_due(options, number, step.epoch, plan.total):
-                    with ledger.off_the_clock():
-                        evaluation = recovery.attempt(
-                            partial(feeder.evaluate, evaluated), evaluated, number, "The evaluation"
-                        )
-                    metrics |= {f"eval_{name}": value for name, value in evaluation.items()}
+                metrics |= evaluation_after(number, step.epoch)
             finally:  # the step was taken, even if its evaluation fails
                 ledger.record(metrics, findings.completions)
             progress.show(metrics)
@@ -58,6 +64,10 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
         run.output.save_model(engine.snapshot(with_optimizer=False), engine.ranks)
         run.finish(is_adapter=engine.loaded.adapter is not None)
     return ledger.last_metrics()
+
+
+def _lacks_evaluation(metrics: dict[str, float | None], step: int) -> bool:
+    return metrics.get("step") == step and not any(name.startswith("eval_") for name in metrics)
 
 
 def _evaluation_is_due(options: LoopOptions, step: int, epoch: float, total: int) -> bool:

@@ -19,17 +19,30 @@ class MetricsFile:
             _rewind(folder / COMPLETIONS, steps_kept)
 
     def append(self, metrics: Mapping[str, float], completions: Sequence[Mapping[str, Any]]) -> None:
-        self.last = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self.last = _for_json(metrics)
         if completions:
             _append(self._folder / COMPLETIONS, ({"step": metrics["step"], **each} for each in completions))
         _append(self._folder / METRICS, [self.last])
+
+    def amend(self, metrics: Mapping[str, float]) -> None:
+        """Adds to the last line."""
+        self.last, path = self.last | _for_json(metrics), self._folder / METRICS
+        _replace(path, [*path.read_text(encoding="utf-8").splitlines()[:-1], json.dumps(self.last)])
+
+
+def _for_json(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def _rewind(path: Path, steps_kept: int) -> list[str]:
     lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
     kept = [line for line in lines if _step_of(line) <= steps_kept]
-    write_text(path, "".join(f"{line}\n" for line in kept))
+    _replace(path, kept)
     return kept
+
+
+def _replace(path: Path, lines: Iterable[str]) -> None:
+    write_text(path, "".join(f"{line}\n" for line in lines))
 
 
 def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
