@@ -15,8 +15,9 @@ REQUIRED = {"model": "model", "data": "data", "output_dir": "out"}
 
 
 def test_a_run_takes_pefts_targets_and_torchs_dtype_and_resumes(model_folder, chats_file, tmp_path):
-    targets = peft.LoraConfig(target_modules=["v_proj", "q_proj"]).target_modules
-    options = {"lora_r": 2, "lora_target_modules": targets, "dtype": torch.float32, "lr_scheduler_type": "constant"}
+    lora = peft.LoraConfig(r=2, target_modules=["v_proj", "q_proj"])
+    options = {f"lora_{key}": getattr(lora, key) for key in ("r", "target_modules", "modules_to_save")}
+    options |= {"dtype": torch.float32, "lr_scheduler_type": "constant"}
     sft(model_folder, chats_file, tmp_path / "run", max_steps=1, **options)
     stored = json.loads((tmp_path / "run/run.json").read_text())["settings"]
     assert (stored["lora_target_modules"], stored["dtype"]) == (["q_proj", "v_proj"], "float32")

@@ -18,7 +18,7 @@ def refuse_set(value: object) -> None:
 
 def comma_separated(value: object) -> object:
     refuse_set(value)
-    values = value if isinstance(value, list | tuple) else [value]
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
 
 
