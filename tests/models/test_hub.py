@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from packtrain import Engine, UsageError, sft
+from packtrain import Engine, UsageError, grpo, sft
 from packtrain.models.hub import config_file, fetch, fetch_weights
 from tests.support import preferences, tiny
 
@@ -86,6 +86,14 @@ def test_a_model_is_of_one_commit_even_if_another_is_pushed_after_its_config_is_
     engine, examples = Engine(NAME), tiny.documents([9])
     assert (hub.main, engine.pretrained.tokenizer.chat_template) == (NEW, tiny.CHATML)
     assert engine.logprobs(examples)[0].equal(Engine(old).logprobs(examples)[0])
+
+
+def test_grpos_reference_is_of_the_policys_commit_even_if_another_is_pushed_meanwhile(hub, model_folder, tmp_path):
+    hub.commits = {OLD: files_of(model_folder), NEW: files_of(preferences.nudged(model_folder, tmp_path / "new"))}
+    hub.pushed_after = {"config.json": NEW}
+    job = {"reward": "regex:a", "beta": 0.1, "num_generations": 2, "max_completion_length": 4, "max_steps": 1}
+    metrics = grpo(NAME, [{"prompt": word} for word in tiny.WORDS], tmp_path / "run", **job)
+    assert (hub.main, metrics["kl"]) == (NEW, pytest.approx(0, abs=1e-9))
 
 
 def test_a_run_whose_base_got_new_weights_is_told_how_to_get_the_old_ones(hub, model_folder, tmp_path, monkeypatch):

@@ -144,6 +144,7 @@ def _reference_of(training: Training[GrpoOptions]) -> Engine | None:
         return None
     with training.ranks.together():
         options = subset(settings, EngineOptions) | {"chat_template": None, "share_weights": None}
-        engine = Engine(settings.model, ranks=training.ranks, **options)
+        start = settings.model if training.run.checkpoint else training.engine.pretrained  # the Hub may have moved on
+        engine = Engine(start, ranks=training.ranks, **options)
         training.run.check_unchanged("reference", engine.pretrained, engine.pretrained.adapter)
     return engine

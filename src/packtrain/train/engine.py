@@ -79,6 +79,16 @@ def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield group
 
 
+def _opened(model: str | os.PathLike[str], options: EngineOptions) -> Pretrained:
+    return Pretrained.open(
+        os.fspath(model),
+        chat_template=options.chat_template,
+        add_tokens=options.add_tokens,
+        trust_remote_code=options.trust_remote_code,
+        for_adapter=options.lora_r is not None,
+    )
+
+
 class Engine:
     """A model with its optimizer, for writing a training method. Only the four verbs are public.
 
@@ -88,7 +98,7 @@ class Engine:
     """
 
     def __init__(
-        self, model: str | os.PathLike[str] | CausalModel, *, ranks: Ranks | None = None, **options: Any
+        self, model: str | os.PathLike[str] | Pretrained | CausalModel, *, ranks: Ranks | None = None, **options: Any
     ) -> None:
         self.options = parse(EngineOptions, options)
         self.ranks = ranks or Ranks()
@@ -103,14 +113,8 @@ class Engine:
         self._why_frozen = None
         if isinstance(model, CausalModel):
             self.loaded = self._adopt(Loaded(model, None))
-        elif isinstance(model, str | os.PathLike):
-            self.pretrained = source = Pretrained.open(
-                os.fspath(model),
-                chat_template=self.options.chat_template,
-                add_tokens=self.options.add_tokens,
-                trust_remote_code=self.options.trust_remote_code,
-                for_adapter=self.options.lora_r is not None,
-            )
+        elif isinstance(model, str | os.PathLike | Pretrained):
+            self.pretrained = source = model if isinstance(model, Pretrained) else _opened(model, self.options)
             check_options(self.options, source.adapter)
             check_layout(source, self.options, self.ranks.grid)
             if self.options.fp8 and why_stock(source):
