@@ -41,6 +41,12 @@ def test_the_run_folder(job):
         assert oracle.loss_and_gradients(oracle.load(folder), held_out)[0] == pytest.approx(last["eval_loss"], rel=1e-4)
 
 
+def test_an_evaluation_that_a_finished_run_makes_up_is_shown(job, capfd):
+    sft(**job)
+    last = sft(**job, resume=True, eval_data=tiny.chats(3))
+    assert f"step 8/8  eval loss {last['eval_loss']:.4f}" in capfd.readouterr().err
+
+
 def test_a_last_step_with_fewer_examples_is_divided_by_its_own_count(job, model_folder, monkeypatch):
     steps = []
     on_call(monkeypatch, Engine, "_micro_batches", range(99), lambda _, examples, __: steps.append(examples))

@@ -46,6 +46,7 @@ def train(job: Job, run: RunFolder) -> dict[str, float | None]:
         done = ledger.position.step
         if _lacks_evaluation(ledger.last_metrics(), done) and (missed := evaluation_after(done, plan[done].epoch)):
             ledger.amend(missed)
+            progress.show_evaluation(done, missed)
         for number in range(done + 1, plan.total + 1):
             step, rate = plan[number], learning_rate(options, number, plan.total)
             take_step = partial(feeder.take_step, number, rate)
