@@ -144,7 +144,8 @@ def _reference_of(training: Training[GrpoOptions]) -> Engine | None:
         return None
     with training.ranks.together():
         options = subset(settings, EngineOptions) | {"chat_template": None, "share_weights": None}
-        start = settings.model if training.run.checkpoint else training.engine.pretrained  # the Hub may have moved on
+        # A name opened twice may give two Hub commits. But a resumed policy no longer holds the starting weights.
+        start = settings.model if training.run.checkpoint else training.engine.pretrained
         engine = Engine(start, ranks=training.ranks, **options)
         training.run.check_unchanged("reference", engine.pretrained, engine.pretrained.adapter)
     return engine
