@@ -1,5 +1,6 @@
 """What the planner chooses. Whether its figures are true is measured on a card, by `benchmarks/planning.py`."""
 
+import math
 from functools import cache
 from itertools import pairwise, product
 
@@ -58,7 +59,7 @@ def test_less_room_never_gives_a_larger_peak(task):
 
 @settings(max_examples=12)
 @given(tasks())
-def test_the_pick_is_the_smallest_within_3_percent_of_the_fastest_that_fits(task):
+def test_the_pick_gives_up_at_most_3_percent_of_the_speed_and_only_for_five_times_that_in_memory(task):
     planner = Planner(task, EngineOptions())
     setups = {each.setup for each in planner._all}
     assert setups >= {Setup(*each, True) for each in product([256], LEVELS, [64, 512])}
@@ -66,7 +67,9 @@ def test_the_pick_is_the_smallest_within_3_percent_of_the_fastest_that_fits(task
         fitting = [each for each in planner._all if each.needed_bytes <= room]
         limit, pick = 1.03 * min(each.step_seconds for each in fitting), planner.best(room)
         assert pick.step_seconds <= limit
-        assert all(each.step_seconds > limit for each in fitting if each.peak_bytes < pick.peak_bytes)
+        for other in (each for each in fitting if each.step_seconds <= limit):
+            time_lost = math.log(pick.step_seconds / other.step_seconds)
+            assert math.log(other.peak_bytes / pick.peak_bytes) >= 5 * time_lost - 1e-9
 
 
 @settings(max_examples=12)
@@ -92,10 +95,14 @@ def test_given_options_are_kept_until_they_are_overridden(task, options, room):
 
 @pytest.mark.parametrize(
     ("name", "options", "most_gib"),
-    [("notebook", {}, 14), ("lora8b", {}, 46.7), ("lora8b", {"recompute": "blocks"}, 17.7)],
+    [("notebook", {}, 14), ("long", {}, 43.3), ("lora8b", {}, 46.7), ("lora8b", {"recompute": "blocks"}, 17.7)],
 )
 def test_a_whole_h100_keeps_the_benchmarks_memory_targets(name, options, most_gib):
     assert benchmark(name, **options).best(GPUS["h100"].bytes - CONTEXT_BYTES).peak_bytes <= most_gib * GIB
+
+
+def test_a_long_document_does_not_starve_the_head_for_a_sliver_of_its_memory():
+    assert benchmark("long").best(GPUS["h100"].bytes - CONTEXT_BYTES).setup.head_scratch_mib >= 768
 
 
 def test_the_notebook_fits_small_cards():

@@ -17,6 +17,7 @@ CONTEXT_BYTES = 640 << 20  # what CUDA takes of a card before anything is alloca
 _COMMUNICATOR_BYTES = 512 << 20  # what NCCL takes for each group of ranks, at its first collective
 _SLACK, _SLACK_BYTES = 1.05, 256 << 20  # for fragmentation, and for kernels and graphs that are loaded later
 _NEAR_ENOUGH, _WORTH_A_HINT = 1.03, 1.25
+_TIME_WEIGHT = 5  # 1% of a step's time is worth so many percent of its memory
 
 # Just over half of a round step leaves no crumbs for a third micro-batch.
 _MICRO_BATCHES = (256, 512, 1024, 1536, 2048, 2304, 3072, 4096, 4352, 6144, 8192, 12_288, 16_384, 24_576, 32_768)
@@ -35,6 +36,10 @@ class Estimate(NamedTuple):
     @property
     def peak_bytes(self) -> int:
         return sum(self.parts.values())
+
+    @property
+    def cost(self) -> float:
+        return self.step_seconds**_TIME_WEIGHT * self.peak_bytes
 
 
 class Planner:
@@ -55,13 +60,13 @@ class Planner:
         return min(self._needed_bytes(self._footprint(setup, self._caches[-1])) for setup in setups)
 
     def best(self, room: float, *, override: bool = False) -> Estimate:
-        """The smallest of those that are about the fastest to fit. If none fits, that is the smallest of all."""
+        """The cheapest of those that are about the fastest to fit. If none fits, it is the smallest of all."""
         choices = self._all if override else self._allowed
         least = min(each.needed_bytes for each in choices)
         fitting = [each for each in choices if each.needed_bytes <= max(room, least)]
         fastest = min(each.step_seconds for each in fitting)
         near = (each for each in fitting if each.step_seconds <= _NEAR_ENOUGH * fastest)
-        return min(near, key=lambda each: (each.peak_bytes, each.step_seconds, -each.setup.micro_batch_tokens))
+        return min(near, key=lambda each: (each.cost, -each.setup.micro_batch_tokens))
 
     def hint(self, chosen: Estimate, room: float) -> str | None:
         """FSDP2 costs the host more than a small model's blocks cost the card."""
