@@ -39,7 +39,8 @@ def test_the_gated_activation_equals_eager(route, width, activation, stock):
 
 @pytest.mark.parametrize(("heads", "key_heads", "head_dim", "offset"), [(9, 3, 64, 0.0), (4, 1, 24, 1.0)])
 @pytest.mark.parametrize("normed", [False, True])
-def test_rotation_equals_transformers(route, heads, key_heads, head_dim, offset, normed):
+@pytest.mark.parametrize("apart", [False, True])
+def test_rotation_equals_transformers(route, heads, key_heads, head_dim, offset, normed, apart):
     angles = route.normal(41, head_dim // 2, seed=3, scale=9).float()
 
     def reference(qkv, query_gain, key_gain):
@@ -50,7 +51,7 @@ def test_rotation_equals_transformers(route, heads, key_heads, head_dim, offset,
         return *apply_rotary_pos_emb(queries, keys, cos, sin), values
 
     def ours(qkv, *gains):
-        return by_hand.rotated(qkv, torch.cat([angles.cos(), angles.sin()], 1), heads, *gains, EPS, offset)
+        return by_hand.rotated(qkv, torch.cat([angles.cos(), angles.sin()], 1), heads, *gains, EPS, offset, apart=apart)
 
     gains = route.normal(2, head_dim, seed=1) if normed else (None, None)
     route.check(ours, reference, route.normal(41, heads + 2 * key_heads, head_dim, seed=0), *gains)

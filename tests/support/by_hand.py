@@ -57,12 +57,15 @@ def gate(gate_up, activation):
     return joined(forward, backward, gate_up)[0]
 
 
-def rotated(qkv, rotation, heads, query_weight, key_weight, eps, offset=0.0):
+def rotated(qkv, rotation, heads, query_weight, key_weight, eps, offset=0.0, *, apart=False):
+    """With `apart`, the queries' gradient comes in a tensor of its own, as it does from cuDNN."""
     gains = None if query_weight is None else (Gain(query_weight, eps, offset), Gain(key_weight, eps, offset))
 
     def backward(*tensors):
         grad, totals = torch.cat(Heads(*tensors[3:]), 1), [total_for(gain.weight) for gain in gains or ()]
-        rotate_backward_(grad, qkv, rotation, heads, gains, totals)
+        if apart:
+            grad[:, :heads] = torch.nan
+        rotate_backward_(grad, tensors[3] if apart else grad[:, :heads], qkv, rotation, gains, totals)
         return grad, *(totals or (None, None))
 
     return joined(lambda: rotate(qkv.clone(), rotation, heads, gains), backward, qkv, query_weight, key_weight)

@@ -86,7 +86,7 @@ class _Block:
         rotation, gain = torch.cat([angles.cos(), angles.sin()], 1), Gain(self._normal(shape.head_dim), shape.norm_eps)
         gains, totals = (gain, gain) if shape.qk_norm else None, [self._sum(shape.head_dim)] * 2
         yield "rotary", partial(rotate, qkv, rotation, count, gains)
-        yield "rotary, backward", partial(rotate_backward_, grad_qkv, qkv, rotation, count, gains, totals)
+        yield "rotary, backward", partial(rotate_backward_, grad_qkv, grad_qkv[:, :count], qkv, rotation, gains, totals)
 
         layout = Layout(tuple(Run(-1, 0, length) for length in self.workload.lengths(equal=self.equal)[0]))
         sizes = Sizes(count, shape.key_heads, shape.head_dim, qkv.dtype, qkv.device)

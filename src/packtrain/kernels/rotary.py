@@ -34,17 +34,20 @@ def rotate(qkv: Tensor, rotation: Tensor, query_heads: int, gains: Gains) -> Hea
 
 
 def rotate_backward_(
-    grad_qkv: Tensor, qkv: Tensor, rotation: Tensor, query_heads: int, gains: Gains, totals: Sequence[Tensor | None]
+    grad_qkv: Tensor, grad_queries: Tensor, qkv: Tensor, rotation: Tensor, gains: Gains, totals: Sequence[Tensor | None]
 ) -> None:
-    """Turns the gradient of attention's inputs into that of `qkv`, and adds the gains' gradients to `totals`."""
+    """Turns the gradient of attention's inputs into that of `qkv`, and adds the gains' gradients to `totals`.
+
+    The queries' is read from `grad_queries`, which may be its part of `grad_qkv` or lie elsewhere.
+    """
     if backend.uses_triton(qkv):
         from packtrain.kernels.triton import rotary
 
-        rotary.rotate_backward_(grad_qkv, qkv, rotation, query_heads, gains, totals)
+        rotary.rotate_backward_(grad_qkv, grad_queries, qkv, rotation, gains, totals)
         return
-    source, grads = Heads.within(qkv, query_heads), Heads.within(grad_qkv, query_heads)
-    for index in range(2):
-        grad = _turned(widen(grads[index]), rotation, -1)
+    source, grads = (Heads.within(each, grad_queries.shape[1]) for each in (qkv, grad_qkv))
+    for index, given in enumerate((grad_queries, grads.keys)):
+        grad = _turned(widen(given), rotation, -1)
         if gains is not None:
             grad = norm_backward_twin(widen(source[index]), gains[index], grad, totals[index])
         grads[index].copy_(grad)

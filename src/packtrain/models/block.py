@@ -106,11 +106,12 @@ class SelfAttention(nn.Module):
         if gains is not None:
             heads = rotate(qkv, rotation, count, gains) if queries is None else Heads(queries, keys, heads.values)
         grad_qkv, kernel = qkv.new_empty(qkv.shape), context.attention[self._scoring.window]
-        kernel.backward(
+        grad_queries = kernel.backward(
             heads, self._scoring, mixed, logsumexp, grad_mixed.view_as(mixed), Heads.within(grad_qkv, count)
         )
         totals = [tape.total_if_trained(gain.weight) for gain in gains or ()]
-        rotate_backward_(grad_qkv, qkv, rotation, count, gains, totals)
+        rotate_backward_(grad_qkv, grad_queries, qkv, rotation, gains, totals)
+        del grad_queries
         return self.qkv.differentiate(grad_qkv.flatten(1), context.row_keys, tape, is_needed)
 
 

@@ -103,8 +103,9 @@ class _Attention(torch.autograd.Function):
         queries, keys, values, sinks, outputs, logsumexp = ctx.saved_tensors
         tokens, heads, head_dim = queries.shape
         grads = Heads.within(queries.new_empty(tokens, heads + 2 * keys.shape[1], head_dim), heads)
-        ctx.kernel.backward(Heads(queries, keys, values), ctx.scoring, outputs, logsumexp, grad.contiguous(), grads)
+        inputs = Heads(queries, keys, values)
+        grad_queries = ctx.kernel.backward(inputs, ctx.scoring, outputs, logsumexp, grad.contiguous(), grads)
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             grad_sinks = -((sinks - logsumexp).exp() * (grad.float() * outputs).sum(-1)).sum(0)
-        return *grads, grad_sinks, None, None
+        return grad_queries, *grads[1:], grad_sinks, None, None

@@ -46,8 +46,11 @@ class Kernel(Protocol):
 
     def backward(
         self, heads: Heads, scoring: Scoring, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: Heads
-    ) -> None:
-        """Fills `grads`, which are parts of one tensor."""
+    ) -> Tensor:
+        """Fills `grads`, which are parts of one tensor, and returns the queries' gradient.
+
+        A kernel that cannot write that one with a stride returns a new tensor, and leaves its part as it was.
+        """
 
 
 def rounded_up(size: int, least: int) -> int:

@@ -205,10 +205,10 @@ class Lone(NamedTuple):
 
     def backward(
         self, heads: Heads, scoring: Scoring, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: Heads
-    ) -> None:
+    ) -> Tensor:
         stats, found = logsumexp.T.contiguous().T[..., None], grads._replace(queries=torch.empty_like(outputs))
         self._execute(heads, scoring, o=outputs, stats=stats, dO=grad, dQ=found.queries, dK=found.keys, dV=found.values)
-        grads.queries.copy_(found.queries)
+        return found.queries
 
     def _execute(self, heads: Heads, scoring: Scoring, **others: Tensor) -> None:
         tensors = dict(zip("qkv", heads._replace(queries=heads.queries.contiguous()), strict=True)) | others

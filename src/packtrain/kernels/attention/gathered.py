@@ -40,7 +40,7 @@ class Gathered(NamedTuple):
 
     def backward(
         self, heads: Heads, scoring: Scoring, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: Heads
-    ) -> None:
+    ) -> Tensor:
         heads = self._on_paths(heads)
         if self.with_cudnn:
             found = cudnn.attend_backward(heads, self.offsets, self.longest, scoring.scale, outputs, logsumexp, grad)
@@ -49,13 +49,13 @@ class Gathered(NamedTuple):
             found = torch.ops.aten._flash_attention_backward.default(
                 grad, *heads, outputs, logsumexp.T.contiguous(), *self._runs, *no_dropout, **_options(scoring)
             )
-        grads.queries.copy_(found[0])
         for target, on_paths in zip(grads[1:], found[1:], strict=True):
             if self.key_rows is None:
                 target.copy_(on_paths)
             else:
                 total = target.new_zeros((len(target) + 1, *target.shape[1:]), dtype=torch.float32)
                 target.copy_(total.index_add_(0, self.key_rows, on_paths.float())[:-1])
+        return found[0].contiguous()
 
     @property
     def _runs(self) -> tuple[Any, ...]:

@@ -74,10 +74,11 @@ class Linked(NamedTuple):
 
     def backward(
         self, heads: Heads, scoring: Scoring, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: Heads
-    ) -> None:
+    ) -> Tensor:
         from packtrain.kernels.triton.attention import attend_backward
 
         attend_backward(heads, scoring, (self._pass(1), self._pass(2)), outputs, logsumexp, grad, grads)
+        return grads.queries
 
     def _pass(self, index: int) -> Pass:
         return Pass(self.tiles[index], *self.tables.split_with_sizes(self.heights)[2 * index : 2 * index + 2])

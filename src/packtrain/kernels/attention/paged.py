@@ -30,7 +30,7 @@ class Paged(NamedTuple):
         store(self.pages, heads, self.table.gather(1, self.positions[:, None] // PAGE)[:, 0], self.positions)
         return self._twin(heads.queries, scoring), self.anchor
 
-    def backward(self, *_: object, **__: object) -> None:
+    def backward(self, *_: object, **__: object) -> Tensor:
         raise NotImplementedError("Decoding has no gradient.")
 
     def _twin(self, queries: Tensor, scoring: Scoring) -> Tensor:

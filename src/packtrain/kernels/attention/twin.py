@@ -23,12 +23,13 @@ class Twin(NamedTuple):
 
     def backward(
         self, heads: Heads, scoring: Scoring, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: Heads
-    ) -> None:
+    ) -> Tensor:
         with torch.enable_grad():
             leaves = Heads(*(each.detach().requires_grad_() for each in heads))
             found = torch.autograd.grad(attention_twin(*leaves, Layout(self.runs), scoring), leaves, grad)
         for target, values in zip(grads, found, strict=True):
             target.copy_(values)
+        return grads.queries
 
 
 def attention_twin(

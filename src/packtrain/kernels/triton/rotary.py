@@ -83,7 +83,9 @@ def _rotate_backward(
     rotation: tl.tensor,
     gains: "Any",
     grad: tl.tensor,
+    grad_queries: tl.tensor,
     partials: "tl.tensor | None",
+    query_stride: tl.tensor,
     num_rows: tl.tensor,
     eps: tl.tensor,
     OFFSET: tl.constexpr,
@@ -98,6 +100,9 @@ def _rotate_backward(
     """
     band, program, programs = tl.program_id(0) % BANDS, tl.program_id(0) // BANDS, tl.num_programs(0) // BANDS
     columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    stride: tl.constexpr = (BANDS + 1) * HEADS * 2 * HALF
+    given = grad if band == BANDS - 1 else grad_queries
+    given_stride = tl.where(band == BANDS - 1, stride, query_stride)
     if gains is not None:
         gain = gains[1] if band == BANDS - 1 else gains[0]
         first_gain, second_gain = _load_halves(gain + columns, columns < HALF, HALF)
@@ -106,8 +111,9 @@ def _rotate_backward(
     for start in range(program * ROWS, num_rows, programs * ROWS):
         rows = (num_rows - 1) // ROWS * ROWS - start + tl.arange(0, ROWS)[:, None]  # the last are still in the L2 cache
         tokens, inside = (rows // HEADS).to(tl.int64), (rows < num_rows) & (columns < HALF)
-        offsets = tokens * ((BANDS + 1) * HEADS * 2 * HALF) + (band * HEADS + rows % HEADS) * 2 * HALF + columns
-        along, across = _load_halves(grad + offsets, inside, HALF)
+        places = (band * HEADS + rows % HEADS) * 2 * HALF + columns
+        offsets = tokens * stride + places
+        along, across = _load_halves(given + tokens * given_stride + places, inside, HALF)
         cos, sin = _load_halves(rotation + tokens * 2 * HALF + columns, inside, HALF)
         grad_first, grad_second = along * cos + across * sin, across * cos - along * sin
         if gains is not None:
@@ -146,18 +152,18 @@ def rotate(qkv: Tensor, rotation: Tensor, gains: Gains, target: Heads) -> None:
 
 
 def rotate_backward_(
-    grad_qkv: Tensor, qkv: Tensor, rotation: Tensor, query_heads: int, gains: Gains, totals: Sequence[Tensor | None]
+    grad_qkv: Tensor, grad_queries: Tensor, qkv: Tensor, rotation: Tensor, gains: Gains, totals: Sequence[Tensor | None]
 ) -> None:
-    tokens, key_heads, head_dim = Heads.within(qkv, query_heads).keys.shape
+    tokens, query_heads, head_dim = grad_queries.shape
+    key_heads = (qkv.shape[1] - query_heads) // 2
     bands, block_rows = query_heads // key_heads + 1, max(_BACKWARD_CELLS // _block_half(qkv), 1)
     programs, partials = -(-tokens * key_heads // block_rows), None
     if any(total is not None for total in totals):
         programs = min(programs, max(backend.card(qkv.device).multiprocessors * _BACKWARD_PROGRAMS // bands, 1))
         partials = qkv.new_empty(bands * programs, head_dim, dtype=backend.wide_dtype(qkv))
     (weights, settings), sizes = _arguments(gains), (bands, key_heads, head_dim // 2, block_rows)
-    _rotate_backward[(bands * programs,)](
-        qkv, rotation, weights, grad_qkv, partials, tokens * key_heads, *settings, *sizes, maxnreg=_BACKWARD_REGISTERS
-    )
+    arguments = qkv, rotation, weights, grad_qkv, grad_queries, partials, grad_queries.stride(0), tokens * key_heads
+    _rotate_backward[(bands * programs,)](*arguments, *settings, *sizes, maxnreg=_BACKWARD_REGISTERS)
     if partials is not None:
         for total, rows in zip(totals, (partials[:-programs], partials[-programs:]), strict=True):
             if total is not None:
