@@ -11,7 +11,8 @@ from tests.support.real import ROOT
 
 def lines_from(script, *arguments):
     command = [sys.executable, "-m", f"tests.support.{script}", *arguments]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    # The scripts pose as a card. On a real one, an engine would compile ahead and skip the launches that they count.
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return [json.loads(line) for line in result.stdout.splitlines()]
