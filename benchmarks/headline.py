@@ -15,12 +15,12 @@ class Bar(NamedTuple):
 
 
 BARS = [
-    Bar("Qwen3-0.6B, all weights", "1.36", "compiled TRL", "13.7", "14.7"),
+    Bar("Qwen3-0.6B, all weights", "1.35", "compiled TRL", "13.7", "14.7"),
     Bar("The same with FP8", "1.46", "compiled TRL", "13.7", "14.7"),
-    Bar("Qwen3-0.6B, one 32K document", "1.02", "Unsloth", "31.8", "43.3"),
+    Bar("Qwen3-0.6B, one 32K document", "1.05", "compiled TRL", "33.1", "44.0"),
     Bar("Llama-3.1-8B, LoRA, 2 micro-batches", "1.16", "Unsloth", "27.9", "46.7"),
-    Bar("The same with FP8, 1 micro-batch", "1.70", "Unsloth", "34.7", "46.7"),
-    Bar("DPO on Qwen3-0.6B, warmed up", "3.47", "TRL with Liger", "16.5", "50.3"),
+    Bar("The same with FP8, 1 micro-batch", "1.72", "Unsloth", "34.9", "46.7"),
+    Bar("DPO on Qwen3-0.6B, warmed up", "3.33", "TRL with Liger", "17.0", "50.3"),
     Bar("GRPO on Qwen3-0.6B", "12.2", "TRL without vLLM", "13.8", "68.4"),
 ]
 _LEFT, _UNIT, _ROW, _TOP = 265, 28, 26, 30
