@@ -17,7 +17,7 @@ class Bar(NamedTuple):
 BARS = [
     Bar("Qwen3-0.6B, all weights", "1.35", "compiled TRL", "13.7", "14.7"),
     Bar("The same with FP8", "1.46", "compiled TRL", "13.7", "14.7"),
-    Bar("Qwen3-0.6B, one 32K document", "1.05", "compiled TRL", "33.1", "44.0"),
+    Bar("Qwen3-0.6B, a 32K document, cuDNN", "1.05", "compiled TRL", "33.1", "44.0"),
     Bar("Llama-3.1-8B, LoRA, 2 micro-batches", "1.16", "Unsloth", "27.9", "46.7"),
     Bar("The same with FP8, 1 micro-batch", "1.72", "Unsloth", "34.9", "46.7"),
     Bar("DPO on Qwen3-0.6B, warmed up", "3.33", "TRL with Liger", "17.0", "50.3"),

@@ -49,7 +49,7 @@ class Kernel(Protocol):
     ) -> Tensor:
         """Fills `grads`, which are parts of one tensor, and returns the queries' gradient.
 
-        A kernel that cannot write that one with a stride returns a new tensor, and leaves its part as it was.
+        A kernel that cannot write that one with a stride returns a contiguous tensor, and leaves its part as it was.
         """
 
 
