@@ -155,7 +155,7 @@ def rotate_backward_(
     grad_qkv: Tensor, grad_queries: Tensor, qkv: Tensor, rotation: Tensor, gains: Gains, totals: Sequence[Tensor | None]
 ) -> None:
     tokens, query_heads, head_dim = grad_queries.shape
-    key_heads = (qkv.shape[1] - query_heads) // 2
+    key_heads = Heads.within(qkv, query_heads).keys.shape[1]
     bands, block_rows = query_heads // key_heads + 1, max(_BACKWARD_CELLS // _block_half(qkv), 1)
     programs, partials = -(-tokens * key_heads // block_rows), None
     if any(total is not None for total in totals):
