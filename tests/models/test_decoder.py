@@ -10,6 +10,7 @@ from packtrain.kernels import head
 from packtrain.kernels.tape import Tape
 from packtrain.models.decoder import Decoder
 from packtrain.models.families import FAMILIES
+from packtrain.models.graphs import chained
 from tests.support import oracle, shrinking, tiny
 from tests.support.routes import ON_GPU, Route
 
@@ -151,21 +152,23 @@ def test_each_level_of_recomputation_keeps_less_and_gives_the_same_step(tmp_path
         oracle.assert_same_step(step, steps[0], 1e-6)
 
 
+@pytest.mark.parametrize("first", [0, 2])
 @pytest.mark.parametrize("level", ["nothing", "cheap", "blocks"])
 @pytest.mark.parametrize("name", ["qwen3", "gemma2", "granite"])
 @torch.no_grad()
-def test_stages_that_pass_on_two_terms_give_and_keep_the_same(tmp_path, name, level):
-    """That is how CUDA graphs chain them."""
+def test_stages_chained_for_a_cuda_graph_give_and_keep_the_same(tmp_path, name, level, first):
     family, overrides = MODELS[name]
-    model = Engine(tiny.save_model(tmp_path, family, **overrides), dtype="float32", recompute=level).model
+    folder = tiny.save_model(tmp_path, family, **overrides | {"num_hidden_layers": 4})
+    model = Engine(folder, dtype="float32", recompute=level).model
     batch = collate([Tree(tiny.tree(9, [4, 11]), 0)]).to(model.device)
-    joined = stream = model.embed_tokens(batch.tokens)
-    context, update, plain, apart = model.context(batch, stream), None, Tape(), Tape()
-    for stage in (*model.layers, model.norm):
-        joined = stage.compute(joined, context, plain)
-        stream, update = stage.compute_apart(stream, update, context, apart)
-    assert update is None
-    torch.testing.assert_close([stream, *apart.kept], [joined, *plain.kept], rtol=0, atol=0)
+    expected = stream = model.embed_tokens(batch.tokens)
+    stages, context, plain, tape = [*model.layers, model.norm], model.context(batch, stream), Tape(), Tape()
+    for index, stage in enumerate(stages):
+        expected = stage.compute(expected, context, plain if index >= first else Tape(records=False))
+    found = chained(stages, stream, context, tape, first)
+    torch.testing.assert_close([found, *tape.kept], [expected, *plain.kept], rtol=0, atol=0)
+    if level == "blocks":  # the first block's input is the caller's, and the last is the norm's
+        assert len({each.untyped_storage().data_ptr() for each in tape.kept[first == 0 : -1]}) == 1
 
 
 def test_a_second_backward_pass_is_refused_since_the_first_overwrites_its_tensors(model_folder):

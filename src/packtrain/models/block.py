@@ -34,6 +34,11 @@ class Context(NamedTuple):
 class Stage(nn.Module, ABC):
     """A step from the stream to the stream. Calling it runs it under autograd."""
 
+    @property
+    def keeps_only_input(self) -> bool:
+        """Whether its backward pass computes the rest again."""
+        return False
+
     @abstractmethod
     def compute(self, stream: Tensor, context: Context, tape: Tape) -> Tensor: ...
 
@@ -171,6 +176,10 @@ class Block(Stage):
             self.pre_feedforward_layernorm, self.post_feedforward_layernorm = _norm(shape), _norm(shape)
 
     @property
+    def keeps_only_input(self) -> bool:
+        return self.recompute == "blocks"
+
+    @property
     def _later_norms(self) -> tuple[RmsNorm | None, RmsNorm, RmsNorm | None]:
         """After attention, before the feed-forward and after it. One of Hugging Face's names means either place."""
         if self.shape.norms_updates:
@@ -183,7 +192,7 @@ class Block(Stage):
     def compute_apart(
         self, stream: Tensor, update: Tensor | None, context: Context, tape: Tape
     ) -> tuple[Tensor, Tensor]:
-        if self.recompute == "blocks" and tape.records:
+        if self.keeps_only_input and tape.records:
             tape.keep(stream := joined(stream, update))
             update, tape = None, Tape(records=False)
         stream, activated = self._until_last_product(stream, update, context, tape)
@@ -211,7 +220,7 @@ class Block(Stage):
 
     def differentiate(self, grad: Tensor, context: Context, tape: Tape, is_needed: bool) -> Tensor | None:
         tape.overwrites = context.overwrites
-        if self.recompute == "blocks":
+        if self.keeps_only_input:
             self._record_again(context, tape)
         (after_attention, before_mlp, after_mlp), first = self._later_norms, self.input_layernorm
         grad_normed, learn = self.mlp.differentiate(self._update_gradient(grad, after_mlp, tape), context, tape)

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from packtrain.kernels.accumulate import accumulator_of
 from packtrain.kernels.attention.twin import Twin
 from packtrain.kernels.tape import Tape, by_hand
-from packtrain.models.block import Context, Stage
+from packtrain.models.block import Context, Stage, joined
 from packtrain.models.capture import Pool
 
 TOKEN_MULTIPLE = 256  # to which batches are padded, so that there are few shapes
@@ -45,6 +45,18 @@ class _Captured(NamedTuple):
     outputs: Tensor  # which is also where the backward graph reads their gradient
     forward: torch.cuda.CUDAGraph
     backward: torch.cuda.CUDAGraph | None
+
+
+def chained(stages: Sequence[Stage], stream: Tensor, context: Context, tape: Tape, first: int) -> Tensor:
+    """The stages' result. Those from `first` on record on the tape."""
+    keeping = [index for index in range(max(first, 1), len(stages)) if tape.records and stages[index].keeps_only_input]
+    # Taken one by one, kept inputs would split the freed buffers of the gate, and later blocks would need new ones.
+    rooms, update = dict(zip(keeping, stream.new_empty(len(keeping), *stream.shape), strict=True)), None
+    for index, stage in enumerate(stages):
+        if index in rooms and update is not None:
+            stream, update = torch.add(stream, update, out=rooms[index]), None
+        stream, update = stage.compute_apart(stream, update, context, tape if index >= first else Tape(records=False))
+    return joined(stream, update)
 
 
 class Graphs:
@@ -138,12 +150,7 @@ class Graphs:
         trained = [any(each.requires_grad for each in stage.parameters()) for stage in self._stages]
         first = 0 if call.needs_gradient or not call.trains else trained.index(True)  # earlier ones need no tape
         with self._pool.capturing() as forward:
-            hidden, update = stream, None
-            for index, stage in enumerate(self._stages):
-                its_tape = tape if index >= first else Tape(records=False)
-                hidden, update = stage.compute_apart(hidden, update, context, its_tape)
-            outputs.copy_(hidden)  # the last norm leaves no second term
-            del hidden
+            outputs.copy_(chained(self._stages, stream, context, tape, first))
         backward = None
         if call.trains:
             with self._pool.capturing() as backward:
