@@ -129,3 +129,13 @@ def test_only_a_sequence_that_must_run_alone_is_spared_the_ragged_kernels_worksp
     planner = Planner(Task(outline_of("lora8b"), demand, GPUS["h100"], ALONE, 2), EngineOptions())
     alone, shared = (planner.estimate(Setup(n, "blocks", 128, cuda_graphs)).peak_bytes for n in (8192, 12_288))
     assert (alone < shared) == is_spared
+
+
+def test_shorter_rows_beside_a_lone_sequence_add_the_ragged_kernels_workspace():
+    def peak(*steps):
+        demand = Demand.of_steps([[blank_example(length) for length in step] for step in steps])
+        planner = Planner(Task(outline_of("notebook"), demand, GPUS["h100"], ALONE, 2), EngineOptions())
+        return planner.estimate(Setup(8192, "blocks", 128, True)).peak_bytes
+
+    two_gradients_in_bf16 = 2 * 8192 * 16 * 128 * 2
+    assert peak([8192], [4096, 4096]) == peak([4096, 4096]) == peak([8192]) + two_gradients_in_bf16

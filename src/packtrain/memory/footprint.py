@@ -9,6 +9,7 @@ from packtrain.kernels.attention.contract import rounded_up
 from packtrain.kernels.head_plan import TAKES_ALL_FROM, cheapest_plan, sums_in_own_type
 from packtrain.memory.outline import Layer
 from packtrain.memory.task import Setup, Task
+from packtrain.models.families import Architecture
 from packtrain.parallel.pipeline import blocks_of, micro_batch_limit
 
 Parts = dict[str, int]
@@ -76,6 +77,19 @@ def _loading(task: Task, setup: Setup) -> dict[str, float]:
         scoring = _Rank(other, setup, _Stage(1, True, True, 1)).scoring(task.demand.trained.most_tokens)
         sizes.append(state(other)["weights"] + scoring)
     return {"loading": max(sizes)}
+
+
+def _dense_workspace(shape: Architecture, tokens: int) -> int:
+    """cuDNN sums the queries' gradient in fp32, and forms grouped keys' and values' for each query head in bf16."""
+    return (4 + 2 * 2 * (shape.heads > shape.key_heads)) * shape.heads * shape.head_dim * tokens
+
+
+def _ragged_workspace(shape: Architecture, tokens: int, keys: int) -> int:
+    """There all three take the room of fp32, and for bounds on the counts."""
+    most_tokens, most_keys = (rounded_up(each, cudnn.LEAST_BOUND) for each in (tokens, keys))
+    gathered = 4 * 2 * shape.key_heads * keys * (keys > tokens)  # keys, values and their gradients, in bf16
+    rows = most_tokens + 2 * most_keys * (shape.heads > shape.key_heads)
+    return (4 * shape.heads * rows + gathered) * shape.head_dim
 
 
 class _Rank:
@@ -166,23 +180,22 @@ class _Rank:
         return copies * max((layer.size for layer in task.outline.layers), default=0) / task.grid.tensor
 
     def _attention_workspace(self, tokens: int) -> float:
-        """cuDNN's backward pass sums three gradients in fp32, each with as many heads as the queries."""
+        """What cuDNN's backward pass adds to the peak."""
         task, shape = self._task, self._task.outline.shape
         if shape is None or not task.is_tuned or shape.attention_softcap is not None or None not in shape.windows:
             return 0
         is_long = task.demand.trained.largest / 2 >= CUDNN_FROM_KEYS
         if not (is_long and has_choice_of_kernels(task.gpu.capability[0], shape.head_dim)):
             return 0
-        keys = tokens if task.demand.per_token else 2 * tokens  # a pair's prompt is gathered for both answers
-        rows = sum(rounded_up(each, cudnn.TOKEN_MULTIPLE) for each in (tokens, keys, keys))
-        limit = max(self._setup.micro_batch_tokens, cudnn.LONE_FROM)
-        if task.demand.per_token and task.replays(self._setup) and task.demand.trained.largest > limit:
-            # Such a sequence runs alone, in the dense kernels, which take its own length rather than a bound.
-            rows = 3 * max(tokens, rounded_up(limit, cudnn.TOKEN_MULTIPLE))
-            if 4 * shape.heads * shape.head_dim * rows <= 2 * shape.intermediate * task.itemsize * tokens:
-                return 0  # it fits where the gate's inputs were
-        gathered = 4 * task.itemsize * shape.key_heads * keys * (keys > tokens)  # with the values, and their gradients
-        return (4 * shape.heads * rows + gathered) * shape.head_dim / task.grid.tensor
+        demand, alone_from = task.demand, max(self._setup.micro_batch_tokens, cudnn.LONE_FROM)
+        if demand.per_token and task.replays(self._setup) and demand.trained.largest >= alone_from:
+            size = _dense_workspace(shape, tokens)
+            if any(example.longest < alone_from for step in demand.steps for example in step):
+                size = max(size, _ragged_workspace(shape, alone_from, alone_from))
+        else:  # a pair's prompt is gathered for both answers
+            size = _ragged_workspace(shape, tokens, tokens if demand.per_token else 2 * tokens)
+        fits_where_the_gate_was = size <= 2 * shape.intermediate * task.itemsize * tokens
+        return 0 if fits_where_the_gate_was else size / task.grid.tensor
 
     def _gathered(self, tokens: int) -> _Gathered:
         """A unit is gathered into a buffer and copied out. The buffer lasts until the next unit has been gathered."""

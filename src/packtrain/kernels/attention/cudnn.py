@@ -15,7 +15,7 @@ from packtrain.kernels.attention.contract import Heads, Scoring, Sizes, rounded_
 
 logger = logging.getLogger(__name__)
 
-TOKEN_MULTIPLE = 8192  # of the bounds, so that few graphs are built
+LEAST_BOUND = 8192  # on tokens and keys; bounds are powers of two, so that few graphs are built
 _LONE_MULTIPLE, LONE_FROM = 256, 8192
 _OF_KEYS = ("k", "v", "dK", "dV")
 
@@ -159,7 +159,7 @@ def _run(graph: Any, named: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 def _execute(heads: Heads, offsets: Tensor, longest: int, scale: float, **others: Tensor) -> None:
     """Every tensor is contiguous: with a stride of its own, the queries' gradient comes out wrong."""
     (tokens, count, head_dim), (keys, key_heads, _), device = heads.queries.shape, heads.keys.shape, offsets.device
-    bounds = offsets.shape[1] - 1, longest, rounded_up(tokens, TOKEN_MULTIPLE), rounded_up(keys, TOKEN_MULTIPLE)
+    bounds = offsets.shape[1] - 1, longest, rounded_up(tokens, LEAST_BOUND), rounded_up(keys, LEAST_BOUND)
     graph, named = _built(_Problem(device, *bounds, count, key_heads, head_dim, scale, keys > tokens, "dO" in others))
     tensors = {name: each.contiguous() for name, each in (dict(zip("qkv", heads, strict=True)) | others).items()}
     of_queries, of_keys = offsets[0] * (count * head_dim), offsets[1] * (key_heads * head_dim)
