@@ -105,3 +105,10 @@ def test_held_out_rows_are_apart_from_the_rest_with_all_their_parts(parts, seed)
     assert len(set(held)) == round(0.3 * len(parts))
     assert not set(held) & set(numbers(step.examples))
     assert Counter(held + numbers(step.examples)) == dict(enumerate(parts))
+
+
+def test_the_shortest_example_of_any_source_is_known_unless_there_are_too_many(monkeypatch):
+    plan = StepPlan(corpus_of(numbered([9, 7, 8]), numbered([6, 3, 5], 3)), StepOptions(batch_size=1, max_steps=1))
+    assert plan.least_tokens() == 3
+    monkeypatch.setattr("packtrain.data.steps._MOST_EXAMPLES_SCANNED", 5)
+    assert plan.least_tokens() == 0

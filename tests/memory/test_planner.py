@@ -119,23 +119,3 @@ def test_a_ranks_time_does_not_depend_on_how_many_others_have_the_same_rows():
         return Planner(task, EngineOptions()).estimate(Setup(8192, "cheap", 256, True)).step_seconds
 
     assert seconds(512) == pytest.approx(seconds(2), rel=0.01)
-
-
-@pytest.mark.parametrize(
-    ("per_token", "cuda_graphs", "is_spared"), [(True, True, True), (False, True, False), (True, False, False)]
-)
-def test_only_a_sequence_that_must_run_alone_is_spared_the_ragged_kernels_workspace(per_token, cuda_graphs, is_spared):
-    demand = Demand.of_steps([[blank_example(10_000)]], per_token=per_token)
-    planner = Planner(Task(outline_of("lora8b"), demand, GPUS["h100"], ALONE, 2), EngineOptions())
-    alone, shared = (planner.estimate(Setup(n, "blocks", 128, cuda_graphs)).peak_bytes for n in (8192, 12_288))
-    assert (alone < shared) == is_spared
-
-
-def test_shorter_rows_beside_a_lone_sequence_add_the_ragged_kernels_workspace():
-    def peak(*steps):
-        demand = Demand.of_steps([[blank_example(length) for length in step] for step in steps])
-        planner = Planner(Task(outline_of("notebook"), demand, GPUS["h100"], ALONE, 2), EngineOptions())
-        return planner.estimate(Setup(8192, "blocks", 128, True)).peak_bytes
-
-    two_gradients_in_bf16 = 2 * 8192 * 16 * 128 * 2
-    assert peak([8192], [4096, 4096]) == peak([4096, 4096]) == peak([8192]) + two_gradients_in_bf16

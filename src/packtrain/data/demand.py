@@ -42,6 +42,7 @@ class Work(NamedTuple):
 class Extent(NamedTuple):
     largest: int  # tokens that cannot be cut apart
     total: int  # the most that one call packs
+    smallest: int = 0  # no example has fewer tokens
 
     def most_tokens(self, micro_batch_tokens: int, ranks: int) -> int:
         """In a micro-batch."""
@@ -68,8 +69,9 @@ class Demand(NamedTuple):
 
     @classmethod
     def of_steps(cls, steps: Sequence[Sequence[Example]], *, per_token: bool = True) -> Self:
-        largest = max(uncut_tokens(example, per_token) for step in steps for example in step)
-        return cls(steps, Extent(largest, max(Work.of(step).tokens for step in steps)), Extent(0, 0), per_token)
+        sizes = [uncut_tokens(example, per_token) for step in steps for example in step]
+        trained = Extent(max(sizes), max(Work.of(step).tokens for step in steps), min(sizes))
+        return cls(steps, trained, Extent(0, 0), per_token)
 
     @classmethod
     def of_run(cls, plan: StepPlan, evaluated: Selection, max_length: int, *, per_token: bool) -> Self:
@@ -81,7 +83,7 @@ class Demand(NamedTuple):
         sizes = (*plan.most_tokens(), *evaluated.most_tokens())
         largest = (min(each, max_length) if per_token else each for each in sizes[::2])
         trained, held = map(Extent, largest, sizes[1::2])
-        return cls(steps, trained, held, per_token)
+        return cls(steps, trained._replace(smallest=plan.least_tokens()), held, per_token)
 
 
 def uncut_tokens(example: Example, per_token: bool) -> int:

@@ -70,6 +70,13 @@ class StepPlan:
             most = max(most, int(sums[: self.total - first_step].max(initial=0)))
         return min(largest, most), most
 
+    def least_tokens(self) -> int:
+        """In any example, or 0 if there are too many to look at."""
+        stores = self._corpus.stores
+        if sum(map(len, stores)) > _MOST_EXAMPLES_SCANNED:
+            return 0
+        return min(int(store.sizes(np.arange(len(store))).min()) for store in stores)
+
     def _find_starts(self, epoch: int) -> Sequence[int]:
         """The position in the epoch at which each step starts."""
         budget = self._options.batch_tokens

@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from packtrain.kernels.attention import CUDNN_FROM_KEYS, cudnn, has_choice_of_kernels
-from packtrain.kernels.attention.contract import rounded_up
 from packtrain.kernels.head_plan import TAKES_ALL_FROM, cheapest_plan, sums_in_own_type
 from packtrain.memory.outline import Layer
 from packtrain.memory.task import Setup, Task
-from packtrain.models.families import Architecture
+from packtrain.memory.workspace import attention_workspace
 from packtrain.parallel.pipeline import blocks_of, micro_batch_limit
 
 Parts = dict[str, int]
@@ -79,19 +77,6 @@ def _loading(task: Task, setup: Setup) -> dict[str, float]:
     return {"loading": max(sizes)}
 
 
-def _dense_workspace(shape: Architecture, tokens: int) -> int:
-    """cuDNN sums the queries' gradient in fp32, and forms grouped keys' and values' for each query head in bf16."""
-    return (4 + 2 * 2 * (shape.heads > shape.key_heads)) * shape.heads * shape.head_dim * tokens
-
-
-def _ragged_workspace(shape: Architecture, tokens: int, keys: int) -> int:
-    """There all three take the room of fp32, and for bounds on the counts."""
-    most_tokens, most_keys = (rounded_up(each, cudnn.LEAST_BOUND) for each in (tokens, keys))
-    gathered = 4 * 2 * shape.key_heads * keys * (keys > tokens)  # keys, values and their gradients, in bf16
-    rows = most_tokens + 2 * most_keys * (shape.heads > shape.key_heads)
-    return (4 * shape.heads * rows + gathered) * shape.head_dim
-
-
 class _Rank:
     """Sizes named `per_...` are in bytes for each token."""
 
@@ -104,13 +89,13 @@ class _Rank:
             # An eager block keeps each product's inputs, and about two tensors the size of its outputs.
             widths = sum((each.inputs + 2 * each.outputs) * each.use * n for each, n in outline.layers.items())
             self._per_block = widths / outline.blocks * itemsize + ranks
-            self._per_passing = self._per_block / 2
+            self._per_passing, self._per_gate = self._per_block / 2, 0.0
             return
         queries, keys = (heads * shape.head_dim * itemsize / tensor for heads in (shape.heads, shape.key_heads))
         gated, normalised = shape.intermediate * itemsize / tensor, (queries + keys) * shape.qk_norm
         self._per_block = (4 if shape.norms_updates else 2) * stream + 2 * (queries + keys + gated) + ranks
         self._per_block += 4 * shape.heads / tensor
-        self._per_passing = gated + 3 * stream + normalised
+        self._per_passing, self._per_gate = gated + 3 * stream + normalised, 2 * gated
         if setup.recompute == "nothing":
             self._per_block += 2 * stream + gated + normalised
         if task.fp8:
@@ -180,22 +165,11 @@ class _Rank:
         return copies * max((layer.size for layer in task.outline.layers), default=0) / task.grid.tensor
 
     def _attention_workspace(self, tokens: int) -> float:
-        """What cuDNN's backward pass adds to the peak."""
-        task, shape = self._task, self._task.outline.shape
-        if shape is None or not task.is_tuned or shape.attention_softcap is not None or None not in shape.windows:
-            return 0
-        is_long = task.demand.trained.largest / 2 >= CUDNN_FROM_KEYS
-        if not (is_long and has_choice_of_kernels(task.gpu.capability[0], shape.head_dim)):
-            return 0
-        demand, alone_from = task.demand, max(self._setup.micro_batch_tokens, cudnn.LONE_FROM)
-        if demand.per_token and task.replays(self._setup) and demand.trained.largest >= alone_from:
-            size = _dense_workspace(shape, tokens)
-            if any(example.longest < alone_from for step in demand.steps for example in step):
-                size = max(size, _ragged_workspace(shape, alone_from, alone_from))
-        else:  # a pair's prompt is gathered for both answers
-            size = _ragged_workspace(shape, tokens, tokens if demand.per_token else 2 * tokens)
-        fits_where_the_gate_was = size <= 2 * shape.intermediate * task.itemsize * tokens
-        return 0 if fits_where_the_gate_was else size / task.grid.tensor
+        """0 if it fits where the gate's inputs were. Outside a graph, autograd still holds those that were kept."""
+        task, setup = self._task, self._setup
+        size = attention_workspace(task, setup, tokens)
+        is_freed = task.replays(setup) or setup.recompute == "blocks"
+        return 0 if is_freed and size <= tokens * self._per_gate else size
 
     def _gathered(self, tokens: int) -> _Gathered:
         """A unit is gathered into a buffer and copied out. The buffer lasts until the next unit has been gathered."""

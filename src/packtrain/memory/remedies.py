@@ -76,7 +76,7 @@ def _shorter_rows(task: Task) -> Iterator[Step]:
     sides = 1 if demand.per_token else max(len(each.sequences) for step in demand.steps for each in step)
     length = 1 << (max(demand.trained.largest, demand.evaluated.largest) // sides - 1).bit_length()
     while (length := length // 2) >= _SHORTEST_ROWS:
-        trained, evaluated = (Extent(min(largest, length * sides), total) for largest, total in demand[1:3])
+        trained, evaluated = (Extent(min(each.largest, length * sides), each.total) for each in demand[1:3])
         shorter = Demand([[blank_example(length, sides)]], trained, evaluated, demand.per_token, demand.sampling)
         yield f"--max-length {length}", task._replace(demand=shorter)
 

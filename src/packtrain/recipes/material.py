@@ -67,7 +67,8 @@ class Answers:
         return blank_example(max_length)
 
     def blank_demand(self, max_length: int, rows: int) -> Demand:
-        return Demand.of_steps([[self.blank(max_length)] * rows], per_token=self._per_token)
+        demand = Demand.of_steps([[self.blank(max_length)] * rows], per_token=self._per_token)
+        return demand._replace(trained=demand.trained._replace(smallest=0))  # real rows may be shorter
 
     def _require(self, source: Source) -> None:
         source.require("sft", "answers")

@@ -16,6 +16,7 @@ from packtrain.kernels.attention.contract import Heads, Scoring, Sizes, rounded_
 logger = logging.getLogger(__name__)
 
 LEAST_BOUND = 8192  # on tokens and keys; bounds are powers of two, so that few graphs are built
+HEAD_MULTIPLE = 16  # for other sizes it ignores the bounds, and takes room for every run to be the longest
 _LONE_MULTIPLE, LONE_FROM = 256, 8192
 _OF_KEYS = ("k", "v", "dK", "dV")
 
@@ -41,6 +42,8 @@ def takes(layout: Layout, sizes: Sizes) -> bool:
 def why_not(layout: Layout, sizes: Sizes) -> str | None:
     if sum(run.keys for run in layout.runs) * sizes.heads * sizes.head_dim >= 2**31:
         return "counts elements in 32 bits"
+    if sizes.head_dim % HEAD_MULTIPLE:
+        return f"needs a head size that is a multiple of {HEAD_MULTIPLE}"
     if torch.are_deterministic_algorithms_enabled():
         return "adds in no fixed order, which --full-determinism forbids"
     return _opened(sizes.device)[1]

@@ -1,0 +1,54 @@
+"""The memory that the backward pass of cuDNN's attention takes for a moment."""
+
+from packtrain.data.demand import Demand
+from packtrain.data.packing import KEYS_PER_TOKEN
+from packtrain.kernels.attention import CUDNN_FROM_KEYS, cudnn, has_choice_of_kernels
+from packtrain.kernels.attention.contract import rounded_up
+from packtrain.memory.task import Setup, Task
+from packtrain.models.families import Architecture
+
+_BF16, _FP32 = 2, 4
+
+
+def attention_workspace(task: Task, setup: Setup, tokens: int) -> float:
+    """On one rank, for the worst micro-batch of up to `tokens`."""
+    shape, demand = task.outline.shape, task.demand
+    if shape is None or not _may_use_cudnn(task, shape):
+        return 0
+    dense, sharing = 0, _keys_for_a_token(demand)
+    alone_from = max(setup.micro_batch_tokens, cudnn.LONE_FROM)
+    if demand.per_token and task.replays(setup) and demand.trained.largest >= alone_from:
+        dense = _dense(shape, tokens)
+        tokens = alone_from if demand.trained.smallest < alone_from or sharing > 1 else 0
+    keys = sharing * tokens
+    if demand.per_token:  # a tree with more is split, and they are padded to a multiple of the tokens
+        keys = min(keys, KEYS_PER_TOKEN * setup.micro_batch_tokens + tokens)
+    return max(dense, _ragged(shape, tokens, keys) if tokens else 0) / task.grid.tensor
+
+
+def _may_use_cudnn(task: Task, shape: Architecture) -> bool:
+    suits = shape.attention_softcap is None and None in shape.windows and not shape.head_dim % cudnn.HEAD_MULTIPLE
+    is_long = task.demand.trained.largest / 2 >= CUDNN_FROM_KEYS
+    return task.is_tuned and suits and is_long and has_choice_of_kernels(task.gpu.capability[0], shape.head_dim)
+
+
+def _keys_for_a_token(demand: Demand) -> int:
+    """At most, since a trunk's keys are gathered for each of its branches."""
+    trees = [each.runs for step in demand.steps for each in step if len(each.runs) > 1]
+    most = max(map(len, trees), default=1)
+    if most > 2 and all(2 * run.start <= CUDNN_FROM_KEYS for runs in trees for run in runs):
+        return 2  # such a trunk is at most half of any path that is long enough for cuDNN
+    return most
+
+
+def _dense(shape: Architecture, tokens: int) -> int:
+    """The queries' gradient is summed in fp32. Grouped keys' and values' are first formed for each query head."""
+    return (_FP32 + 2 * _BF16 * (shape.heads > shape.key_heads)) * shape.heads * shape.head_dim * tokens
+
+
+def _ragged(shape: Architecture, tokens: int, keys: int) -> int:
+    """The same gradients as in `_dense`, but each with room for fp32 and for a bound on its rows."""
+    most_tokens, most_keys = (rounded_up(each, cudnn.LEAST_BOUND) for each in (tokens, keys))
+    rows = most_tokens + 2 * most_keys * (shape.heads > shape.key_heads)
+    gathered = 4 * _BF16 * shape.key_heads * keys * (keys > tokens)  # keys, values and their gradients
+    return (_FP32 * shape.heads * rows + gathered) * shape.head_dim
