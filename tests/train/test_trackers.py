@@ -245,9 +245,8 @@ def test_a_slow_step_is_not_taken_for_a_hang(tmp_path, monkeypatch, caplog):
 def test_ctrl_c_does_not_wait_for_a_wandb_that_hangs(stand_in, tmp_path):
     pid_file = stand_in("init", "time.sleep(100)")
     script = """
-import pathlib, signal, time
+import pathlib, time
 from packtrain.train import trackers
-signal.signal(signal.SIGINT, signal.default_int_handler)
 trackers._STOPPING_SECONDS = 0.1
 with trackers.Trackers(["wandb"], pathlib.Path("run"), "run", {}, 1):
     time.sleep(100)

@@ -19,11 +19,13 @@ def attention_workspace(task: Task, setup: Setup, tokens: int) -> float:
     alone_from = max(setup.micro_batch_tokens, cudnn.LONE_FROM)
     if demand.per_token and task.replays(setup) and demand.trained.largest >= alone_from:
         dense = _dense(shape, tokens)
-        tokens = alone_from if demand.trained.smallest < alone_from or sharing > 1 else 0
+        if demand.trained.smallest >= alone_from and sharing == 1:  # every micro-batch is one long sequence
+            return dense / task.grid.tensor
+        tokens = alone_from  # at most, in the others
     keys = sharing * tokens
-    if demand.per_token:  # a tree with more is split, and they are padded to a multiple of the tokens
+    if demand.per_token:  # a tree with more keys is split, and keys are padded to a multiple of the tokens
         keys = min(keys, KEYS_PER_TOKEN * setup.micro_batch_tokens + tokens)
-    return max(dense, _ragged(shape, tokens, keys) if tokens else 0) / task.grid.tensor
+    return max(dense, _ragged(shape, tokens, keys)) / task.grid.tensor
 
 
 def _may_use_cudnn(task: Task, shape: Architecture) -> bool:
