@@ -198,6 +198,7 @@ def test_memory_options_are_kept_if_they_fit_and_else_replaced_aloud(plan, run):
         ("--model 8b --gpu l4 --lora-r 8", ["shorter rows"]),
         ("--model 8b --gpu l4 --lora-r 8 --method dpo", ["shorter rows"]),
         ("--model 8b --gpu l4 --lora-r 8 --method dpo --loss-type kto", ["shorter rows"]),
+        ("--model 8b --gpu h100 --gpu-memory-gib 28 --lora-r 8 --method grpo --max-length 32768", ["shorter rows"]),
         ("--model 8b --gpu-memory-gib 8", ["4 bits and shorter rows", "shorter rows and more GPUs"]),
         ("--model 70b --gpu-memory-gib 10", ["LoRA and shorter rows and more GPUs"]),
     ],

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from packtrain import Example
 from packtrain.config.training import StepOptions
 from packtrain.data import corpus
+from packtrain.data.demand import Demand, Trees
 from packtrain.data.shuffle import shuffled
 from packtrain.data.steps import StepPlan
 from tests.support.data import corpus_of
@@ -107,8 +108,20 @@ def test_held_out_rows_are_apart_from_the_rest_with_all_their_parts(parts, seed)
     assert Counter(held + numbers(step.examples)) == dict(enumerate(parts))
 
 
-def test_the_shortest_example_of_any_source_is_known_unless_there_are_too_many(monkeypatch):
-    plan = StepPlan(corpus_of(numbered([9, 7, 8]), numbered([6, 3, 5], 3)), StepOptions(batch_size=1, max_steps=1))
+def test_trees_count_for_the_demand_also_outside_its_sample_of_steps():
+    def tree(trunk, branches):
+        return Example.of(*(([1] * trunk + [number], [1] * (trunk + 1)) for number in range(branches)))
+
+    packed = Example.joined(numbered([3] * 9))
+    mixed = corpus_of([*numbered([2] * 500), tree(40, 2), packed, tree(5, 4)], numbered([2]), [tree(7, 3)])
+    demand = Demand.of_run(StepPlan(mixed, StepOptions(batch_size=1)), mixed.held_out, 99, per_token=True)
+    assert all(example.num_tokens == 2 for step in demand.steps for example in step)
+    assert demand.trees == Trees(forks=3, trunk=40)
+
+
+def test_the_shortest_sequence_of_any_source_is_known_unless_there_are_too_many(monkeypatch):
+    packed = Example.joined(numbered([6, 3, 5], 3))
+    plan = StepPlan(corpus_of(numbered([9, 7, 8]), [packed]), StepOptions(batch_size=1, max_steps=1))
     assert plan.least_tokens() == 3
     monkeypatch.setattr("packtrain.data.steps._MOST_EXAMPLES_SCANNED", 5)
     assert plan.least_tokens() == 0

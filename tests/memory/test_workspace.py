@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
-from packtrain.batch import Layout, Run
+from packtrain.batch import Example, Layout, Run
 from packtrain.config.engine import EngineOptions
 from packtrain.data.demand import Demand, blank_example, blank_group
 from packtrain.data.packing import collate, pack
@@ -82,6 +82,9 @@ def hopper():
         ([blank_example(20_000)], True),
         ([blank_example(4096)] * 2, True),
         ([blank_example(8192), blank_example(5000)], True),
+        ([blank_example(4096, 2)], True),
+        ([Example.joined([blank_example(8192), blank_example(5000)])], True),
+        ([blank_example(256, 32)], True),
         ([blank_group(6144, 7168, 2)], False),
         ([blank_group(7168, 7296, 8)], True),
     ],
@@ -93,9 +96,10 @@ def test_it_is_exact_for_full_micro_batches(examples, per_token, key_heads):
 
 @settings(max_examples=40)
 @example([(3800, 0.083)], 3000, 16, 8192)  # padding takes the keys past the packer's limit
+@example([(2400, 1)], 500, 4, 8192)  # a branch sees the whole trunk, so a tree is long before its sequences are
 @given(
     st.lists(st.tuples(st.integers(1, 5000), st.floats(0, 1)), min_size=1, max_size=3),
-    st.integers(3000, 9000),
+    st.integers(100, 9000),
     st.sampled_from([2, 4, 16]),
     st.sampled_from([2048, 8192, 16_384]),
 )

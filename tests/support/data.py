@@ -12,6 +12,7 @@ from packtrain.data.preparation import Prepared
 from packtrain.data.rows import RowError
 from packtrain.data.sources import open_sources
 from packtrain.data.store import StoreWriter, chunk_of
+from packtrain.data.tally import Tally
 from packtrain.data.tokens.encoding import Encoded, Encoder
 from packtrain.parsing import parse
 from tests.support import tiny
@@ -87,9 +88,12 @@ def stored(rows):
     """`rows` are examples, or tuples of those that one row was split into."""
 
     def build(files):
-        StoreWriter(files).add(chunk_of([Encoded(row if isinstance(row, tuple) else (row,)) for row in rows]))
-        longest = max(each.num_tokens for row in rows for each in (row if isinstance(row, tuple) else (row,)))
-        return {"dropped": {}, "rows_kept": len(rows), "longest": longest}
+        encoded = [Encoded(row if isinstance(row, tuple) else (row,)) for row in rows]
+        StoreWriter(files).add(chunk_of(encoded))
+        tally = Tally()
+        for row in encoded:
+            tally.add_row(row)
+        return tally.summary()
 
     with tempfile.TemporaryDirectory() as folder:
         return Prepared("the data", *cached(Path(folder), None, build))

@@ -93,6 +93,7 @@ class Corpus:
     ) -> None:
         self.stores, self._seed = [each.store for each in prepared], seed
         self.largest: int = max(each.summary["longest"] for each in prepared)  # in tokens; it may be held out
+        self.with_trees = [each.store for each in prepared if each.summary["shared_tokens"]]
         self._held = [_held_out(each, held_fraction, seed) for each in prepared]
         self._counts = [len(store) - len(held) for store, held in zip(self.stores, self._held, strict=True)]
         self._draws = self._counts

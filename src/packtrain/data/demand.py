@@ -42,12 +42,23 @@ class Work(NamedTuple):
 class Extent(NamedTuple):
     largest: int  # tokens that cannot be cut apart
     total: int  # the most that one call packs
-    smallest: int = 0  # no example has fewer tokens
+    smallest: int = 0  # no sequence has fewer tokens
 
     def most_tokens(self, micro_batch_tokens: int, ranks: int) -> int:
         """In a micro-batch."""
         share = min(self.total, self.total // ranks + self.largest * (self.total % max(self.largest * ranks, 1) > 0))
         return max(min(micro_batch_tokens, share), self.largest)
+
+
+class Trees(NamedTuple):
+    """The most that any example shares."""
+
+    forks: int = 0  # sequences that start inside another
+    trunk: int = 0  # tokens before a fork
+
+    @classmethod
+    def covering(cls, trees: Iterable[tuple[int, int]]) -> Self:
+        return cls(*map(max, zip(*trees, strict=True)))
 
 
 class Sampling(NamedTuple):
@@ -65,17 +76,22 @@ class Demand(NamedTuple):
     trained: Extent
     evaluated: Extent
     per_token: bool  # the objective is, so that trees can be split
+    trees: Trees
     sampling: Sampling | None = None
 
     @classmethod
     def of_steps(cls, steps: Sequence[Sequence[Example]], *, per_token: bool = True) -> Self:
-        sizes = [uncut_tokens(example, per_token) for step in steps for example in step]
-        trained = Extent(max(sizes), max(Work.of(step).tokens for step in steps), min(sizes))
-        return cls(steps, trained, Extent(0, 0), per_token)
+        examples = [example for step in steps for example in step]
+        largest = max(uncut_tokens(example, per_token) for example in examples)
+        smallest = min(len(sequence.tokens) for example in examples for sequence in example.sequences)
+        trained = Extent(largest, max(Work.of(step).tokens for step in steps), smallest)
+        starts = ([run.start for run in example.runs] for example in examples)
+        trees = Trees.covering((sum(map(bool, each)), max(each)) for each in starts)
+        return cls(steps, trained, Extent(0, 0), per_token, trees)
 
     @classmethod
     def of_run(cls, plan: StepPlan, evaluated: Selection, max_length: int, *, per_token: bool) -> Self:
-        """Every example counts for the extents, not only those of the sample."""
+        """Every example counts for the extents and the trees, not only those of the sample."""
         steps: list[list[Example]] = []
         for number in range(1, min(plan.total, _STEPS_SAMPLED) + 1):
             if sum(map(len, steps)) < _EXAMPLES_SAMPLED:
@@ -83,7 +99,8 @@ class Demand(NamedTuple):
         sizes = (*plan.most_tokens(), *evaluated.most_tokens())
         largest = (min(each, max_length) if per_token else each for each in sizes[::2])
         trained, held = map(Extent, largest, sizes[1::2])
-        return cls(steps, trained._replace(smallest=plan.least_tokens()), held, per_token)
+        trees = Trees.covering(plan.most_shared())
+        return cls(steps, trained._replace(smallest=plan.least_tokens()), held, per_token, trees)
 
 
 def uncut_tokens(example: Example, per_token: bool) -> int:

@@ -71,11 +71,15 @@ class StepPlan:
         return min(largest, most), most
 
     def least_tokens(self) -> int:
-        """In any example, or 0 if there are too many to look at."""
+        """In any sequence, or 0 if there are too many to look at."""
         stores = self._corpus.stores
-        if sum(map(len, stores)) > _MOST_EXAMPLES_SCANNED:
+        if sum(store.num_sequences for store in stores) > _MOST_EXAMPLES_SCANNED:
             return 0
-        return min(int(store.sizes(np.arange(len(store))).min()) for store in stores)
+        return min(store.least_tokens() for store in stores)
+
+    def most_shared(self) -> list[tuple[int, int]]:
+        """As `Store.most_shared`, for each source that has trees."""
+        return [store.most_shared() for store in self._corpus.with_trees]
 
     def _find_starts(self, epoch: int) -> Sequence[int]:
         """The position in the epoch at which each step starts."""

@@ -81,7 +81,7 @@ class Store:
         self._tokens, self._sequences, self._examples, self._rows = (
             _mapped(files[name], kind) for name, kind in TABLES.items()
         )
-        self.num_rows = len(self._rows)
+        self.num_rows, self.num_sequences = len(self._rows), len(self._sequences)
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -103,6 +103,16 @@ class Store:
     def sizes(self, indices: NDArray[np.int64] | int) -> NDArray[np.int64]:
         """The tokens to compute for each of these examples."""
         return self._examples[:, 1][indices]
+
+    def least_tokens(self) -> int:
+        """In any sequence."""
+        return int(np.diff(self._sequences[:, 0], prepend=0).min())
+
+    def most_shared(self) -> tuple[int, int]:
+        """The most sequences of an example that fork from another, and the longest prefix that one of them shares."""
+        starts = self._sequences[:, 2]
+        owners = self._examples[:, 0].searchsorted(np.flatnonzero(starts), "right")
+        return int(np.bincount(owners).max(initial=0)), int(starts.max(initial=0))
 
     def rejected(self, index: int) -> int:
         return int(self._examples[index, 2])

@@ -6,8 +6,9 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
+from packtrain.batch import Example
 from packtrain.config.engine import EngineOptions
-from packtrain.data.demand import Demand, Extent, blank_example
+from packtrain.data.demand import Extent, blank_example, blank_group
 from packtrain.memory.outline import Layer
 from packtrain.memory.planner import Planner
 from packtrain.memory.task import Task
@@ -77,8 +78,18 @@ def _shorter_rows(task: Task) -> Iterator[Step]:
     length = 1 << (max(demand.trained.largest, demand.evaluated.largest) // sides - 1).bit_length()
     while (length := length // 2) >= _SHORTEST_ROWS:
         trained, evaluated = (Extent(min(each.largest, length * sides), each.total) for each in demand[1:3])
-        shorter = Demand([[blank_example(length, sides)]], trained, evaluated, demand.per_token, demand.sampling)
+        steps = [[blank_example(length, sides)]]
+        if demand.sampling:  # whose memory follows from a whole step
+            steps = [[_shortened(group, length) for group in step] for step in demand.steps]
+        trees = demand.trees._replace(trunk=min(demand.trees.trunk, length))
+        shorter = demand._replace(steps=steps, trained=trained, evaluated=evaluated, trees=trees)
         yield f"--max-length {length}", task._replace(demand=shorter)
+
+
+def _shortened(group: Example, length: int) -> Example:
+    """The prompt gives way first."""
+    written, length = group.runs[-1].length, min(group.longest, length)
+    return blank_group(max(length - written, 1), length, len(group.runs))
 
 
 def _more_gpus(task: Task) -> Iterator[Step]:

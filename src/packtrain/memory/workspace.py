@@ -30,17 +30,17 @@ def attention_workspace(task: Task, setup: Setup, tokens: int) -> float:
 
 def _may_use_cudnn(task: Task, shape: Architecture) -> bool:
     suits = shape.attention_softcap is None and None in shape.windows and not shape.head_dim % cudnn.HEAD_MULTIPLE
-    is_long = task.demand.trained.largest / 2 >= CUDNN_FROM_KEYS
+    # A query sees half of its own run, and all of the trunk. Unless trees can be split, `largest` is a whole tree.
+    is_long = (task.demand.trained.largest + task.demand.trees.trunk * task.demand.per_token) / 2 >= CUDNN_FROM_KEYS
     return task.is_tuned and suits and is_long and has_choice_of_kernels(task.gpu.capability[0], shape.head_dim)
 
 
 def _keys_for_a_token(demand: Demand) -> int:
     """At most, since a trunk's keys are gathered for each of its branches."""
-    trees = [each.runs for step in demand.steps for each in step if len(each.runs) > 1]
-    most = max(map(len, trees), default=1)
-    if most > 2 and all(2 * run.start <= CUDNN_FROM_KEYS for runs in trees for run in runs):
+    forks, trunk = demand.trees
+    if forks and 2 * trunk <= CUDNN_FROM_KEYS:
         return 2  # such a trunk is at most half of any path that is long enough for cuDNN
-    return most
+    return 1 + forks
 
 
 def _dense(shape: Architecture, tokens: int) -> int:

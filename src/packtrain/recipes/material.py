@@ -8,7 +8,7 @@ from packtrain.config.preferences import DpoOptions
 from packtrain.config.sampling import GrpoOptions
 from packtrain.config.training import DEFAULT_BATCH_SIZE, TrainingOptions
 from packtrain.data.corpus import Corpus, Selection, prepare_all
-from packtrain.data.demand import Demand, Sampling, blank_example, blank_group
+from packtrain.data.demand import Demand, Sampling, Trees, blank_example, blank_group
 from packtrain.data.preparation import Labels, Prepared
 from packtrain.data.prompts import Prompt, stored_prompts
 from packtrain.data.sources import Source, open_sources
@@ -68,7 +68,8 @@ class Answers:
 
     def blank_demand(self, max_length: int, rows: int) -> Demand:
         demand = Demand.of_steps([[self.blank(max_length)] * rows], per_token=self._per_token)
-        return demand._replace(trained=demand.trained._replace(smallest=0))  # real rows may be shorter
+        trees = demand.trees._replace(forks=len(demand.steps[0][0].runs) - 1)  # real rows may share, and be shorter
+        return demand._replace(trained=demand.trained._replace(smallest=0), trees=trees)
 
     def _require(self, source: Source) -> None:
         source.require("sft", "answers")
@@ -146,7 +147,8 @@ class Prompts(Answers):
             )
             for extent, rows in ((prompts.trained, self.rows_in_a_step), (prompts.evaluated, len(evaluated)))
         )
-        return Demand(steps, trained, held, True, self._sampling)
+        trees = Trees(settings.num_generations - 1, prompts.trained.largest)
+        return Demand(steps, trained, held, True, trees, self._sampling)
 
     def blank(self, max_length: int) -> Example:
         return self._group(max(max_length - self._settings.max_completion_length, 1), max_length)
