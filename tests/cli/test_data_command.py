@@ -135,6 +135,19 @@ def test_shards_are_refused_by_another_tokenizer_but_not_by_one_with_added_token
     assert len(prepare("shards", grown).store)
 
 
+@pytest.mark.parametrize("shape", ["text", "pairs"])
+def test_shards_are_refused_unless_their_added_tokens_have_the_same_ids(run, shape):
+    rows = {"text": {"text": "<a> and <b>"}, "pairs": {"prompt": "<a>", "chosen": "the <b>", "rejected": "a"}}
+    tiny.write_jsonl(Path("new.jsonl"), [rows[shape]])
+    for name in ("ab", "ba", "a", "ac", "abc"):
+        Path(name).write_text("".join(f"<{letter}>\n" for letter in name))
+    report_of(run, "--data new.jsonl --add-tokens ab --export shards")
+    for flags in ("", "--add-tokens ba", "--add-tokens a", "--add-tokens ac"):
+        status, _, errors = run(f"data --model MODEL --data shards {flags}")
+        assert (status, "Give the same --add-tokens" in errors) == (2, True)
+    assert report_of(run, "--data shards --add-tokens abc")["ignored_columns"] == []
+
+
 def test_exported_pairs_stay_pairs(run):
     shutil.copy(ROOT / "examples/pairs.jsonl", ".")
     report_of(run, "--data pairs.jsonl --export shards")

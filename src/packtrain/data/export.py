@@ -20,11 +20,12 @@ from packtrain.data.reading.locations import Location
 from packtrain.data.reading.mds import write_shards
 from packtrain.data.shapes.tokenised import IGNORED_LABEL
 from packtrain.data.steps import StepPlan
+from packtrain.data.tokens.vocabulary import VocabularyHash
 from packtrain.errors import UsageError, first_line
 from packtrain.storage import new_folder
 
 _COLUMNS = dict.fromkeys(("input_ids", "position_ids", "seq_lengths", "tree_sizes"), "uint32")
-_COLUMNS |= {"labels": "int32", "stop_tokens": "uint32", "vocabulary_hash": "uint32"}
+_COLUMNS |= {"labels": "int32", "stop_tokens": "uint32", "vocabulary_hash": "uint32", "vocabulary_bound": "uint32"}
 _ROWS_PACKED_AT_ONCE = 128
 
 _Sample = dict[str, NDArray[Any]]
@@ -36,13 +37,12 @@ def check_is_free(target: Location) -> None:
 
 
 def export(
-    corpus: Corpus, target: Location, row_tokens: int, stop_tokens: Sequence[int], vocabulary_hash: int, *, pairs: bool
+    corpus: Corpus, target: Location, row_tokens: int, stops: Sequence[int], vocabulary: VocabularyHash, *, pairs: bool
 ) -> int:
     """Returns the number of rows. A pair is a row of its own."""
     columns = _COLUMNS | {"rejected_documents": "uint32"} if pairs else _COLUMNS
     rows = _pairs(corpus) if pairs else _packed(corpus, row_tokens)
-    constants = {"stop_tokens": np.array(stop_tokens), "vocabulary_hash": np.array([vocabulary_hash])}
-    samples = (row | constants for row in rows)
+    samples = (row | {"stop_tokens": np.array(stops)} | _hashed(row, vocabulary) for row in rows)
     try:
         if target.is_local:
             with new_folder(Path(target.path).resolve()) as folder:
@@ -68,6 +68,11 @@ def _packed(corpus: Corpus, row_tokens: int) -> Iterator[_Sample]:
 def _pairs(corpus: Corpus) -> Iterator[_Sample]:
     for store, index in corpus.places(0, 0, len(corpus)):
         yield _sample(store[index]) | {"rejected_documents": np.array([store.rejected(index)])}
+
+
+def _hashed(row: _Sample, vocabulary: VocabularyHash) -> _Sample:
+    bound = int(row["input_ids"].max()) + 1
+    return {"vocabulary_hash": np.array([vocabulary.below(bound)]), "vocabulary_bound": np.array([bound])}
 
 
 def _sample(example: Example) -> _Sample:

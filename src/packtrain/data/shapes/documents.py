@@ -49,6 +49,7 @@ class Tokens(NamedTuple):
     tree_sizes: tuple[int, ...]  # how many documents in a row share their prefixes
     stop_tokens: tuple[int, ...] = ()
     vocabulary_hash: int | None = None  # of the tokenizer that exported it
+    vocabulary_bound: int = 0  # the hash covers the added tokens below it
 
 
 Content = Text | Chat | Tokens

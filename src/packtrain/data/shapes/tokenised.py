@@ -27,19 +27,20 @@ def read_tokens(fields: Fields, *, paired: bool) -> tuple[Tokens, ...]:
     if len(ids) and ids.min() < 0:
         raise fields.error("input_ids", f"holds {ids.min()}, which is no token", "Mask tokens in labels instead")
     stops = tuple(_integers(fields, "stop_tokens").tolist())
-    vocabulary = next(iter(_integers(fields, "vocabulary_hash").tolist()), None)
+    stored = next(iter(_integers(fields, "vocabulary_hash").tolist()), None)
+    vocabulary = stored, int(_integers(fields, "vocabulary_bound").sum())
+    trees = _integers(fields, "tree_sizes") if fields.is_set("tree_sizes") else np.ones(len(lengths), np.int64)
+    if trees.sum() != len(lengths) or (trees < 1).any() or (trees > len(lengths)).any():
+        raise fields.error("tree_sizes", f"does not add up to the row's {len(lengths)} documents")
     if not paired:
-        trees = _integers(fields, "tree_sizes") if fields.is_set("tree_sizes") else np.ones(len(lengths), np.int64)
-        if trees.sum() != len(lengths) or (trees < 1).any() or (trees > len(lengths)).any():
-            raise fields.error("tree_sizes", f"does not add up to the row's {len(lengths)} documents")
         _check_tree(fields, "tree_sizes", trees.max(initial=0))
-        return (Tokens(ids, scored, lengths, tuple(trees.tolist()), stops, vocabulary),)
+        return (Tokens(ids, scored, lengths, tuple(trees.tolist()), stops, *vocabulary),)
     chosen = len(lengths) - int(_integers(fields, "rejected_documents").sum())
     if not 0 < chosen < len(lengths):
         raise fields.error("rejected_documents", "leaves a side of the pair empty")
     _check_tree(fields, "rejected_documents", len(lengths))
     sides = (slice(sum(lengths[:chosen])), lengths[:chosen]), (slice(sum(lengths[:chosen]), None), lengths[chosen:])
-    return tuple(Tokens(ids[span], scored[span], some, (len(some),), stops, vocabulary) for span, some in sides)
+    return tuple(Tokens(ids[span], scored[span], some, (len(some),), stops, *vocabulary) for span, some in sides)
 
 
 def _check_tree(fields: Fields, name: str, documents: int) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from functools import cached_property
@@ -19,6 +18,7 @@ from packtrain.data.rows import RowError
 from packtrain.data.shapes.documents import Chat, Content, Document, Text, Tokens, empty_answers
 from packtrain.data.tokens.chat import ChatRenderer, Rendering
 from packtrain.data.tokens.tokenizer import BatchTokenizer, Tokenised
+from packtrain.data.tokens.vocabulary import VocabularyHash
 from packtrain.errors import UsageError
 
 _Sequence = tuple[NDArray[Any], NDArray[np.bool_]]  # tokens, and which are scored
@@ -69,10 +69,8 @@ class Encoder:
         return hashlib.sha256(f"{settings!r}{self._definition}".encode()).hexdigest()
 
     @cached_property
-    def vocabulary_hash(self) -> int:
-        """Adding tokens does not change it. Exports store it, so it must stay the same in every release."""
-        vocabulary = self.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
-        return zlib.crc32(json.dumps(sorted(vocabulary.items())).encode())
+    def vocabulary_hash(self) -> VocabularyHash:
+        return VocabularyHash(self.tokenizer)
 
     @cached_property
     def turn_ends(self) -> frozenset[int]:
@@ -102,12 +100,8 @@ class Encoder:
             yield encoded._replace(stops=self._stops(sides)) if encoded.examples else encoded
 
     def _draft_side(self, side: Content, document: Document) -> list[Rendering] | Text | Tokens:
-        if (
-            isinstance(side, Tokens)
-            and side.vocabulary_hash is not None
-            and side.vocabulary_hash != self.vocabulary_hash
-        ):
-            raise UsageError(f"{document.place} was exported with another tokenizer. Export the data for this model.")
+        if isinstance(side, Tokens) and side.vocabulary_hash is not None:
+            self.vocabulary_hash.check(side.vocabulary_hash, side.vocabulary_bound, document.place)
         if not isinstance(side, Chat):
             return side
         if side.without_template and not self.chats.has_template:
