@@ -183,6 +183,29 @@ def test_a_run_that_saved_nothing_is_replaced_and_leaves_none_of_its_options(job
     assert_same_run(job["output_dir"], tmp_path / "fresh")
 
 
+@pytest.mark.parametrize(
+    ("data", "output"),
+    [("d", "d/a/run"), ("d/", "d"), ("d:train", "d/run"), ("d/*.jsonl", "d"), ("d/**/*.jsonl", "d/run"), ("d*", "d2")],
+)
+def test_a_run_whose_files_would_become_its_data_is_refused(job, tmp_path, monkeypatch, data, output):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "d").mkdir()
+    job["data"].rename(folder / "train.jsonl")
+    for given in ({"data": data}, {"data": "d/train.jsonl", "eval_data": [data]}):
+        with pytest.raises(UsageError, match="for data, so the run could not resume"):
+            sft(**job | given | {"output_dir": output})
+    assert not (tmp_path / output / "run.json").exists()
+
+
+@pytest.mark.parametrize(("data", "output"), [("d", "d2"), ("d/*.jsonl", "d/run"), ("d/train.jsonl", "d")])
+def test_a_run_beside_its_data_resumes(job, tmp_path, monkeypatch, data, output):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "d").mkdir()
+    job["data"].rename(folder / "train.jsonl")
+    sft(**job | {"data": data, "output_dir": output}, max_steps=1, lr_scheduler_type="constant")
+    assert sft(output_dir=output, resume=True, max_steps=2)["step"] == 2
+
+
 def test_a_finished_run_keeps_its_metrics_even_once_its_weights_are_deleted(job):
     sft(**job, max_steps=1)
     shutil.rmtree(job["output_dir"] / "checkpoint-1")

@@ -51,6 +51,7 @@ class Training(Generic[Settings]):
         where = parse(RunOptions, {key: given[key] for key in ("output_dir", "resume") if key in given})
         self.run = RunFolder(where.output_dir, method, resume=where.resume or bool(self._notes))
         self.settings = parse(schema, self.run.with_stored(given) if where.resume else given)
+        self.run.check_apart_from_data(self.settings)
         check_trackers(self.settings.report_to)
         self._method, self._given, self.material = method, given, material_for(self.settings)
 

@@ -16,7 +16,7 @@ from packtrain.config.engine import LoraOptions
 from packtrain.config.sampling import CacheOptions
 from packtrain.config.training import LoopOptions, ParallelOptions, TrainingOptions
 from packtrain.credentials import HIDDEN, public_name
-from packtrain.data.reading.inputs import recorded
+from packtrain.data.reading.inputs import inputs_in, recorded, would_read
 from packtrain.data.reading.locations import is_url
 from packtrain.errors import UsageError, first_line
 from packtrain.models.adapters.files import StoredAdapter
@@ -172,6 +172,15 @@ class RunFolder:
         paths = (key for key in _PATHS if isinstance(given.get(key), str | os.PathLike) and key != "output_dir")
         repeated = {key for key in paths if os.path.realpath(given[key]) == stored.get(key)}  # it may be gone by now
         return override(stored, {key: value for key, value in given.items() if key not in repeated})
+
+    def check_apart_from_data(self, options: TrainingOptions) -> None:
+        for key in _DATA:
+            for data in inputs_in(getattr(options, key)):
+                if would_read(data, [f"{self.name}/{each}" for each in ("run.json", METRICS)]):
+                    raise UsageError(
+                        f"{flag(key)} {public_name(str(data))} would take the files in {self.name} for data, so the "
+                        f"run could not resume. Choose another --output-dir, or give {flag(key)} only its own files."
+                    )
 
     def for_loading(self, options: TrainingOptions) -> TrainingOptions:
         """A checkpoint has the model, the template, the added tokens and the adapter, so their sources may be gone."""

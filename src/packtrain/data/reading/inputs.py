@@ -4,13 +4,15 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+from fsspec.utils import glob_translate
 
 from packtrain.credentials import load_env_file, public_name, redacted
 from packtrain.data.reading.arrow import read_batches
@@ -61,6 +63,22 @@ def is_pipe(data: object) -> bool:
         return False
     path = os.path.expanduser(data)  # noqa: PTH111
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112, PTH113
+
+
+def would_read(data: object, files: Iterable[str]) -> bool:
+    """Whether it names one of these files, which need not exist yet, by a glob or by a folder above."""
+    if not isinstance(data, str | os.PathLike) or not (written := os.fspath(data)).strip():
+        return False
+    sources, paths = [_resolved(where) for where, _ in _readings(written)], [_resolved(each) for each in files]
+    names = {str(each) for path in paths for each in (path, *path.parents)}
+    patterns = list(map(re.escape, map(str, sources)))
+    with suppress(ValueError):  # reading it will say what is wrong with the glob
+        patterns += [glob_translate(str(each)) for each in sources]
+    return any(re.fullmatch(pattern, name) for pattern in patterns for name in names)
+
+
+def _resolved(written: str) -> PurePosixPath:
+    return PurePosixPath(written if is_url(written) else os.path.realpath(os.path.expanduser(written)))  # noqa: PTH111
 
 
 def recorded(written: str) -> str:
