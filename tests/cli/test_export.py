@@ -92,6 +92,7 @@ def test_a_refused_export_overwrites_and_leaves_nothing(run, model_folder):
         ("export MODEL --output-dir large", "is not an empty folder"),
         ("export large --output-dir out --dtype float16", "beyond the range of float16"),
         ("export ./nothing --output-dir out", "is not a folder"),
+        ("export MODEL --output-dir chats.jsonl/out", "Not a directory"),
         ("export MODEL --output-dir s3://bucket/out", "looks like a URL"),
     ):
         status, _, errors = run(line)

@@ -52,6 +52,13 @@ def test_shards_in_and_out_hold_the_same_tensors(tmp_path, monkeypatch, family, 
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tiny.CHATML
 
 
+@pytest.mark.parametrize("text", ["", "\n"])
+def test_an_empty_chat_template_is_named_and_counts_as_none(folder, caplog, text):
+    (folder / "chat_template.jinja").write_text(text)
+    assert Pretrained.open(str(folder)).tokenizer.chat_template is None
+    assert "has an empty chat template" in caplog.text
+
+
 def test_the_saved_model_stops_where_it_was_taught_to(folder, tmp_path):
     engine = Engine(folder, dtype="bfloat16")
     engine.forward_backward(tiny.chats(2))

@@ -72,6 +72,9 @@ class Pretrained:
         if chat_template is not None:
             tokenizer.chat_template = _read_template(chat_template)
             _check_template(chat_template, tokenizer)
+        elif isinstance(tokenizer.chat_template, str) and not tokenizer.chat_template.strip():
+            logger.warning("%s has an empty chat template, so none is used. --chat-template gives another.", name)
+            tokenizer.chat_template = None
         added = AddedTokens(_vocabulary(config, adapter, runs_own_code))
         if adapter is not None:
             _check_tokens(adapter, config, None if has_tokenizer else len(tokenizer), added.vocabulary)

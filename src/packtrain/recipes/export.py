@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from packtrain.config.commands import ExportOptions
+from packtrain.data.reading.failures import is_full_disk
 from packtrain.errors import TrainingError, UsageError, first_line
 from packtrain.models.adapters.merging import merged
 from packtrain.models.card import write_card
@@ -65,7 +66,9 @@ def export(options: ExportOptions) -> None:
             base = source.base if source.adapter else settings.get("model", source.base)
             write_card(folder, str(base), facts, is_adapter=False)
     except OSError as error:
-        raise TrainingError(f"Writing {target} failed: {first_line(error)}. Is the disk full?") from error
+        if is_full_disk(error):
+            raise TrainingError(f"Writing {target} failed: {first_line(error)}. Free some space.") from error
+        raise UsageError(f"{target} cannot be written: {first_line(error)}. Choose another --output-dir.") from error
 
 
 def _newest_model_in(name: str) -> str:

@@ -51,7 +51,7 @@ def attach(
     while (connection := sockets.connect(place)) is None:
         if time.monotonic() >= deadline:
             raise UsageError(
-                f"No trainer serves {place}. Start one with --share-weights {place}; wait_seconds waits for it."
+                f"No trainer serves {place}. Start one with --share-weights {place}. In Python, wait_seconds can wait."
             )
         time.sleep(0.05)
     descriptors: list[int] = []
