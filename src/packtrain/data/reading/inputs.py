@@ -67,7 +67,7 @@ def is_pipe(data: object) -> bool:
 
 def would_read(data: object, files: Iterable[str]) -> bool:
     """Whether it names one of these files, which need not exist yet, by a glob or by a folder above."""
-    if not isinstance(data, str | os.PathLike) or not (written := os.fspath(data)).strip():
+    if not isinstance(data, str | os.PathLike) or not (written := os.fspath(data)).strip() or os.path.isfile(written):  # noqa: PTH113
         return False
     sources, paths = [_resolved(where) for where, _ in _readings(written)], [_resolved(each) for each in files]
     names = {str(each) for path in paths for each in (path, *path.parents)}
