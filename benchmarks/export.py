@@ -1,5 +1,6 @@
 """Peak memory of `packtrain export` on a model of four shards, with 23 GB of scratch. See docs/performance.md."""
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -52,7 +53,8 @@ def peak_mebibytes(*arguments):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run([sys.executable, __file__, scratch], check=True)  # a child's peak starts at its parent's
+        # In a process of its own, since a child's peak starts at its parent's.
+        subprocess.run([sys.executable, __file__, "--write", scratch], check=True)
         idle, out = peak_mebibytes("-c", "import packtrain.recipes.export"), Path(scratch, "out")
         print(f"idle process: {idle:,.0f} MiB")
         for source, dtype in (("adapter", "bfloat16"), ("base", "float16"), ("adapter", "float32")):
@@ -69,4 +71,6 @@ def main():
 
 
 if __name__ == "__main__":
-    write_model(Path(sys.argv[1])) if sys.argv[1:] else main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", type=Path, metavar="FOLDER", help="only write the model and its adapter there")
+    write_model(folder) if (folder := parser.parse_args().write) else main()
