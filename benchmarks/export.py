@@ -73,4 +73,7 @@ def main():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", type=Path, metavar="FOLDER", help="only write the model and its adapter there")
-    write_model(folder) if (folder := parser.parse_args().write) else main()
+    if folder := parser.parse_args().write:
+        write_model(folder)
+    else:
+        main()
