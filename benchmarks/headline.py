@@ -16,14 +16,14 @@ class Bar(NamedTuple):
 
 BARS = [
     Bar("Qwen3-0.6B, all weights", "1.35", "compiled TRL", "13.7", "14.7"),
-    Bar("The same with FP8", "1.46", "compiled TRL", "13.7", "14.7"),
-    Bar("Qwen3-0.6B, a 32K document, cuDNN", "1.05", "compiled TRL", "33.1", "44.0"),
-    Bar("Llama-3.1-8B, LoRA, 2 micro-batches", "1.16", "Unsloth", "27.9", "46.7"),
+    Bar("The same with FP8", "1.45", "compiled TRL", "13.7", "14.7"),
+    Bar("Qwen3-0.6B, a 32K document, cuDNN", "1.05", "Unsloth", "33.1", "43.3"),
+    Bar("Llama-3.1-8B, LoRA, 2 micro-batches", "1.17", "Unsloth", "27.9", "46.7"),
     Bar("The same with FP8, 1 micro-batch", "1.72", "Unsloth", "34.9", "46.7"),
-    Bar("DPO on Qwen3-0.6B, warmed up", "3.33", "TRL with Liger", "17.0", "50.3"),
-    Bar("GRPO on Qwen3-0.6B", "12.2", "TRL without vLLM", "13.8", "68.4"),
+    Bar("DPO on Qwen3-0.6B, warmed up", "3.31", "TRL with Liger", "17.0", "50.3"),
+    Bar("GRPO on Qwen3-0.6B", "14.0", "TRL without vLLM", "13.8", "68.4"),
 ]
-_LEFT, _UNIT, _ROW, _TOP = 265, 28, 26, 30
+_LEFT, _UNIT, _ROW, _TOP = 265, 24, 26, 30
 _INK, _BLUE = "#7d8590", "#2f81f7"  # middle tones, which show on light pages and dark ones
 
 
