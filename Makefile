@@ -47,4 +47,4 @@ test-full: install
 	$(PYTEST) -n 3
 
 test-gpu: install
-	$(BIN)/pytest tests/kernels tests/gpu tests/train/test_fp8.py tests/parallel/test_one_shard.py
+	$(BIN)/pytest tests/ops tests/layers tests/gpu tests/engine/test_fp8.py tests/distributed/test_one_shard.py

@@ -25,6 +25,7 @@ _FIGURES = {  # a result's key: its unit and its format
     "peak_allocated_bytes": (2**30, "{:.2f} GiB allocated"),
     "peak_reserved_bytes": (2**30, "{:.2f} reserved"),
     "share_of_peak": (1, "{:.1%} of peak"),
+    "trained_parameters": (1, "{:,.0f} trained"),
     "first_step_seconds": (1, "first step {:.1f} s"),
     "reference_seconds": (1, "reference {:.2f} s"),
     "cold_pairs_per_second": (1, "cold {:.1f} pairs/s"),
@@ -111,7 +112,8 @@ def compare(options, scratch, cleanup):
     for title, some in contenders.items():
         say(title)
         groups = report[title] = {}
-        for row, result in (each for contender in some for each in contender.take_turn(options.patience)):
+        patience = options.patience or COMPARISONS[title].patience
+        for row, result in (each for contender in some for each in contender.take_turn(patience)):
             say(f"  {row['group']:<18} {row['name']:<30}{describe(result)}")
             groups.setdefault(row["group"], {})[row["name"]] = result
             add_ratios(groups[row["group"]])
@@ -133,7 +135,7 @@ def read_options():
     add("comparisons", nargs="*", metavar="WORKLOAD", help=f"some of {', '.join(COMPARISONS)} (default: all)")
     add("--peers", nargs="*", choices=peers, metavar="PEER", help=f"only these, or none, of {', '.join(peers)}")
     add("--no-fp8", dest="fp8", action="store_false", help="leave out packtrain's FP8 rows")
-    add("--peer-path", type=Path, help="a folder with TRL, Liger and Cut Cross-Entropy, if they are not installed")
+    add("--peer-path", type=Path, help="a folder with TRL, Liger, Cut Cross-Entropy and fla, if they are not installed")
     add("--unsloth-path", type=Path, help="a folder with Unsloth and the older TRL that it needs")
     add("--dpo-data", type=Path, help="for dpo: ShareGPT pairs in a JSON list, such as dpo_en_demo.json")
     add("--grpo-data", type=Path, help="for grpo: JSON lines with a question each, such as GSM8K's")
@@ -142,7 +144,7 @@ def read_options():
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="for dpo, grpo and Unsloth; a name or a folder",
     )
-    add("--patience", type=float, default=120, help="seconds to wait for one result (default: %(default)s)")
+    add("--patience", type=float, help="seconds to wait for one result (default: 120, or 600 where peers autotune)")
     add("--tiny", action="store_true", help="tiny models, to try the scripts, even on a CPU")
     add("--output", type=Path, help="a JSON file, written again after each result")
     options = parser.parse_args()
@@ -161,7 +163,7 @@ def read_options():
 
 def main():
     options = read_options()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no contender is left on the card
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no contender is left on the GPU
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ExitStack() as cleanup:
         report = compare(options, Path(scratch), cleanup)
     results = (result for groups in report.values() for group in groups.values() for result in group.values())

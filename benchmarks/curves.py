@@ -19,7 +19,7 @@ def read_steps(settings, tokenizer):
     from packtrain.data.corpus import Corpus, prepare_all, summary_of
     from packtrain.data.sources import open_sources
     from packtrain.data.steps import StepPlan
-    from packtrain.data.tokens.encoding import Encoder
+    from packtrain.data.tokenize.encoding import Encoder
 
     sources, _ = open_sources(settings)
     for source in sources:
@@ -28,12 +28,13 @@ def read_steps(settings, tokenizer):
     plan = StepPlan(Corpus(prepared, settings.seed), settings)
     steps = [plan[number] for number in range(1, plan.total + 1)]
     facts = {"data": [Path(each.name).name for each in prepared], "data_tokens": summary_of(prepared)["tokens"]}
-    facts |= {"trained_tokens": sum(step.num_tokens for step in steps), "epochs": steps[-1].epoch}
+    trained_tokens = sum(int(store.sizes(index)) for step in steps for store, index in step.indices)
+    facts |= {"trained_tokens": trained_tokens, "epochs": steps[-1].epoch}
     return [step.examples for step in steps], facts
 
 
 def losses_of(engine, steps, settings, most=None):
-    from packtrain.train.schedule import learning_rate
+    from packtrain.trainer.schedule import learning_rate
 
     losses = []
     for number, examples in enumerate(steps[:most], 1):
@@ -49,12 +50,12 @@ def train(options):
     from transformers import AutoTokenizer
 
     from packtrain import Engine
-    from packtrain.bench.step import random_engine
-    from packtrain.bench.workloads import WORKLOADS
-    from packtrain.config.training import SftOptions
-    from packtrain.kernels.backend import has_fp8
-    from packtrain.memory.readings import release_memory
-    from packtrain.train.placement import default_device, device_name
+    from packtrain.engine.device import default_device, device_name
+    from packtrain.methods.sft.options import SftOptions
+    from packtrain.ops.backend import has_fp8
+    from packtrain.planner.gpu_memory import empty_cache
+    from packtrain.tools.bench.step import random_engine
+    from packtrain.tools.bench.workloads import WORKLOADS
 
     name, device = "tiny" if options.tiny else "notebook", default_device()
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or options.model)
@@ -90,7 +91,7 @@ def train(options):
             engine.model.load_state_dict(start)
         losses = report["losses"][run] = losses_of(engine, steps, settings, FP32_STEPS if run == "fp32" else None)
         del engine
-        release_memory(device)
+        empty_cache(device)
         options.output.write_text(json.dumps(report))
         print(f"{run}: from {losses[0]:.4f} to {losses[-1]:.4f} in {time.monotonic() - started:.0f} s", flush=True)
         for window in (WINDOW, 1) if run != REFERENCE else ():

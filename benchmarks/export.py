@@ -18,9 +18,9 @@ def write_model(folder):
     import torch
     import transformers
 
-    from packtrain.bench.workloads import WORKLOADS
-    from packtrain.models.adapters.files import DOWN, UP, AdapterConfig, key_of, write_config
-    from packtrain.tensor_files import Chunked, write_tensors
+    from packtrain.models.peft.files import DOWN, UP, AdapterConfig, key_of
+    from packtrain.storage.tensor_files import Chunked, write_tensors
+    from packtrain.tools.bench.workloads import WORKLOADS
 
     def random(*shape):
         return Chunked(shape, torch.bfloat16, lambda span: 0.02 * torch.randn(span.stop - span.start, *shape[1:]))
@@ -38,7 +38,7 @@ def write_model(folder):
             lora |= {module + DOWN: random(RANK, shape[1]), module + UP: random(shape[0], RANK)}
     (folder / "adapter").mkdir()
     write_tensors(folder / "adapter", "adapter_model", {key_of(name, has_rows=False): lora[name] for name in lora})
-    write_config(folder / "adapter", AdapterConfig(base_model_name_or_path=str(folder / "base"), r=RANK))
+    AdapterConfig(base_model_name_or_path=str(folder / "base"), r=RANK).write(folder / "adapter")
     print(f"largest tensor: {2 * max(shape.numel() for shape in shapes.values()) / 2**20:,.0f} MiB", flush=True)
 
 
@@ -55,7 +55,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         # In a process of its own, since a child's peak starts at its parent's.
         subprocess.run([sys.executable, __file__, "--write", scratch], check=True)
-        idle, out = peak_mebibytes("-c", "import packtrain.recipes.export"), Path(scratch, "out")
+        idle, out = peak_mebibytes("-c", "import packtrain.tools.export"), Path(scratch, "out")
         print(f"idle process: {idle:,.0f} MiB")
         for source, dtype in (("adapter", "bfloat16"), ("base", "float16"), ("adapter", "float32")):
             started, flags = time.perf_counter(), ["--output-dir", out, "--dtype", dtype]

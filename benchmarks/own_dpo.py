@@ -14,11 +14,12 @@ import torch
 from plan import own_options
 from setting import DEVICE, EPOCHS, JOB, LONGEST_PAIR, PAIRS_IN_A_STEP, serve
 
-from packtrain.bench.timing import seconds
+import packtrain
 from packtrain.data.corpus import summary_of
-from packtrain.memory.readings import release_memory
-from packtrain.recipes import dpo as recipe
-from packtrain.recipes.reference_pass import reference_for
+from packtrain.methods.dpo import method as recipe
+from packtrain.methods.dpo.reference_pass import reference_for
+from packtrain.planner.gpu_memory import empty_cache
+from packtrain.tools.bench.timing import seconds
 
 
 class TrainedError(Exception):
@@ -55,17 +56,17 @@ class Watch:
 
 
 def measure(row):
-    release_memory(DEVICE)
+    empty_cache(DEVICE)
     inputs, folder, watch = Path(JOB["inputs"]), Path(row["name"]).resolve(), Watch()
     rows = json.loads((inputs / "pairs.json").read_text())["rows"]
     options = {"batch_size": PAIRS_IN_A_STEP, "num_train_epochs": EPOCHS, "max_length": LONGEST_PAIR}
     options |= {"cache_dir": folder / "cache", **own_options(row["name"])}
     with patch.object(recipe, "reference_for", watch.reference_for), suppress(TrainedError):
-        recipe.dpo(inputs / "model", rows, folder / "run", **options)
+        packtrain.dpo(inputs / "model", rows, folder / "run", **options)
     training, (cold, *warm) = watch.training, (end - start for start, end in pairwise(watch.times))
-    training.settings = training.settings.model_copy(update={"cache_dir": str(folder / "empty cache")})
+    training.options = training.options.model_copy(update={"cache_dir": str(folder / "empty cache")})
     reference = seconds(lambda: reference_for(training), DEVICE)
-    data = summary_of(training.prepared)
+    data = summary_of(training.data.prepared)
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     speed = data["rows_kept"] / (min(warm) + reference)
     return {

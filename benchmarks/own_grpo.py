@@ -11,8 +11,8 @@ from plan import own_options
 from setting import COMPLETIONS_IN_A_STEP, DEVICE, GROUP, JOB, NEW_TOKENS, length_reward, serve
 
 import packtrain
-from packtrain.memory.readings import release_memory
-from packtrain.train.ledger import Ledger
+from packtrain.planner.gpu_memory import empty_cache
+from packtrain.trainer.state import RunState
 
 STEPS = 11
 
@@ -22,7 +22,7 @@ class TrainedError(Exception):
 
 
 def measure(row):
-    release_memory(DEVICE)
+    empty_cache(DEVICE)
     inputs, folder, times = Path(JOB["inputs"]), Path(row["name"]).resolve(), []
 
     def end_step(*_, **__):
@@ -32,7 +32,7 @@ def measure(row):
 
     options = {"batch_size": COMPLETIONS_IN_A_STEP, "num_generations": GROUP, "max_completion_length": NEW_TOKENS}
     options |= {"max_steps": STEPS, "ignore_eos": True, "reward": length_reward, **own_options(row["name"])}
-    with patch.object(Ledger, "end_step", end_step), suppress(TrainedError):
+    with patch.object(RunState, "end_step", end_step), suppress(TrainedError):
         packtrain.grpo(inputs / "model", json.loads((inputs / "prompts.json").read_text()), folder, **options)
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     plan = json.loads((folder / "run.json").read_text())["plan"]

@@ -3,7 +3,7 @@
 from plan import EQUAL, own_options
 from setting import WORKLOAD, serve
 
-from packtrain.bench.step import bench_step
+from packtrain.tools.bench.step import bench_step
 
 if __name__ == "__main__":
     serve(lambda row: bench_step(WORKLOAD, equal=row["group"] == EQUAL, **own_options(row["name"])))

@@ -17,8 +17,8 @@ from setting import DEVICE, EPOCHS, JOB, LONGEST_PAIR, ON_GPU, PAIRS_IN_A_STEP, 
 from transformers.integrations.liger import apply_liger_kernel
 from trl import DPOConfig, DPOTrainer
 
-from packtrain.bench.timing import seconds
-from packtrain.memory.readings import peak_memory, reset_peak_memory
+from packtrain.planner.gpu_memory import peak_memory, reset_peak_memory
+from packtrain.tools.bench.timing import seconds
 
 if ON_GPU:  # Liger has no CPU kernels
     import liger_kernel.transformers  # noqa: F401 (slow, so before its turn)

@@ -17,8 +17,8 @@ from setting import COMPLETIONS_IN_A_STEP, DEVICE, GROUP, JOB, NEW_TOKENS, ON_GP
 from torch.nn.attention import sdpa_kernel
 from trl import GRPOConfig, GRPOTrainer
 
-from packtrain.bench.generation import WITHOUT_CUDNN
-from packtrain.memory.readings import peak_memory
+from packtrain.planner.gpu_memory import peak_memory
+from packtrain.tools.bench.generation import WITHOUT_CUDNN
 
 SETTINGS = {
     "trl": {"gradient_checkpointing": False, "use_cpu": not ON_GPU, "bf16": ON_GPU},

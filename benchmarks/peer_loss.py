@@ -10,7 +10,7 @@ from setting import DEVICE, JOB, WORKLOAD, serve
 from torch.nn import functional
 
 from packtrain import linear_cross_entropy
-from packtrain.bench.loss import LossProblem
+from packtrain.tools.bench.loss import LossProblem
 
 
 def eager(hidden, weight, targets):

@@ -1,6 +1,6 @@
 """Times one peer's optimizer steps for compare.py.
 
-Each peer is at its best: no trainer around it, batches already on the card, fused AdamW.
+Each peer is at its best: no trainer around it, batches already on the GPU, fused AdamW.
 """
 
 import os
@@ -16,23 +16,30 @@ if read_job()["rows"][0]["name"].startswith("unsloth"):
 
 import torch
 import transformers
+from plan import EQUAL
 from setting import DEVICE, JOB, ON_GPU, WORKLOAD, serve
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
-from packtrain.bench.timing import time_steps
+from packtrain.tools.bench.timing import time_steps
 
 IS_ONE_DOCUMENT = WORKLOAD.equal_length == WORKLOAD.tokens
 LIBRARY, _, VARIANT = JOB["rows"][0]["name"].partition("+")
-LORA = {
-    "r": WORKLOAD.lora_r,
-    "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
-}
+HAS_EQUAL_ROWS = JOB["rows"][0]["group"] == EQUAL
+FAMILY = WORKLOAD.shape["model_type"]
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+if FAMILY == "lfm2":
+    TARGETS = ["q_proj", "k_proj", "v_proj", "in_proj", "out_proj", "w1", "w2", "w3"]
+LORA = {"r": WORKLOAD.lora_r, "target_modules": list(WORKLOAD.lora_targets) or TARGETS}
 
 
 def documents(*, equal):
     for examples in WORKLOAD.batches(equal=equal):
         yield [torch.tensor(example.sequences[0].tokens, dtype=torch.int64, device=DEVICE) for example in examples]
+
+
+def equal_rows():
+    return [dict.fromkeys(("input_ids", "labels"), torch.stack(rows)) for rows in documents(equal=True)]
 
 
 def padding_free_attention(module, query, key, value, attention_mask, *, offsets, longest, **_):
@@ -51,7 +58,6 @@ def padding_free_batch(rows):
         "labels": torch.where(positions == 0, -100, tokens),
         "offsets": torch.tensor([0, *lengths], device=DEVICE).cumsum(0).int(),
         "longest": max(lengths),
-        "fused_lm_head": True,
     }
 
 
@@ -61,10 +67,11 @@ def trl_peer(layers):
     if layers == "liger":
         import liger_kernel.transformers as liger
 
-        apply = getattr(liger, f"apply_liger_kernel_to_{WORKLOAD.shape['model_type']}")
+        apply = getattr(liger, f"apply_liger_kernel_to_{FAMILY}")
         apply(fused_linear_cross_entropy=False)  # TRL's head is the faster
     transformers.AttentionInterface.register("padding_free", padding_free_attention)
-    options = {"attn_implementation": "padding_free" if ON_GPU and not IS_ONE_DOCUMENT else "sdpa"}
+    is_ragged = not (IS_ONE_DOCUMENT or HAS_EQUAL_ROWS)
+    options = {"attn_implementation": "padding_free" if ON_GPU and is_ragged else "sdpa"}
     with DEVICE:
         model = transformers.AutoModelForCausalLM.from_config(
             WORKLOAD.config(), dtype=torch.bfloat16, **options
@@ -77,25 +84,28 @@ def trl_peer(layers):
         model = peft.get_peft_model(model, peft.LoraConfig(**LORA), autocast_adapter_dtype=False)  # bf16 is faster
     if layers == "compile":
         torch._dynamo.config.fail_on_recompile_limit_hit = True  # falling back to eager would flatter packtrain
+        torch._dynamo.config.recompile_limit = 64  # each kind of block is compiled apart
         for block in blocks:
             block.compile()
-    return model, [padding_free_batch(rows) for rows in documents(equal=False)]
+    batches = equal_rows() if HAS_EQUAL_ROWS else map(padding_free_batch, documents(equal=False))
+    return model, [batch | {"fused_lm_head": True} for batch in batches]
 
 
 def unsloth_peer(checkpointing):
     folder, longest = str(Path(JOB["inputs"], "model")), max(4096, WORKLOAD.equal_length)
     recompute = {"use_gradient_checkpointing": "unsloth" if checkpointing else False}
     options = {"dtype": torch.bfloat16, "load_in_4bit": False, "full_finetuning": not WORKLOAD.lora_r}
-    model, _ = unsloth.FastLanguageModel.from_pretrained(folder, longest, **options, **recompute)
+    loader = unsloth.FastModel if FAMILY in ("qwen3_5_text", "gemma4_text") else unsloth.FastLanguageModel
+    model, _ = loader.from_pretrained(folder, max_seq_length=longest, **options, **recompute)
     if WORKLOAD.lora_r:
-        model = unsloth.FastLanguageModel.get_peft_model(model, **LORA, **recompute)
+        model = loader.get_peft_model(model, **LORA, **recompute)
     model.for_training(**recompute)
-    return model, [dict.fromkeys(("input_ids", "labels"), torch.stack(rows)) for rows in documents(equal=True)]
+    return model, equal_rows()
 
 
 def import_ahead():
-    """What would otherwise be imported on the card's time."""
-    family = WORKLOAD.shape["model_type"]
+    """What would otherwise be imported on the GPU's time."""
+    family = FAMILY.removesuffix("_text")
     modules = {"trl.trainer.utils": LIBRARY == "trl", "peft": WORKLOAD.lora_r}
     modules |= {"torch._inductor.compile_fx": VARIANT == "compile", "liger_kernel.transformers": VARIANT == "liger"}
     modules |= {f"transformers.models.{family}.modeling_{family}": LIBRARY == "trl"}
@@ -120,9 +130,14 @@ def measure(_):
 
     fastest_first = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     with sdpa_kernel(fastest_first, set_priority=True) if IS_ONE_DOCUMENT else nullcontext():
-        return time_steps(step, batches, DEVICE, WORKLOAD.passes)
+        result = time_steps(step, batches, DEVICE, WORKLOAD.passes)
+    return result | {"trained_parameters": sum(each.numel() for each in trained)}
 
 
 if __name__ == "__main__":
     import_ahead()
+    if ON_GPU and LIBRARY == "trl" and FAMILY == "qwen3_5_text":  # Unsloth brings kernels of its own
+        from fla_kernels import use_fla
+
+        use_fla()
     serve(measure)

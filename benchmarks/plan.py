@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from packtrain.bench.options import SCRATCH_BUDGETS_MIB
+from packtrain.tools.bench.options import SCRATCH_BUDGETS_MIB
 
 
 class Comparison(NamedTuple):
     kind: str  # step, dpo, grpo or loss
     workload: str  # its name among packtrain's, whose model it uses
     groups: dict[str, list[str]]
+    patience: float = 120  # seconds to wait for one result
 
 
 # The engine's options, by the words in the name of one of packtrain's rows.
@@ -25,11 +26,16 @@ LOSS_SHAPES = {f"hidden {h:,}, vocabulary {v:,}": (h, v) for h, v in [(1024, 184
 _OWN = ["packtrain", "packtrain+fp8"]
 _RECOMPUTING = ["packtrain+recomputing", "packtrain+recomputing+fp8"]
 _STEPS = {CHANGING: [*_OWN, "trl+compile", "trl+liger"], EQUAL: [*_OWN, "unsloth"]}
+# Packed into one row, the peers would leak state across documents, or need a dense mask. So both get equal rows.
+_UNPACKED_PEERS = {EQUAL: [*_OWN, "unsloth", "trl+compile"], CHANGING: _OWN}
 _LOSSES = [*(f"packtrain+{budget}" for budget in SCRATCH_BUDGETS_MIB), "torch.compile", "trl", "liger", "cce", "eager"]
 
 COMPARISONS = {
     "notebook": Comparison("step", "notebook", _STEPS),
     "lora8b": Comparison("step", "lora8b", _STEPS),
+    "lfm2": Comparison("step", "lfm2", {CHANGING: [*_OWN, "trl+compile"], EQUAL: [*_OWN, "unsloth"]}),
+    # From cold caches, a peer compiles and autotunes these for minutes.
+    **{name: Comparison("step", name, _UNPACKED_PEERS, patience=600) for name in ("hybrid", "hybrid4b", "gemma4")},
     "lora8b-recomputed": Comparison(
         "step",
         "lora8b",

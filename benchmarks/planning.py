@@ -1,4 +1,4 @@
-"""Compares the planner's peak and step time with measured ones, on a card that is limited to what it asks for."""
+"""Compares the planner's peak and step time with measured ones, on a GPU that is limited to what it asks for."""
 
 import argparse
 import json
@@ -9,23 +9,26 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from shrunk import shrunk
 
-from packtrain.batch import Example, Judged
-from packtrain.bench.step import Steps, random_engine
-from packtrain.bench.timing import time_steps
-from packtrain.bench.workloads import WORKLOADS, Workload
-from packtrain.config.preferences import PreferenceOptions
-from packtrain.data.demand import Demand
-from packtrain.memory.readings import release_memory
-from packtrain.objectives.comparison import Statistics, comparison
-from packtrain.train.engine import Lesson
-from packtrain.train.fitting import Fitting
-from packtrain.train.placement import default_device, device_name
+from packtrain.batch import Example
+from packtrain.data.workload import Workload
+from packtrain.engine.device import default_device, device_name
+from packtrain.errors import first_line
+from packtrain.methods.dpo.data import Preference
+from packtrain.methods.dpo.objective import Statistics, preference_objective
+from packtrain.methods.dpo.options import PreferenceOptions
+from packtrain.planner.gpu_memory import empty_cache
+from packtrain.tools.bench.step import Steps, random_engine
+from packtrain.tools.bench.timing import time_steps
+from packtrain.tools.bench.workloads import WORKLOADS, Benchmark
+from packtrain.trainer.autoconfig import AutoConfigurator
+from packtrain.trainer.method import LossBatch
 
 
-def shape(kind, vocabulary, hidden, intermediate, blocks, heads, key_heads, head_dim, *, tied):
+def shape(kind, vocabulary, hidden, intermediate, blocks, heads, num_kv_heads, head_dim, *, tied):
     sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate, "head_dim": head_dim}
-    counts = {"num_hidden_layers": blocks, "num_attention_heads": heads, "num_key_value_heads": key_heads}
+    counts = {"num_hidden_layers": blocks, "num_attention_heads": heads, "num_key_value_heads": num_kv_heads}
     return {"model_type": kind, "tie_word_embeddings": tied, **sizes, **counts}
 
 
@@ -38,7 +41,19 @@ SHAPES = {
     "Qwen3 4B": shape("qwen3", 151_936, 2560, 9728, 36, 32, 8, 128, tied=True),
     "Mistral 7B": shape("mistral", 32_768, 4096, 14_336, 32, 32, 8, 128, tied=False) | {"sliding_window": None},
     "Gemma3 1B": shape("gemma3_text", 262_144, 1152, 6912, 26, 4, 1, 256, tied=True) | {"sliding_window": 512},
+    "LFM2 1.2B": WORKLOADS["lfm2"].shape,
+    "OLMo2 1B": shape("olmo2", 100_352, 2048, 8192, 16, 16, 16, 128, tied=False),
+    "OLMo3 7B": shape("olmo3", 100_278, 4096, 11_008, 32, 32, 32, 128, tied=False),
+    "Phi-4-mini": shape("phi3", 200_064, 3072, 8192, 32, 24, 8, 128, tied=True) | {"partial_rotary_factor": 0.75},
+    "Gemma3 4B": {
+        "model_type": "gemma3",
+        "text_config": shape("gemma3_text", 262_208, 2560, 10_240, 34, 8, 4, 256, tied=True) | {"sliding_window": 1024},
+    },
+    "Qwen3.5 0.8B": WORKLOADS["hybrid"].shape,
+    "Qwen3.5 4B": WORKLOADS["hybrid4b"].shape,
+    "Gemma4 E2B": WORKLOADS["gemma4"].shape,
     "tiny": WORKLOADS["tiny"].shape,
+    **{f"tiny {name}": shrunk(WORKLOADS[name]).shape for name in ("hybrid", "gemma4")},
 }
 LORA, QLORA = {"lora_r": 16}, {"lora_r": 16, "load_in_4bit": True}
 
@@ -49,7 +64,7 @@ class Job(NamedTuple):
     tokens: int  # in a step
     row: int  # a median up to 1,024, and above that every row's length
     options: dict
-    gib: float | None = None  # of the card that the planner is told of
+    gib: float | None = None  # of the GPU that the planner is told of
     varies: bool = False  # steps have from a third of the tokens to all of them
 
 
@@ -84,8 +99,43 @@ HELD_OUT = [
     Job("Mistral 7B", "dpo", 4096, 400, QLORA, gib=12),
     Job("Llama 1B", "sft", 12_000, 400, {}, varies=True),
     Job("Qwen2.5 1.5B", "dpo", 12_000, 600, LORA, varies=True),
+    Job("LFM2 1.2B", "sft", 8192, 400, {}),
+    Job("LFM2 1.2B", "dpo", 16_384, 16_384, LORA, gib=7),
+    Job("OLMo2 1B", "sft", 8192, 400, {}),
+    Job("OLMo3 7B", "sft", 8192, 8192, LORA, gib=22),
+    Job("Phi-4-mini", "sft", 8192, 400, LORA),
+    Job("Gemma3 4B", "sft", 8192, 2048, LORA),
 ]
-SETS = {"fitted": FITTED, "held-out": HELD_OUT, "tiny": [Job("tiny", method, 512, 50, {}) for method in ("sft", "dpo")]}
+
+
+def variations(model, name):
+    """The workload of that name, and then each change that brings in another part of the plan."""
+    workload = WORKLOADS[name]
+    own = {"lora_r": workload.lora_r, "lora_targets": workload.lora_targets} if workload.lora_r else {}
+    return [
+        Job(model, "sft", 8192, 400, own),
+        Job(model, "sft", 8192, 400, own | {"recompute": "nothing"}),
+        Job(model, "sft", 8192, 400, own | {"recompute": "blocks"}),
+        Job(model, "sft", 8192, 400, own | {"fp8": True}),
+        Job(model, "sft", 8192, 400, LORA),  # on every linear layer
+        Job(model, "sft", 16_384, 16_384, own),
+        Job(model, "dpo", 8192, 400, own),
+    ]
+
+
+SETS = {
+    "fitted": FITTED,
+    "held-out": HELD_OUT,
+    "hybrid": variations("Qwen3.5 0.8B", "hybrid"),
+    "hybrid4b": variations("Qwen3.5 4B", "hybrid4b"),
+    "gemma4": variations("Gemma4 E2B", "gemma4"),
+    "tiny": [
+        Job("tiny", "sft", 512, 50, {}),
+        Job("tiny", "dpo", 512, 50, {}),
+        Job("tiny hybrid", "dpo", 512, 50, {}),
+        Job("tiny gemma4", "dpo", 512, 50, LORA | {"lora_targets": WORKLOADS["gemma4"].lora_targets}),
+    ],
+}
 
 
 def as_pair(example):
@@ -94,15 +144,14 @@ def as_pair(example):
     return Example.of(*((np.r_[prompt, each], np.r_[0 * prompt, np.ones(len(each))]) for each in answers))
 
 
-def lessons_of(job, workload, device):
+def loss_batches_of(job, workload):
     for number, whole in enumerate(workload.batches(equal=False)):
         examples = whole[: len(whole) * (number % 3 + 1) // 3] if job.varies else whole
         if job.method == "sft":
-            yield Lesson(examples)
+            yield LossBatch(examples)
         else:
-            pairs = [Judged(as_pair(each), 1) for each in examples]
-            objective = comparison(pairs, np.zeros((len(pairs), 2)), Statistics(1, 1, 1), PreferenceOptions(), device)
-            yield Lesson([each.example for each in pairs], objective)
+            pairs = [Preference(as_pair(each), 1).with_columns(0, 0) for each in examples]
+            yield LossBatch(pairs, preference_objective(Statistics(1, 1, 1), PreferenceOptions()))
 
 
 def limit_card(device, size):
@@ -114,27 +163,28 @@ def limit_card(device, size):
 def measure(job, steps):
     device, options = default_device(), dict(job.options)
     limit_card(device, np.inf)
-    release_memory(device)
-    workload = Workload(SHAPES[job.model], job.tokens, steps, job.row, job.row, options.pop("lora_r", None))
+    empty_cache(device)
+    lora = options.pop("lora_r", None), options.pop("lora_targets", ())
+    workload = Benchmark(SHAPES[job.model], job.tokens, steps, job.row, job.row, *lora)
     workload = replace(workload, median_length=None) if job.row > 1024 else workload
-    engine, lessons = random_engine(workload, **options), list(lessons_of(job, workload, device))
-    demand = partial(Demand.of_steps, [each.examples for each in lessons], per_token=job.method == "sft")
-    release_memory(device)
+    engine, loss_batches = random_engine(workload, **options), list(loss_batches_of(job, workload))
+    workload = partial(Workload.of_steps, [each.examples for each in loss_batches], per_token=job.method == "sft")
+    empty_cache(device)
     limit_card(device, 2**30 * (job.gib or np.inf))
-    fitting = Fitting(engine, demand)
-    estimate = fitting.choose() or fitting.planner.estimate(engine.setup)
+    autoconfig = AutoConfigurator(engine, workload)
+    estimate = autoconfig.choose() or autoconfig.planner.estimate(engine.memory_config)
     limit_card(device, estimate.needed_bytes)
-    result = time_steps(Steps(engine, lessons), range(steps), device)
+    result = time_steps(Steps(engine, loss_batches), range(steps), device)
     planned = {"planned_bytes": estimate.peak_bytes, "planned_milliseconds": 1000 * estimate.step_seconds}
-    return job._asdict() | planned | result | engine.setup._asdict()
+    return job._asdict() | planned | result | engine.memory_config._asdict()
 
 
 def describe(result):
     peak, planned = (result[key] or np.nan for key in ("peak_allocated_bytes", "planned_bytes"))
     time, expected = result["milliseconds"], result["planned_milliseconds"]
-    setup = "{micro_batch_tokens} {recompute} {head_scratch_mib}".format_map(result)
+    memory_config = "{micro_batch_tokens} {recompute} {head_scratch_mib}".format_map(result)
     memory = f"{peak / 2**30:.2f} GiB, plan {planned / peak - 1:+.1%}"
-    return f"{setup}: {memory}; {time:.1f} ms, plan {expected / time - 1:+.1%}"
+    return f"{memory_config}: {memory}; {time:.1f} ms, plan {expected / time - 1:+.1%}"
 
 
 def main():
@@ -147,9 +197,9 @@ def main():
         try:
             results.append(measure(job, options.steps) | {"set": name, "device": device_name(default_device())})
             print(*job, describe(results[-1]), flush=True)
-        except torch.OutOfMemoryError as error:
+        except Exception as error:  # the other jobs are still worth their time
             results.append(job._asdict() | {"failed": str(error)})
-            print(*job, "ran out of memory", flush=True)
+            print(*job, f"failed: {first_line(error)}", flush=True)
         if options.output:
             options.output.write_text(json.dumps(results, indent=2))
     raise SystemExit(any("failed" in result for result in results))

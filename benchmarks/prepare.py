@@ -30,7 +30,8 @@ class Prose:
         self.random = np.random.default_rng(0)
 
     def __call__(self, median_words):
-        count, random = 1 + int(self.random.lognormal(np.log(median_words), 0.8)), self.random
+        random = self.random
+        count = 1 + int(random.lognormal(np.log(median_words), 0.8))
         words = self._words[self._shares.searchsorted(random.random(count) * self._shares[-1])]
         numbers = random.random(count) < 0.05
         words[numbers] = random.integers(10**6, size=numbers.sum()).astype(str)
@@ -62,10 +63,11 @@ def time_packtrain(data, scratch):
     from packtrain.data.packing import pack
     from packtrain.data.sources import open_sources
     from packtrain.data.steps import StepPlan
-    from packtrain.data.tokens.encoding import Encoder
-    from packtrain.models.pretrained import Pretrained
+    from packtrain.data.tokenize.encoding import Encoder
+    from packtrain.models.hf.pretrained import Pretrained
 
-    options, model = InspectOptions(model=MODEL, data=data, cache_dir=scratch), Pretrained.open(MODEL)
+    options = InspectOptions(model=MODEL, data=data, cache_dir=scratch)
+    model = Pretrained.open(MODEL)
     started = time.perf_counter()
     encoder = Encoder(model.tokenizer, options, MICRO_BATCH_TOKENS, model.vocabulary)
     prepared = prepare_all(open_sources(options)[0], encoder, options)
@@ -142,9 +144,10 @@ def main():
             report("  packtrain, second start", "packtrain", chats, scratch / "packtrain")
             report("  TRL, masks and packing", "trl", chats, scratch / "trl")
             report("  TRL, neither", "trl-unmasked", chats, scratch / "trl-unmasked")
-        for megabytes in (100, 300, 1000) if options.only != "chats" else ():
-            write_corpus(corpus := scratch / "corpus.jsonl", megabytes * 10**6)
-            report(f"text, {megabytes} MB", "packtrain", corpus, scratch / "packtrain")
+        if options.only != "chats":
+            for megabytes in (100, 300, 1000):
+                write_corpus(corpus := scratch / "corpus.jsonl", megabytes * 10**6)
+                report(f"text, {megabytes} MB", "packtrain", corpus, scratch / "packtrain")
 
 
 if __name__ == "__main__":

@@ -9,16 +9,17 @@ from pathlib import Path
 
 from random_model import save_random_model
 
-from packtrain.bench.step import Steps
-from packtrain.bench.timing import seconds
-from packtrain.bench.workloads import WORKLOADS
-from packtrain.train.checkpoints import Position
-from packtrain.train.engine import Engine, Lesson
-from packtrain.train.events import Events
-from packtrain.train.metrics import MetricsFile
-from packtrain.train.outputs.folder import FolderOutput
-from packtrain.train.placement import device_name
-from packtrain.train.saver import Saver
+from packtrain.engine.device import device_name
+from packtrain.engine.engine import Engine
+from packtrain.storage.checkpoint_state import Position
+from packtrain.tools.bench.step import Steps
+from packtrain.tools.bench.timing import seconds
+from packtrain.tools.bench.workloads import WORKLOADS
+from packtrain.trainer.checkpoint.saver import Saver
+from packtrain.trainer.logging.events import Events
+from packtrain.trainer.logging.metrics import MetricsFile
+from packtrain.trainer.method import LossBatch
+from packtrain.trainer.run_dir.outputs.folder import FolderOutput
 
 
 def measure(scratch, name, saves):
@@ -26,7 +27,7 @@ def measure(scratch, name, saves):
     engine, batches = Engine(scratch / "model", lora_r=WORKLOADS[name].lora_r), WORKLOADS[name].batches(equal=True)
     (run := scratch / "run").mkdir()
     MetricsFile(run, 0)
-    saver, steps = Saver(engine, FolderOutput(run), 0, Events()), Steps(engine, list(map(Lesson, batches)))
+    saver, steps = Saver(engine, FolderOutput(run), 0, Events()), Steps(engine, list(map(LossBatch, batches)))
     numbers = cycle(range(len(batches)))
 
     def step():

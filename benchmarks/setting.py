@@ -1,12 +1,12 @@
 """What every contender makes of its job."""
 
 import sys
-from dataclasses import replace
 
 import torch
 import turns
+from shrunk import shrunk
 
-from packtrain.bench.workloads import WORKLOADS
+from packtrain.tools.bench.workloads import WORKLOADS
 
 JOB, ON_GPU = turns.read_job(), torch.cuda.is_available()
 DEVICE, WORKLOAD = torch.device("cuda" if ON_GPU else "cpu"), WORKLOADS[JOB["workload"]]
@@ -15,10 +15,9 @@ COMPLETIONS_IN_A_STEP, GROUP, NEW_TOKENS = (4, 2, 4) if JOB["tiny"] else (64, 8,
 EPOCHS = 3  # the first warms up, and the faster of the others counts: a new shuffle can still bring a new shape
 
 if JOB["tiny"]:
-    one_document = {} if WORKLOAD.median_length else {"median_length": None, "equal_length": WORKLOADS["tiny"].tokens}
-    WORKLOAD = replace(WORKLOADS["tiny"], lora_r=WORKLOAD.lora_r, **one_document)
+    WORKLOAD = shrunk(WORKLOAD)
 elif not ON_GPU:
-    sys.exit("The comparison needs a CUDA card. Add --tiny to try it without one.")
+    sys.exit("The comparison needs a CUDA GPU. Add --tiny to try it without one.")
 
 
 def length_reward(completions, **_):

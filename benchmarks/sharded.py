@@ -7,12 +7,12 @@ import os
 import torch
 from torch import distributed
 
-from packtrain.bench.step import bench_step
-from packtrain.bench.workloads import chosen_workload
-from packtrain.kernels.backend import has_fp8
-from packtrain.memory.task import Setup
-from packtrain.parallel.ranks import Grid, Ranks
-from packtrain.train.placement import default_device, device_name
+from packtrain.distributed.mesh import MeshShape, Ranks
+from packtrain.engine.device import default_device, device_name
+from packtrain.ops.backend import has_fp8
+from packtrain.planner.task import MemoryConfig
+from packtrain.tools.bench.step import bench_step
+from packtrain.tools.bench.workloads import chosen_workload
 
 
 def main():
@@ -27,8 +27,8 @@ def main():
     distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
     for fp8 in [False, True] if has_fp8(device) else [False]:
         plain = bench_step(workload, equal=False, fp8=fp8)
-        same = {key: plain[key] for key in Setup._fields}
-        sharded = bench_step(workload, equal=False, fp8=fp8, ranks=Ranks(Grid(), device, fsdp=True), **same)
+        same = {key: plain[key] for key in MemoryConfig._fields}
+        sharded = bench_step(workload, equal=False, fp8=fp8, ranks=Ranks(MeshShape(), device, fsdp=True), **same)
         report = {"workload": name, "device": device_name(device), "fp8": fp8, "plain": plain, "sharded": sharded}
         print(json.dumps(report | {"ratio": sharded["milliseconds"] / plain["milliseconds"]}), flush=True)
     distributed.destroy_process_group()

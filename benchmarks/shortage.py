@@ -1,6 +1,6 @@
 """Runs `packtrain sft` on the notebook model with too little memory, and compares its losses with an undisturbed run's.
 
-The allocator's limit stands in for a smaller card, and lowering it takes memory away in mid-run. With --rival a second
+The allocator's limit stands in for a smaller GPU, and lowering it takes memory away in mid-run. With --rival a second
 process takes what is free instead, which leaves CUDA itself short too.
 """
 
@@ -22,15 +22,15 @@ from planning import limit_card
 from random_model import save_random_model
 
 import packtrain
-from packtrain.bench.workloads import WORKLOADS
-from packtrain.memory.planner import CONTEXT_BYTES
-from packtrain.memory.readings import release_memory
+from packtrain.engine.device import default_device, device_name
+from packtrain.engine.engine import Engine
+from packtrain.engine.gradients import Gradients
+from packtrain.layers.cuda_graphs import Graphs
+from packtrain.layers.heads import LanguageModelHead
 from packtrain.models.decoder import Decoder
-from packtrain.models.graphs import Graphs
-from packtrain.models.layers import OutputHead
-from packtrain.train.engine import Engine
-from packtrain.train.gradients import Gradients
-from packtrain.train.placement import default_device, device_name
+from packtrain.planner.gpu_memory import empty_cache
+from packtrain.planner.search import CONTEXT_BYTES
+from packtrain.tools.bench.workloads import WORKLOADS
 
 STEPS, LEFT_GIB = 8, 9
 MOMENTS = {  # before which call of what
@@ -38,7 +38,7 @@ MOMENTS = {  # before which call of what
     "in the first capture": (Graphs, "_capture", 1),
     "in a later capture": (Graphs, "_capture", 2),
     "in a forward pass": (Decoder, "forward", 4),
-    "at the head": (OutputHead, "forward", 6),
+    "at the head": (LanguageModelHead, "forward", 6),
     "in a backward pass": (torch.Tensor, "backward", 5),
     "before an update": (Gradients, "finish", 3),
     "while packing ahead": (Engine, "pack", 6),
@@ -84,7 +84,7 @@ def run(scratch, workload, case, rival):
     if rival:
         rival.submit(hold, np.inf).result()
     limit_card(device, (int(case.split()[0]) << 30) - CONTEXT_BYTES if case.endswith("GiB") else np.inf)
-    release_memory(device)
+    empty_cache(device)
     options = {"batch_tokens": WORKLOADS[workload].tokens, "max_steps": STEPS, "learning_rate": 2e-5}
     options |= {"eval_data": rows(workload, 2), "eval_steps": STEPS // 2, "cache_dir": scratch / "cache"}
     with taking_memory(*MOMENTS[case], rival) if case in MOMENTS else nullcontext():
@@ -107,7 +107,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", type=int, choices=range(len(CASES)), default=range(len(CASES)))
     parser.add_argument("--workload", choices=["notebook", "tiny"], default="notebook", help="tiny is for a CPU")
-    parser.add_argument("--rival", action="store_true", help="needs a card of its own")
+    parser.add_argument("--rival", action="store_true", help="needs a GPU of its own")
     options = parser.parse_args()
     second = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) if options.rival else nullcontext()
     with tempfile.TemporaryDirectory() as folder, second as rival:

@@ -23,25 +23,25 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packtrain.bench.step import random_engine
-from packtrain.bench.workloads import WORKLOADS
-from packtrain.data.demand import Demand
-from packtrain.kernels import backend
-from packtrain.parallel.ranks import Grid, Ranks
-from packtrain.parallel.sharding import local
-from packtrain.train.fitting import Fitting
+from packtrain.data.workload import Workload
+from packtrain.distributed.fsdp import local
+from packtrain.distributed.mesh import MeshShape, Ranks
+from packtrain.ops import backend
+from packtrain.tools.bench.step import random_engine
+from packtrain.tools.bench.workloads import WORKLOADS
+from packtrain.trainer.autoconfig import AutoConfigurator
 
 _8B, _SMALL = WORKLOADS["lora8b"], WORKLOADS["notebook"]
 _WIDER = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64}
 _70B = replace(_8B, shape=_8B.shape | _WIDER, lora_r=None)
 JOBS = {
-    "70b": (_70B, Grid(shards=64), "blocks"),
-    "70b-hybrid": (_70B, Grid(replicas=2, shards=32), "blocks"),
-    "70b-tensor": (_70B, Grid(shards=8, tensor=8), "blocks"),
-    "70b-lora": (replace(_70B, lora_r=16), Grid(shards=8), "blocks"),
-    "8b": (replace(_8B, lora_r=None), Grid(shards=8), "cheap"),
-    "8b-lora": (_8B, Grid(shards=2), "cheap"),
-    "0.6b": (_SMALL, Grid(shards=4), "cheap"),
+    "70b": (_70B, MeshShape(shards=64), "blocks"),
+    "70b-hybrid": (_70B, MeshShape(replicas=2, shards=32), "blocks"),
+    "70b-tensor": (_70B, MeshShape(shards=8, tensor=8), "blocks"),
+    "70b-lora": (replace(_70B, lora_r=16), MeshShape(shards=8), "blocks"),
+    "8b": (replace(_8B, lora_r=None), MeshShape(shards=8), "cheap"),
+    "8b-lora": (_8B, MeshShape(shards=2), "cheap"),
+    "0.6b": (_SMALL, MeshShape(shards=4), "cheap"),
 }
 TOKENS = 4096  # for each data-parallel rank
 # For each, how often a ring sends the largest of its tensors, but for the share that a rank keeps.
@@ -75,21 +75,21 @@ class Traffic(TorchDispatchMode):
 
 def take_an_h100s_path():
     """For the rest of this process. Fake CUDA tensors would abort a CPU build of torch."""
-    backend.is_tuned = lambda device, dtype: dtype == torch.bfloat16
-    backend.card = lambda device: backend.Card(generation=9, multiprocessors=132)
+    backend.has_fast_path = lambda device, dtype: dtype == torch.bfloat16
+    backend.gpu_properties = lambda device: backend.GpuProperties(generation=9, multiprocessors=132)
     triton.JITFunction.run = lambda *arguments, **keywords: None
     FakeTensor.is_cuda = True
 
 
 def trace(job, rank, blocks):
-    workload, grid, recompute = JOBS[job]
-    distributed.init_process_group("fake", store=FakeStore(), rank=rank % grid.size, world_size=grid.size)
-    ranks, tracker, traffic = Ranks(grid, device := torch.device("cpu")), Tracker(), Traffic()
+    workload, mesh, recompute = JOBS[job]
+    distributed.init_process_group("fake", store=FakeStore(), rank=rank % mesh.size, world_size=mesh.size)
+    ranks, tracker, traffic = Ranks(mesh, device := torch.device("cpu")), Tracker(), Traffic()
     shape = workload.shape | ({"num_hidden_layers": blocks} if blocks else {})
     workload = replace(workload, shape=shape, tokens=TOKENS * ranks.data.size, steps=1)
-    batches, setup = workload.batches(equal=True), {"recompute": recompute, "head_scratch_mib": 1536}
+    batches, memory_config = workload.batches(equal=True), {"recompute": recompute, "head_scratch_mib": 1536}
     with FakeTensorMode(allow_non_fake_inputs=True):
-        engine = random_engine(workload, dtype="bfloat16", ranks=ranks, micro_batch_tokens=TOKENS, **setup)
+        engine = random_engine(workload, dtype="bfloat16", ranks=ranks, micro_batch_tokens=TOKENS, **memory_config)
         weights = [local(each) for each in engine.model.parameters()]
         tracker.track_external(*weights, engine.gradients.flat, *(each.values for each in engine.optimizer.pieces()))
         state = tracker.get_tracker_snapshot()[device]["Total"]
@@ -102,7 +102,9 @@ def trace(job, rank, blocks):
         "parameters": sum(each.numel() for each in weights),
         "state_bytes": state,
         "peak_bytes": tracker.get_tracker_snapshot("peak")[device]["Total"],
-        "planned_bytes": Fitting(engine, partial(Demand.of_steps, batches)).planner.estimate(engine.setup).peak_bytes,
+        "planned_bytes": AutoConfigurator(engine, partial(Workload.of_steps, batches))
+        .planner.estimate(engine.memory_config)
+        .peak_bytes,
         "sent_bytes": dict(traffic.sent),
         "collectives": dict(traffic.calls),
     }

@@ -11,25 +11,28 @@ import threading
 import time
 from pathlib import Path
 
+from packtrain.tools.bench.workloads import WORKLOADS
+
 PATIENCE_SECONDS = 150
 
 
-def save_model(folder, tokenizer, *, tiny):
+def save_model(folder, name, tokenizer, *, tiny):
     """Returns the device's name."""
     import torch
+    from shrunk import shrunk
     from transformers import AutoTokenizer
 
-    from packtrain.bench.workloads import WORKLOADS
-    from packtrain.models.pretrained import save_config
-    from packtrain.models.weights import random_decoder
-    from packtrain.tensor_files import write_tensors
-    from packtrain.train.placement import default_device, device_name
+    from packtrain.engine.device import default_device, device_name
+    from packtrain.models.hf.pretrained import config_json
+    from packtrain.models.hf.weights import random_decoder
+    from packtrain.storage.tensor_files import write_tensors
 
-    tokenizer, config = AutoTokenizer.from_pretrained(tokenizer), WORKLOADS["tiny" if tiny else "notebook"].config()
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+    config = (shrunk(WORKLOADS[name], len(tokenizer)) if tiny else WORKLOADS[name]).config()
     config.vocab_size = max(config.vocab_size, len(tokenizer))
     model = random_decoder(config, torch.empty(0, device=default_device(), dtype=torch.bfloat16))
     tokenizer.save_pretrained(folder)
-    save_config(folder, config, torch.bfloat16)
+    (folder / "config.json").write_bytes(config_json(config, torch.bfloat16))
     write_tensors(folder, "model", {name: each[rows] for name, each, rows in model.named_slices()})
     return device_name(model.device)
 
@@ -71,14 +74,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to packtrain sft.")
     add = parser.add_argument
     add("--data", nargs="+", required=True, metavar="FILE", help="as for packtrain sft")
+    add("--workload", choices=WORKLOADS, default="notebook", help="whose model is trained (default: %(default)s)")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     add("--tiny", action="store_true", help="a tiny model, to try the script on a CPU")
     add("--output", type=Path, help="a JSON file")
     options, passed_on = parser.parse_known_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no child is left on the card
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no child is left on the GPU
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        report = {"device": save_model(scratch / "model", options.tokenizer, tiny=options.tiny)}
+        report = {"device": save_model(scratch / "model", options.workload, options.tokenizer, tiny=options.tiny)}
         caches = {name: str(scratch / name) for name in ("TRITON_CACHE_DIR", "PACKTRAIN_CACHE")}
         arguments = ["sft", "--model", scratch / "model", "--data", *options.data, *passed_on]
         for state in ("cold", "warm"):

@@ -1,4 +1,4 @@
-"""Contenders start together, since imports take longer than the timings, and then take the card one at a time.
+"""Contenders start together, since imports take longer than the timings, and then take the GPU one at a time.
 
 A contender is a script that is given a job as JSON, and appends its messages to a file in its own working folder.
 """

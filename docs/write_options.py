@@ -5,9 +5,10 @@ from pathlib import Path
 
 from packtrain.cli.arguments import flags_of
 from packtrain.cli.main import COMMANDS
+from packtrain.cli.plan import OwnPlanOptions
 from packtrain.config.base import flag
-from packtrain.config.commands import OwnPlanOptions
 from packtrain.config.trl import ADVICE
+from packtrain.methods.registry import METHODS
 
 HEAD = """# Options
 
@@ -16,7 +17,7 @@ Generated from the schema by `python docs/write_options.py`.
 An option is a flag, a key in the TOML file of `--config`, and in Python a keyword argument. Underscores work as well as
 hyphens. A switch is given as `--fp8`, and turned off as `--cuda-graphs false` or `--no-cuda-graphs`.
 """
-TRAINING = ("sft", "dpo", "grpo")
+TRAINING = tuple(METHODS)
 
 
 def table(*rows):
@@ -32,11 +33,11 @@ def commands(names):
 
 def page():
     groups = defaultdict(lambda: defaultdict(list))
-    for name, module in COMMANDS.items():
-        for each in flags_of(OwnPlanOptions if name == "plan" else module.OPTIONS):
+    for name, command in COMMANDS.items():
+        for each in flags_of(OwnPlanOptions if name == "plan" else command.options):
             value = "" if each.value == "BOOL" else " " + each.value.strip("{}").replace(",", "|")
             groups[each.group][f"`{flag(each.key)}{value}`", each.text].append(name)
-    parts = [HEAD, table(("Command", "Does"), *((f"`{name}`", each.__doc__) for name, each in COMMANDS.items()))]
+    parts = [HEAD, table(("Command", "Does"), *((f"`{name}`", each.summary) for name, each in COMMANDS.items()))]
     parts.append('\nBelow, "training" stands for `sft`, `dpo` and `grpo`. `plan` also takes the options of its method.')
     for title, options in groups.items():
         rows = ((*option, commands(names)) for option, names in sorted(options.items(), key=in_order(options)))

@@ -1,6 +1,6 @@
 """Teaches SmolLM2 to be the assistant of a made-up lighthouse, and asks it the same questions before and after.
 
-The chats in lighthouse.jsonl are model-written. The replies come from stock transformers, loading the run folder.
+The chats in lighthouse.jsonl are model-written. The replies come from plain transformers, loading the run folder.
 """
 
 import argparse

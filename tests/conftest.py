@@ -13,6 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 from tests.support import tiny, warm
+from tests.support.routes import Route
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -21,7 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,3 +52,24 @@ def forked(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def chats_file(tmp_path):
     return tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(20))
+
+
+@pytest.fixture
+def job(model_folder, chats_file, tmp_path):
+    """Two epochs of four steps, the last of each with only two examples."""
+    settings = {"model": model_folder, "data": chats_file, "output_dir": tmp_path / "run"}
+    return settings | {"batch_size": 6, "num_train_epochs": 2, "learning_rate": 3e-3, "full_determinism": True}
+
+
+@pytest.fixture(params=["reference", "triton"])
+def route(request, monkeypatch):
+    return Route(request.param).select(monkeypatch)
+
+
+@pytest.fixture(params=["reference", pytest.param("ampere", marks=pytest.mark.slow), "hopper"])
+def head_route(request, monkeypatch):
+    """The head's matmul has a form with pointers and one with tensor descriptors.
+
+    The quick tests reach the first form too, on Hopper at a width that descriptors cannot take.
+    """
+    return Route(request.param).select(monkeypatch)

@@ -1,5 +1,6 @@
 """Fast, exact post-training for Hugging Face language models. Only the names in `__all__` are public."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -7,16 +8,17 @@ from packtrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from packtrain.batch import Example
+    from packtrain.engine.engine import Engine
+    from packtrain.engine.objective import Objective
+    from packtrain.engine.shared_weights.attached import attach
     from packtrain.errors import UsageError
-    from packtrain.kernels.cross_entropy import linear_cross_entropy, token_logprobs
-    from packtrain.models.stock.patching import patch
-    from packtrain.objectives import Objective
-    from packtrain.recipes.dpo import dpo
-    from packtrain.recipes.grpo import grpo
-    from packtrain.recipes.sft import sft
-    from packtrain.rollout.sampler import Sampler
-    from packtrain.train.engine import Engine
-    from packtrain.train.live.attached import attach
+    from packtrain.inference.sampler import Sampler
+    from packtrain.models.fallback.patching import patch
+    from packtrain.ops.cross_entropy import linear_cross_entropy, token_logprobs
+
+    sft: Callable[..., dict[str, float | None]]
+    dpo: Callable[..., dict[str, float | None]]
+    grpo: Callable[..., dict[str, float | None]]
 
 __all__ = [
     "Engine",
@@ -35,25 +37,24 @@ __all__ = [
 
 # Imported on first use, so that `packtrain --help` does not wait for torch.
 _MODULES = {
-    "Engine": "train.engine",
+    "Engine": "engine.engine",
     "Example": "batch",
-    "Objective": "objectives",
-    "Sampler": "rollout.sampler",
+    "Objective": "engine.objective",
+    "Sampler": "inference.sampler",
     "UsageError": "errors",
-    "attach": "train.live.attached",
-    "dpo": "recipes.dpo",
-    "grpo": "recipes.grpo",
-    "linear_cross_entropy": "kernels.cross_entropy",
-    "patch": "models.stock.patching",
-    "sft": "recipes.sft",
-    "token_logprobs": "kernels.cross_entropy",
+    "attach": "engine.shared_weights.attached",
+    "linear_cross_entropy": "ops.cross_entropy",
+    "patch": "models.fallback.patching",
+    "token_logprobs": "ops.cross_entropy",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'packtrain' has no attribute {name!r}")
-    return getattr(import_module(f"packtrain.{_MODULES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"packtrain.{_MODULES[name]}"), name)
+    if name in import_module("packtrain.methods.registry").METHODS:
+        return import_module("packtrain.methods.training").python_function(name)
+    raise AttributeError(f"module 'packtrain' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -25,7 +25,7 @@ _folders: set[str] = set()
 
 
 def hide_secrets_of(variables: Mapping[str, str | None]) -> None:
-    """Adds the secrets among variables that are not in the environment."""
+    """Also hides the secrets among these variables, which come from a file and are not in the environment."""
     _from_files.update(_secrets_among(variables))
 
 
@@ -35,7 +35,7 @@ def public_name(location: str) -> str:
 
 
 def keep_visible(folder: str) -> None:
-    """A value that names the run's folder, such as that of `RUN_KEY`, is no secret, and commands need it."""
+    """Never hides a part of the run folder's name, even if `RUN_KEY` holds it, since printed commands need it."""
     _folders.add(_public_url(folder) if "://" in folder else folder)
 
 
@@ -76,7 +76,7 @@ def _secrets_among(variables: Mapping[str, str | None]) -> set[str]:
 
 
 def _looks_secret(value: str) -> bool:
-    """A short word may also be a bucket's name. `EOS_TOKEN=<|im_end|>` and the path of a key's file are no secrets."""
+    """Not a short word, which may be a bucket's name, nor `EOS_TOKEN=<|im_end|>`, nor the path of a key's file."""
     if re.fullmatch(r"<.*>", value) or (value.startswith("/") and os.path.exists(value)):  # noqa: PTH110
         return False
     return len(value) >= 16 or (len(value) >= 8 and not value.isalpha() and not value.isdecimal())

@@ -19,15 +19,15 @@ class TrainingError(_Redacted, RuntimeError):
 
 
 class OutOfRoom(TrainingError):
-    """Memory ran out, and the work cannot be repeated here with less."""
+    """Out of memory, and this process cannot retry with smaller settings."""
 
 
 class RewardFailed(TrainingError):
-    """A reward function must be mended, and the run can then go on."""
+    """A reward function failed. The run can be resumed once that is fixed."""
 
 
 class HalfUpdated(TrainingError):
-    """An update failed part-way, so the weights must not be saved."""
+    """An optimizer step failed part-way, so the weights must not be saved."""
 
 
 class Interrupted(KeyboardInterrupt):

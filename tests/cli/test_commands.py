@@ -167,14 +167,22 @@ def test_bench_reports_each_strategy_and_the_loss(run):
     assert recomputed["relative_throughput"] == pytest.approx(default["milliseconds"] / recomputed["milliseconds"])
     assert default["dollars_per_million_tokens"] == pytest.approx(2e6 / 3600 / default["tokens_per_second"])
     assert list(report["loss"]) == ["within 1536 MiB", "within 400 MiB", "within 128 MiB"]
-    assert "three bare products\nwithin 1 MiB" in run("bench --workload tiny --only loss --head-scratch-mib 1")[1]
+    assert "three bare matmuls\nwithin 1 MiB" in run("bench --workload tiny --only loss --head-scratch-mib 1")[1]
 
 
-def test_bench_times_each_kernel_beside_its_twin(run):
+def test_bench_times_each_kernel_beside_its_reference(run):
     kernels = json.loads(run("bench --workload tiny --only kernels --json")[1])["kernels"]
     assert {"residual and norm", "attention, backward", "gate", "AdamW"} < kernels.keys()
     assert all(row["twin_microseconds"] > 0 for row in kernels.values())
     assert all(("speedup" in row) == torch.cuda.is_available() for row in kernels.values())
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "lfm2", "qwen3_5"])
+def test_bench_takes_the_shape_of_a_multimodal_or_hybrid_model(run, tmp_path, family):
+    tiny.config(family).save_pretrained(tmp_path / family)
+    report = json.loads(run(f"bench --workload tiny --model {family} --strategies default --no-peers --json")[1])
+    assert all(report[part] for part in ("steps", "kernels", "loss"))
+    assert report["generation"]["packtrain, 64"]["tokens_per_second"] > 0
 
 
 def test_bench_times_only_the_setting_that_flags_give(run):
@@ -187,7 +195,10 @@ def test_profile_sorts_a_step_of_any_models_shape_by_kind_and_writes_its_trace(r
     assert len(report["top"]) == 3
     assert all(report["kinds"][kind] > 0 for kind in ("products", "attention", "other kernels"))
     assert [event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]].count("step") >= 2
-    assert "attention" in run("profile --workload tiny --steps 1 --top 0")[1]
+    table = run("profile --workload tiny --steps 1 --top 1000")[1]
+    assert "attention" in table
+    assert table.count(" matmuls ") > 1  # among the kinds, and beside the operators
+    assert "products" not in table
     Path("config.json").write_text('{"model_type": "gpt2"}')
     assert "model_type 'gpt2', which packtrain's own decoder lacks" in run("profile --model .")[2]
 
@@ -212,23 +223,7 @@ def test_training_a_native_model_leaves_the_slow_imports_out(chats_file, tmp_pat
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0, result.stderr[-2000:]
     assert "torch.nn" in imported
-    assert not imported & {"torch._dynamo.config", "torch.distributed.fsdp", "accelerate.utils", "datasets.features"}
-
-
-@pytest.mark.slow
-def test_transformers_can_still_generate_after_the_quick_import(model_folder):
-    program = f"""
-from packtrain.models.auto_classes import import_without_generation
-import_without_generation()
-import torch, transformers
-from transformers.models.auto import auto_factory
-class Remote(transformers.PreTrainedModel):
-    def prepare_inputs_for_generation(self): ...
-assert issubclass(auto_factory.add_generation_mixin_to_remote_model(Remote), transformers.GenerationMixin)
-model = transformers.AutoModelForCausalLM.from_pretrained({str(model_folder)!r})
-assert model.generate(torch.ones(1, 2).long(), min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+    assert not imported & {"torch.distributed.pipelining", "datasets.features", "packtrain.models.fallback.model"}
 
 
 @pytest.mark.usefixtures("forked")

@@ -11,8 +11,8 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from packtrain import tensor_files
-from packtrain.train.outputs.folder import FolderOutput
+from packtrain.storage import tensor_files
+from packtrain.trainer.run_dir.outputs.folder import FolderOutput
 from tests.support import oracle, preferences, tiny
 
 TRAIN = "sft --model MODEL --data chats.jsonl --output-dir run --max-steps 2 --save-steps 1 --learning-rate 0.01"

@@ -7,8 +7,8 @@ import pytest
 import packtrain
 from packtrain.cli.main import main
 from packtrain.config.commands import GenerateOptions
-from packtrain.parsing import parse
-from packtrain.recipes.generate import generate
+from packtrain.config.parsing import parse
+from packtrain.tools.generate import generate
 from tests.support import tiny
 from tests.support.generation import greedy
 

@@ -66,7 +66,7 @@ def test_a_mistyped_option(refuses, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_bad_file(refuses, command, kind):
     for key, name in FILES.items():
-        is_taken = key == "config" or key in COMMANDS[command].OPTIONS.model_fields
+        is_taken = key == "config" or key in COMMANDS[command].options.model_fields
         if is_taken and (key, kind) != ("config", "empty") and (key, command) != ("reward", "plan"):  # it runs no code
             damage(Path(name), kind)
             refuses(f"{command} {GOOD[command]} --{key} {name}{':f' * (key == 'reward')}", name)

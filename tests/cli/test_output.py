@@ -12,11 +12,11 @@ import pytest
 
 from packtrain import Engine, grpo, sft
 from packtrain.cli import main
+from packtrain.config.command_line import command_line
+from packtrain.console.terminal import printable, silence
 from packtrain.credentials import public_name, redacted
 from packtrain.errors import TrainingError, first_line, quoted
-from packtrain.terminal import printable, silence
-from packtrain.train.command_line import command_line
-from packtrain.train.metrics import MetricsFile
+from packtrain.trainer.logging.metrics import MetricsFile
 from tests.support.faults import on_call, raiser
 from tests.support.runs import contents_of
 
@@ -149,7 +149,7 @@ def test_the_printed_resume_command_resumes(run, model_folder, monkeypatch, name
 def test_standard_output_on_a_full_disk_gets_a_message(run, monkeypatch, command):
     with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", full)
-        patch.setattr("packtrain.terminal.silence", lambda _: silence(full.fileno()))
+        patch.setattr("packtrain.console.terminal.silence", lambda _: silence(full.fileno()))
         status, _, errors = run(command)
     assert status == 1
     assert "Standard output cannot be written: No space left on device" in errors

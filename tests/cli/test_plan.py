@@ -1,4 +1,4 @@
-"""`packtrain plan` on a machine with no card, for folders that hold only a config."""
+"""`packtrain plan` on a machine with no GPU, for folders that hold only a config."""
 
 import json
 import shlex
@@ -10,13 +10,13 @@ import torch
 import transformers
 
 from packtrain.cli.arguments import read_arguments
-from packtrain.config.preferences import DpoOptions
-from packtrain.config.sampling import GrpoOptions
-from packtrain.config.training import SftOptions
-from packtrain.data.demand import blank_group
-from packtrain.data.packing import split_tree
-from packtrain.memory.gpus import GPUS
-from packtrain.parsing import parse
+from packtrain.config.parsing import parse
+from packtrain.data.packing import pack
+from packtrain.data.workload import blank_group
+from packtrain.methods.dpo.options import DpoOptions
+from packtrain.methods.rl.options import GrpoOptions
+from packtrain.methods.sft.options import SftOptions
+from packtrain.planner.gpus import GPUS
 from tests.support import preferences, shrinking, tiny
 
 LLAMA_8B = {
@@ -104,7 +104,8 @@ def test_grpo_plans_for_its_cache_and_its_reference(plan):
 
 
 def test_the_parts_of_a_planned_group_cost_what_real_ones_do():
-    assert [each.num_tokens for each in split_tree(blank_group(100, 356, 8), 1536)] == [100 + 4 * 256] * 2
+    (micro_batches,) = pack([blank_group(100, 356, 8)], 1536, split=True)
+    assert [tree.example.num_tokens for trees in micro_batches for tree in trees] == [100 + 4 * 256] * 2
 
 
 def test_a_token_pays_only_for_the_experts_that_it_meets(plan):
@@ -219,7 +220,7 @@ def test_each_remedy_fits_and_a_milder_one_does_not(plan, run, job, names):
 
 def test_a_hopeless_job_is_still_an_answer(plan, run):
     status, printed, _ = run("plan --model 8b --gpu-memory-gib 0.5")
-    assert (status, printed.splitlines()[-1]) == (0, "Choose a smaller model or a larger card.")
+    assert (status, printed.splitlines()[-1]) == (0, "Choose a smaller model or a larger GPU.")
 
 
 def test_a_job_for_a_cluster_is_planned_in_seconds(plan, run):

@@ -1,6 +1,7 @@
 """The cache of tokenised data, and the processes that fill it."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -10,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from packtrain import UsageError
-from packtrain.data import preparation
+from packtrain.batch import Example
+from packtrain.data import cache, preparation
 from packtrain.data.workers import map_in_order
 from packtrain.errors import TrainingError
 from tests.support import tiny
-from tests.support.data import plain, prepare, trl_template
+from tests.support.data import plain, prepare, stored, trl_template
 
 
 @pytest.fixture
@@ -33,6 +35,17 @@ def contents(prepared):
 def test_a_second_start_tokenises_nothing(builds, chats_file):
     assert contents(prepare(chats_file)) == contents(prepare(chats_file, dataset_num_proc=1, seed=3))
     assert len(builds) == 1
+
+
+@pytest.mark.parametrize("edited", ["data/store.py", "data/templates/profile.py", "batch.py"])
+def test_a_change_to_the_code_that_makes_the_tables_starts_new_entries(tmp_path, monkeypatch, edited):
+    package = shutil.copytree(Path(cache.__file__).parents[1], tmp_path / "packtrain")
+    monkeypatch.setattr(cache, "__file__", str(package / "data" / "cache.py"))
+    identity = cache.code_identity.__wrapped__
+    assert identity() == cache.code_identity()
+    with (package / edited).open("a") as file:
+        file.write("# edited\n")
+    assert identity() != cache.code_identity()
 
 
 def with_added_token():
@@ -125,3 +138,9 @@ def test_a_killed_job_leaves_no_worker_no_lock_and_no_entry(builds, model_folder
     assert not list(tmp_path.glob("cache/tokens/[!.]*/"))
     assert subprocess.run([sys.executable, *line.split()], capture_output=True, text=True).stdout.count("30,000 kept")
     assert not list(tmp_path.glob("cache/tokens/.*"))
+
+
+def test_a_store_refuses_content_keys_since_it_would_drop_them():
+    (sequence,) = Example.of(([1, 2, 3], [0, 1, 1])).sequences
+    with pytest.raises(AssertionError, match="content keys"):
+        stored([Example.of(sequence.with_content(slice(1, 2), 7))])

@@ -20,8 +20,8 @@ def predictions(batch):
     """(sequence, the tokens that attention shows its row, target, weight), from the batch's tensors alone."""
     layout, scored, contexts = batch.layout, batch.scored, {}
     key_rows = list(range(len(batch.tokens))) if layout.key_rows is None else layout.key_rows.tolist()
-    queries = [0, *accumulate(run.length for run in layout.runs)]
-    keys = [0, *accumulate(run.keys for run in layout.runs)]
+    queries = [0, *accumulate(run.length for run in layout.segments)]
+    keys = [0, *accumulate(run.keys for run in layout.segments)]
     for run in range(len(queries) - 1):
         for row in range(queries[run], queries[run + 1]):
             contexts[row] = key_rows[keys[run] : keys[run + 1] - (queries[run + 1] - 1 - row)]
@@ -45,7 +45,7 @@ def test_every_prediction_is_made_once_from_its_own_context(examples, budget, sp
         made.update(predictions(batch))
         if padded:
             real = sum(tree.example.num_tokens for tree in trees)
-            assert len(batch.tokens) == sum(run.length for run in batch.layout.runs) == max(-(-real // 16), 1) * 16
+            assert len(batch.tokens) == sum(run.length for run in batch.layout.segments) == max(-(-real // 16), 1) * 16
         elif len(batch.tokens) > budget:
             assert len(trees) == 1
             assert not split or len(trees[0].example.sequences) == 1
@@ -76,3 +76,12 @@ def test_no_example_would_fit_in_an_earlier_micro_batch(lengths):
     (plan,) = pack(tiny.documents(lengths), 2048, split=True)
     sizes = [[tree.example.num_tokens for tree in trees] for trees in plan]
     assert all(sum(sizes[a]) + min(sizes[b]) > 2048 for b in range(len(sizes)) for a in range(b))
+
+
+def test_equal_ids_with_different_content_share_nothing_from_that_span_on():
+    (plain,) = Example.of(([1, 2, 9, 9, 3, 4], [1] * 6)).sequences
+    cat, dog = (plain.with_content(slice(2, 4), digest) for digest in (9, 2**100))
+    example = Example.of(cat, dog, cat, plain, dog)
+    assert [segment.start for segment in example.segments] == [0, 2, 6, 2, 6]
+    assert [segment.start for segment in example.part(1, 5).segments] == [0, 2, 2, 6]
+    assert collate([Tree(example.part(1, 3), 0)]).tokens.tolist() == [1, 2, 9, 9, 3, 4, 9, 9, 3, 4]

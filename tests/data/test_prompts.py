@@ -10,7 +10,7 @@ from pyarrow import parquet
 from packtrain import UsageError
 from packtrain.data.prompts import prompt_of, read_prompts, stops_of, stored_prompts
 from packtrain.data.sources import open_sources
-from packtrain.data.tokens.encoding import Encoder
+from packtrain.data.tokenize.encoding import Encoder
 from tests.data.test_arrays import generated
 from tests.support import tiny
 from tests.support.data import options_of, prepare
@@ -68,7 +68,7 @@ def prompts_of(data, *arguments, **options):
         ({"text": "It is", "answer": "so"}, "It is"),
     ],
 )
-def test_every_shape_gives_its_prompt_and_its_columns(row, given):
+def test_every_format_gives_its_prompt_and_its_columns(row, given):
     tokenizer = tiny.tokenizer("{{ bos_token }}" + tiny.CHATML, adds_bos=True)
     (prompt,) = prompts_of([row], tokenizer)
     is_text = isinstance(given, str)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from packtrain import Example
 from packtrain.config.training import StepOptions
 from packtrain.data import corpus
-from packtrain.data.demand import Demand, Trees
-from packtrain.data.shuffle import shuffled
+from packtrain.data.corpus import shuffled
 from packtrain.data.steps import StepPlan
+from packtrain.data.workload import Trees, Workload
 from tests.support.data import corpus_of
 
 
@@ -114,9 +114,9 @@ def test_trees_count_for_the_demand_also_outside_its_sample_of_steps():
 
     packed = Example.joined(numbered([3] * 9))
     mixed = corpus_of([*numbered([2] * 500), tree(40, 2), packed, tree(5, 4)], numbered([2]), [tree(7, 3)])
-    demand = Demand.of_run(StepPlan(mixed, StepOptions(batch_size=1)), mixed.held_out, 99, per_token=True)
-    assert all(example.num_tokens == 2 for step in demand.steps for example in step)
-    assert demand.trees == Trees(forks=3, trunk=40)
+    workload = Workload.of_run(StepPlan(mixed, StepOptions(batch_size=1)), mixed.held_out, 99, per_token=True)
+    assert all(example.num_tokens == 2 for step in workload.steps for example in step)
+    assert workload.trees == Trees(forks=3, trunk=40)
 
 
 def test_the_shortest_sequence_of_any_source_is_known_unless_there_are_too_many(monkeypatch):

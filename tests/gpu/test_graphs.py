@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from packtrain import Engine, Objective
-from packtrain.kernels import attention
-from packtrain.kernels.attention.gathered import Gathered
-from packtrain.memory.readings import peak_memory
-from packtrain.models.capture import Peak
-from packtrain.train.engine import Lesson
+from packtrain.ops import attention
+from packtrain.ops.attention.gathered import Gathered
+from packtrain.ops.graph_pool import Peak
+from packtrain.planner.gpu_memory import peak_memory
 from tests.support import oracle, tiny
 from tests.support.bf16 import assert_as_accurate_as_eager
 
@@ -36,7 +35,7 @@ def changing_steps():
 def test_replays_equal_launches_bit_for_bit_as_batches_and_weights_change(folder, options):
     options = options | {"learning_rate": 1e-3, "full_determinism": True}
     graphed, eager = Engine(folder, **options), Engine(folder, **options)
-    eager.model.graphs = None  # which keeps the filler, and so cuBLAS's choice of kernels
+    eager.model.graphs = None  # which keeps the padding, and so cuBLAS's choice of kernels
     for _ in range(2):
         before = len(graphed.model.graphs)
         for examples in changing_steps():
@@ -78,7 +77,7 @@ def test_a_step_that_captures_has_the_peak_of_one_that_replays(folder):
 def test_the_next_steps_graphs_are_captured_while_this_one_ends(folder):
     engine, (first, second), packed = Engine(folder, learning_rate=0), map(tiny.documents, ([400], [100, 90])), []
     engine.forward_backward(first)
-    engine.step(meanwhile=lambda: packed.append(engine.pack(Lesson(second), ahead=True)))
+    engine.step(meanwhile=lambda: packed.append(engine.pack(second, ahead=True)))
     assert len(engine.model.graphs) == 2
     count = sum(example.num_scored for example in second)
     assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, packed[0], count=count), folder, second)
@@ -102,7 +101,7 @@ def test_a_capture_that_fails_leaves_the_engine_usable(folder, monkeypatch):
     engine.forward_backward(tiny.documents([400]))  # the first pass of all is rehearsed without a graph
     engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(engine.model.layers[1], "differentiate", lambda *_: torch.empty(1 << 45, device="cuda"))
+        patch.setattr(engine.model.layers[1], "taped_backward", lambda *_: torch.empty(1 << 45, device="cuda"))
         with pytest.raises(torch.OutOfMemoryError):
             engine.forward_backward(examples)
     assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, examples), folder, examples)
@@ -118,13 +117,13 @@ def test_a_kept_traceback_does_not_keep_the_graphs_from_use(folder):
 
 def test_scoring_captures_in_the_mode_of_training(folder, monkeypatch):
     engine, modes = Engine(folder, full_determinism=True), set()
-    compute = engine.model.norm.compute
+    forward = engine.model.final.taped_forward
     monkeypatch.setattr(
-        engine.model.norm,
-        "compute",
-        lambda *given: modes.add(torch.are_deterministic_algorithms_enabled()) or compute(*given),
+        engine.model.final,
+        "taped_forward",
+        lambda *given: modes.add(torch.are_deterministic_algorithms_enabled()) or forward(*given),
     )
     engine.forward_backward(tiny.documents([100]))
     engine.logprobs(tiny.documents([100]))
-    engine.evaluate([Lesson(tiny.documents([400]))])
+    engine.evaluate(tiny.documents([400]))
     assert modes == {True}

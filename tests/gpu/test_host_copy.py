@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
-from packtrain.parallel.ranks import Ranks
-from packtrain.train.host_copy import HostCopy
+from packtrain.distributed.mesh import Ranks
+from packtrain.trainer.checkpoint.host_copy import HostCopy
 
 pytestmark = pytest.mark.gpu
 

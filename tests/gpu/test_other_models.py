@@ -1,4 +1,4 @@
-"""Adapters, 4-bit weights, the fallback and the patch, in bf16 on the card."""
+"""Adapters, 4-bit weights, the fallback and the patch, in bf16 on the GPU."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def assert_whole_gradient_as_accurate_as_eager(actual, folder, some):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(("model_type", "four_bit"), [("llama", 0), ("qwen2", 1), ("olmo2", 0), ("olmo2", 1)])
+@pytest.mark.parametrize(("model_type", "four_bit"), [("llama", 0), ("qwen2", 1), ("exaone4", 0), ("exaone4", 1)])
 def test_a_lora_step_equals_peft_to_bf16_rounding(tmp_path, model_type, four_bit, recompute):
     base = bf16_model(tmp_path / "base", model_type)
     options = {"dtype": "bfloat16", "lora_r": 8, "learning_rate": 3e-3, "gradient_checkpointing": recompute}
@@ -74,13 +74,24 @@ def test_lora_with_dropout_and_added_tokens_does_not_depend_on_the_micro_batch(t
 
 @pytest.mark.parametrize(
     "model_type",
-    ["gpt2", "cohere2", "starcoder2", "gpt_neox", "mixtral", "gpt_oss", "deepseek_v3", "lfm2", "qwen3_next", "bloom"],
+    [
+        "gpt2",
+        "cohere2",
+        "starcoder2",
+        "gpt_neox",
+        "mixtral",
+        "gpt_oss",
+        "deepseek_v3",
+        "lfm2_moe",
+        "qwen3_next",
+        "bloom",
+    ],
 )
 def test_a_fallback_step_equals_transformers_to_bf16_rounding(tmp_path, model_type):
     folder = bf16_model(tmp_path, model_type)
     for options in ({}, {"micro_batch_tokens": 100, "gradient_checkpointing": True}):
         engine = Engine(folder, **options)
-        assert engine.model.route.packs == (model_type not in ("lfm2", "qwen3_next", "bloom"))
+        assert engine.model.route.packs == (model_type not in ("lfm2_moe", "qwen3_next", "bloom"))
         assert engine.model.route.head is not None
         actual = oracle.engine_loss_and_gradients(engine, examples())
         assert_whole_gradient_as_accurate_as_eager(actual, folder, examples())

@@ -1,4 +1,4 @@
-"""DPO in bf16 on the card."""
+"""DPO in bf16 on the GPU."""
 
 import math
 

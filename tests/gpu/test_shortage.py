@@ -1,4 +1,4 @@
-"""Really running out of a card's memory."""
+"""Really running out of a GPU's memory."""
 
 import json
 import pickle
@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from packtrain import Engine, sft
-from packtrain.models.graphs import Graphs
-from packtrain.models.layers import OutputHead
+from packtrain.layers.cuda_graphs import Graphs
+from packtrain.layers.heads import LanguageModelHead
 from tests.support import tiny
 from tests.support.faults import on_call
 from tests.support.runs import events_of, metrics_of
@@ -30,7 +30,7 @@ def job(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "call"), [(OutputHead, "forward", 3), (Graphs, "_fixed", 1), (Engine, "evaluate", 1)]
+    ("owner", "name", "call"), [(LanguageModelHead, "forward", 3), (Graphs, "_fixed", 1), (Engine, "evaluate", 1)]
 )
 def test_a_run_recovers_and_says_what_held_the_card(job, tmp_path, monkeypatch, owner, name, call):
     sft(**job, output_dir=tmp_path / "calm")

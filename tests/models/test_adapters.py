@@ -5,6 +5,7 @@ import re
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,14 +14,14 @@ import packtrain
 from packtrain import Engine, Example, UsageError
 from packtrain.cli.main import main
 from packtrain.config.base import flag
-from tests.support import adapters, oracle, shrinking, tiny
+from tests.support import adapters, oracle, published, shrinking, tiny
 from tests.support.runs import repeatable_metrics_of
 
 NEW_TOKENS = [f"<new_{number}>" for number in range(70)]
 
 
 def base_model(folder, family, **overrides):
-    if family in ("llama", "phi3", "qwen2", "gemma2"):
+    if family in ("llama", "phi3", "qwen2", "gemma2", "gemma4_text", "qwen3_5_text"):
         return tiny.save_model(folder, family, **overrides)
     return shrinking.save_model(folder, family, **overrides)
 
@@ -54,6 +55,11 @@ def assert_means_the_same_everywhere(expected, adapter, some):
         ("qwen2", {"micro_batch_tokens": 1}),
         ("phi3", {}),
         ("gemma2", {"gradient_checkpointing": True}),
+        ("gemma4_text", {}),
+        ("gemma4_text", {"lora_modules_to_save": "embed_tokens_per_layer", "gradient_checkpointing": True}),
+        ("gemma4_text", {"lora_target_modules": "layers.4.self_attn.q_proj,layers.2.self_attn.v_proj"}),
+        ("qwen3_5_text", {}),
+        ("qwen3_5_text", {"lora_target_modules": "in_proj_qkv,in_proj_a", "lora_modules_to_save": "conv1d"}),
         ("gpt2", {}),
         ("gpt_neox", {"gradient_checkpointing": True}),
         ("mixtral", {}),
@@ -196,7 +202,7 @@ def test_what_packtrain_lacks_of_peft_is_refused(model_folder, tmp_path, setting
         ({"lora_r": 4, "lora_target_modules": "lm_head"}, "lm_head is not a layer that can take LoRA.*modules-to-save"),
         ({"lora_r": 4, "lora_target_modules": "q_proj,qproj"}, "qproj is not a layer.*down_proj, gate_proj"),
         ({"lora_r": 4, "lora_modules_to_save": "head"}, "the model has no head"),
-        ({"lora_r": 4, "lora_modules_to_save": "q_proj"}, "one product with a module to save"),
+        ({"lora_r": 4, "lora_modules_to_save": "q_proj"}, "shares a matmul with a module to save"),
         ({"lora_r": 4, "lora_modules_to_save": "mlp,self_attn"}, "No layer is left"),
         ({"lora_alpha": 8}, "--lora-alpha is for LoRA, which is off"),
         ({"load_in_4bit": True}, "Add --lora-r"),
@@ -300,7 +306,7 @@ def test_each_of_pefts_ways_to_choose_layers_loads(model_folder, tmp_path, setti
     assert oracle.error(actual, oracle.logprobs(reference, examples())) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2", "lfm2_moe"])
 def test_dropout_follows_the_step_and_not_how_it_is_cut(tmp_path, family):
     adapters.trained(base_model(tmp_path / "base", family), tmp_path / "adapter")
 
@@ -336,3 +342,32 @@ def test_a_lora_run_resumes_exactly_trains_further_and_scores(tmp_path, chats_fi
     written = json.loads((tmp_path / "further" / "adapter_config.json").read_text())
     assert written["base_model_name_or_path"] == str(base)
     assert load_file(tmp_path / "further" / "adapter_model.safetensors").keys() == whole.keys()
+
+
+@pytest.mark.parametrize(
+    ("family", "saved"),
+    [("gemma3", ["mlp"]), ("gemma3", ["layers.0", "embed_tokens"]), ("gemma4", ["layers.1"]), ("lfm2", ["conv"])],
+)
+def test_peft_loads_modules_to_save_whose_short_name_is_ambiguous(tmp_path, family, saved):
+    base, options = tiny.save_model(tmp_path / "base", family), {"lora_r": 4, "lora_modules_to_save": saved}
+    trained = published.train_and_save(base, tmp_path / "adapter", **options)
+    theirs = peft.PeftModel.from_pretrained(oracle.load(base), tmp_path / "adapter")
+    for logprobs in (
+        published.logprobs_of(theirs),
+        torch.cat(Engine(tmp_path / "adapter", **options).logprobs(published.EXAMPLES)),
+    ):
+        torch.testing.assert_close(logprobs, trained, atol=2e-4, rtol=0)
+    with pytest.raises(UsageError, match="is an adapter with --lora-modules-to-save"):
+        Engine(tmp_path / "adapter", lora_modules_to_save=[*saved, "q_proj"])
+
+
+@pytest.mark.parametrize(("family", "saved"), [("lfm2", "w1"), ("olmo2", "k_proj")])
+def test_a_stored_adapter_with_part_of_a_fused_matmul_in_full_runs_on_the_fallback(tmp_path, caplog, family, saved):
+    base = tiny.save_model(tmp_path / "base", family)
+    theirs = adapters.made_by_peft(
+        oracle.load(base), tmp_path / "adapter", target_modules=["q_proj"], modules_to_save=[saved]
+    )
+    tiny.tokenizer().save_pretrained(tmp_path / "adapter")
+    ours = torch.cat(Engine(tmp_path / "adapter").logprobs(published.EXAMPLES))
+    torch.testing.assert_close(ours, published.logprobs_of(theirs), atol=2e-4, rtol=0)
+    assert "part of a fused matmul" in caplog.text

@@ -70,7 +70,7 @@ def test_spare_rows_are_used_first_and_known_tokens_keep_their_ids(model_folder,
     (tmp_path / "tokens.txt").write_text("<a>\n<|im_end|>\n<b>")
     engine, old = Engine(model_folder, add_tokens=tmp_path / "tokens.txt", lora_r=2), len(tiny.tokenizer())
     assert engine.model.vocabulary == tiny.VOCABULARY
-    assert engine.model.trained_rows[engine.model.lm_head.weight].tolist() == [2, old, old + 1]
+    assert engine.model.trained_rows[engine.model.head.weight].tolist() == [2, old, old + 1]
     assert "already has 1 of the tokens" in caplog.text
 
 

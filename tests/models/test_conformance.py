@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from packtrain.config.commands import ExportOptions
-from packtrain.recipes.export import export
+from packtrain.tools.export import export
 from tests.support import published, ranks, workers
 
 _OPTIONS = {"full": {}, "merged": {"lora_r": 4}}
-_UNTRAINED = ("visual.", "vision_tower.", "projector.", "embed_vision.", "mtp.")
-_QUICK = ("llama", "tied_twice", "qwen3_moe", "qwen3_5", "gemma4")
+_UNTRAINED = ("visual.", "vision_tower.", "projector.", "embed_vision.", "vision_embedder.", "layer_scalar", "mtp.")
+_QUICK = ("llama", "tied_twice", "qwen3_moe", "qwen3_5", "qwen3_5_text_class", "gemma4", "gemma4_moe")
 _CASES = [(name, method) for name in published.BASES for method in _OPTIONS]
 
 

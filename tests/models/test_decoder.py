@@ -2,15 +2,20 @@
 
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain import Engine, Example
 from packtrain.data.packing import Tree, collate
-from packtrain.kernels import head
-from packtrain.kernels.tape import Tape
+from packtrain.layers.block import added
+from packtrain.layers.cuda_graphs import chained
+from packtrain.layers.norm import NormSpec
+from packtrain.layers.tape import Tape
 from packtrain.models.decoder import Decoder
 from packtrain.models.families import FAMILIES
-from packtrain.models.graphs import chained
+from packtrain.models.families.architecture import Architecture
+from packtrain.models.families.builders import attention_specs, stack
+from packtrain.ops import head
 from tests.support import oracle, shrinking, tiny
 from tests.support.routes import ON_GPU, Route
 
@@ -28,6 +33,13 @@ GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 8.0},
 }
 GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "attention_multiplier": 0.2, "logits_scaling": 0.7}
+OLMO3 = {
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "attention_factor": 1.2, **ORIGINAL},
+}
+QWEN3_5_TIED = {"tie_word_embeddings": True, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}
+QWEN3_5_TIED |= {"attention_bias": True} | rope("yarn", factor=4.0, partial_rotary_factor=0.5, **ORIGINAL)
 MODELS = {
     "llama": ("llama", {}),
     "llama tied": ("llama", {"tie_word_embeddings": True}),
@@ -48,6 +60,25 @@ MODELS = {
     "phi3 with longrope": ("phi3", LONGROPE | ORIGINAL),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6}),
     "granite": ("granite", GRANITE),
+    "phi4-mini": (
+        "phi3",
+        rope("longrope", short_factor=[1, 1.2, 2], long_factor=[2, 3, 8], partial_rotary_factor=0.75, **ORIGINAL)
+        | ORIGINAL,
+    ),
+    "lfm2": ("lfm2", {"num_hidden_layers": 3}),
+    "lfm2 with biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+    "qwen3.5": ("qwen3_5_text", {"num_hidden_layers": 3}),
+    "qwen3.5 tied": ("qwen3_5_text", QWEN3_5_TIED),
+    "olmo2": ("olmo2", {"attention_bias": True}),
+    "olmo3": ("olmo3", OLMO3),
+    "multimodal gemma3": ("gemma3", GEMMA | {"sliding_window_pattern": 2, "rope_parameters": GEMMA_ROPES}),
+    "gemma4 E": ("gemma4_text", {}),
+    "gemma4 E untied with biases": ("gemma4_text", {"attention_bias": True, "tie_word_embeddings": False}),
+    "gemma4 dense": ("gemma4_text", tiny.GEMMA_4_DENSE),
+    "gemma4 sharing keys that are values": ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 3}),
+    "multimodal gemma4": ("gemma4", {}),
+    "gemma4 unified": ("gemma4_unified_text", {}),
+    "multimodal gemma4 unified": ("gemma4_unified", {"use_bidirectional_attention": "vision"}),
 }
 
 
@@ -69,7 +100,12 @@ def test_a_step_equals_transformers_for_any_micro_batch_size(tmp_path, name):
 
 
 def test_a_new_family_is_one_entry(tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "gemma", lambda c: {"norm_offset": 1.0, "embedding_scale": c.hidden_size**0.5})
+    def gemma(config):
+        norm = NormSpec(config.rms_norm_eps, offset=1.0)
+        layers = stack(config, attention_specs(config, norm), norm=norm)
+        return Architecture(layers, embedding_scale=config.hidden_size**0.5)
+
+    monkeypatch.setitem(FAMILIES, "gemma", gemma)
     engine = Engine(folder := shrinking.save_model(tmp_path, "gemma"), dtype="float32")
     assert isinstance(engine.model, Decoder)
     expected = oracle.loss_and_gradients(oracle.load(folder), examples())
@@ -79,7 +115,13 @@ def test_a_new_family_is_one_entry(tmp_path, monkeypatch):
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the kernels natively")
 @pytest.mark.parametrize(
     ("name", "recompute"),
-    [("llama tied", False), *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("gemma2", "gemma3"))],
+    [
+        ("llama tied", False),
+        *(
+            pytest.param(name, True, marks=pytest.mark.slow)
+            for name in ("gemma2", "gemma3", "gemma4 E", "qwen3.5 tied")
+        ),
+    ],
 )
 def test_a_step_through_the_triton_kernels_equals_transformers(tmp_path, monkeypatch, name, recompute):
     Route("hopper").select(monkeypatch)
@@ -107,7 +149,7 @@ def test_editing_one_document_leaves_the_next_ones_logprobs_alone(model_folder):
     assert torch.equal(before[1], after[1])
 
 
-def test_filler_changes_nothing(model_folder):
+def test_padding_changes_nothing(model_folder):
     engine, trees = Engine(model_folder, dtype="float32"), [Tree(tiny.tree(9, [4, 11]), 0)]
     results = []
     for multiple in (1, 64):
@@ -132,7 +174,7 @@ def test_the_full_logits_never_exist_and_the_head_sees_only_scored_rows(tmp_path
     folder = tiny.save_model(tmp_path, "llama", vocab_size=20_000, hidden_size=12, tie_word_embeddings=True)
     engine, documents, rows = Engine(folder, dtype="float32"), tiny.documents([200] * 3), []
     engine.prepare()
-    engine.model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    engine.model.head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     with LargestTensor() as largest:
         engine.forward_backward(documents)
     assert rows == [sum(example.num_scored for example in documents)]
@@ -150,28 +192,30 @@ def test_each_level_of_recomputation_keeps_less_and_gives_the_same_step(tmp_path
 
     kept, steps = zip(*map(run, ["nothing", "cheap", "blocks"]), strict=True)
     assert 0.75 * kept[0] > kept[1] > 4 * kept[2]
-    assert kept[2] == 101 * Engine(folder).model.shape.hidden
+    assert kept[2] == 101 * Engine(folder).model.config.hidden_size
     for step in steps[1:]:
         oracle.assert_same_step(step, steps[0], 1e-6)
 
 
 @pytest.mark.parametrize("first", [0, 2])
 @pytest.mark.parametrize("level", ["nothing", "cheap", "blocks"])
-@pytest.mark.parametrize("name", ["qwen3", "gemma2", "granite"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "granite", "olmo2"])
 @torch.no_grad()
 def test_stages_chained_for_a_cuda_graph_give_and_keep_the_same(tmp_path, name, level, first):
     family, overrides = MODELS[name]
     folder = tiny.save_model(tmp_path, family, **overrides | {"num_hidden_layers": 4})
     model = Engine(folder, dtype="float32", recompute=level).model
     batch = collate([Tree(tiny.tree(9, [4, 11]), 0)]).to(model.device)
-    expected = stream = model.embed_tokens(batch.tokens)
-    stages, context, plain, tape = [*model.layers, model.norm], model.context(batch, stream), Tape(), Tape()
+    expected = residual = model.embed_tokens(batch.tokens)
+    stages, context, plain, tape = model.stages, model.context(batch, residual), Tape(), Tape()
     for index, stage in enumerate(stages):
-        expected = stage.compute(expected, context, plain if index >= first else Tape(records=False))
-    found = chained(stages, stream, context, tape, first)
-    torch.testing.assert_close([found, *tape.kept], [expected, *plain.kept], rtol=0, atol=0)
+        expected = added(
+            *stage.taped_forward(expected, None, context, plain if index >= first else Tape(records=False))
+        )
+    found = chained(stages, residual, context, tape, first)
+    torch.testing.assert_close([found, *tape.saved], [expected, *plain.saved], rtol=0, atol=0)
     if level == "blocks":  # the first block's input is the caller's, and the last is the norm's
-        assert len({each.untyped_storage().data_ptr() for each in tape.kept[first == 0 : -1]}) == 1
+        assert len({each.untyped_storage().data_ptr() for each in tape.saved[first == 0 : -2]}) == 1
 
 
 def test_a_second_backward_pass_is_refused_since_the_first_overwrites_its_tensors(model_folder):
@@ -182,7 +226,7 @@ def test_a_second_backward_pass_is_refused_since_the_first_overwrites_its_tensor
         loss.backward()
 
 
-class Products(TorchDispatchMode):
+class Matmuls(TorchDispatchMode):
     def __init__(self, weight):
         super().__init__()
         self.address, self.count = weight.data_ptr(), 0
@@ -193,9 +237,26 @@ class Products(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("lora_r", [None, 2])
-def test_recomputation_skips_a_blocks_last_product(model_folder, lora_r):
+def test_recomputation_skips_a_blocks_last_matmul(model_folder, lora_r):
     engine = Engine(model_folder, dtype="float32", gradient_checkpointing=True, lora_r=lora_r)
     mlp = engine.model.layers[0].mlp
-    with Products(mlp.gate_up.weight) as first, Products(mlp.down.weight) as last:
+    with Matmuls(mlp.gate_up.weight) as first, Matmuls(mlp.down.weight) as last:
         engine.forward_backward(tiny.documents([10]))
     assert (first.count, last.count) == (3, 2)
+
+
+@pytest.mark.parametrize("num_labels", [1, 3])
+def test_a_class_head_equals_transformers_classifier(num_labels):
+    config = tiny.config("llama", num_labels=num_labels, pad_token_id=330)
+    theirs = tiny.randomised(transformers.AutoModelForSequenceClassification.from_config(config))
+    ours, weights = Decoder(config, num_labels), theirs.state_dict()
+    for name, parameter, rows in ours.named_slices():
+        parameter.data[rows] = weights[name]
+    texts, labels = [[5, 6, 7, 8], [9, 10]], [num_labels - 1, 0]
+    logits = torch.cat([theirs(input_ids=torch.tensor([text])).logits for text in texts])
+    loss = -(logits if num_labels == 1 else logits.log_softmax(1))[[0, 1], labels].mean()
+    loss.backward()
+    # The label is the one scored token, so the head reads the row before it.
+    examples = [Example.of(([*text, label], [0] * len(text) + [1])) for text, label in zip(texts, labels, strict=True)]
+    actual = oracle.engine_loss_and_gradients(Engine(ours, dtype="float32"), examples)
+    oracle.assert_same_step(actual, (loss, {name: each.grad for name, each in theirs.named_parameters()}))

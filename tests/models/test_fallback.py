@@ -1,4 +1,4 @@
-"""Stock backbones: each takes the fastest route that gives a plain loop's step, and says so if that is a slow one."""
+"""Fallback models: each takes the fastest route that gives a plain loop's step, and says so if that is a slow one."""
 
 import json
 
@@ -10,24 +10,24 @@ from safetensors.torch import load_file, save_file
 import packtrain
 from packtrain import Engine, UsageError
 from packtrain.cli.main import main
-from packtrain.models.stock.model import StockModel
+from packtrain.models.fallback.model import FallbackModel
 from tests.support import adapters, oracle, published, shrinking, tiny
 from tests.support.runs import metrics_of, repeatable_metrics_of
 from tests.survey import examples
 
 PACKED = [
-    *("gpt2", "cohere", "cohere2", "starcoder2", "olmo", "olmo2", "gpt_neox", "phi", "opt", "glm4"),
+    *("gpt2", "cohere", "cohere2", "starcoder2", "olmo", "gpt_neox", "phi", "opt", "glm4"),
     *("gptj", "falcon"),
     *("mixtral", "qwen3_moe", "olmoe", "gpt_oss", "deepseek_v3"),
 ]
-ALONE = ["bloom", "mpt", "mamba", "lfm2", "jamba", "qwen3_next", "bamba"]
+ALONE = ["bloom", "mpt", "mamba", "lfm2_moe", "jamba", "qwen3_next", "bamba"]
 
 
 def assert_exact(folder, **options):
     engine = Engine(folder, dtype="float32", **options)
     expected = oracle.loss_and_gradients(oracle.load(folder), examples())
     oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples()), expected)
-    assert isinstance(engine.model, StockModel)
+    assert isinstance(engine.model, FallbackModel)
     return engine
 
 
@@ -45,13 +45,20 @@ def test_a_step_equals_transformers(tmp_path, caplog, model_type):
     ("family", "setting"),
     [
         ("llama", {"hidden_act": "gelu"}),
-        ("phi3", {"partial_rotary_factor": 0.5}),
         ("gemma2", {"hidden_activation": "relu"}),
+        ("gemma4_text", published.GEMMA_4_EXPERTS | tiny.GEMMA_4_DENSE),
     ],
 )
 def test_a_setting_that_the_decoder_lacks_goes_to_the_fallback(tmp_path, caplog, family, setting):
     assert assert_exact(tiny.save_model(tmp_path, family, **setting)).model.route.packs
     assert f"has {next(iter(setting))}" in caplog.text
+
+
+def test_value_heads_that_the_key_heads_do_not_divide_are_refused(tmp_path, caplog):
+    folder = tiny.save_model(tmp_path, "qwen3_5_text", linear_num_key_heads=4)
+    with pytest.raises(UsageError, match="fails on plain tokens"):
+        Engine(folder).forward_backward(tiny.documents([9]))
+    assert "has linear_num_value_heads 6 for 4 key heads" in caplog.text
 
 
 def test_a_head_that_the_fused_one_cannot_follow_keeps_its_full_logits(tmp_path, monkeypatch, caplog):

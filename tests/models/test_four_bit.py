@@ -9,10 +9,16 @@ from tests.support import adapters, oracle, shrinking, tiny
 
 @pytest.mark.parametrize(
     ("model_type", "options"),
-    [("llama", {"gradient_checkpointing": True}), ("qwen2", {"lora_target_modules": "v_proj"}), ("olmo2", {})],
+    [
+        ("llama", {"gradient_checkpointing": True}),
+        ("qwen2", {"lora_target_modules": "v_proj"}),
+        ("gemma4_text", {}),
+        ("qwen3_5_text", {}),
+        ("exaone4", {}),
+    ],
 )
 def test_a_step_equals_peft_on_the_rounded_weights(tmp_path, model_type, options):
-    width = 128 if model_type == "olmo2" else 96
+    width = 128 if model_type == "exaone4" else 96
     base, examples = (
         shrinking.save_model(tmp_path / "base", model_type, intermediate_size=width),
         tiny.documents([30, 7]),
@@ -40,4 +46,4 @@ def test_a_model_that_was_saved_in_4_bits_takes_an_adapter_but_no_merge(tmp_path
 def test_the_fallback_refuses_widths_that_bitsandbytes_misreads_on_a_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(UsageError, match=r"down_proj.weight is not a multiple of 64. Use a GPU"):
-        Engine(shrinking.save_model(tmp_path, "olmo2"), lora_r=4, load_in_4bit=True).prepare()
+        Engine(shrinking.save_model(tmp_path, "exaone4"), lora_r=4, load_in_4bit=True).prepare()

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from packtrain import Engine, UsageError, grpo, sft
 from packtrain.cli.main import main
-from packtrain.models.hub import config_file, fetch, fetch_weights
+from packtrain.models.hf.hub import config_file, fetch, fetch_weights
 from tests.support import preferences, tiny
 
 NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import packtrain
 from packtrain import Engine
 from packtrain.cli.main import main
+from packtrain.distributed.mesh import MeshShape, Ranks
+from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.markers import untrained_markers
-from packtrain.models.pretrained import Pretrained
-from packtrain.parallel.ranks import Grid, Ranks
-from packtrain.tensor_files import TensorFiles
+from packtrain.storage.tensor_files import TensorFiles
 from tests.support import adapters, oracle, ranks, tiny
 from tests.support.runs import metrics_of, repeatable_metrics_of
 
@@ -115,7 +115,7 @@ def test_tables_that_are_trained_whole_need_no_rows(tmp_path):
 def test_a_checkpoint_without_the_rows_resumes_without_them(tmp_path, monkeypatch):
     base, run = untrained_base(tmp_path / "base"), tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("packtrain.recipes.training.markers_to_train", lambda *_: [])
+        patch.setattr("packtrain.methods.training.markers_to_train", lambda *_: [])
         packtrain.sft(base, tiny.chats(2), run, max_steps=1, **LORA)
     packtrain.sft(base, tiny.chats(2), run, max_steps=2, resume=True)
     assert rows_in(run) == []
@@ -149,7 +149,7 @@ def test_grpo_with_the_adapter_off_has_the_reference_of_a_second_model(tmp_path,
     base = untrained_base(tmp_path / "base", tie_word_embeddings=tied)
     shared = {"share_weights": str(tmp_path.parent / f"socket-{tied}")}
     packtrain.grpo(base, tiny.chats(4), tmp_path / "one", max_steps=3, **LORA, **GRPO, **shared)
-    monkeypatch.setattr("packtrain.recipes.material.Prompts.holds_reference", True)
+    monkeypatch.setattr("packtrain.methods.rl.data.PromptData.holds_reference", True)
     packtrain.grpo(base, tiny.chats(4), tmp_path / "two", max_steps=3, **LORA, **GRPO)
     one, two = ([step["kl"] for step in metrics_of(tmp_path / name)] for name in ("one", "two"))
     assert one == pytest.approx(two, rel=1e-4)
@@ -177,7 +177,7 @@ def test_plan_counts_the_rows_that_training_trains(tmp_path, chats_file, capsys)
 
 
 def train_sharded(rank, base, folder):
-    adapters.trained(base, folder, tiny.chats(4), ranks=Ranks(Grid(shards=2), torch.device("cpu")))
+    adapters.trained(base, folder, tiny.chats(4), ranks=Ranks(MeshShape(shards=2), torch.device("cpu")))
 
 
 def test_shards_train_the_same_rows_as_one_rank(tmp_path):

@@ -14,10 +14,11 @@ import packtrain
 from packtrain import Engine, Example
 from packtrain.cli.main import main
 from packtrain.errors import UsageError
-from packtrain.models.stock import host_checks
-from packtrain.models.stock.model import StockModel
+from packtrain.models.fallback import host_checks
+from packtrain.models.fallback.model import FallbackModel
 from tests.support import adapters, oracle, published, tiny
 from tests.support.published import EXAMPLES, in_class_of, logprobs_of, tensors_in
+from tests.support.routes import ON_GPU
 
 
 @pytest.fixture(scope="module")
@@ -35,16 +36,28 @@ def merged(base, adapter):
     return in_class_of(base, folder)
 
 
-def test_towers_are_not_held_and_outlive_the_files_that_they_came_from(base_of, tmp_path):
-    base = shutil.copytree(base_of("qwen3_5"), tmp_path / "base")
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_fallback"])
+def test_towers_are_not_held_and_outlive_the_files_that_they_came_from(base_of, tmp_path, name):
+    base = shutil.copytree(base_of(name), tmp_path / "base")
     engine = Engine(base, dtype="bfloat16")
     engine.save(tmp_path / "first")
     assert not [name for name in engine.model.state_dict() if "visual" in name or "mtp" in name]
     (base / "model.safetensors").write_bytes(b"")
     engine.save(tmp_path / "second")
     saved = tensors_in(tmp_path / "second")
-    for key, tensor in tensors_in(base_of("qwen3_5")).items():
+    for key, tensor in tensors_in(base_of(name)).items():
         assert torch.equal(saved[key], tensor if "visual" in key else tensor.bfloat16()), key
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU's weights cannot be attached in one process")
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_text_class", "gemma3"])
+def test_a_reader_of_live_weights_finds_the_adapter_under_either_class(base_of, tmp_path, name):
+    engine = Engine(base_of(name), share_weights=tmp_path / "s", learning_rate=0.01, lora_r=4)
+    engine.forward_backward(EXAMPLES)
+    engine.step()
+    with packtrain.attach(tmp_path / "s") as live:
+        assert torch.equal(torch.cat(live.logprobs(EXAMPLES)), torch.cat(engine.logprobs(EXAMPLES)))
+    engine.close(wait=False)
 
 
 _PATTERNS = {"rank_pattern": {"^model.layers.0.mlp.up_proj": 2}, "alpha_pattern": {"^model.layers.1.mlp.up_proj": 3}}
@@ -96,8 +109,9 @@ def test_an_adapter_with_the_names_of_transformers_4_is_read(base_of, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_r": 4}])
-def test_added_tokens_grow_gemma_4s_embeddings_for_each_layer(base_of, tmp_path, options):
-    base, saved, tokens = base_of("gemma4"), tmp_path / "saved", tmp_path / "tokens.txt"
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_moe"], ids=["native", "fallback"])
+def test_added_tokens_grow_gemma_4s_embeddings_for_each_layer(base_of, tmp_path, name, options):
+    base, saved, tokens = base_of(name), tmp_path / "saved", tmp_path / "tokens.txt"
     tokens.write_text("\n".join(f"<new{number}>" for number in range(60)))
     last = len(tiny.tokenizer()) + 59
     assert last > tiny.VOCABULARY
@@ -166,18 +180,18 @@ def test_a_model_on_the_host_is_checked_with_a_kernel_that_needs_a_gpu(base_of, 
     def trained(model):
         return {name for name, each in model.named_parameters() if each.requires_grad}
 
-    expected = StockModel(in_class_of(base_of("qwen3_5")), "plain")
+    expected = FallbackModel(in_class_of(base_of("qwen3_5")), "plain")
     monkeypatch.setattr(layers, "torch_chunk_gated_delta_rule", like_fla)
     monkeypatch.setattr(host_checks, "moved", moved)
     with pytest.raises(UsageError, match="cpu tensor"):
-        StockModel(in_class_of(base_of("qwen3_5")), "hybrid")
-    stock = in_class_of(base_of("qwen3_5"))
-    with host_checks.recurrent_layers_on(torch.device("cuda"), stock):
-        model = StockModel(stock, "hybrid")
+        FallbackModel(in_class_of(base_of("qwen3_5")), "hybrid")
+    hf_model = in_class_of(base_of("qwen3_5"))
+    with host_checks.recurrent_layers_on(torch.device("cuda"), hf_model):
+        model = FallbackModel(hf_model, "hybrid")
     assert (model.route, trained(model), model.sites().keys()) == (
         expected.route,
         trained(expected),
         expected.sites().keys(),
     )
     with pytest.raises(ValueError, match="cpu tensor"):  # nothing is moved afterwards
-        logprobs_of(stock)
+        logprobs_of(hf_model)

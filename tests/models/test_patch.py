@@ -17,7 +17,7 @@ LENGTHS = [40, 5, 17, 31, 2, 28, 9, 33]
 NO_DROPOUT = {"gpt2": dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0), "opt": {"dropout": 0.0}}
 
 
-def stock(model_type):
+def hf_model(model_type):
     built = shrinking.model(model_type, **NO_DROPOUT.get(model_type, {}))
     built.set_attn_implementation("eager")  # the only one with Gemma's softcap
     return built
@@ -64,9 +64,9 @@ def trainer_log(model, folder, collate, **options):
     ],
 )
 def test_the_trainer_gives_the_unpatched_losses(tmp_path, model_type, options):
-    expected = trainer_log(stock(model_type), tmp_path, padded, **options)
+    expected = trainer_log(hf_model(model_type), tmp_path, padded, **options)
     assert len(expected) == 10
-    actual = trainer_log(packtrain.patch(stock(model_type)), tmp_path, padded, **options)
+    actual = trainer_log(packtrain.patch(hf_model(model_type)), tmp_path, padded, **options)
     assert actual == pytest.approx(expected, 1e-4)
 
 
@@ -74,15 +74,15 @@ def test_the_trainer_gives_the_unpatched_losses(tmp_path, model_type, options):
 def test_a_padding_free_batch_equals_the_padded_one(model_type):
     flattened = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows())
     oracle.assert_same_step(
-        step(packtrain.patch(stock(model_type)), flattened), step(stock(model_type), padded(rows()))
+        step(packtrain.patch(hf_model(model_type)), flattened), step(hf_model(model_type), padded(rows()))
     )
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padding_and_logits_are_not_computed(side):
-    model, batch, seen = packtrain.patch(stock("qwen3")), padded(rows(), side), []
+    model, batch, seen = packtrain.patch(hf_model("qwen3")), padded(rows(), side), []
     model.model.norm.register_forward_hook(lambda _, __, outputs: seen.append(outputs.shape[:2]))
-    oracle.assert_same_step(step(model, batch), step(stock("qwen3"), batch))
+    oracle.assert_same_step(step(model, batch), step(hf_model("qwen3"), batch))
     assert seen == [(1, sum(LENGTHS))]
     assert model(**batch).logits is None
 
@@ -95,12 +95,12 @@ def test_with_peft_and_lora_on_the_head(patch_first, targets):
         settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
         return peft.get_peft_model(model, settings)
 
-    model = wrapped(packtrain.patch(stock("llama"))) if patch_first else packtrain.patch(wrapped(stock("llama")))
-    oracle.assert_same_step(step(model, padded(rows())), step(wrapped(stock("llama")), padded(rows())))
+    model = wrapped(packtrain.patch(hf_model("llama"))) if patch_first else packtrain.patch(wrapped(hf_model("llama")))
+    oracle.assert_same_step(step(model, padded(rows())), step(wrapped(hf_model("llama")), padded(rows())))
 
 
 def test_nothing_else_changes(tmp_path):
-    model, prompt = stock("llama"), torch.tensor([[5, 6, 7]])
+    model, prompt = hf_model("llama"), torch.tensor([[5, 6, 7]])
     classes = {kind: dict(vars(kind)) for kind in map(type, model.modules())}
     generated, config = model.generate(prompt, max_new_tokens=5, do_sample=False), model.config.to_dict()
     assert packtrain.patch(packtrain.patch(model)) is model
@@ -110,14 +110,14 @@ def test_nothing_else_changes(tmp_path):
     assert model.config.to_dict() == config
     assert model.training
     assert torch.equal(model.generate(prompt, max_new_tokens=5, do_sample=False), generated)
-    assert stock("llama")(**padded(rows())).logits is not None
+    assert hf_model("llama")(**padded(rows())).logits is not None
     model.save_pretrained(tmp_path)
-    torch.testing.assert_close(oracle.load(tmp_path).state_dict(), stock("llama").state_dict())
+    torch.testing.assert_close(oracle.load(tmp_path).state_dict(), hf_model("llama").state_dict())
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_patched_and_trains_its_own_weights(duplicate):
-    model = packtrain.patch(stock("llama"))
+    model = packtrain.patch(hf_model("llama"))
     expected = step(model, padded(rows()))
     model.zero_grad()
     oracle.assert_same_step(step(duplicate(model), transformers.DataCollatorWithFlattening()(rows())), expected)
@@ -125,11 +125,13 @@ def test_a_copy_is_patched_and_trains_its_own_weights(duplicate):
 
 
 def test_a_call_that_it_does_not_know_runs_unpatched_with_a_warning(caplog):
-    outputs = packtrain.patch(stock("llama"))(**padded(rows()), output_hidden_states=True)
+    outputs = packtrain.patch(hf_model("llama"))(**padded(rows()), output_hidden_states=True)
     assert len(outputs.hidden_states) == shrinking.LAYERS + 1
     assert "output_hidden_states runs unpatched" in caplog.text
     with torch.no_grad():
-        packtrain.patch(stock("llama"))(**transformers.DataCollatorWithFlattening()(rows()), output_hidden_states=True)
+        packtrain.patch(hf_model("llama"))(
+            **transformers.DataCollatorWithFlattening()(rows()), output_hidden_states=True
+        )
     assert "documents in a row may see each other" in caplog.text
 
 
@@ -138,7 +140,7 @@ def test_positions_are_the_models_own(model_type):
     left = padded(rows(), "left")
     jumping = padded(rows()[:1]) | {"position_ids": torch.arange(40)[None] + 15 * (torch.arange(40) > 5)}
     for batch in (left, jumping):
-        oracle.assert_same_step(step(packtrain.patch(stock(model_type)), batch), step(stock(model_type), batch))
+        oracle.assert_same_step(step(packtrain.patch(hf_model(model_type)), batch), step(hf_model(model_type), batch))
 
 
 def test_a_loss_that_is_changed_afterwards_is_not_ignored():
@@ -152,7 +154,7 @@ def test_it_outlasts_accelerates_wrapping():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # it is one for the whole process
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     try:
-        model = accelerator.prepare(packtrain.patch(stock("llama")))
+        model = accelerator.prepare(packtrain.patch(hf_model("llama")))
         assert model(**padded(rows())).logits is None
         assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**padded(rows())).logits is None
     finally:
@@ -160,6 +162,6 @@ def test_it_outlasts_accelerates_wrapping():
 
 
 def test_what_is_no_causal_model_is_refused():
-    for other in ("gpt2", torch.nn.Linear(2, 2), stock("llama").model):
+    for other in ("gpt2", torch.nn.Linear(2, 2), hf_model("llama").model):
         with pytest.raises(UsageError, match="takes a causal language model"):
             packtrain.patch(other)

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, Gemma3Config, GenerationConfig
 
-from packtrain import Engine, UsageError, tensor_files
-from packtrain.models.pretrained import Pretrained
+from packtrain import Engine, UsageError
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.storage import tensor_files
 from tests.support import oracle, tiny
 
 

@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoTokenizer, Gemma3Config
 import packtrain
 from packtrain import Engine, UsageError
 from packtrain.cli.main import main
-from packtrain.models.pretrained import Pretrained, SavedWeights
+from packtrain.models.hf.config import SavedWeights
+from packtrain.models.hf.pretrained import Pretrained
 from tests.support import tiny
 
 OTHER_TEMPLATE = tiny.CHATML.replace("{{ m.role }}\n", "{{ m.role }}: ")

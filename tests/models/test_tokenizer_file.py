@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer
 
-from packtrain.data.tokens.vocabulary import VocabularyHash
-from packtrain.models.pretrained import Pretrained
+from packtrain.data.tokenize.encoding import VocabularyHash
+from packtrain.models.hf.pretrained import Pretrained
 
 PARTS = ["Hello", " world", ",", " x", " =", "  ", "12", "345", "\n", "cafe\u0301", "\u0928\u092e\u0938\u094d", "<unk>"]
 PARTS += ["</s>", "<s>"]

@@ -12,15 +12,15 @@ from packtrain.cli.main import COMMANDS
 from packtrain.config.base import flag
 from packtrain.config.engine import EngineOptions
 from packtrain.config.sampling import CacheOptions, RequestOptions
-from packtrain.rollout.writing import Completion
+from packtrain.inference.sequence import Completion
 
 RECORD = Path(__file__).with_name("surface.txt")
 METHODS = {
     "Engine": ["logprobs", "forward_backward", "step", "save", "held", "close"],
-    "Example": ["of"],
+    "Example": ["of", "with_token_columns", "with_sequence_columns"],
     "Sampler": ["add", "cancel", "results", "generate"],
 }
-INTERNAL_ARGUMENTS = {"self", "ranks", "meanwhile"}
+INTERNAL_ARGUMENTS = {"self", "ranks", "parsed", "meanwhile"}
 INTERNAL_FIELDS = {"reply"}
 KEYWORDS = {"Engine": EngineOptions, "Sampler": CacheOptions, "Sampler.add": RequestOptions}
 
@@ -28,7 +28,7 @@ KEYWORDS = {"Engine": EngineOptions, "Sampler": CacheOptions, "Sampler.add": Req
 def current():
     """Pairs of a promise and what makes it."""
     pairs = set()
-    schemas = {name: module.OPTIONS for name, module in COMMANDS.items()} | KEYWORDS
+    schemas = {name: command.options for name, command in COMMANDS.items()} | KEYWORDS
     for owner, schema in schemas.items():
         for each in flags_of(schema):
             default = "" if each.field.is_required() else f"={each.field.default!r}"

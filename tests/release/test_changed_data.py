@@ -116,15 +116,15 @@ def test_no_row_that_was_trained_on_is_evaluated(tmp_path, model_folder, monkeyp
     trained, evaluated = set(), set()
     pack, evaluate = Engine.pack, Engine.evaluate
 
-    def packing(engine, lesson, **options):
-        packed = pack(engine, lesson, **options)
-        trained.update(example.num_scored for example in packed)
+    def packing(*given, **options):
+        packed = pack(*given, **options)
+        trained.update(example.num_scored for example in packed.examples)
         return packed
 
-    def evaluating(engine, lessons):
-        lessons = [lesson._replace(examples=list(lesson.examples)) for lesson in lessons]
-        evaluated.update(example.num_scored for lesson in lessons for example in lesson.examples)
-        return evaluate(engine, lessons)
+    def evaluating(engine, examples, objective):
+        examples = list(examples)
+        evaluated.update(example.num_scored for example in examples)
+        return evaluate(engine, examples, objective)
 
     monkeypatch.setattr(Engine, "pack", packing)
     monkeypatch.setattr(Engine, "evaluate", evaluating)

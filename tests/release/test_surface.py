@@ -4,7 +4,7 @@ import pytest
 
 import packtrain
 from packtrain.cli.main import COMMANDS, main
-from packtrain.parsing import keys_of
+from packtrain.config.parsing import keys_of
 from tests.release import surface
 from tests.support.real import ROOT
 
@@ -33,6 +33,6 @@ def test_help_shows_every_flag_once_and_the_common_ones_first(command, capsys):
         main([command, "--help"])
     lines = capsys.readouterr().out.splitlines()
     shown = [line.split()[0][2:].replace("-", "_") for line in lines if line.startswith("  --")]
-    schema = COMMANDS[command].OPTIONS
+    schema = COMMANDS[command].options
     assert sorted(shown) == sorted(["config", *keys_of(schema)])
     assert tuple(shown[1 : 1 + len(schema.common)]) == schema.common

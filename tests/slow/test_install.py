@@ -83,7 +83,7 @@ def test_the_wheel_with_the_lowest_versions_and_every_extra(source, installed, j
 
     installed("pip", "install", "--no-compile", "--constraint", pins, f"{wheel}[{','.join(EXTRAS)}]")
     installed("pip", "check")
-    installed("python", "-c", "import pynvml, s3fs")
+    installed("python", "-c", "import boto3, pynvml, s3fs")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_MODE", "offline")
         said = installed("packtrain", *job, "--output-dir", "all", *(word for each in uses.values() for word in each))

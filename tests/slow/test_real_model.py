@@ -39,7 +39,7 @@ def test_a_step_equals_transformers_for_any_micro_batch_size():
     examples.append(Example.of(*((tokens, np.arange(len(tokens)) >= 40) for tokens in branches)))
     expected = oracle.loss_and_gradients(oracle.load(SMOL), examples)
     for tokens in (1, 150, 4096):
-        engine.use(engine.setup._replace(micro_batch_tokens=tokens))
+        engine.use(engine.memory_config._replace(micro_batch_tokens=tokens))
         oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples), expected)
 
 

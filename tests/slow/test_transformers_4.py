@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from packtrain import Engine, Example
 from packtrain.cli.main import main
-from packtrain.models.hub import fetch
+from packtrain.models.hf.hub import fetch
 from tests.support.real import SMOL
 
 pytestmark = pytest.mark.slow

@@ -2,11 +2,11 @@
 
 import torch
 
-from packtrain.kernels.attention.contract import Heads
-from packtrain.kernels.fp8 import Operand
-from packtrain.kernels.gated import gated, gated_backward_
-from packtrain.kernels.norm import Gain, add_norm, norm_backward
-from packtrain.kernels.rotary import rotate, rotate_backward_
+from packtrain.ops.attention.contract import QKV
+from packtrain.ops.fp8 import Operand
+from packtrain.ops.gated import gated, gated_backward_
+from packtrain.ops.norm import NormWeight, add_norm, norm_backward
+from packtrain.ops.rotary import rotate, rotate_backward_
 
 
 def joined(forward, backward, *inputs):
@@ -30,11 +30,13 @@ def total_for(weight):
 
 
 def norm(stream, update, weight, eps, offset=0.0):
-    gain = Gain(weight, eps, offset)
+    gain = NormWeight(weight, eps, offset)
 
     def backward(summed, normed, grad_summed, grad_normed):
-        grad, remade = norm_backward(summed, gain, grad_normed, grad_summed, total := total_for(weight), remake=True)
-        torch.testing.assert_close(remade, normed)
+        grad, recomputed = norm_backward(
+            summed, gain, grad_normed, grad_summed, total := total_for(weight), recompute=True
+        )
+        torch.testing.assert_close(recomputed, normed)
         return grad, None if update is None else grad, total
 
     def forward():
@@ -46,8 +48,8 @@ def norm(stream, update, weight, eps, offset=0.0):
 
 def gate(gate_up, activation):
     def backward(product, grad):
-        gated_backward_(grad_gate_up := gate_up.clone(), remade := grad.clone(), activation, remake=True)
-        torch.testing.assert_close(remade, product)
+        gated_backward_(grad_gate_up := gate_up.clone(), recomputed := grad.clone(), activation, recompute=True)
+        torch.testing.assert_close(recomputed, product)
         return grad_gate_up
 
     def forward():
@@ -59,10 +61,12 @@ def gate(gate_up, activation):
 
 def rotated(qkv, rotation, heads, query_weight, key_weight, eps, offset=0.0, *, apart=False):
     """With `apart`, the queries' gradient comes in a tensor of its own, as it does from cuDNN."""
-    gains = None if query_weight is None else (Gain(query_weight, eps, offset), Gain(key_weight, eps, offset))
+    gains = (
+        None if query_weight is None else (NormWeight(query_weight, eps, offset), NormWeight(key_weight, eps, offset))
+    )
 
     def backward(*tensors):
-        grad, totals = torch.cat(Heads(*tensors[3:]), 1), [total_for(gain.weight) for gain in gains or ()]
+        grad, totals = torch.cat(QKV(*tensors[3:]), 1), [total_for(gain.weight) for gain in gains or ()]
         if apart:
             grad[:, :heads] = torch.nan
         rotate_backward_(grad, tensors[3] if apart else grad[:, :heads], qkv, rotation, gains, totals)

@@ -1,4 +1,4 @@
-"""Compiles every kernel for a card that is not here, through the real launchers, and prints what each needs.
+"""Compiles every kernel for a GPU that is not here, through the real launchers, and prints what each needs.
 
 Run as `python -m tests.support.compile_kernels CAPABILITY`, in a process without Triton's interpreter.
 """
@@ -12,19 +12,27 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from packtrain import linear_cross_entropy, token_logprobs
-from packtrain.batch import Layout, Run
-from packtrain.kernels import backend, fp8
-from packtrain.kernels.adamw import Coefficients, Segment, State, adamw
-from packtrain.kernels.attention import packed_attention
-from packtrain.kernels.attention.contract import Heads, Scoring
-from packtrain.kernels.attention.paged import Paged
-from packtrain.kernels.gated import gated, gated_backward_, product_through_gate_
-from packtrain.kernels.low_rank import up_backward
-from packtrain.kernels.noise import dropout
-from packtrain.kernels.norm import Gain, add_norm
-from packtrain.kernels.product import LowRank, fp8_product, product
-from packtrain.kernels.sampling import Draws, draw
-from packtrain.models.four_bit import FourBitWeight
+from packtrain.batch import Layout, Segment
+from packtrain.layers.context import Context, Decode, LayerCache, Prefill
+from packtrain.layers.delta import DeltaNetSpec
+from packtrain.layers.four_bit import FourBitWeight
+from packtrain.layers.norm import NormSpec
+from packtrain.layers.tape import Tape
+from packtrain.ops import backend, fp8
+from packtrain.ops.adamw import Coefficients, State, TensorSlice, adamw
+from packtrain.ops.attention import packed_attention
+from packtrain.ops.attention.contract import QKV, AttentionParams
+from packtrain.ops.attention.paged import Paged
+from packtrain.ops.conv import ConvPlan, gated_conv
+from packtrain.ops.delta.contract import DeltaSizes
+from packtrain.ops.gate import apply_gate
+from packtrain.ops.gated import gated, gated_backward_, matmul_through_gate_
+from packtrain.ops.matmul import LowRank, fp8_matmul, matmul, up_backward
+from packtrain.ops.movable import Movable
+from packtrain.ops.noise import dropout
+from packtrain.ops.norm import NormWeight, add_norm
+from packtrain.ops.rotary import HeadNorm, norm_and_rotate
+from packtrain.ops.sampling import SamplingTensors, sample
 from tests.support import by_hand
 
 
@@ -43,36 +51,51 @@ def compile_only(capability):
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
     backend.uses_triton = lambda tensor: True
-    backend.card = lambda device: backend.Card(capability // 10, 132)
+    backend.gpu_properties = lambda device: backend.GpuProperties(capability // 10, 132)
     return compiled
 
 
 def launch_hoppers_own(zeros, backward):
     for window in (None, 2):
         heads = [zeros(4, count, 128) for count in (8, 4, 4)]
-        backward(packed_attention(*heads, Layout((Run(-1, 0, 4),)), Scoring(0.1, window)))
+        backward(packed_attention(*heads, Layout((Segment(-1, 0, 4),)), AttentionParams(0.1, window)))
     rows, weight, low = (zeros(*shape).detach() for shape in ((128 * 132, 256), (256, 256), (128 * 132, 64)))
     values, scales = fp8.quantised(weight, torch.ones(256))
-    add_norm(weight, None, Gain(weight[0], 1e-6), fp8.Operand.empty(weight, 256, rounded=True))
-    gated(weight, "silu", fp8.Operand.empty(weight, 128, rounded=True))
-    gated_backward_(weight, weight[:, :128], "silu", remake=True, fp8_scales=scales)
-    product_through_gate_(zeros(256, 512).detach(), weight, weight, "gelu_tanh", remake=True)
+    add_norm(weight, None, NormWeight(weight[0], 1e-6), fp8.Operand.empty(weight, 256, in_fp8=True))
+    gated(weight, "silu", fp8.Operand.empty(weight, 128, in_fp8=True))
+    gated_backward_(weight, weight[:, :128], "silu", recompute=True, fp8_scales=scales)
+    matmul_through_gate_(zeros(256, 512).detach(), weight, weight, "gelu_tanh", recompute=True)
     for rank in (3, 16, 32):
         up_backward(rows, low[:, :rank], weight[:, :rank], 2.0, low[:, :rank], weight.float())
     for source in (weight, values):
         fp8.transposed(source, scales, weight)
     for right, low_right in ((weight, weight[:64]), (weight.T, weight[:, :64].contiguous().T)):
-        product(rows, right, LowRank(low, low_right))
-        fp8_product(fp8.quantised(rows), values.T, scales, torch.bfloat16, LowRank(low, low_right))
+        matmul(rows, right, LowRank(low, low_right))
+        fp8_matmul(fp8.quantised(rows), values.T, scales, torch.bfloat16, LowRank(low, low_right))
 
 
 def launch_decoding():
     numbers = torch.zeros(64, 64, dtype=torch.int64)
-    for rows, head_dim, scoring in ((64, 128, Scoring(0.1)), (1, 256, Scoring(0.1, 2, 50.0))):
+    plain, capped = AttentionParams(0.1), AttentionParams(0.1, 2, 50.0)
+    for rows, head_dim, params in ((64, 128, plain), (1, 256, capped), (1, 512, plain)):
         qkv = torch.zeros(rows, 32, head_dim, dtype=torch.bfloat16)
-        Paged(qkv, qkv, numbers[0, 0], numbers[:rows], numbers[0]).forward(Heads.within(qkv, 16), scoring)
+        Paged(qkv, qkv, numbers[0, 0], numbers[:rows], numbers[0]).forward(QKV.within(qkv, 16), params)
+    states = Movable.of(torch.zeros(4, 2, 2048))
+    states.set_rows(numbers[0], states.rows(numbers[0]).bfloat16())
     for limits in ((0, False), (64, True)):
-        draw(torch.zeros(2, 151_936), Draws(torch.zeros(2, 4), numbers[0], numbers[0], *limits), tuned=True)
+        sample(torch.zeros(2, 151_936), SamplingTensors(torch.zeros(2, 4), numbers[0], numbers[0], *limits), fused=True)
+
+
+def launch_delta_net():
+    """At Qwen3.5-4B's sizes: training, a prefill and a decoding step."""
+    layer = DeltaNetSpec(64, DeltaSizes(16, 32, 128, 128), 4, NormSpec(1e-6)).build().bfloat16()
+    inputs, rows = torch.zeros(4, 64, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.int64)
+    context = Context({}, {layer.spec: layer.plan(Layout((Segment(-1, 0, 4),)), inputs)})
+    caches = {layer: LayerCache(None, None, Movable.of(torch.zeros(2, *layer.state_shape)))}
+    with torch.no_grad():
+        layer.taped_backward(layer.taped_forward(fp8.Operand(inputs), context, tape := Tape()), context, tape, True)
+        for context.sampling in (Prefill(caches, rows, rows, rows), Decode(caches, rows, rows)):
+            layer.taped_forward(fp8.Operand(inputs), context, Tape(records=False))
 
 
 def launch_everything():
@@ -92,25 +115,33 @@ def launch_everything():
     FourBitWeight([weight.detach()])()
     for head_dim in (128, 256):
         heads = [zeros(4, count, head_dim) for count in (8, 4, 4)]
-        backward(packed_attention(*heads, Layout((Run(-1, 0, 4),)), Scoring(0.1, 2, 50.0)))
-    if backend.card(None).generation == 9:
+        backward(packed_attention(*heads, Layout((Segment(-1, 0, 4),)), AttentionParams(0.1, 2, 50.0)))
+    for params in (AttentionParams(1.0), AttentionParams(0.1, 2, 50.0)):
+        heads = [zeros(4, count, 512) for count in (8, 1, 1)]
+        backward(packed_attention(*heads, Layout((Segment(-1, 0, 4),)), params))
+    if backend.gpu_properties(None).generation == 9:
         launch_hoppers_own(zeros, backward)
+    plan = ConvPlan.of(Layout((Segment(-1, 0, 4),)), 3, hidden.device)
+    backward(gated_conv(zeros(4, 6144), zeros(2048, 3), None, plan))
     for gain in (None, zeros(128)):
         backward(*by_hand.rotated(zeros(4, 32, 128), torch.zeros(4, 128), 16, gain, gain, 1e-6))
+    queries, gates = zeros(4, 8, 2, 256).unbind(2)
+    for norm, rotation in ((HeadNorm(zeros(256), 1e-6, 1.0), torch.zeros(4, 64)), (HeadNorm(None, 1e-6), None)):
+        backward(norm_and_rotate(queries, norm, rotation))
+    backward(norm_and_rotate(queries, None, torch.zeros(4, 256)))
+    backward(apply_gate(queries, gates, "sigmoid"), apply_gate(queries, gates, "gelu_tanh"))
     weights = zeros(4096).detach()
     for moments, master in ((weights, None), (weights.float(), weights.float())):
         state = State(weights.float(), moments, moments, master)
-        adamw([Segment("w", weights, 0, 0, True)], state)(Coefficients(torch.ones(()), *[0.5] * 6, 5))
+        adamw([TensorSlice("w", weights, 0, 0, True)], state)(Coefficients(torch.ones(()), *[0.5] * 6, 5))
 
 
 if __name__ == "__main__":
     kernels = compile_only(int(sys.argv[1]))
     launch_everything()
     launch_decoding()
+    launch_delta_net()
     for each in kernels.values():
         ptx = each.asm["ptx"]
-        print(
-            json.dumps(
-                {"name": each.name, "shared": each.metadata.shared, "mma": "mma.sync" in ptx, "wgmma": "wgmma" in ptx}
-            )
-        )
+        instructions = {"mma": "mma.sync" in ptx, "wgmma": "wgmma" in ptx, "tcgen05": "tcgen05.mma" in ptx}
+        print(json.dumps({"name": each.name, "shared": each.metadata.shared} | instructions))

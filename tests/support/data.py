@@ -6,15 +6,15 @@ from itertools import groupby
 from pathlib import Path
 
 from packtrain.config.commands import InspectOptions
+from packtrain.config.parsing import parse
 from packtrain.data.cache import cached
 from packtrain.data.corpus import Corpus, prepare_all
 from packtrain.data.preparation import Prepared
 from packtrain.data.rows import RowError
 from packtrain.data.sources import open_sources
+from packtrain.data.statistics import DataStatistics
 from packtrain.data.store import StoreWriter, chunk_of
-from packtrain.data.tally import Tally
-from packtrain.data.tokens.encoding import Encoded, Encoder
-from packtrain.parsing import parse
+from packtrain.data.tokenize.encoding import Encoded, Encoder
 from tests.support import tiny
 
 
@@ -36,19 +36,19 @@ def source_of(data, **options):
     return source
 
 
-def shaped_rows(data, **options):
-    for each in source_of(data, **options).rows():
-        if isinstance(each, RowError):
-            raise each
-        yield each
+def rows_with_formats(data, **options):
+    for row, format in source_of(data, **options).rows():
+        if isinstance(row, RowError):
+            raise row
+        yield row, format
 
 
 def rows_of(data, **options):
-    return [row.fields for row, _ in shaped_rows(data, **options)]
+    return [row.fields for row, _ in rows_with_formats(data, **options)]
 
 
 def documents_of(data, **options):
-    return [shape.read(row) for row, shape in shaped_rows(data, **options)]
+    return [format.read(row) for row, format in rows_with_formats(data, **options)]
 
 
 def sides_of(data, **options):
@@ -90,10 +90,10 @@ def stored(rows):
     def build(files):
         encoded = [Encoded(row if isinstance(row, tuple) else (row,)) for row in rows]
         StoreWriter(files).add(chunk_of(encoded))
-        tally = Tally()
+        statistics = DataStatistics()
         for row in encoded:
-            tally.add_row(row)
-        return tally.summary()
+            statistics.add_row(row)
+        return statistics.summary()
 
     with tempfile.TemporaryDirectory() as folder:
         return Prepared("the data", *cached(Path(folder), None, build))

@@ -4,7 +4,7 @@ import sys
 
 from torch.distributed import run
 
-from packtrain.parallel.agent import loopback_store
+from packtrain.launch.agent import loopback_store
 
 store = loopback_store()
 print(store.port, flush=True)

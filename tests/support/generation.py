@@ -5,7 +5,23 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from packtrain import Example
+from packtrain.models.cache_layout import CacheLayout
 from tests.support import tiny
+
+
+def layout_of(model):
+    return CacheLayout.of(model.sublayers, model.head.weight.element_size())
+
+
+def page_bytes(model):
+    """Of one page in each group."""
+    return sum(layout_of(model).page_bytes.values())
+
+
+def in_bursts(sampler, steps):
+    """As on a GPU."""
+    sampler._queue._burst = steps
+    return sampler
 
 
 def prompts_of(lengths, seed=0):
@@ -16,10 +32,10 @@ def prompts_of(lengths, seed=0):
 @torch.no_grad()
 def greedy(folder, prompt, count, *, cached=True):
     """transformers' tokens for the prompt alone, and their log-probabilities."""
-    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    stock.generation_config.eos_token_id, ids = None, torch.tensor([prompt])
+    hf_model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    hf_model.generation_config.eos_token_id, ids = None, torch.tensor([prompt])
     options = {"do_sample": False, "use_cache": cached, "output_logits": True, "return_dict_in_generate": True}
-    result = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
+    result = hf_model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
     return result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits).double().log_softmax(1).amax(
         1
     ).tolist()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from packtrain.distributed.mesh import MeshShape, Ranks
 from packtrain.errors import UsageError
-from packtrain.parallel.launch import first_on_each_node
-from packtrain.parallel.ranks import Grid, Ranks
+from packtrain.launch.launch import first_on_each_node
 
 
 @dataclass
@@ -25,7 +25,7 @@ def take_turns(rank, folder):
     """On a node of two ranks and a node of one: whether this rank found its node's work done, and its error."""
     node, local_rank = divmod(rank, 2)
     os.environ.update(RANK=str(rank), WORLD_SIZE="3", LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(2 - node))
-    ranks, work = Ranks(Grid(replicas=3), torch.device("cpu")), folder / f"node-{node}"
+    ranks, work = Ranks(MeshShape(replicas=3), torch.device("cpu")), folder / f"node-{node}"
     with first_on_each_node(ranks):
         found = work.exists()
         time.sleep(1)

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import torch
 
 from packtrain import Engine, attach
-from packtrain.train.live import hold
-from packtrain.train.live.memory import tensors_of
+from packtrain.engine.shared_weights import attached
+from packtrain.engine.shared_weights.memory import tensors_of
 from tests.support import tiny, warm
 
 PATIENCE = 90
@@ -84,7 +84,7 @@ class Actions:
 def _obey(pipe, environment):
     warm.take_on(environment)
     torch.set_num_threads(1)
-    hold.HEARTBEAT_SECONDS, actions = 0.05, Actions()
+    attached.HEARTBEAT_SECONDS, actions = 0.05, Actions()
     while True:
         name, arguments, options = pipe.recv()
         try:

@@ -1,4 +1,4 @@
-"""Stock transformers, one sequence at a time: what packtrain must equal."""
+"""Plain transformers, one sequence at a time: what packtrain must equal."""
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -54,7 +54,7 @@ def engine_loss_and_gradients(engine, examples, *objective, count=None):
     """The same from an engine, read just before a step that moves nothing."""
     engine.forward_backward(examples, *objective)
     count = count or sum(example.num_scored for example in examples)
-    gradients = {segment.name: segment.view(engine.gradients.flat) / count for segment in engine.gradients.segments}
+    gradients = {each.name: each.view(engine.gradients.flat) / count for each in engine.gradients.slices}
     return engine.step(learning_rate=0)["loss"], gradients
 
 

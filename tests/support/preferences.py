@@ -29,7 +29,7 @@ def tokenised(prompt, answer):
 
 
 def side(model, rows, column):
-    """Through stock transformers, a sequence at a time: the summed log-probabilities in fp64, and the lengths."""
+    """Through plain transformers, a sequence at a time: the summed log-probabilities in fp64, and the lengths."""
     sequences = [tokenised(row["prompt"], row[column]) for row in rows]
     sums = [oracle.token_logprobs(model, tokens)[-length:].double().sum() for tokens, length in sequences]
     return torch.stack(sums), torch.tensor([length for _, length in sequences])
@@ -40,9 +40,7 @@ def first_step(monkeypatch, model, rows, folder, **options):
     gradients, step = {}, Engine.step
 
     def recording(engine, rate, **others):
-        gradients.update(
-            {each.name: each.view(engine.gradients.flat) / len(rows) for each in engine.gradients.segments}
-        )
+        gradients.update({each.name: each.view(engine.gradients.flat) / len(rows) for each in engine.gradients.slices})
         return step(engine, rate, **others)
 
     with monkeypatch.context() as patch:

@@ -3,13 +3,11 @@
 import gc
 from importlib import import_module
 
-from packtrain.models.collector import uncollected
-
 MODULES = (
     "packtrain.cli.main",
-    "packtrain.recipes.dpo",
-    "packtrain.recipes.grpo",
-    "packtrain.recipes.sft",
+    "packtrain.methods.dpo.method",
+    "packtrain.methods.rl.method",
+    "packtrain.methods.sft.method",
     "pytest",
     "tests.support.tiny",
     "tests.support.warm",
@@ -21,7 +19,8 @@ MODULES = (
     "transformers.models.llama.modeling_llama",
 )
 
-with uncollected():
-    for name in MODULES:
-        import_module(name)
-    gc.freeze()  # or each fork's first collection would copy every page
+gc.disable()
+for name in MODULES:
+    import_module(name)
+gc.freeze()  # or each fork's first collection would copy every page
+gc.enable()

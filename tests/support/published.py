@@ -42,6 +42,8 @@ _GEMMA_4 = {
     "vocab_size_per_layer_input": tiny.VOCABULARY,
     "hidden_size_per_layer_input": 8,
 }
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
+_GEMMA_4_UNUSED = ["model.language_model.layers.3.self_attn.k_proj.weight"]
 _GEMMA_4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
 _PATCHES = {"image_size": 8, "patch_size": 2}
 
@@ -70,6 +72,13 @@ def _with_both_tied_tensors(folder):
     return folder
 
 
+def _named_as_the_text_class(folder):
+    """Multimodal files whose config names the class of the text part."""
+    path = BASES["qwen3_5"](folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"architectures": ["Qwen3_5ForCausalLM"]}))
+    return folder
+
+
 def _of_type(model_type, text, vision, **settings):
     return partial(_multimodal, model_type=model_type, text=text, vision=vision, **settings)
 
@@ -79,10 +88,11 @@ BASES = {
     "tied_twice": _with_both_tied_tensors,
     "qwen3_moe": partial(tiny.save_model, family="qwen3_moe", **_EXPERTS),
     "qwen3_5": _of_type("qwen3_5", _QWEN_3_5, _QWEN_TOWER, extra=["mtp.fc.weight"]),
+    "qwen3_5_fallback": _of_type("qwen3_5", _QWEN_3_5 | {"hidden_act": "gelu"}, _QWEN_TOWER, extra=["mtp.fc.weight"]),
+    "qwen3_5_text_class": _named_as_the_text_class,
     "gemma3": _of_type("gemma3", {}, _TOWER | _PATCHES, mm_tokens_per_image=4),
-    "gemma4": _of_type(
-        "gemma4", _GEMMA_4, _GEMMA_4_TOWER, extra=["model.language_model.layers.3.self_attn.k_proj.weight"]
-    ),
+    "gemma4": _of_type("gemma4", _GEMMA_4, _GEMMA_4_TOWER, extra=_GEMMA_4_UNUSED),
+    "gemma4_moe": _of_type("gemma4", _GEMMA_4 | GEMMA_4_EXPERTS, _GEMMA_4_TOWER, extra=_GEMMA_4_UNUSED),
     "mistral3": _of_type("mistral3", {"model_type": "mistral"}, _TOWER | _PATCHES | {"head_dim": 8}),
     "qwen3_vl": _of_type("qwen3_vl", _QWEN_ROPE, _QWEN_TOWER),
     "qwen3_vl_moe": _of_type("qwen3_vl_moe", _QWEN_ROPE | _EXPERTS, _QWEN_TOWER, transposed=("experts.gate_up_proj",)),

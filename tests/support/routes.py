@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from packtrain.kernels import backend
+from packtrain.ops import backend
 from tests.support.oracle import error
 
 ON_GPU = torch.cuda.is_available()
@@ -22,17 +22,19 @@ class Route:
 
     @property
     def dtype(self):
-        return torch.bfloat16 if ON_GPU and self.name != "twin" else torch.float32
+        return torch.bfloat16 if ON_GPU and self.name != "reference" else torch.float32
 
     def select(self, monkeypatch):
-        monkeypatch.setattr(backend, "uses_triton", lambda tensor: self.name != "twin")
+        monkeypatch.setattr(backend, "uses_triton", lambda tensor: self.name != "reference")
         if not ON_GPU:
             _mend_interpreter(monkeypatch)
             _speed_up_interpreter(monkeypatch)
-            monkeypatch.setattr(backend, "card", lambda device: backend.Card(9 if self.name == "hopper" else 8, 2))
+            monkeypatch.setattr(
+                backend, "gpu_properties", lambda device: backend.GpuProperties(9 if self.name == "hopper" else 8, 2)
+            )
         elif self.name == "ampere":
-            processors = backend.card(torch.device("cuda")).multiprocessors
-            monkeypatch.setattr(backend, "card", lambda device: backend.Card(8, processors))
+            processors = backend.gpu_properties(torch.device("cuda")).multiprocessors
+            monkeypatch.setattr(backend, "gpu_properties", lambda device: backend.GpuProperties(8, processors))
         return self
 
     def normal(self, *shape, seed, scale=1.0):

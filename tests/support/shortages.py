@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from packtrain import Engine
-from packtrain.models.block import Block
-from packtrain.train.feeding import Feeder
+from packtrain.layers.block import Block
+from packtrain.trainer.prefetch import Prefetcher
 from tests.support import warm
 
 
@@ -34,10 +34,10 @@ def plant(shortages):
             # Only torch's allocator raises the type that is meant for it.
             raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED") if during == "backward" else torch.OutOfMemoryError
 
-    _before(Feeder, "take_step", lambda number, *_: now.update({"step": number, "pass": "forward"}))
+    _before(Prefetcher, "take_step", lambda number, *_: now.update({"step": number, "pass": "forward"}))
     _before(Engine, "evaluate", lambda *_: now.update({"pass": "evaluation"}))
-    _before(Block, "compute", lambda stream, *_: check(now["pass"], stream))
-    _before(Block, "differentiate", lambda grad, *_: check("backward", grad))
+    _before(Block, "taped_forward", lambda stream, *_: check(now["pass"], stream))
+    _before(Block, "taped_backward", lambda grad, *_: check("backward", grad))
 
 
 def _before(owner, name, action):

@@ -43,6 +43,11 @@ _GEMMA_LAYERS = {
     "per_layer_config": {2: {"head_dim": 32}},
     "layer_types": ["sliding_attention"] * 2 + ["full_attention"],
 }
+_GEMMA_E = {  # the last layer reuses the keys and values of the one before it
+    "per_layer_config": {layer: {"head_dim": 32} for layer in (1, 2)},
+    "layer_types": ["sliding_attention"] + ["full_attention"] * 2,
+    "num_kv_shared_layers": 1,
+}
 _GEMMA_3N = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
     "num_kv_shared_layers": 1,
@@ -55,7 +60,8 @@ _QWEN_4 = {
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention", "conv"]}
 SPECIAL = {
     **dict.fromkeys(("doge", "granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared"), _NO_ROUTER_LOSS),
-    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _GEMMA_LAYERS),
+    "gemma4_text": _GEMMA_E,
+    "gemma4_unified_text": _GEMMA_LAYERS,
     **{name: {"text_config": _GEMMA_LAYERS} for name in ("gemma4", "gemma4_unified")},
     "gemma3n_text": _GEMMA_3N,
     "bamba": {"attn_layer_indices": [1], "z_loss_coefficient": 0.01},

@@ -10,8 +10,8 @@ import socket
 import sys
 
 SERVER = "PACKTRAIN_TEST_FORK_SERVER"
-AGENT = "packtrain.parallel.agent"
-MODULES = ("packtrain", AGENT, "packtrain.parallel.worker")
+AGENT = "packtrain.launch.agent"
+MODULES = ("packtrain", AGENT, "packtrain.launch.worker")
 
 
 def start(prelude):

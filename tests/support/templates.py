@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 
 from packtrain.config.data import EncodingOptions
 from packtrain.data.sources import read_document
-from packtrain.data.tokens.encoding import Encoder
+from packtrain.data.tokenize.encoding import Encoder
 from tests.support import tiny
 from tests.support.data import trl_template
 
@@ -56,8 +56,7 @@ def encoder_of(tokenizer, max_length=10**5, **options):
 
 
 def sequences_of(encoder, row):
-    (encoded,) = encoder.encode([read_document(row, "row 1")])
-    (example,) = encoded.examples
+    (example,) = encoder.encode_document(read_document(row, "row 1")).examples
     return example.sequences
 
 

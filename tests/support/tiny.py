@@ -17,7 +17,44 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+DELTA_NET = {
+    "full_attention_interval": 2,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
+# For comparisons over several steps. Where a head's result is nearly 0, its norm would amplify the rounding.
+CALM_DELTA_NET = {"rms_norm_eps": 1e-2}
+SLOW_DECAY = -4.0  # added to the delta rule's log rate; as initialised, its state forgets within a token
 WORDS = ["the", "red", "boat", "sails", "past", "a", "quiet", "harbour", "at", "dawn"]
+GEMMA_4_DENSE = {  # makes a gemma4_text like the dense sizes
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+}
+_GEMMA_4_SIZES = {"head_dim": 16, "global_head_dim": 24, "sliding_window": 6, "final_logit_softcapping": 7.0}
+_GEMMA_4 = {
+    # Like the E sizes: layers 1 and 2 hand their keys and values to the last three.
+    "gemma4_text": _GEMMA_4_SIZES
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": [*["sliding_attention"] * 2, *["full_attention", "sliding_attention"], *["full_attention"] * 2],
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": VOCABULARY,
+    },
+    "gemma4_unified_text": _GEMMA_4_SIZES
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+    },
+}
 
 
 @cache
@@ -42,7 +79,21 @@ def tokenizer(template=CHATML, *, adds_bos=False):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
 
 
-def model(family, **overrides):
+def config(family, **overrides):
+    if family == "gemma3":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        vision |= {"image_size": 8, "patch_size": 2}
+        text = config("gemma3_text", **overrides).to_dict()
+        return transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    if family in ("gemma4", "gemma4_unified"):
+        return _gemma4_with_towers(family, config(f"{family}_text", **overrides))
+    if family in ("gemma4_text", "gemma4_unified_text"):
+        overrides = _GEMMA_4[family] | overrides
+    if family == "qwen3_5":
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
+        return transformers.Qwen3_5Config(
+            text_config=config("qwen3_5_text", **overrides).to_dict(), vision_config=vision
+        )
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 48,
@@ -54,10 +105,25 @@ def model(family, **overrides):
         "pad_token_id": 2,
         "eos_token_id": 0,
         **({"head_dim": 16} if family in ("qwen3", "gemma2", "gemma3_text") else {}),
+        **({"full_attn_idxs": [1], "block_multiple_of": 16} if family == "lfm2" else {}),
+        **(DELTA_NET if family == "qwen3_5_text" else {}),
     }
+    return transformers.AutoConfig.for_model(family, **settings | overrides)
+
+
+def _gemma4_with_towers(family, text):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4, "use_clipped_linears": True}
+    if family == "gemma4_unified":
+        vision = {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4}
+    placeholders = {"image_token_id": 7, "video_token_id": 329, "audio_token_id": 330}
+    parts = {"text_config": text.to_dict(), "vision_config": vision | {"patch_size": 2}}
+    return transformers.AutoConfig.for_model(family, **parts, **placeholders)
+
+
+def model(family, **overrides):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **settings | overrides)
-    return randomised(transformers.AutoModelForCausalLM.from_config(config))
+    return randomised(transformers.AutoModelForCausalLM.from_config(config(family, **overrides)))
 
 
 @torch.no_grad()
@@ -65,12 +131,18 @@ def randomised(built):
     """Peaked logits and uneven norms and biases, since flat ones hide mistakes."""
     generator = torch.Generator().manual_seed(0)
     ends = [getattr(module, "weight", None) for module in (built.get_input_embeddings(), built.get_output_embeddings())]
-    for parameter in built.parameters():
+    for name, parameter in built.named_parameters():
         if parameter.ndim > 1:
             spread = 3 if any(parameter is each for each in ends) else 1
             parameter.normal_(0, spread / max(parameter.shape[1:]) ** 0.5, generator=generator)
         else:  # around the model's own start, which is 1 for most norms and 0 for Gemma's
             parameter.round_().add_(0.3 * torch.randn(parameter.shape, generator=generator))
+        if name.endswith("linear_attn.A_log"):
+            parameter += SLOW_DECAY
+    for layer in built.modules():
+        if hasattr(layer, "layer_scalar"):  # Gemma 4, which has the scale of its scores in these weights
+            layer.layer_scalar.uniform_(0.5, 1.5, generator=generator)
+            layer.self_attn.q_norm.weight /= layer.self_attn.head_dim**0.5
     return built
 
 

@@ -13,18 +13,19 @@ import pytest
 import torch
 from torch import distributed
 
-from packtrain import Engine, Objective, tensor_files
-from packtrain.kernels import backend
-from packtrain.kernels.head import Head
-from packtrain.kernels.logsumexp import VocabularyShard
-from packtrain.kernels.tiles import Logits
-from packtrain.objectives.likelihood import CROSS_ENTROPY
-from packtrain.parallel import assembling
-from packtrain.parallel.ranks import Grid, Ranks
-from packtrain.parallel.sharding import local
-from packtrain.tensor_files import TensorFiles
-from packtrain.train.engine import Lesson
-from tests.support import published
+from packtrain import Engine, Objective
+from packtrain.distributed import gathered_save as assembling
+from packtrain.distributed.fsdp import local
+from packtrain.distributed.mesh import MeshShape, Ranks
+from packtrain.engine.device import default_device
+from packtrain.engine.objective import CROSS_ENTROPY
+from packtrain.ops import backend
+from packtrain.ops.head import Head
+from packtrain.ops.logsumexp import VocabularyShard
+from packtrain.ops.tiles import Logits
+from packtrain.storage import tensor_files
+from packtrain.storage.tensor_files import TensorFiles
+from tests.support import published, sublayers
 
 
 def split_vocabulary(rank, hidden, weight, targets):
@@ -52,7 +53,7 @@ def train_and_save(model, options, steps, pairs, folder, ranks=None):
         engine.forward_backward(examples, objective)
         metrics.append(engine.step())
     logprobs = torch.cat(engine.logprobs(steps[0]))
-    metrics.append(engine.evaluate([Lesson(steps[0])]))
+    metrics.append(engine.evaluate(steps[0]))
     engine.save(folder)
     snapshot = engine.snapshot(with_optimizer=True)
     (folder / "checkpoint").mkdir(exist_ok=True)
@@ -67,21 +68,21 @@ def train_and_save(model, options, steps, pairs, folder, ranks=None):
 
 def train_in_layouts(rank, jobs, steps, pairs):
     """Returns the result of each job, which is a grid with a model, options and a folder."""
-    grid_of = cache(lambda grid: Ranks(grid, torch.device("cpu")))
+    mesh_of = cache(lambda mesh: Ranks(mesh, torch.device("cpu")))
     with patch.object(backend, "has_fp8", lambda device: True), patch.object(tensor_files, "SHARD_BYTES", 100_000):
         return [
-            train_and_save(model, options, steps, pairs, folder, grid_of(grid)) for grid, model, options, folder in jobs
+            train_and_save(model, options, steps, pairs, folder, mesh_of(mesh)) for mesh, model, options, folder in jobs
         ]
 
 
 def train_sharded(rank, jobs):
     """Each job is a base, a folder and options. The files are small, so that both ranks write some."""
-    ranks = Ranks(Grid(shards=2), torch.device("cpu"))
+    ranks = Ranks(MeshShape(shards=2), torch.device("cpu"))
     with patch.object(tensor_files, "SHARD_BYTES", 100_000):
         return [published.train_and_save(base, folder, ranks=ranks, **options) for base, folder, options in jobs]
 
 
-def private_peak(rank, model, grid, folder):
+def private_peak(rank, model, mesh, folder):
     """The most bytes of its own that this rank takes on while it loads a model in bf16 and saves it."""
 
     def own_bytes():
@@ -92,7 +93,7 @@ def private_peak(rank, model, grid, folder):
             seen.append(own_bytes())
 
     ctypes.CDLL(None).mallopt(-3, 1 << 17)  # a fixed threshold for mmap, so that freed tensors go back at once
-    ranks = Ranks(grid, torch.device("cpu"))
+    ranks = Ranks(mesh, torch.device("cpu"))
     Engine(model.with_name("small"), ranks=ranks, dtype="bfloat16").save(folder / "warm")  # imports everything
     seen, done, watcher = [own_bytes()], threading.Event(), threading.Thread(target=watch)
     watcher.start()
@@ -105,7 +106,7 @@ def private_peak(rank, model, grid, folder):
 
 def save_with_a_full_disk(rank, model, folder):
     """Only the second rank's disk is full, and only at first."""
-    engine = Engine(model, ranks=Ranks(Grid(shards=2), torch.device("cpu")))
+    engine = Engine(model, ranks=Ranks(MeshShape(shards=2), torch.device("cpu")))
     with patch.object(tensor_files, "SHARD_BYTES", 20_000):
         full = patch.object(assembling, "write_file", side_effect=OSError(errno.ENOSPC, "No space left"))
         with full if rank else nullcontext(), pytest.raises(OSError, match="No space left"):
@@ -114,3 +115,19 @@ def save_with_a_full_disk(rank, model, folder):
         distributed.barrier()
         engine.save(folder)
     return left
+
+
+def train_sublayer(name, model, ranks, options, examples):
+    """Three steps, and the log-probabilities after them. The large epsilon keeps noise from becoming an update."""
+    with sublayers.as_llama(name):
+        engine = Engine(model, ranks=ranks, learning_rate=3e-3, adam_epsilon=1e-3, micro_batch_tokens=32, **options)
+        metrics = []
+        for _ in range(3):
+            engine.forward_backward(examples)
+            metrics.append(engine.step())
+        return metrics, torch.cat(engine.logprobs(examples))
+
+
+def train_sublayers(rank, jobs, examples):
+    ranks_of = cache(lambda mesh: Ranks(mesh, default_device()))
+    return [train_sublayer(name, model, ranks_of(mesh), options, examples) for name, model, mesh, options in jobs]

@@ -1,4 +1,4 @@
-"""Flags from an options schema. Values stay text here: the schema checks them, as it does those of a config file."""
+"""Makes flags from an options schema. Values stay text here: the schema checks them, like a config file's."""
 
 import argparse
 import re
@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from packtrain.config.base import Options, flag
+from packtrain.config.parsing import keys_of, override, read_config, refuse_unknown
+from packtrain.console.terminal import emit
 from packtrain.errors import UsageError
-from packtrain.parsing import keys_of, override, read_config, refuse_unknown
-from packtrain.terminal import emit
 
-# By type, or by name where its last word will not do.
+# A flag's metavar goes by its type, or else is the last word of its name. These are the exceptions.
 _METAVARS: dict[object, str] = {bool: "BOOL", int: "N", float: "X"}
 _METAVARS |= {"attach": "SOCKET", "export": "FOLDER", "stop": "TEXT", "eval_steps": "X", "add_tokens": "FILE"}
 _METAVARS |= {"lora_modules_to_save": "MODULES", "report_to": "LOGGER", "share_weights": "SOCKET"}
@@ -47,7 +47,7 @@ def _hyphenated(argument: str) -> str:
 
 
 class _Once(argparse.Action):
-    """A second file must not replace the first in silence."""
+    """Refuses a repeated flag, so that a second file does not silently replace the first."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, name: str | None = None) -> None:
         if hasattr(namespace, self.dest):
@@ -58,18 +58,19 @@ class _Once(argparse.Action):
 class Flag(NamedTuple):
     key: str
     group: str
-    value: str  # what stands for it in the help
+    value: str  # the metavar
     text: str
     field: FieldInfo
 
 
 def flags_of(schema: type[Options]) -> Iterator[Flag]:
-    """In the order of the schema's bases, each under the title of the one that declares it first."""
+    """The schema's flags in the order of its bases, each under the title of the base that first declares it."""
     declared = {base: vars(base).get("__annotations__", ()) for base in schema.__mro__}
     for name in dict.fromkeys(name for base in (*schema.__mro__[1:], schema) for name in declared[base]):
         if (field := schema.model_fields.get(name)) is None or name in schema.without:
             continue
-        text, default = field.description or "", field.default
+        text = " ".join((field.description or "").split())
+        default = field.default
         if not field.is_required() and default is not False and default not in (None, [], ""):
             text += f" (default: {','.join(default) if isinstance(default, list) else str(default).lower()})"
         group = next(base.__doc__ or "" for base in reversed(declared) if name in declared[base])

@@ -1,61 +1,56 @@
 """Show how data is read, masked and packed, or export it as MDS shards."""
 
-import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from packtrain.config.commands import InspectOptions
-from packtrain.parsing import parse
-from packtrain.terminal import emit, printable
+from packtrain.console.terminal import emit, printable
 
-if TYPE_CHECKING:
+_MOST_CHARACTERS = 800
+_MOST_SEQUENCES = 4
+_BAR_WIDTH = 40
+
+
+def run(options: InspectOptions) -> None:
+    from rich.console import Console
     from rich.text import Text
 
-OPTIONS = InspectOptions
-
-_MOST_CHARACTERS, _MOST_SEQUENCES, _BAR_WIDTH = 800, 4, 40
-
-
-def run(given: dict[str, Any]) -> None:
-    options = parse(OPTIONS, given)
-    from rich.console import Console
-
-    from packtrain.recipes.data import inspect_data
+    from packtrain.tools.data import inspect_data
 
     report = inspect_data(options)
     if options.json_output:
-        emit(json.dumps(report))
+        emit(report)
         return
     console = Console(soft_wrap=True)
     with console.capture() as captured:  # rich would end the program on a closed pipe
-        for line in _report(report):
-            console.print(line)
+        console.print(Text.assemble(*_styled(report)))
     emit(captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding), end="")
 
 
-def _report(report: dict[str, Any]) -> Iterator["Text"]:
-    from rich.text import Text
-
+def _styled(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The report's text in pieces, each with its style."""
     for title, value in _figures(report):
-        yield Text.assemble((f"{title:<9}", "bold"), printable(value))
-    yield Text("\nExamples by their tokens", "bold")
+        yield f"{title:<9}", "bold"
+        yield f"{printable(value)}\n", ""
+    yield "\nExamples by their tokens", "bold"
     most = max(report["lengths"].values())
     for bound, count in report["lengths"].items():
-        yield Text(f"  up to {int(bound):>9,} {count:>11,} {'#' * max(round(_BAR_WIDTH * count / most), 1)}")
+        yield f"\n  up to {int(bound):>9,} {count:>11,} {'#' * max(round(_BAR_WIDTH * count / most), 1)}", ""
     for sample in report["samples"]:
         sequences = sample["sequences"]
         label = f", labelled {str(sample['label']).lower()}" if "label" in sample else ""
         for number, sequence in enumerate(sequences[:_MOST_SEQUENCES], 1):
             which = sequence["side"] or f"sequence {number} of {len(sequences)}"
-            title = f"\n{sample['source']}, row {sample['row']}{label}{f', {which}' * (len(sequences) > 1)}"
+            title = f"{sample['source']}, row {sample['row']}{label}{f', {which}' * (len(sequences) > 1)}"
             shared = f", {sequence['shared']:,} shared" if sequence["shared"] else ""
-            yield Text(printable(f"{title}: {sequence['tokens']:,} tokens{shared}; «scored»"), "bold")
-            texts = ((_shortened(each["text"]), each["scored"]) for each in sequence["stretches"])
-            yield Text.assemble(*((f"«{text}»", "green") if scored else (text, "dim") for text, scored in texts))
+            yield printable(f"\n\n{title}: {sequence['tokens']:,} tokens{shared}; «scored»\n"), "bold"
+            for stretch in sequence["stretches"]:
+                text = _shortened(stretch["text"])
+                yield (f"«{text}»", "green") if stretch["scored"] else (text, "dim")
 
 
 def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "shape", report["shape"]
+    yield "format", report["shape"]
     yield "rows", "{rows_kept:,} kept of {rows_read:,} read".format_map(report)
     if "labels" in report:
         yield "labels", "{true:,} true, {false:,} false".format_map(report["labels"])
@@ -64,10 +59,8 @@ def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for fate in ("cut", "split"):
         if count := report[f"rows_{fate}"]:
             yield fate, f"{count:,} at {report['max_length']:,} tokens"
-    yield (
-        "tokens",
-        "{tokens:,} in {examples:,} examples, {scored_tokens:,} scored, longest {longest:,}".format_map(report),
-    )
+    tokens = "{tokens:,} in {examples:,} examples, {scored_tokens:,} scored, longest {longest:,}"
+    yield "tokens", tokens.format_map(report)
     unshared = report["tokens"] + report["shared_tokens"]
     saved = f"saves {report['shared_tokens']:,} tokens ({report['shared_tokens'] / unshared:.1%})"
     yield "sharing", saved if report["model_shares_prefixes"] else f"{saved}: this model computes each sequence whole"

@@ -1,17 +1,11 @@
 """Merge an adapter, cast a model, or turn a checkpoint into a model folder."""
 
-from typing import Any
-
 from packtrain.config.commands import ExportOptions
-from packtrain.parsing import parse
-from packtrain.terminal import emit
-
-OPTIONS = ExportOptions
+from packtrain.console.terminal import emit
 
 
-def run(given: dict[str, Any]) -> None:
-    options = parse(OPTIONS, given)
-    from packtrain.recipes.export import export
+def run(options: ExportOptions) -> None:
+    from packtrain.tools.export import export
 
     export(options)
     emit(options.output_dir)

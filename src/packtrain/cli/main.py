@@ -4,38 +4,67 @@ import difflib
 import logging
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple, get_type_hints
 
-from packtrain.cli import bench, data, doctor, dpo, export, fetch, generate, grpo, plan, profile, report, score, sft
+from packtrain.cli import bench, data, doctor, export, fetch, generate, plan, profile, report, score
 from packtrain.cli.arguments import read_arguments
-from packtrain.env_file import load_env_file
+from packtrain.config.base import Options
+from packtrain.config.env_file import load_env_file
+from packtrain.config.parsing import parse
+from packtrain.console.terminal import emit, logging_to_terminal, quiet_libraries, say, silence
 from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
-from packtrain.seat import seat
-from packtrain.terminal import emit, logging_to_terminal, quiet_libraries, say, silence
+from packtrain.methods.registry import METHODS
+from packtrain.rank_info import rank_info
 from packtrain.version import __version__
 
 _HELP = {"-h", "--help"}
+
+
+class Command(NamedTuple):
+    summary: str
+    options: type[Options]
+    run: Callable[[dict[str, Any]], None]  # takes the options as the user gave them
+
+
+def _command_in(module: ModuleType) -> Command:
+    """The command of a module whose `run` takes checked options. Their annotation gives the flags."""
+    schema = get_type_hints(module.run)["options"]
+    return Command(module.__doc__ or "", schema, lambda given: module.run(parse(schema, given)))
+
+
+def _train(method: str, given: dict[str, Any]) -> None:
+    """The command of each registered training method."""
+    # Mistakes are reported before torch is imported, unless the run folder must first fill in its options.
+    parsed = None if "resume" in given else parse(METHODS[method].options, given)
+    from packtrain.methods.training import train
+
+    train(method, given, parsed)
+    if rank_info().rank == 0:
+        emit(given["output_dir"])
+
+
 COMMANDS = {
-    "sft": sft,
-    "dpo": dpo,
-    "grpo": grpo,
-    "generate": generate,
-    "plan": plan,
-    "data": data,
-    "score": score,
-    "export": export,
-    "report": report,
-    "doctor": doctor,
-    "fetch": fetch,
-    "bench": bench,
-    "profile": profile,
+    **{name: Command(each.summary, each.options, partial(_train, name)) for name, each in METHODS.items()},
+    "generate": _command_in(generate),
+    "plan": Command(plan.__doc__ or "", plan.PlanOptions, plan.run),  # --method decides how they are checked
+    "data": _command_in(data),
+    "score": _command_in(score),
+    "export": _command_in(export),
+    "report": _command_in(report),
+    "doctor": _command_in(doctor),
+    "fetch": _command_in(fetch),
+    "bench": _command_in(bench),
+    "profile": _command_in(profile),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with logging_to_terminal(logging.INFO):
-            _take_part(list(sys.argv[1:] if arguments is None else arguments))
+            _run_on_this_rank(list(sys.argv[1:] if arguments is None else arguments))
     except BaseException as error:
         if (status := _explain(error)) is None:
             sys.excepthook = lambda _, unexpected, __: _report(unexpected)  # Python's own would show secrets
@@ -47,15 +76,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _explain(error: BaseException) -> int | None:
     """Prints an expected failure, and returns its exit status."""
     match error:
-        case UsageError():
+        case UsageError() | TrainingError():
             say(f"error: {error}")
-            return 2
-        case TrainingError():
-            say(f"error: {error}")
-            return 1
+            return 2 if isinstance(error, UsageError) else 1
         case Interrupted():
             say(f"Stopped. {error}")
-            if seat().node_size < seat().size:
+            if rank_info().node_size < rank_info().size:
                 say("That continues on one node. For several, add --resume to their torchrun command.")
             return 128 + error.signal_number
         case KeyboardInterrupt():
@@ -65,7 +91,7 @@ def _explain(error: BaseException) -> int | None:
             silence(1)
             return 141
         case RuntimeError() if type(error).__name__ == "OutOfMemoryError":  # this module must not import torch
-            say(f"error: {first_line(error)[:150]}. Choose a smaller model or --micro-batch-tokens, or a larger card.")
+            say(f"error: {first_line(error)[:150]}. Choose a smaller model or --micro-batch-tokens, or a larger GPU.")
             return 1
     return None
 
@@ -76,29 +102,30 @@ def _report(error: BaseException) -> int:
     return status or 1
 
 
-def _take_part(arguments: list[str]) -> None:
-    """Under torchrun, all ranks train, a node's first fills its model cache, and any other command runs once."""
-    here, command = seat(), COMMANDS.get(arguments[0]) if arguments and not _HELP & {*arguments} else None
+def _run_on_this_rank(arguments: list[str]) -> None:
+    """Under torchrun, training runs on every rank, `fetch` once on each node, and any other command once."""
+    here = rank_info()
+    name = arguments[0] if arguments and not _HELP & {*arguments} else None
     quiet_libraries()
-    if here.size > 1 and command in (sft, dpo, grpo):
-        from packtrain.parallel.failures import reported_once
+    if here.size > 1 and name in METHODS:
+        from packtrain.launch.failures import reported_once
 
         with reported_once(_report):
             _dispatch(arguments)
-    elif (here.local_rank if command is fetch else here.rank) == 0:
+    elif (here.local_rank if name == "fetch" else here.rank) == 0:
         _dispatch(arguments)
 
 
 def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else ""
     if name in _HELP:
-        listing = "".join(f"\n  {name:<10}{module.__doc__}" for name, module in COMMANDS.items())
+        listing = "".join(f"\n  {name:<10}{each.summary}" for name, each in COMMANDS.items())
         emit(f"usage: packtrain COMMAND [options]\n\ncommands:{listing}\n\n`packtrain COMMAND --help` has the options.")
     elif name == "--version":
         emit(f"packtrain {__version__}")
     elif command := COMMANDS.get(name):
         load_env_file()  # before Hugging Face's libraries read their variables
-        command.run(read_arguments(name, command.__doc__ or "", command.OPTIONS, arguments[1:]))
+        command.run(read_arguments(name, command.summary, command.options, arguments[1:]))
     elif nearest := difflib.get_close_matches(name, COMMANDS, n=1):
         raise UsageError(f"Unknown command {name!r}. Did you mean {nearest[0]}?")
     else:

@@ -1,68 +1,84 @@
 """Say whether a job fits a GPU, with which settings, how fast and at what cost."""
 
-import json
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal, get_origin
 
-from packtrain.config.base import flag
-from packtrain.config.commands import OwnPlanOptions, PlanOptions
-from packtrain.config.preferences import DpoOptions
-from packtrain.config.sampling import GrpoOptions
-from packtrain.config.training import SftOptions, TrainingOptions
+from packtrain.config.base import JsonOptions, Name, flag
+from packtrain.config.command_line import command_line
+from packtrain.config.commands import TargetOptions
+from packtrain.config.data import Data
+from packtrain.config.parsing import keys_of, parse
+from packtrain.config.training import TrainingOptions
+from packtrain.console.terminal import emit, gib, printable
 from packtrain.errors import UsageError
-from packtrain.parsing import keys_of, parse
-from packtrain.terminal import emit, gib, printable
-from packtrain.train.command_line import command_line
+from packtrain.methods.registry import METHODS
 
-OPTIONS = PlanOptions
-_METHODS: dict[str, type[TrainingOptions]] = {"sft": SftOptions, "dpo": DpoOptions, "grpo": GrpoOptions}
+
+class OwnPlanOptions(TargetOptions, JsonOptions):
+    """plan"""
+
+    method: Literal[*METHODS] = "sft"  # type: ignore[valid-type]
+    """the command to plan for"""
+
+
+class PlanOptions(OwnPlanOptions, *(each.options for each in METHODS.values())):  # type: ignore[misc]
+    # This class only lists the flags of all methods. The chosen method's own schema validates their values.
+    common = ("model", "gpu", "method", "data", "lora_r", "max_length", "batch_size", "nproc")
+    without = ()
+
+    loss_type: list[str] = []
+    """as for the method"""
+    beta: float | None = None
+    """as for the method"""
+    data: Data = None
+    """as for training (default: rows that all have --max-length)"""
+    output_dir: Name = ""
+    """only for the command that is printed"""
 
 
 def run(given: dict[str, Any]) -> None:
     own = keys_of(OwnPlanOptions)
-    options = parse(OwnPlanOptions, {key: value for key, value in given.items() if key in own})
+    target = parse(OwnPlanOptions, {key: value for key, value in given.items() if key in own})
     training = {key: value for key, value in given.items() if key not in own}
-    settings = _settings(options.method, training)
-    from packtrain.models.auto_classes import import_without_generation
+    options = _parsed(target.method, training)
 
-    import_without_generation()
-    from packtrain.recipes.plan import plan
+    from packtrain.tools.plan import plan
 
-    report = plan(options, settings)
-    report["command"] = _command(options.method, training, report["settings"]) if report["fits"] else None
-    emit(json.dumps(report) if options.json_output else printable("\n".join(_lines(settings, report))))
+    report = plan(target.method, options, target)
+    report["command"] = _command(target.method, training, report["settings"]) if report["fits"] else None
+    emit(report if target.json_output else printable("\n".join(_lines(options, report))))
 
 
-def _settings(method: str, training: Mapping[str, Any]) -> TrainingOptions:
-    for key in training.keys() - keys_of(_METHODS[method]):
-        other = next(name for name, schema in _METHODS.items() if key in keys_of(schema))
-        raise UsageError(f"{flag(key)} is for {other}. Add --method {other}, or leave it out.")
+def _parsed(method: str, training: Mapping[str, Any]) -> TrainingOptions:
+    schema = METHODS[method].options
     values = {"data": None, "output_dir": "unused", **training}
-    if method == "grpo" and isinstance(losses := values.get("loss_type"), list) and len(losses) == 1:
-        values["loss_type"] = losses[0]
-    return parse(_METHODS[method], values)
+    for key, value in training.items():
+        if key not in keys_of(schema):
+            other = next(name for name, each in METHODS.items() if key in keys_of(each.options))
+            raise UsageError(f"{flag(key)} is for {other}. Add --method {other}, or leave it out.")
+        if isinstance(value, list) and len(value) == 1 and get_origin(schema.model_fields[key].annotation) is Literal:
+            values[key] = value[0]  # the flag takes several, since another method does
+    return parse(schema, values)
 
 
-def _command(method: str, training: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    chosen = {key: value for key, value in settings.items() if key != "cuda_graphs"}
-    blanks = {"model": None, "data": "DATA", "output_dir": "OUTPUT"} | (
-        {"reward": "REWARD"} if method == "grpo" else {}
-    )
-    options = blanks | dict(training) | chosen
+def _command(method: str, training: Mapping[str, Any], memory_config: Mapping[str, Any]) -> str:
+    blanks = {key: key.upper() for key in METHODS[method].options.plan_blanks}
+    chosen = {key: value for key, value in memory_config.items() if key != "cuda_graphs"}
+    options = {"model": None, "data": "DATA", "output_dir": "OUTPUT", **blanks, **training, **chosen}
     options.pop("gradient_checkpointing", None)  # --recompute says it
     return command_line(method, options)
 
 
 def _lines(options: TrainingOptions, report: Mapping[str, Any]) -> Iterator[str]:
-    cards = f"{report['gpus']} x {report['gpu']}" if report["gpus"] > 1 else report["gpu"]
-    yield f"{options.model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, on {cards}"
+    gpus = f"{report['gpus']} x {report['gpu']}" if report["gpus"] > 1 else report["gpu"]
+    yield f"{options.model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, on {gpus}"
     if options.data is None:
         yield f"Without --data, every row is taken to have --max-length, {report['max_length']:,} tokens."
-    if isinstance(options, GrpoOptions):
-        yield "Every completion is taken to be as long as it may be, and the rewards to take no time."
+    if options.plan_note:
+        yield options.plan_note
     if report["is_rough"]:
-        yield "These figures are rough, since the job does not run on packtrain's tuned kernels."
+        yield "These figures are rough, since the job does not run on packtrain's fused kernels."
     yield ""
     for name, size in {**report["parts"], "peak on each GPU": report["peak_bytes"]}.items():
         yield f"  {name:<18}{size / 2**30:9,.2f} GiB"
@@ -72,21 +88,21 @@ def _lines(options: TrainingOptions, report: Mapping[str, Any]) -> Iterator[str]
         yield f"It fits: with a margin it needs {needed}, and {available} are available."
         if given := report["given_needed_bytes"]:
             yield f"The memory options that you gave would need {gib(given)}, so the command has others."
-        yield from _pace(report)
+        yield from _step_time(report)
         if report["spans_machines"]:
             yield "On several machines, start it with torchrun in place of --nproc. Their network may slow it."
         yield from filter(None, [report["hint"]])
         yield from ("", report["command"])
         return
     yield f"It does not fit: with a margin it needs at least {needed}, and {available} are available."
-    yield "Any one of these would fit:" if report["remedies"] else "Choose a smaller model or a larger card."
+    yield "Any one of these would fit:" if report["remedies"] else "Choose a smaller model or a larger GPU."
     for remedy in report["remedies"]:
         yield f"  {remedy['name']}: {remedy['flags']} (at least {gib(remedy['needed_bytes'])})"
 
 
-def _pace(report: Mapping[str, Any]) -> Iterator[str]:
+def _step_time(report: Mapping[str, Any]) -> Iterator[str]:
     if "step_seconds" not in report:
-        yield "Name a listed card with --gpu to see the time."
+        yield "Name a listed GPU with --gpu to see the time."
         return
     yield "A step takes about {step_seconds:.3g} s, at {tokens_per_second:,.0f} tokens/s.".format_map(report)
     if report["seconds"]:

@@ -1,17 +1,24 @@
 """Write one HTML page that shows a run, or compares several."""
 
-from typing import Any
+from pydantic import Field
 
-from packtrain.parsing import parse
-from packtrain.report.options import ReportOptions
-from packtrain.terminal import emit, printable
-
-OPTIONS = ReportOptions
+from packtrain.config.base import Name, Options
+from packtrain.console.terminal import emit, printable
 
 
-def run(given: dict[str, Any]) -> None:
-    options = parse(OPTIONS, given)
-    from packtrain.report.writing import write_report
+class ReportOptions(Options):
+    """report"""
 
-    write_report(options)
+    positional = "runs"
+
+    runs: list[Name] = Field(min_length=1)
+    """one or more run folders, finished or not"""
+    output: Name = "report.html"
+    """the page to write; only an earlier report is overwritten"""
+
+
+def run(options: ReportOptions) -> None:
+    from packtrain.tools.report.page import write_report
+
+    write_report(options.runs, options.output)
     emit(printable(options.output))

@@ -1,1 +1,4 @@
-"""Every option, once. Flags, TOML files and keyword arguments all become these models. Imports no torch."""
+"""The options that commands share; a method's own are in its package. Imports no torch.
+
+Flags, TOML files and keyword arguments are all validated once into these models, which are then passed down.
+"""

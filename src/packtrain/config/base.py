@@ -1,10 +1,12 @@
-"""What all options are made of."""
+"""The base class of all options, and the field types that they share."""
 
 import os
-from collections.abc import Callable, Set
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable, Sequence, Set
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator
+
+BUILT_IN_REWARDS = ("number", "regex")
 
 
 def path_as_text(value: object) -> object:
@@ -16,9 +18,13 @@ def refuse_set(value: object) -> None:
         raise ValueError("the order matters here, and a set has none; give a list")
 
 
-def comma_separated(value: object) -> object:
+def listed(value: object) -> Sequence[object]:
     refuse_set(value)
-    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def comma_separated(value: object) -> object:
+    values = [] if value is None else listed(value)
     return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
 
 
@@ -32,6 +38,10 @@ ANY_ORDER = WrapValidator(_sorted_if_set)  # lets a list option take a set; it g
 Name = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Names = Annotated[list[Annotated[str, AfterValidator(str.strip)]], BeforeValidator(comma_separated), ANY_ORDER]
 
+_Value = TypeVar("_Value")
+_MAY_CHANGE = object()
+MayChange = Annotated[_Value, _MAY_CHANGE]  # marks an option that a resumed run may give another value
+
 
 class Options(BaseModel):
     """A subclass's docstring titles its options in `--help`."""
@@ -41,12 +51,16 @@ class Options(BaseModel):
     common: ClassVar[tuple[str, ...]] = ()  # those that --help shows first
     without: ClassVar[tuple[str, ...]] = ()  # inherited ones that mean nothing here, and so keep their defaults
 
+    @classmethod
+    def free_on_resume(cls) -> set[str]:
+        return {name for name, field in cls.model_fields.items() if _MAY_CHANGE in field.metadata}
+
 
 class SeedOptions(Options):
     """steps"""
 
     seed: int = Field(42, ge=0, lt=2**32)
-    """decides the order of the data, the held-out rows, sampling and the rounding noise"""
+    """seeds the data order, the held-out rows, sampling and stochastic rounding"""
 
 
 class JsonOptions(Options):
@@ -58,3 +72,13 @@ class JsonOptions(Options):
 
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
+
+
+def is_path_option(key: str) -> bool:
+    """Whether the option's value may be a local path or a URL. Data is apart, since it can also be a list or rows."""
+    return key.endswith(("model", "_dir")) or key in ("chat_template", "add_tokens")
+
+
+def is_code(reward: object) -> bool:
+    """Whether loading this value of `--reward` runs the user's code."""
+    return not isinstance(reward, str) or reward.partition(":")[0] not in BUILT_IN_REWARDS

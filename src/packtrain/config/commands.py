@@ -4,24 +4,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from packtrain.config.base import JsonOptions, Name, Options, SeedOptions
+from packtrain.config.base import JsonOptions, Name, Options, SeedOptions, listed
 from packtrain.config.data import Data, DataOptions, EncodingOptions, ModelOptions, TrustOptions, VocabularyOptions
 from packtrain.config.engine import ChangedBaseOptions, ComputeOptions, FourBitOptions, GraphOptions, MicroBatchOptions
-from packtrain.config.preferences import PreferenceOptions
-from packtrain.config.sampling import CacheOptions, PolicyOptions, RequestOptions, RewardOptions, RolloutOptions, listed
-from packtrain.config.training import BatchOptions, TrainingOptions
+from packtrain.config.sampling import CacheOptions, RequestOptions
+from packtrain.config.training import BatchOptions
 
 
-class ScoreOptions(
-    ModelOptions,
-    DataOptions,
-    TrustOptions,
-    EncodingOptions,
-    ComputeOptions,
-    GraphOptions,
-    FourBitOptions,
-    ChangedBaseOptions,
-):
+class PolicyOptions(EncodingOptions, ComputeOptions, GraphOptions, FourBitOptions, ChangedBaseOptions):
+    """Those of the engine's options that matter without training."""
+
+
+class ScoreOptions(ModelOptions, DataOptions, TrustOptions, PolicyOptions):
     without = ("data_weights",)
 
 
@@ -62,46 +56,16 @@ class InspectOptions(
 class TargetOptions(Options):
     """plan"""
 
-    method: Literal["sft", "dpo", "grpo"] = "sft"
-    """the command to plan for"""
     gpu: Name | None = None
-    """a card such as h100, a100, l40s or rtx-4090 (default: the one present, with the memory that is free now)"""
+    """a GPU such as h100, a100, l40s or rtx-4090 (default: the one present, with the memory that is free now)"""
     gpu_memory_gib: float | None = Field(None, gt=0, le=2**20)
-    """the memory of each card"""
+    """the memory of each GPU"""
     price_per_hour: float | None = Field(None, gt=0)
-    """the rent of one GPU in dollars, to show the cost"""
-
-
-class OwnPlanOptions(TargetOptions, JsonOptions):
-    pass
-
-
-class PlanOptions(OwnPlanOptions, TrainingOptions, PreferenceOptions, PolicyOptions, RolloutOptions, RewardOptions):
-    common = ("model", "gpu", "method", "data", "lora_r", "max_length", "batch_size", "nproc")
-
-    # It only lists the flags. The method's own schema checks their values.
-    loss_type: list[str] = []  # type: ignore[assignment]
-    """as for the method"""
-    beta: float | None = None  # type: ignore[assignment]
-    """as for the method"""
-    data: Data = None
-    """as for training (default: rows that all have --max-length)"""
-    output_dir: Name = ""
-    """only for the command that is printed"""
+    """the hourly price of one GPU in dollars, to show the cost"""
 
 
 class GenerateOptions(
-    ModelOptions,
-    DataOptions,
-    TrustOptions,
-    RequestOptions,
-    SeedOptions,
-    EncodingOptions,
-    ComputeOptions,
-    GraphOptions,
-    FourBitOptions,
-    ChangedBaseOptions,
-    CacheOptions,
+    ModelOptions, DataOptions, TrustOptions, RequestOptions, SeedOptions, PolicyOptions, CacheOptions
 ):
     """prompts and output"""
 
@@ -117,7 +81,7 @@ class GenerateOptions(
     attach: Name | None = None
     """instead of --model, the --share-weights socket of a run in progress, which waits meanwhile"""
     hold_seconds: float = Field(300, gt=0)
-    """how long that run waits at most; generating then ends with an error"""
+    """with --attach, the longest that the run waits; generating then ends with an error"""
     logprobs: bool = False
     """also write each token's log-probability"""
     base64: bool = False
@@ -146,4 +110,4 @@ class ExportOptions(TrustOptions, ChangedBaseOptions):
     output_dir: Name
     """a new folder for the model"""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """the weights' type; auto keeps it, but merges the adapter of a float32 run in float32"""
+    """the weights' dtype; auto keeps it, but merges the adapter of a float32 run in float32"""

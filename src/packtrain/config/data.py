@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from packtrain.config.base import ANY_ORDER, Name, Options, comma_separated, path_as_text, refuse_set
+from packtrain.config.base import ANY_ORDER, MayChange, Name, Options, comma_separated, path_as_text, refuse_set
 
 
 def _data_paths(value: object) -> object:
@@ -43,26 +43,26 @@ class ModelOptions(Options):
 class TrustOptions(Options):
     """model and data"""
 
-    trust_remote_code: bool = False
+    trust_remote_code: MayChange[bool] = False
     """run the Python code that a model comes with; a resumed run needs it again"""
 
 
 class DataOptions(Options):
     """model and data"""
 
-    data: Data
+    data: MayChange[Data]  # like the other options that shape the data, it is checked by the tokens that it gives
     """files, folders, globs, URLs or Hub datasets; add :NAME to choose a split, or a workbook's sheet"""
     data_weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(comma_separated)] = []
     """each source's share of the examples (default: by size)"""
-    columns: Annotated[list[str], BeforeValidator(_column_entries), ANY_ORDER] = []
-    """what your columns mean, as in question=Title,answer=2 or messages=log.turns"""
-    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """of all text files that have no byte-order mark, such as cp1252 (default: UTF-8)"""
-    skip_bad_rows: bool = False
+    columns: MayChange[Annotated[list[str], BeforeValidator(_column_entries), ANY_ORDER]] = []
+    """maps packtrain's fields to your columns, as in question=Title,answer=2 or messages=log.turns"""
+    encoding: MayChange[Annotated[str, AfterValidator(_text_encoding)] | None] = None
+    """the character encoding of text files that have no byte-order mark, such as cp1252 (default: UTF-8)"""
+    skip_bad_rows: MayChange[bool] = False
     """skip and count malformed rows instead of stopping"""
-    cache_dir: Name | None = None
-    """for tokenised data and downloads (default: PACKTRAIN_CACHE, or ~/.cache/packtrain)"""
-    dataset_num_proc: int | None = Field(None, ge=1)
+    cache_dir: MayChange[Name | None] = None
+    """the folder for tokenised data and downloads (default: PACKTRAIN_CACHE, or ~/.cache/packtrain)"""
+    dataset_num_proc: MayChange[int | None] = Field(None, ge=1)
     """processes that tokenise (default: one for each core)"""
 
 
@@ -70,13 +70,13 @@ class EncodingOptions(Options):
     """tokens"""
 
     max_length: int | None = Field(None, ge=2)
-    """tokens in a sequence; longer text is split and a longer chat is cut (default: the model's context)"""
-    chat_template: Name | None = None
+    """the most tokens in a sequence; longer text is split and a longer chat is cut (default: the model's context)"""
+    chat_template: MayChange[Name | None] = None
     """a Jinja file, or a model whose chat template to use (default: the model's own)"""
     train_on: Literal["answers", "last", "all"] = "answers"
-    """which tokens are scored: every answer, only a chat's last one, or all, the prompts' too"""
+    """which tokens count in the loss. answers: every assistant turn. last: only a chat's last one. all: prompts too"""
     long_chats: Literal["cut", "drop"] = "cut"
-    """what happens to a chat or a pair that would lose scored tokens to --max-length"""
+    """whether to truncate or drop a chat or a pair that would lose scored tokens to --max-length"""
 
 
 class VocabularyOptions(Options):

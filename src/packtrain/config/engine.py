@@ -4,31 +4,31 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from packtrain.config.base import Name, Names, Options, SeedOptions
+from packtrain.config.base import MayChange, Name, Names, Options, SeedOptions
 from packtrain.config.data import EncodingOptions, TrustOptions, VocabularyOptions
 
 Recompute = Literal["nothing", "cheap", "blocks"]
-GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048  # where nothing is planned
+GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048  # the defaults where the planner does not run
 DEFAULT_LORA_ALPHA = 32
 
 
 def _dtype_as_text(value: object) -> object:
-    """Knows a torch.dtype without importing torch, which --help must not wait for."""
+    """Recognises a torch.dtype without importing torch, which --help must not wait for."""
     return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
 
 
 class MicroBatchOptions(Options):
     """speed and memory"""
 
-    micro_batch_tokens: int | None = Field(None, ge=1)
-    """tokens computed at once; never changes the result (default: what fits; 2048 on the CPU)"""
+    micro_batch_tokens: MayChange[int | None] = Field(None, ge=1)
+    """tokens in one forward pass; changes only rounding (default: what fits; 2048 on the CPU)"""
 
 
 class ComputeOptions(MicroBatchOptions):
     """speed and memory"""
 
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], BeforeValidator(_dtype_as_text)] = "auto"
-    """the compute type; auto is bfloat16 on a GPU that has it, and otherwise float32"""
+    """the compute dtype; auto is bfloat16 on a GPU that has it, and otherwise float32"""
 
 
 class FourBitOptions(Options):
@@ -41,19 +41,28 @@ class FourBitOptions(Options):
 class ChangedBaseOptions(Options):
     """LoRA"""
 
-    accept_changed_base: bool = False
+    accept_changed_base: MayChange[bool] = False
     """use an adapter even if its base model's weights are not those that it was trained on"""
 
 
-class MemoryOptions(Options):
+class GraphOptions(Options):
     """speed and memory"""
 
-    recompute: Literal["auto", Recompute] = "auto"
-    """what the backward pass makes again rather than keep: nothing, cheap activations, or whole blocks"""
-    gradient_checkpointing: bool = False
+    cuda_graphs: MayChange[bool] = True
+    """on a GPU, replay the blocks' kernels from CUDA graphs; changes only rounding"""
+
+
+class SpeedOptions(GraphOptions):
+    """speed and memory"""
+
+    recompute: MayChange[Literal["auto", Recompute]] = "auto"
+    """activation checkpointing: the backward pass recomputes nothing, only cheap activations, or whole blocks"""
+    gradient_checkpointing: MayChange[bool] = False
     """TRL's name for --recompute blocks"""
-    head_scratch_mib: int | None = Field(None, ge=1)
-    """the most memory for the output head's temporaries; less is slower (default: what fits; 256 on the CPU)"""
+    head_scratch_mib: MayChange[int | None] = Field(None, ge=1)
+    """the memory limit for the LM head's temporaries; less is slower (default: what fits; 256 on the CPU)"""
+    fp8: bool = False
+    """run the matmuls of the blocks' linear layers in FP8, which is approximate; needs an Ada or Hopper GPU"""
 
     @model_validator(mode="after")
     def _check_level(self) -> Self:
@@ -63,73 +72,54 @@ class MemoryOptions(Options):
 
     @property
     def recomputed(self) -> Recompute | None:
-        """The level that was asked for."""
+        """The level of recomputation that the user asked for, or None to let the planner choose."""
         return "blocks" if self.gradient_checkpointing else None if self.recompute == "auto" else self.recompute
-
-
-class GraphOptions(Options):
-    """speed and memory"""
-
-    cuda_graphs: bool = True
-    """on a GPU, replay the blocks' kernels from CUDA graphs; changes only rounding"""
-
-
-class SpeedOptions(GraphOptions):
-    """speed and memory"""
-
-    fp8: bool = False
-    """multiply in 8-bit floats in the blocks' linear layers, which is approximate; needs an Ada or Hopper card"""
 
 
 class LoraOptions(SeedOptions):
     """LoRA"""
 
     lora_r: int | None = Field(None, ge=1, le=4096)
-    """train an adapter of this rank instead of all weights; a model that is an adapter is trained further without it"""
+    """train a LoRA adapter of this rank instead of all weights; leave it out to go on training a stored adapter"""
     lora_alpha: float | None = Field(None, gt=0)
-    """the update is scaled by this over the rank (default: 32)"""
+    """the LoRA update is scaled by alpha / rank (default: 32)"""
     use_rslora: bool = False
-    """scale by alpha over the rank's square root instead"""
+    """scale by alpha / sqrt(rank) instead"""
     lora_dropout: float | None = Field(None, ge=0, lt=1)
     """dropout on the adapter's inputs (default: 0, or a stored adapter's)"""
     lora_target_modules: Names = []
-    """ends of layer names, as in q_proj,v_proj (default: every linear layer but the head)"""
+    """the layers to adapt, by name suffix, as in q_proj,v_proj (default: every linear layer but the head)"""
     lora_modules_to_save: Names = []
     """modules to train in full and store in the adapter, as in embed_tokens,lm_head"""
-
-
-class RouterOptions(Options):
-    """optimizer"""
-
-    router_aux_loss_coef: float | None = Field(None, ge=0)
-    """the weight of the load-balancing loss of a mixture of experts; 0 turns it off (default: as its config says)"""
 
 
 class OptimizerOptions(SeedOptions):
     """optimizer"""
 
     learning_rate: float = Field(2e-5, ge=0)
-    """AdamW's highest learning rate"""
+    """AdamW's peak learning rate"""
     weight_decay: float = Field(0.0, ge=0)
-    """decoupled decay, on all but norms and biases"""
+    """decoupled weight decay, on weight matrices and embeddings; norms, biases and other vectors get none"""
     max_grad_norm: float = Field(1.0, ge=0)
     """clip the gradient to this norm; 0 turns clipping off"""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
-    """decay of the first moment"""
+    """AdamW's decay rate of the first moment"""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
-    """decay of the second moment"""
+    """AdamW's decay rate of the second moment"""
     adam_epsilon: float = Field(1e-8, gt=0)
-    """added to the denominator"""
+    """added to AdamW's denominator"""
     master_weights: bool = False
     """keep fp32 weights and moments instead of rounding stochastically to bfloat16; 8 more bytes a parameter"""
-    full_determinism: bool = False
-    """on a GPU, add up gradients in a fixed order, so that a run repeats bit for bit; slower"""
+    full_determinism: MayChange[bool] = False
+    """on a GPU, use only deterministic kernels, so that a run repeats bit for bit; slower"""
+    router_aux_loss_coef: float | None = Field(None, ge=0)
+    """the weight of the load-balancing loss of a mixture of experts; 0 turns it off (default: as its config says)"""
 
 
 class SharingOptions(Options):
     """run folder"""
 
-    share_weights: Name | None = None
+    share_weights: MayChange[Name | None] = None
     """a path for a socket, through which other processes of yours can use the live weights between steps"""
 
 
@@ -137,13 +127,11 @@ class EngineOptions(
     SharingOptions,
     TrustOptions,
     OptimizerOptions,
-    RouterOptions,
     LoraOptions,
     ChangedBaseOptions,
     EncodingOptions,
     VocabularyOptions,
     ComputeOptions,
-    MemoryOptions,
     SpeedOptions,
     FourBitOptions,
 ):

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from packtrain.config.base import ANY_ORDER, Name, Options, comma_separated
+from packtrain.config.base import ANY_ORDER, MayChange, Name, Options, comma_separated
 from packtrain.config.data import Data, DataOptions, ModelOptions
 from packtrain.config.engine import EngineOptions
 
@@ -24,17 +24,17 @@ DEFAULT_BATCH_SIZE = 8
 class RunOptions(Options):
     """run folder"""
 
-    output_dir: Name
+    output_dir: MayChange[Name]
     """the folder for the model, its checkpoints and its metrics"""
     resume: bool = False
     """continue the run in the output folder; options left out keep that run's values"""
     accept_changed_data: bool = False
     """with --resume, go on although the data's tokens have changed, keeping the optimizer, the step and the schedule"""
-    save_steps: Steps = Field(500, gt=0)
+    save_steps: MayChange[Steps] = Field(500, gt=0)
     """steps between checkpoints, or below 1 a share of the run"""
-    save_minutes: float = Field(15, gt=0)
+    save_minutes: MayChange[float] = Field(15, gt=0)
     """also save when this long has passed since the last checkpoint"""
-    save_total_limit: int | None = Field(None, ge=1)
+    save_total_limit: MayChange[int | None] = Field(None, ge=1)
     """keep only this many of the newest checkpoints (default: all)"""
 
     @model_validator(mode="after")
@@ -44,14 +44,14 @@ class RunOptions(Options):
         return self
 
 
-class WatchOptions(Options):
+class LoggingOptions(Options):
     """run folder"""
 
-    report_to: Annotated[
-        list[Literal["tensorboard", "wandb", "none"]], BeforeValidator(comma_separated), ANY_ORDER
+    report_to: MayChange[
+        Annotated[list[Literal["tensorboard", "wandb", "none"]], BeforeValidator(comma_separated), ANY_ORDER]
     ] = []
     """also send the metrics to tensorboard, to wandb, or to both"""
-    memory_snapshot: bool = False
+    memory_snapshot: MayChange[bool] = False
     """record allocations, and on running out of memory write a snapshot for pytorch.org/memory_viz; slower"""
 
 
@@ -61,7 +61,7 @@ class BatchOptions(Options):
     batch_size: int | None = Field(None, ge=1)
     """examples in an optimizer step (default: 8)"""
     batch_tokens: int | None = Field(None, ge=1)
-    """size a step by at most this many tokens instead"""
+    """size each step by at most this many tokens, instead of by --batch-size"""
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -73,12 +73,13 @@ class BatchOptions(Options):
 class StepOptions(BatchOptions):
     """steps"""
 
-    num_train_epochs: float = Field(3.0, gt=0)
+    # A resumed run may change its length, as long as the learning rates so far stay the same.
+    num_train_epochs: MayChange[float] = Field(3.0, gt=0)
     """passes over the data"""
-    max_steps: int = Field(-1, ge=-1)
-    """if positive, the number of steps, whatever the epochs"""
+    max_steps: MayChange[int] = Field(-1, ge=-1)
+    """if positive, the number of steps; overrides --num-train-epochs"""
     lr_scheduler_type: Schedule = "linear"
-    """how the learning rate moves after the warm-up"""
+    """the learning-rate schedule after the warm-up"""
     warmup_steps: Steps = Field(0, ge=0)
     """steps over which the learning rate rises from 0, or below 1 a share of the run"""
 
@@ -94,11 +95,11 @@ class StepOptions(BatchOptions):
 class EvalOptions(Options):
     """evaluation"""
 
-    eval_data: Data = None
+    eval_data: MayChange[Data] = None
     """data to evaluate on, in any form that --data takes"""
     eval_fraction: float = Field(0.0, ge=0, lt=1)
     """hold out this share of the training rows instead"""
-    eval_steps: Steps | None = Field(None, gt=0)
+    eval_steps: MayChange[Steps | None] = Field(None, gt=0)
     """steps between evaluations, or below 1 a share of the run (default: after each epoch); the last step has one"""
 
     @model_validator(mode="after")
@@ -113,18 +114,18 @@ class EvalOptions(Options):
 class ParallelOptions(Options):
     """several GPUs"""
 
-    nproc: int = Field(1, ge=1, le=1024)
+    nproc: MayChange[int] = Field(1, ge=1, le=1024)
     """processes to start on this machine, one for each GPU; under torchrun, its own number counts"""
-    sharding: Literal["auto", "full", "replicated", "hybrid"] = "auto"
-    """each GPU holds a part of the model (FSDP2), all of it, or a part within its node; auto is full, but for 4 bits"""
-    shard_size: int | None = Field(None, ge=1)
+    sharding: MayChange[Literal["auto", "full", "replicated", "hybrid"]] = "auto"
+    """full: FSDP2 over all GPUs. replicated: a copy on each. hybrid: FSDP2 per node. auto: full, except in 4 bits"""
+    shard_size: MayChange[int | None] = Field(None, ge=1)
     """for hybrid sharding, how many GPUs share a copy of the model (default: as many as fit in a node)"""
-    tensor_parallel: int = Field(1, ge=1)
+    tensor_parallel: MayChange[int] = Field(1, ge=1)
     """split each layer and the vocabulary over this many GPUs"""
-    pipeline_parallel: int = Field(1, ge=1)
-    """cut the blocks into this many stages"""
-    ddp_timeout: int = Field(1800, ge=1, le=7 * 24 * 3600)
-    """seconds for which a rank waits for the others in a collective of a step, before the job fails"""
+    pipeline_parallel: MayChange[int] = Field(1, ge=1)
+    """split the blocks into this many pipeline stages"""
+    ddp_timeout: MayChange[int] = Field(1800, ge=1, le=7 * 24 * 3600)
+    """seconds that a rank waits for the others in a step's collective before the job fails"""
 
     @model_validator(mode="after")
     def _check_shard_size(self) -> Self:
@@ -133,16 +134,12 @@ class ParallelOptions(Options):
         return self
 
 
-class LoopOptions(RunOptions, WatchOptions, StepOptions, EvalOptions, EngineOptions):
-    pass
-
-
-class TrainingOptions(ModelOptions, DataOptions, LoopOptions, ParallelOptions):
+class TrainingOptions(
+    ModelOptions, DataOptions, RunOptions, LoggingOptions, StepOptions, EvalOptions, EngineOptions, ParallelOptions
+):
     common: ClassVar[tuple[str, ...]] = (
         *("model", "data", "output_dir", "lora_r", "learning_rate", "batch_size", "num_train_epochs", "max_steps"),
         *("max_length", "eval_fraction", "resume", "nproc"),
     )
-
-
-class SftOptions(TrainingOptions):
-    pass
+    plan_note: ClassVar[str | None] = None  # what `plan` assumes about the method, as a sentence
+    plan_blanks: ClassVar[tuple[str, ...]] = ()  # options of its own that training requires and `plan` does not

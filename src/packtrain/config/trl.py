@@ -1,7 +1,5 @@
 """What to do about TRL's options that packtrain lacks. The nearest spelling would often mislead."""
 
-from fnmatch import fnmatchcase
-
 ADVICE = {  # names or patterns, of which the first that matches counts
     "model_name_or_path": "Use --model.",
     "dataset_name train_dataset": "Use --data.",
@@ -50,7 +48,3 @@ ADVICE = {  # names or patterns, of which the first that matches counts
     "n": "Use --num-generations.",
     "max_tokens": "Use --max-new-tokens.",
 }
-
-
-def advice_for(key: str) -> str | None:
-    return next((text for names, text in ADVICE.items() if any(fnmatchcase(key, each) for each in names.split())), None)

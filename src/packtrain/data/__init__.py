@@ -1,1 +1,1 @@
-"""From files to batches: rows, shapes, tokens, steps and packing."""
+"""From files to batches: read rows, recognise their format, render, tokenise, store, cut into steps and pack."""

@@ -13,24 +13,18 @@ FLOAT_TYPES = ("float16", "float32", "float64")
 
 
 def packed(arrays: Sequence[NDArray[Any]], dtype: str) -> list[dict[str, str]]:
-    """Encodes all at once. Zeros fill each part up to whole groups of 3 bytes, and then give way to its `=` signs."""
-    kind = np.dtype(dtype).newbyteorder("<")
-    given = np.concatenate([array for array in arrays if len(array)] or [np.zeros(0, kind)])
-    values = given.astype(kind)
-    if dtype in INTEGER_TYPES and (values != given).any():
-        raise ValueError(f"{given[values != given][0]} does not fit in {dtype}.")
-    sizes = np.array([len(array) * kind.itemsize for array in arrays], np.int64)
-    gaps = -sizes % 3
-    filled = np.insert(values.view(np.uint8), np.repeat(sizes.cumsum(), gaps), 0)
-    text, ends = base64.b64encode(filled.data).decode(), (sizes + gaps).cumsum() // 3 * 4
-    return [
-        {"dtype": dtype, "base64": text[start : end - gap] + "=" * gap}
-        for start, end, gap in zip([0, *ends.tolist()], ends.tolist(), gaps.tolist(), strict=False)
-    ]
+    """Each array as `{"dtype": ..., "base64": ...}`. Raises ValueError for an integer that does not fit."""
+    results = []
+    for array in arrays:
+        values = array.astype(np.dtype(dtype).newbyteorder("<"))
+        if dtype in INTEGER_TYPES and (values != array).any():
+            raise ValueError(f"{array[values != array][0]} does not fit in {dtype}.")
+        results.append({"dtype": dtype, "base64": base64.b64encode(values.tobytes()).decode()})
+    return results
 
 
 def unpacked(content: object, dtype: str) -> NDArray[Any]:
-    """From bytes or base64. Raises ValueError for anything else."""
+    """Decodes an array from bytes or base64. Raises ValueError for anything else."""
     if isinstance(content, str):
         content = base64.b64decode("".join(content.split()), validate=True)
     if not isinstance(content, bytes) or dtype not in INTEGER_TYPES + FLOAT_TYPES:

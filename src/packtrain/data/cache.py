@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -15,12 +15,12 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from packtrain.config.env_file import load_env_file
 from packtrain.data.store import TABLES, Store
-from packtrain.env_file import load_env_file
-from packtrain.errors import UsageError, first_line
-from packtrain.folders.checksums import checksum_of
-from packtrain.folders.writing import new_folder
-from packtrain.storage import read_json, write_json
+from packtrain.errors import UsageError
+from packtrain.storage.checksums import checksum_of
+from packtrain.storage.files import read_json, refusing_os_errors, write_json
+from packtrain.storage.writing import new_folder
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +46,15 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="packtrain-")
 
 
+def using_cache(folder: Path) -> AbstractContextManager[None]:
+    return refusing_os_errors(f"The cache in {folder} cannot be used", "Free some space, or set --cache-dir.")
+
+
 def cached(folder: Path, identity: str | None, build: Build) -> tuple[Store, Summary]:
-    """The store that `identity` names, built if need be. With no identity it lives in files that have no name."""
-    try:
-        (folder := folder / "tokens").mkdir(parents=True, exist_ok=True)
+    """Opens the store that `identity` names, building it first if need be. With no identity it is temporary."""
+    folder = folder / "tokens"
+    with using_cache(folder):
+        folder.mkdir(parents=True, exist_ok=True)
         if identity is None:
             with _tables(lambda _: tempfile.TemporaryFile(dir=folder)) as files:
                 summary = build(files)
@@ -57,23 +62,20 @@ def cached(folder: Path, identity: str | None, build: Build) -> tuple[Store, Sum
         entry = folder / hashlib.sha256(os.fsencode(identity) + code_identity()).hexdigest()[:32]
         if found := _opened(entry):
             return found
-        with _turn_to_build(entry):
-            if not (found := _opened(entry)):
+        with _build_lock(entry):
+            if not (found := _opened(entry)):  # another job may have built it meanwhile
                 _build_entry(entry, build)
-            found = found or _opened(entry)
+                found = _opened(entry)
         assert found is not None
         return found
-    except OSError as error:
-        raise UsageError(
-            f"The cache in {folder} cannot be used: {first_line(error)}. Free some space, or set --cache-dir."
-        ) from error
 
 
 @cache
 def code_identity() -> bytes:
-    """Any change to the code that makes the tokens starts new entries, so the cache needs no migrations."""
+    """A hash of the code that makes the tokens. Any change starts new entries, so none needs migrating."""
     digest = hashlib.sha256(repr([version(name) for name in ("transformers", "tokenizers", "jinja2")]).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    data = Path(__file__).parent
+    for source in [*sorted(data.rglob("*.py")), data.parent / "batch.py"]:  # which finds the prefixes that are stored
         digest.update(source.read_bytes())
     return digest.digest()
 
@@ -84,18 +86,12 @@ def _tables(opener: Callable[[str], Any]) -> Iterator[dict[str, BinaryIO]]:
         yield {name: stack.enter_context(opener(name)) for name in TABLES}
 
 
-@contextmanager
-def _turn_to_build(entry: Path) -> Iterator[None]:
+def _build_lock(entry: Path) -> AbstractContextManager[object]:
     lock = FileLock(entry.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        logger.info("Waiting for another job, which is tokenising the same data.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    with suppress(Timeout):
+        return lock.acquire(timeout=0)
+    logger.info("Waiting for another job, which is tokenising the same data.")
+    return lock.acquire()
 
 
 def _build_entry(entry: Path, build: Build) -> None:
@@ -110,7 +106,7 @@ def _build_entry(entry: Path, build: Build) -> None:
 
 
 def _opened(entry: Path) -> tuple[Store, Summary] | None:
-    """None if the entry is missing or damaged. Checking it is hundreds of times faster than tokenising."""
+    """Opens an entry, or gives None if it is missing or damaged. Its checksums cost far less than tokenising."""
     try:
         record = read_json(entry / "entry.json", newest_format=FORMAT_VERSION)
         if record["checksum"] != _checksum(entry, record["summary"]):

@@ -15,14 +15,15 @@ from numpy.typing import NDArray
 from packtrain.batch import Example
 from packtrain.config.training import StepOptions
 from packtrain.data.corpus import Corpus
+from packtrain.data.formats.tokenised import IGNORED_LABEL
 from packtrain.data.packing import pack
-from packtrain.data.reading.locations import Location
-from packtrain.data.reading.mds import write_shards
-from packtrain.data.shapes.tokenised import IGNORED_LABEL
+from packtrain.data.readers.locations import Location
+from packtrain.data.readers.mds import write_shards
 from packtrain.data.steps import StepPlan
-from packtrain.data.tokens.vocabulary import VocabularyHash
-from packtrain.errors import UsageError, first_line
-from packtrain.folders.writing import is_vacant, new_folder
+from packtrain.data.tokenize.encoding import VocabularyHash
+from packtrain.errors import UsageError
+from packtrain.storage.files import refusing_os_errors
+from packtrain.storage.writing import is_vacant, new_folder
 
 _COLUMNS = dict.fromkeys(("input_ids", "position_ids", "seq_lengths", "tree_sizes"), "uint32")
 _COLUMNS |= {"labels": "int32", "stop_tokens": "uint32", "vocabulary_hash": "uint32", "vocabulary_bound": "uint32"}
@@ -39,11 +40,11 @@ def check_is_free(target: Location) -> None:
 def export(
     corpus: Corpus, target: Location, row_tokens: int, stops: Sequence[int], vocabulary: VocabularyHash, *, pairs: bool
 ) -> int:
-    """Returns the number of rows. A pair is a row of its own."""
+    """Writes the shards and returns the number of rows. Each preference pair gets a row of its own."""
     columns = _COLUMNS | {"rejected_documents": "uint32"} if pairs else _COLUMNS
     rows = _pairs(corpus) if pairs else _packed(corpus, row_tokens)
     samples = (row | {"stop_tokens": np.array(stops)} | _hashed(row, vocabulary) for row in rows)
-    try:
+    with refusing_os_errors(f"{target.name} cannot be written", "Choose another for --export."):
         if target.is_local:
             with new_folder(Path(target.path).resolve()) as folder:
                 return write_shards(folder, columns, samples)
@@ -52,10 +53,6 @@ def export(
             for file in sorted(Path(temporary).iterdir(), reverse=True):  # the index last, as a sign that all are there
                 target.upload(file)
             return count
-    except OSError as error:
-        raise UsageError(
-            f"{target.name} cannot be written: {first_line(error)}. Choose another for --export."
-        ) from None
 
 
 def _packed(corpus: Corpus, row_tokens: int) -> Iterator[_Sample]:
@@ -66,7 +63,7 @@ def _packed(corpus: Corpus, row_tokens: int) -> Iterator[_Sample]:
 
 
 def _pairs(corpus: Corpus) -> Iterator[_Sample]:
-    for store, index in corpus.places(0, 0, len(corpus)):
+    for store, index in corpus.indices(0, 0, len(corpus)):
         yield _sample(store[index]) | {"rejected_documents": np.array([store.rejected(index)])}
 
 
@@ -78,7 +75,7 @@ def _hashed(row: _Sample, vocabulary: VocabularyHash) -> _Sample:
 def _sample(example: Example) -> _Sample:
     ids, weights = (np.concatenate(column) for column in zip(*example.sequences, strict=True))
     lengths = [len(sequence.tokens) for sequence in example.sequences]
-    roots = [index for index, run in enumerate(example.runs) if run.parent < 0]
+    roots = [index for index, segment in enumerate(example.segments) if segment.parent < 0]
     return {
         "input_ids": ids,
         "labels": np.where(weights != 0, ids, IGNORED_LABEL),

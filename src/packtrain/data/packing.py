@@ -1,14 +1,14 @@
 """Cuts a step's examples into micro-batches, and lays each out as a batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packtrain.batch import Batch, Example, Layout, Run, Scored, TokenSequence
+from packtrain.batch import Batch, Example, Layout, Scored, Segment, TokenSequence
 
 # A gathered key is small beside a token's activations, and only one block's are alive at a time.
 KEYS_PER_TOKEN = 8
@@ -24,16 +24,20 @@ class Tree(NamedTuple):
 def pack(
     examples: Sequence[Example], max_tokens: int, *, split: bool, ranks: int = 1, keys_worth_a_token: float = math.inf
 ) -> list[list[list[Tree]]]:
-    """Returns each rank's micro-batches, the same number for all; those that make up the number are empty.
+    """Returns each rank's micro-batches, the same number for all: a rank with fewer gets empty ones.
 
     With `split`, a tree over the budget is cut between its sequences. What still exceeds it gets a micro-batch alone.
     Ranks get about equal costs, where attending to `keys_worth_a_token` costs as much as the rest of a token.
     """
 
     def cost(tree: Tree) -> float:
-        return sum(run.length * (1 + (run.start + run.length / 2) / keys_worth_a_token) for run in tree.example.runs)
+        return sum(
+            segment.length * (1 + (segment.start + segment.length / 2) / keys_worth_a_token)
+            for segment in tree.example.segments
+        )
 
-    trees, first = [], 0
+    trees: list[Tree] = []
+    first = 0
     for example in examples:
         trees += _split(Tree(example, first), max_tokens) if split else [Tree(example, first)]
         first += len(example.sequences)
@@ -53,12 +57,8 @@ def _fits(tokens: int, keys: int, max_tokens: int) -> bool:
     return tokens <= max_tokens and keys <= KEYS_PER_TOKEN * max_tokens
 
 
-def split_tree(example: Example, max_tokens: int) -> list[Example]:
-    return [part.example for part in _split(Tree(example, 0), max_tokens)]
-
-
 def _split(tree: Tree, max_tokens: int) -> list[Tree]:
-    """Halves a tree until the parts fit. Each part repeats the trunk."""
+    """Halves a tree until the parts fit. Each part repeats the shared prefix."""
     example = tree.example
     if len(example.sequences) == 1 or _fits(example.num_tokens, example.num_keys, max_tokens):
         return [tree]
@@ -83,28 +83,42 @@ def _first_fit(trees: Sequence[Tree], max_tokens: int) -> list[list[Tree]]:
     return micro_batches
 
 
-def collate(trees: Sequence[Tree], multiple: int = 1, least_runs: int = 0) -> Batch:
-    """Targets are shifted here, inside each sequence.
+def collate(trees: Sequence[Tree], multiple: int = 1, least_segments: int = 0) -> Batch:
+    """Lays the trees end to end, and gathers the targets, weights and columns of their scored tokens.
 
-    A run of unscored filler rounds the tokens up to `multiple`. More such runs make up `least_runs`, of which an empty
-    one is none. A batch with no trees is all filler.
+    Targets are shifted here, inside each sequence. An unscored segment of padding rounds the tokens up to `multiple`,
+    and further ones make up `least_segments` segments that have tokens. A batch with no trees is all padding.
     """
     whole = Example.joined([tree.example for tree in trees])
-    runs, sequences = list(whole.runs), list(whole.sequences)
-    sequence_ids = [first + index for example, first in trees for index in range(len(example.runs))]
-    spare = -sum(run.length for run in runs) % multiple if trees else multiple
-    fillers, real = [spare] if spare else [], len(runs)
-    for length in fillers + [1] * (least_runs - len(fillers) - sum(run.length > 0 for run in runs)):
-        runs.append(Run(-1, 0, length))
-        sequences.append(TokenSequence(np.zeros(length, np.int32), np.zeros(length, np.float32)))
+    spare = -whole.num_tokens % multiple if trees else multiple
+    padding = [spare] if spare else []
+    padding += [1] * (least_segments - len(padding) - sum(segment.length > 0 for segment in whole.segments))
+    layout = Layout((*whole.segments, *(Segment(-1, 0, length) for length in padding)), sum(padding))
+    sequences = [*whole.sequences, *(TokenSequence(np.zeros(n, np.int32), np.zeros(n, np.float32)) for n in padding)]
 
-    layout = Layout(tuple(runs), sum(run.length for run in runs[real:]))
-    columns: list[tuple[NDArray[Any], ...]] = []
-    for number, ((tokens, weights), run, path) in enumerate(zip(sequences, runs, layout.paths, strict=True)):
-        scored = np.flatnonzero(weights if trees else number == 0)  # the head takes part on every rank
-        own = tokens[run.start :], np.arange(run.start, len(tokens))
-        columns.append((*own, path[scored - 1], tokens[scored], weights[scored], np.full(len(scored), number), scored))
-    types = np.int64, np.int64, np.int64, np.int64, np.float32, np.int64, np.int64
-    joined = (np.concatenate(each, dtype=kind) for each, kind in zip(zip(*columns, strict=True), types, strict=True))
-    ids, positions, *entries = map(torch.from_numpy, (*joined, np.array(sequence_ids, np.int64)))
-    return Batch(ids, positions, layout, Scored(*entries))
+    # A batch of padding gets one entry of weight 0, since the head must take part on every rank.
+    scored_at = [np.flatnonzero(sequence.weights) for sequence in whole.sequences] or [np.zeros(1, np.int64)]
+    entries = list(zip(sequences, scored_at, strict=False))
+    scored = Scored(
+        rows=_joined(path[at - 1] for path, at in zip(layout.paths, scored_at, strict=False)),
+        targets=_joined(sequence.tokens[at] for sequence, at in entries),
+        weights=_joined((sequence.weights[at] for sequence, at in entries), np.float32),
+        sequences=_joined(np.full(len(at), number) for number, at in enumerate(scored_at)),
+        positions=_joined(scored_at),
+        sequence_ids=torch.tensor([first + n for each, first in trees for n in range(len(each.segments))]).long(),
+        token_columns={
+            name: _joined((sequence.token_columns[name][at] for sequence, at in entries), np.float32)
+            for name in sequences[0].token_columns
+        },
+        sequence_columns={
+            name: torch.tensor([sequence.sequence_columns[name] for sequence in whole.sequences], dtype=torch.float64)
+            for name in sequences[0].sequence_columns
+        },
+    )
+    tokens = _joined(each.tokens[segment.start :] for each, segment in zip(sequences, layout.segments, strict=True))
+    positions = _joined(np.arange(start, start + length) for _, start, length in layout.segments)
+    return Batch(tokens, positions, layout, scored)
+
+
+def _joined(arrays: Iterable[NDArray[Any]], dtype: type[np.generic] = np.int64) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate(list(arrays), dtype=dtype))

@@ -1,25 +1,30 @@
-"""From a source to a store of examples: reads rows here, tokenises them on all cores, and keeps the result."""
+"""The route from a source to a store of examples: read, recognise the format, render, tokenise, store.
+
+This process reads the files. Worker processes take the rows in tasks, and send back their part of the store's tables.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from packtrain.config.data import DataOptions
+from packtrain.console.progress import Bar
 from packtrain.data.cache import cache_folder, cached
-from packtrain.data.rows import RowError
-from packtrain.data.shapes.documents import Document
-from packtrain.data.sources import ShapedRow, Source, refusal_of
+from packtrain.data.formats.documents import Chat, Document
+from packtrain.data.formats.format import Format
+from packtrain.data.rows import Row, RowError
+from packtrain.data.sources import Source
+from packtrain.data.statistics import DataStatistics, log_summary, reasons_in
 from packtrain.data.store import Chunk, Store, StoreWriter, chunk_of
-from packtrain.data.tally import Tally, log_summary
-from packtrain.data.tokens.encoding import Draft, Encoded, Encoder
+from packtrain.data.tokenize.encoding import Encoded, Encoder
 from packtrain.data.workers import map_in_order, usable_cores
 from packtrain.errors import UsageError
-from packtrain.progress import Bar
 
-TASK_ROWS, _TASK_SIZE = 512, 2**20
+TASK_ROWS = 512
+_TASK_SIZE = 2**20
 
 Labels = Literal["drop false", "keep", "require"]
-_Task = list[ShapedRow | RowError]
+_Task = list[tuple[Row | RowError, Format]]
 
 
 class Prepared(NamedTuple):
@@ -27,46 +32,37 @@ class Prepared(NamedTuple):
     store: Store
     summary: dict[str, Any]
 
+    def require_rows(self, problem: str, remedy: str, max_length: int) -> None:
+        """Refuses a source whose rows were all dropped. `remedy` applies unless the length limit dropped some."""
+        if not len(self.store):
+            reasons = reasons_in(self.summary)
+            remedy = f"Raise it from {max_length}" if "--max-length" in reasons else remedy
+            raise UsageError(f"{self.name} {problem}: {reasons}. {remedy}.")
+
 
 def prepare(source: Source, encoder: Encoder, options: DataOptions, *, labels: Labels = "drop false") -> Prepared:
+    """Tokenises a source on all cores, or opens the cached result."""
     identity = source.input.identity()
-    encode = partial(_encode, encoder, options.skip_bad_rows, labels)
 
-    def build(files: Mapping[str, BinaryIO]) -> dict[str, Any]:
-        chunks = map_in_order(encode, tasks_of(source.rows()), options.dataset_num_proc or usable_cores())
-        summary = fill_store(files, source, chunks)
+    def encode(task: _Task) -> tuple[Chunk, DataStatistics]:
+        _, rows, statistics = encode_rows(task, encoder, options, partial(_by_label, labels))
+        return chunk_of(rows), statistics
+
+    def chunks() -> Iterator[tuple[Chunk, DataStatistics]]:
+        yield from map_in_order(encode, tasks_of(source), options.dataset_num_proc or usable_cores())
         if source.input.identity() != identity:
             raise UsageError(f"{source.name} changed while it was being read. Start again when it is complete.")
-        return summary
 
     settings = options.columns, options.encoding, options.skip_bad_rows, labels
-    store, summary = cached(
-        cache_folder(options.cache_dir), identity and repr((identity, encoder.identity, settings)), build
-    )
-    log_summary(source.name, summary, encoder.max_length)
-    return Prepared(source.name, store, summary)
+    return store_chunks(source, chunks(), encoder, options, identity and repr((identity, encoder.identity, settings)))
 
 
-def fill_store(files: Mapping[str, BinaryIO], source: Source, chunks: Iterable[tuple[Chunk, Tally]]) -> dict[str, Any]:
-    """Returns the summary."""
-    writer, tally = StoreWriter(files), Tally()
-    with Bar(quiet_seconds=2) as bar:
-        for chunk, counted in chunks:
-            writer.add(chunk)
-            tally.merge(counted)
-            share = source.input.progress()
-            text = "tokenising: {rows_read:,} rows, {tokens:,} tokens".format_map(tally.counts)
-            bar.update(share, text if share is None else f"{share:.0%}  {text}")
-    dropped = {reason: tally.dropped[reason] for reason in writer.reasons}  # the order is the store's
-    return tally.summary() | {"dropped": dropped, "fingerprint": writer.fingerprint}
-
-
-def tasks_of(rows: Iterable[ShapedRow | RowError]) -> Iterator[_Task]:
+def tasks_of(source: Source) -> Iterator[_Task]:
     task: _Task = []
     size = 0
-    for each in rows:
-        task.append(each)
-        size += each.row.size if isinstance(each, ShapedRow) else 0
+    for row, format in source.rows():
+        task.append((row, format))
+        size += row.size
         if len(task) == TASK_ROWS or size > _TASK_SIZE:
             yield task
             task, size = [], 0
@@ -74,34 +70,59 @@ def tasks_of(rows: Iterable[ShapedRow | RowError]) -> Iterator[_Task]:
         yield task
 
 
-def encode_task(
-    task: _Task, encoder: Encoder, select: Callable[[Document], Document], *, skip_bad_rows: bool
-) -> tuple[list[Draft], list[Encoded], Tally]:
-    """A draft and a result for every row, also a dropped one. `select` may change a document, or drop it."""
-    drafts, tally = [], Tally()
-    for each in task:
+def encode_rows(
+    task: _Task, encoder: Encoder, options: DataOptions, select: Callable[[Document], Document]
+) -> tuple[list[Document], list[Encoded], DataStatistics]:
+    """Each row's document and result, also for a dropped row. `select` may change a document, or drop it."""
+    documents = []
+    rendered = []
+    statistics = DataStatistics()
+    for row, format in task:
         try:
-            if isinstance(each, RowError):
-                raise each
-            tally.shapes.add(each.shape.name)
-            document = each.shape.read(each.row)
-            drafts.append(encoder.draft(select(document)))
+            if isinstance(row, RowError):
+                raise row
+            statistics.formats.add(format.name)
+            document = select(format.read(row))
+            rendered.append(encoder.render(document))
         except RowError as error:
-            if not skip_bad_rows:
-                raise refusal_of(error) from None
-            tally.bad_rows.append(str(error))
-            place = str(error).partition(": ")[0] if isinstance(each, RowError) else each.row.place
-            drafts.append(Draft(Document((), place, {}, dropped="malformed"), ()))
-    rows = list(encoder.finish(drafts))
-    for draft, row in zip(drafts, rows, strict=True):
-        tally.add_document(draft.document)
-        tally.add_row(row)
-    return drafts, rows, tally
+            if not options.skip_bad_rows:
+                raise error.as_fatal() from None
+            statistics.bad_rows.append(str(error))
+            document = Document((), row.place, {}, dropped="malformed")
+            rendered.append([])
+        documents.append(document)
+        statistics.add_document(document)
+    results = encoder.tokenise(documents, rendered)
+    for encoded in results:
+        statistics.add_row(encoded)
+    return documents, results, statistics
 
 
-def _encode(encoder: Encoder, skip_bad_rows: bool, labels: Labels, task: _Task) -> tuple[Chunk, Tally]:
-    _, rows, tally = encode_task(task, encoder, partial(_by_label, labels), skip_bad_rows=skip_bad_rows)
-    return chunk_of(rows), tally
+def store_chunks(
+    source: Source,
+    chunks: Iterable[tuple[Chunk, DataStatistics]],
+    encoder: Encoder,
+    options: DataOptions,
+    cache_key: str | None = None,
+) -> Prepared:
+    """Writes the chunks to a store. If the cache has a store under `cache_key`, they are never computed."""
+
+    def build(files: Mapping[str, BinaryIO]) -> dict[str, Any]:
+        writer = StoreWriter(files)
+        total = DataStatistics()
+        with Bar(quiet_seconds=2) as bar:
+            for chunk, statistics in chunks:
+                writer.add(chunk)
+                total.add_summary(statistics.summary())
+                share = source.input.progress()
+                text = "tokenising: {rows_read:,} rows, {tokens:,} tokens".format_map(total.counts)
+                bar.update(share, text if share is None else f"{share:.0%}  {text}")
+        dropped = {reason: total.dropped[reason] for reason in writer.reasons}  # the store numbers them in this order
+        return total.summary() | {"dropped": dropped, "fingerprint": writer.fingerprint}
+
+    store, summary = cached(cache_folder(options.cache_dir), cache_key, build)
+    log_summary(source.name, summary, encoder.max_length)
+    return Prepared(source.name, store, summary)
 
 
 def _by_label(labels: Labels, document: Document) -> Document:
@@ -112,7 +133,8 @@ def _by_label(labels: Labels, document: Document) -> Document:
             return document
         if document.label is None:
             raise RowError(f"{document.place} has no label. Label it true or false.")
-        return document.with_last_reply_only()  # which is what a chat's label is about
+        if isinstance(chat := document.sides[0], Chat):  # a chat's label is about its last reply
+            return document._replace(sides=(chat.trained_from_last("user"),))
     if labels == "drop false" and document.is_label_unclear and not document.is_excluded:
         raise UsageError(  # about the whole file, so --skip-bad-rows does not apply
             f"{document.place}: its label is 0, -1 or no, which may mark a bad answer or only name a class. Add "

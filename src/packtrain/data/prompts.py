@@ -12,19 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.config.data import DataOptions
-from packtrain.data.cache import cache_folder, cached
-from packtrain.data.preparation import Prepared, encode_task, fill_store, tasks_of
-from packtrain.data.rows import RowError, checked_row
-from packtrain.data.shapes.documents import Chat, Document, Text, Tokens, Turn
-from packtrain.data.shapes.fields import Fields
-from packtrain.data.shapes.prompts import detect_prompts
-from packtrain.data.shapes.shape import as_context
-from packtrain.data.shapes.turns import read_turns
-from packtrain.data.sources import Source
+from packtrain.data.formats.documents import Chat, Document, Text, Tokens, Turn, as_context
+from packtrain.data.formats.fields import Fields
+from packtrain.data.formats.turns import read_turns
+from packtrain.data.preparation import Prepared, encode_rows, store_chunks, tasks_of
+from packtrain.data.sources import Source, read_document
+from packtrain.data.statistics import MOST_BAD_ROWS, DataStatistics
 from packtrain.data.store import Chunk, chunk_of
-from packtrain.data.tally import MOST_BAD_ROWS, Tally, log_summary, reasons_in
 from packtrain.data.templates.replies import message_of
-from packtrain.data.tokens.encoding import Draft, Encoded, Encoder
+from packtrain.data.tokenize.encoding import Encoded, Encoder
 from packtrain.errors import UsageError, quoted
 
 logger = logging.getLogger(__name__)
@@ -42,41 +38,42 @@ class Prompt(NamedTuple):
 
 
 def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iterator[Prompt]:
-    """One for each row, in order. The source is one from `open_sources(..., prompts=True)`."""
+    """Yields a prompt for each row, in order. Open the source with `open_sources(..., prompts=True)`."""
     skipped = 0
-    for prompts, _, tally in _batches(source, encoder, options):
-        for problem in tally.bad_rows[: max(MOST_BAD_ROWS - skipped, 0)]:
+    for prompts, _, statistics in _batches(source, encoder, options):
+        for problem in statistics.bad_rows[: max(MOST_BAD_ROWS - skipped, 0)]:
             logger.warning("Skipped %s", problem)
-        skipped += len(tally.bad_rows)
+        skipped += len(statistics.bad_rows)
         yield from prompts
 
 
 def stored_prompts(source: Source, encoder: Encoder, options: DataOptions) -> tuple[Prepared, list[Prompt]]:
-    """A store with an example for each kept row, and those rows by its index. They are held in memory, not cached."""
+    """A store with one example for each kept row, and those rows' prompts in the same order. Nothing is cached."""
     kept: list[Prompt] = []
 
-    def chunks() -> Iterator[tuple[Chunk, Tally]]:
-        for prompts, rows, tally in _batches(source, encoder, options):
+    def chunks() -> Iterator[tuple[Chunk, DataStatistics]]:
+        for prompts, rows, statistics in _batches(source, encoder, options):
             kept.extend(each for each in prompts if not each.dropped)
-            yield chunk_of(rows), tally
+            yield chunk_of(rows), statistics
 
-    store, summary = cached(cache_folder(options.cache_dir), None, lambda files: fill_store(files, source, chunks()))
+    prepared = store_chunks(source, chunks(), encoder, options)
+    prepared.require_rows("has no prompt left", "Give rows with a prompt", encoder.max_length)
     digest = hashlib.sha256()
-    for text in chain((_spelled(prompt.columns) for prompt in kept), [summary["fingerprint"]]):
+    for text in chain((_spelled(prompt.columns) for prompt in kept), [prepared.summary["fingerprint"]]):
         digest.update(text.encode())
-    summary["fingerprint"] = digest.hexdigest()  # the rewards depend on the columns too
-    log_summary(source.name, summary, encoder.max_length)
-    if not kept:
-        reasons = reasons_in(summary)
-        remedy = f"Raise it from {encoder.max_length}" if "--max-length" in reasons else "Give rows with a prompt"
-        raise UsageError(f"{source.name} has no prompt left: {reasons}. {remedy}.")
-    return Prepared(source.name, store, summary), kept
+    prepared.summary["fingerprint"] = digest.hexdigest()  # the rewards depend on the columns too
+    return prepared, kept
 
 
 def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
-    """Text, messages, a row in any shape, or token ids."""
-    draft = encoder.draft(_unless_empty(_document_of(value, place, encoder)))
-    prompt = _prompt(draft, next(encoder.finish([draft])), encoder)
+    """The prompt for a text, a list of messages, a row in any format, or a list of token ids."""
+    if isinstance(value, Prompt):
+        return value
+    is_ids = isinstance(value, list) and len(value) < encoder.max_length and set(map(type, value)) == {int}
+    if is_ids and 0 <= min(value) <= max(value) < encoder.vocabulary:  # valid ids need not be read as a row
+        return Prompt(np.array(value, np.int32), "", {}, place)
+    document = _unless_empty(_document_of(value, place, encoder))
+    prompt = _prompt(document, encoder.encode_document(document), encoder)
     if prompt.dropped:
         is_long = "--max-length" in prompt.dropped
         remedy = f"Shorten it, or raise that from {encoder.max_length}" if is_long else "Give some text"
@@ -84,34 +81,27 @@ def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     return prompt
 
 
-def as_prompt(value: Any, place: str, encoder: Encoder) -> Prompt:
-    """Takes a `Prompt`, or whatever `prompt_of` takes. A plain list of good ids needs no reading."""
-    is_ids = isinstance(value, list) and len(value) < encoder.max_length and set(map(type, value)) == {int}
-    if is_ids and 0 <= min(value) <= max(value) < encoder.vocabulary:
-        return Prompt(np.array(value, np.int32), "", {}, place)
-    return value if isinstance(value, Prompt) else prompt_of(value, place, encoder)
-
-
 def stops_of(encoder: Encoder) -> set[int | str]:
-    """The end of a text, and the ends of an assistant's turn: tokens, or else plain text."""
+    """What ends a completion: the EOS token, and the tokens or texts that end an assistant's turn."""
     end = encoder.tokenizer.eos_token_id
     return {*encoder.turn_ends, *([end] if isinstance(end, int) else [])}
 
 
 def _batches(
     source: Source, encoder: Encoder, options: DataOptions
-) -> Iterator[tuple[list[Prompt], list[Encoded], Tally]]:
-    if source.shape.raw and encoder.chats.has_template and source.shape.prompt:
+) -> Iterator[tuple[list[Prompt], list[Encoded], DataStatistics]]:
+    if source.format.raw and encoder.chats.has_template and source.format.prompt:
         logger.info(
             "%s: 'prompt' is plain text, and gets no chat template. --columns question=prompt makes it a user's turn.",
             source.name,
         )
-    for task in tasks_of(source.rows()):
-        drafts, rows, tally = encode_task(task, encoder, _unless_empty, skip_bad_rows=options.skip_bad_rows)
-        tally.ignored = {name[:40] for draft in drafts for name in draft.document.unread_within}  # rewards get columns
-        if any(isinstance(side, list) for draft in drafts for side in draft.sides):
-            tally.stops |= encoder.turn_ends
-        yield [_prompt(draft, row, encoder) for draft, row in zip(drafts, rows, strict=True)], rows, tally
+    for task in tasks_of(source):
+        documents, rows, statistics = encode_rows(task, encoder, options, _unless_empty)
+        # No column counts as ignored, since the rewards are given all of them.
+        statistics.ignored = {name[:40] for document in documents for name in document.unread_within}
+        if any(isinstance(encoder.supported(side), Chat) for document in documents for side in document.sides):
+            statistics.stops |= encoder.turn_ends
+        yield [_prompt(*pair, encoder) for pair in zip(documents, rows, strict=True)], rows, statistics
 
 
 def _unless_empty(document: Document) -> Document:
@@ -127,17 +117,16 @@ def _unless_empty(document: Document) -> Document:
     return document._replace(sides=(), dropped="the prompt is empty") if is_empty else document
 
 
-def _prompt(draft: Draft, row: Encoded, encoder: Encoder) -> Prompt:
-    document = draft.document
+def _prompt(document: Document, row: Encoded, encoder: Encoder) -> Prompt:
     if row.dropped:
         return Prompt(np.zeros(0, np.int32), "", dict(document.columns), document.place, row.dropped)
     tokens = row.examples[0].sequences[0].tokens
     given: Messages | str
     tools: tuple[dict[str, Any], ...] = ()
-    match draft.sides[0], document.sides[0]:
-        case Text(text), _:
+    match encoder.supported(document.sides[0]):
+        case Text(text):
             given = text
-        case _, Chat(turns, tools):
+        case Chat(turns, tools):
             given = list(map(message_of, turns))
         case _:
             given = str(encoder.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
@@ -158,13 +147,11 @@ def _document_of(value: Any, place: str, encoder: Encoder) -> Document:
         value = {"input_ids": list(value)}
     if not isinstance(value, Mapping):
         raise UsageError(f"{place} is {quoted(value)}. Give a text, a list of messages, a row or a list of token ids.")
-    if isinstance(row := checked_row(value, place, 0), RowError):
-        raise row
-    return detect_prompts([row], (), place).read(row)
+    return read_document(value, place, prompts=True)
 
 
 def _spelled(value: object) -> str:
-    """The same in every process. An object whose repr may hold its address counts only by its type."""
+    """A repr that is the same in every process. An object whose repr may hold its address counts by its type."""
     if isinstance(value, Mapping):
         return f"{{{','.join(sorted(f'{_spelled(key)}:{_spelled(each)}' for key, each in value.items()))}}}"
     if isinstance(value, set | frozenset):

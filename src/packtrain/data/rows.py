@@ -1,6 +1,6 @@
-"""A row of data, and the limits that every container shares."""
+"""What all readers share: a row, its size limits, and the hints that the options give."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from packtrain.errors import UsageError, quoted
@@ -8,7 +8,8 @@ from packtrain.errors import UsageError, quoted
 MOST_ROW_SIZE = 32 * 2**20  # characters of a text file, bytes of a binary one
 MOST_NESTING = 100
 # A compressed file may grow to this many times its size, and any file to the second figure.
-MOST_EXPANSION, FREE_EXPANSION = 300, 256 * 2**20
+MOST_EXPANSION = 300
+FREE_EXPANSION = 256 * 2**20
 
 TOO_LARGE = f"the row is larger than the limit of {MOST_ROW_SIZE >> 20} MiB. Split it into several rows"
 TOO_DEEP = f"the row is nested deeper than the limit of {MOST_NESTING} levels. Flatten or remove it"
@@ -21,10 +22,29 @@ class Row(NamedTuple):
 
 
 class RowError(UsageError):
-    """A fault that ends with its row, so that --skip-bad-rows can go on. Readers yield it in the row's place."""
+    """A fault in one row, which --skip-bad-rows can skip. Readers yield it instead of that `Row`."""
+
+    size = 0
+
+    @property
+    def place(self) -> str:
+        return str(self).partition(": ")[0]
+
+    def as_fatal(self) -> UsageError:
+        return UsageError(f"{self} --skip-bad-rows skips and counts such rows.")
 
 
 Rows = Iterator[Row | RowError]
+
+
+class SpelledFloat(float):
+    """A number that keeps its spelling, so that an answer of 1.50 is not trained as 1.5."""
+
+    def __init__(self, written: str) -> None:
+        self._written = str(written)
+
+    def __str__(self) -> str:
+        return self._written
 
 
 def checked_row(value: object, place: str, size: int, *, may_be_deep: bool = True) -> Row | RowError:
@@ -53,14 +73,25 @@ def is_too_deep(value: object) -> bool:
 _NESTED = frozenset((dict, list, tuple))
 
 
-def check_expansion(name: str, stored: int, expanded: int) -> None:
+def check_expansion(name: str, stored: int, expanded: int, remedy: str = "give it uncompressed") -> None:
     if expanded > max(FREE_EXPANSION, MOST_EXPANSION * stored):
         raise UsageError(
             f"{name} decompresses to more than {FREE_EXPANSION >> 20} MiB and {MOST_EXPANSION} times its size, which "
-            "is the limit. If it is real data, give it uncompressed."
+            f"is the limit. If it is real data, {remedy}."
         )
 
 
 def column_key(name: object) -> str:
-    """Names match in any letter case, with spaces or hyphens for underscores."""
+    """A column's name in canonical form: lower case, with underscores for spaces and hyphens."""
     return str(name).strip().lower().replace(" ", "_").replace("-", "_")
+
+
+class Hints(NamedTuple):
+    """What `--columns` and `--encoding` tell the readers."""
+
+    known: Collection[str]  # the column names that a format or --columns gives a meaning
+    positions: Collection[str]  # the columns that --columns gives by number, from "1"; they need no header
+    encoding: str | None
+
+    def known_among(self, names: Iterable[str]) -> set[str]:
+        return {key for key in map(column_key, names) if key in self.known}

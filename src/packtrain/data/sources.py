@@ -1,38 +1,32 @@
-"""Inputs whose shapes are known. Opening one reads only its first rows and needs no model, so mistakes show at once."""
+"""Opens the data and recognises its format. That reads only the first rows and needs no model, so it fails early."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, product
-from typing import NamedTuple
 
 from packtrain.config.data import DataOptions
 from packtrain.data.cache import cache_folder
-from packtrain.data.reading.hints import Hints
-from packtrain.data.reading.inputs import Input, inputs_in, open_input
-from packtrain.data.reading.overlap import HeldOut
-from packtrain.data.rows import Row, RowError, Rows, checked_row
-from packtrain.data.shapes.advice import advice
-from packtrain.data.shapes.columns import Column, parse_columns
-from packtrain.data.shapes.detection import detect_shape
-from packtrain.data.shapes.documents import Document
-from packtrain.data.shapes.names import NAMES
-from packtrain.data.shapes.prompts import detect_prompts
-from packtrain.data.shapes.shape import Kind, Shape
+from packtrain.data.formats.advice import advice, refusal
+from packtrain.data.formats.columns import Column, parse_columns
+from packtrain.data.formats.detection import UnclearFormat, format_of
+from packtrain.data.formats.documents import Document
+from packtrain.data.formats.format import Format, Kind
+from packtrain.data.formats.names import NAMES
+from packtrain.data.formats.prompts import prompt_format_of
+from packtrain.data.readers.inputs import HeldOut, Input, inputs_in, open_input
+from packtrain.data.rows import Hints, Row, RowError, Rows, checked_row
 from packtrain.errors import UsageError, quoted
 
-_SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 2**23
-
-
-class ShapedRow(NamedTuple):
-    row: Row
-    shape: Shape
+_SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 2**23  # the most that is read to recognise a format
 
 
 class Source:
     def __init__(self, given: Input, columns: Sequence[Column], *, skip_bad_rows: bool, prompts: bool = False) -> None:
-        self.input, self.name = given, given.name
-        self._columns, self._skip_bad_rows = columns, skip_bad_rows
-        self._detect = detect_prompts if prompts else detect_shape
+        self.input = given
+        self.name = given.name
+        self._columns = columns
+        self._skip_bad_rows = skip_bad_rows
+        self._prompts = prompts
         for stream in given.streams:
             self.sample = [row for row in self._first_rows(stream()) if isinstance(row, Row)]
             if self.sample:
@@ -41,65 +35,80 @@ class Source:
             raise UsageError(f"{self.name} is empty. Give data with at least one row.")
 
     @cached_property
-    def shape(self) -> Shape:
-        return self._shape_of(self.sample)
+    def format(self) -> Format:
+        return self._format_of(self.sample)
 
     def require(self, job: str, *kinds: Kind) -> None:
-        if self.shape.kind in kinds:
+        if self.format.kind in kinds:
             return
-        if self.shape.kind == "prompts":
+        if self.format.kind == "prompts":
             raise UsageError(f"{self.name} holds prompts without answers, which {job} needs. {advice(self.sample)}.")
-        target = "completion" if self.shape.prompt else "text" if self.shape.raw else "messages"
-        side = f"{target}={self.shape.answers[0]}" if self.shape.answers else None
+        target = "completion" if self.format.prompt else "text" if self.format.raw else "messages"
+        side = f"{target}={self.format.answers[0]}" if self.format.answers else None
         remedy = f"To take the preferred side alone, add --columns {side}" if side else "Give data with single answers"
         raise UsageError(f"{self.name} holds preference pairs, which {job} does not take. {remedy}, or use dpo.")
 
-    def rows(self) -> Iterator[ShapedRow | RowError]:
-        """Each file has a shape of its own, but pairs, prompts and answers do not mix."""
+    def require_labels(self) -> None:
+        if not self.format.is_labelled:
+            give_labels = "Give a label column with no other values, or map one with --columns label=NAME"
+            remedy = "Leave out --loss-type" if self.format.kind == "pairs" else give_labels
+            raise UsageError(
+                f"{self.name} holds {self.format.name}, and kto needs answers labelled true or false. {remedy}."
+            )
+
+    def rows(self) -> Iterator[tuple[Row | RowError, Format]]:
+        """Yields each row with its file's format. Files may differ in format, but not in kind."""
         for stream in self.input.streams:
-            first = self._first_rows(rest := stream())
+            rest = stream()
+            first = self._first_rows(rest)
             sample = [row for row in first if isinstance(row, Row)]
-            shape = self._shape_of(sample) if sample else self.shape
-            if shape.kind != self.shape.kind:
+            format = self._format_of(sample) if sample else self.format
+            if format.kind != self.format.kind:
                 raise UsageError(
-                    f"{sample[0].place}: this file holds {shape.name}, and an earlier one {self.shape.name}. Give "
+                    f"{sample[0].place}: this file holds {format.name}, and an earlier one {self.format.name}. Give "
                     "files of one kind."
                 )
-            yield from (ShapedRow(row, shape) if isinstance(row, Row) else row for row in chain(first, rest))
+            yield from ((row, format) for row in chain(first, rest))
 
     def _first_rows(self, rows: Rows) -> list[Row | RowError]:
         first: list[Row | RowError] = []
         size = 0
         for row in rows:
             if isinstance(row, RowError) and not self._skip_bad_rows:
-                raise refusal_of(row)
+                raise row.as_fatal()
             first.append(row)
-            if len(first) == _SAMPLE_ROWS or (size := size + getattr(row, "size", 0)) > _SAMPLE_SIZE:
+            size += row.size
+            if len(first) == _SAMPLE_ROWS or size > _SAMPLE_SIZE:
                 break
         if first and not any(isinstance(row, Row) for row in first):
             raise UsageError(f"{first[0]} None of the file's first {len(first)} rows can be read.")
         return first
 
-    def _shape_of(self, sample: list[Row]) -> Shape:
-        return self._detect(sample, self._columns, sample[0].place.rpartition(", ")[0])
+    def _format_of(self, sample: list[Row]) -> Format:
+        return detect_format(sample, self._columns, sample[0].place.rpartition(", ")[0], prompts=self._prompts)
 
 
-def read_document(value: object, place: str) -> Document:
-    """A row on its own, in any shape."""
+def detect_format(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
+    """Recognises the rows' format, or refuses them with the `--columns` that would settle it."""
+    detect = prompt_format_of if prompts else format_of
+    try:
+        return detect(rows, columns, name)
+    except UnclearFormat as unclear:
+        raise refusal(unclear, rows, name, detect) from None
+
+
+def read_document(value: object, place: str, *, prompts: bool = False) -> Document:
+    """Reads a single row that was given in Python, in any format."""
     if isinstance(row := checked_row(value, place, 0), RowError):
         raise row
-    return detect_shape([row], (), place).read(row)
-
-
-def refusal_of(error: RowError) -> UsageError:
-    return UsageError(f"{error} --skip-bad-rows skips and counts such rows.")
+    return detect_format([row], (), place, prompts=prompts).read(row)
 
 
 def open_sources(
     options: DataOptions, eval_data: object = None, *, prompts: bool = False
 ) -> tuple[list[Source], list[Source]]:
     """The sources of `--data`, and those of `--eval-data`. With `prompts`, rows give only their prompts."""
-    columns = parse_columns(options.columns, NAMES)
+    columns = parse_columns(options.columns)
     named = [column for column in columns if not column.is_position]
     positions = {position for column in columns if column.is_position for position in column.roots}
     hints = Hints(NAMES.union(*(column.roots for column in named)), positions, options.encoding)
@@ -107,17 +116,17 @@ def open_sources(
     inputs = trained + evaluated
 
     sources = [Source(each, columns, skip_bad_rows=options.skip_bad_rows, prompts=prompts) for each in inputs]
-    for column in columns:  # before the shapes, which a misspelt column would leave unknown
+    for column in columns:  # before the formats, which a misspelt column would leave unknown
         if not any(column.is_in(source.sample) for source in sources):
             raise UsageError(
                 f"{sources[0].name} has no column {quoted(column.path or column.target)}, which --columns names. "
                 f"{advice(sources[0].sample)}."
             )
     for source in sources:
-        if source.shape.kind != sources[0].shape.kind:
+        if source.format.kind != sources[0].format.kind:
             raise UsageError(
-                f"{source.name} holds {source.shape.name}, and {sources[0].name} {sources[0].shape.name}. Give sources "
-                "of one kind."
+                f"{source.name} holds {source.format.name}, and {sources[0].name} {sources[0].format.name}. "
+                "Give sources of one kind."
             )
     return sources[: len(trained)], sources[len(trained) :]
 

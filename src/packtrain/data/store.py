@@ -1,9 +1,9 @@
 """Tokenised data in four flat, memory-mapped tables, so that a corpus need not fit in memory.
 
 tokens     int32   every sequence, end to end; a token that is not scored is stored as its complement
-sequences  int64   (end in tokens, parent, start): the sequence's run in its example's tree
+sequences  int64   (end in tokens, parent, start): the sequence's segment in its example's tree
 examples   int64   (end in sequences, tokens to compute, sequences on a pair's rejected side or LABELLED_FALSE)
-rows       int64   (end in examples, fate): one for each row read, also a dropped one
+rows       int64   (end in examples, status): one for each row read, also a dropped one
 """
 
 import hashlib
@@ -14,8 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packtrain.batch import Example, Run, TokenSequence
-from packtrain.data.tokens.encoding import Encoded
+from packtrain.batch import Example, Segment, TokenSequence
+from packtrain.data.tokenize.encoding import Encoded
 
 TABLES = {
     "tokens": np.dtype("<i4"),
@@ -24,25 +24,28 @@ TABLES = {
     "rows": np.dtype("2<i8"),
 }
 _BLOCK = 2**20  # tokens
-_KEPT, _CUT = -1, -2  # any other fate is an index into the reasons for dropping
+_KEPT, _CUT = -1, -2  # a row's status; any other is an index into the reasons for dropping
 
 
 class Chunk(NamedTuple):
-    """Some rows' tables, with counts where the store has ends."""
+    """The tables of some rows. Their first columns hold counts, which `StoreWriter` turns into running ends."""
 
     tables: dict[str, NDArray[Any]]
-    reasons: list[str | None]  # for each row
+    reasons: list[str | None]  # why each row was dropped
 
 
 def chunk_of(rows: Sequence[Encoded]) -> Chunk:
     examples = [(example, row.rejected) for row in rows for example in row.examples]
     sequences = [sequence for example, _ in examples for sequence in example.sequences]
+    assert all(sequence.content_keys is None for sequence in sequences), "the tables have no place for content keys"
     tokens = np.concatenate([np.zeros(0, np.int32), *(sequence.tokens for sequence in sequences)])
     weights = np.concatenate([np.zeros(0, np.float32), *(sequence.weights for sequence in sequences)])
     tables = {
         "tokens": np.where(weights != 0, tokens, ~tokens),
-        "sequences": [(run.start + run.length, *run[:2]) for example, _ in examples for run in example.runs],
-        "examples": [(len(example.runs), example.num_tokens, rejected) for example, rejected in examples],
+        "sequences": [
+            (segment.start + segment.length, *segment[:2]) for example, _ in examples for segment in example.segments
+        ],
+        "examples": [(len(example.segments), example.num_tokens, rejected) for example, rejected in examples],
         "rows": [(len(row.examples), _CUT if row.cut else _KEPT) for row in rows],
     }
     arrays = {name: np.array(tables[name], kind.base).reshape(-1, *kind.shape) for name, kind in TABLES.items()}
@@ -70,18 +73,17 @@ class StoreWriter:
 
     @property
     def fingerprint(self) -> str:
-        """Runs store it to check a resume, so the same data must give the same one in every release."""
+        """A hash of the tables. Resuming checks it, so the same data must give the same one in every release."""
         return hashlib.sha256(b"".join(digest.digest() for digest in self._digests.values())).hexdigest()
 
 
 class Store:
-    """A sequence of examples, which also knows the row that each came from."""
+    """The examples of one source. It also knows which row each came from, and why a row was dropped."""
 
     def __init__(self, files: Mapping[str, BinaryIO], reasons: Sequence[str]) -> None:
         self._reasons = reasons
-        self._tokens, self._sequences, self._examples, self._rows = (
-            _mapped(files[name], kind) for name, kind in TABLES.items()
-        )
+        tables = (_mapped(files[name], kind) for name, kind in TABLES.items())
+        self._tokens, self._sequences, self._examples, self._rows = tables
         self.num_rows, self.num_sequences = len(self._rows), len(self._sequences)
 
     def __len__(self) -> int:
@@ -89,14 +91,16 @@ class Store:
 
     def __getitem__(self, index: int) -> Example:
         span = _span(self._examples, index)
-        begin, sequences, runs = _span(self._sequences, span.start).start, [], []
+        begin = _span(self._sequences, span.start).start
+        sequences = []
+        segments = []
         for end, parent, start in self._sequences[span.start : span.stop].tolist():
             stored = self._tokens[begin:end]
             scored = stored >= 0
             sequences.append(TokenSequence(np.where(scored, stored, ~stored), scored.astype(np.float32)))
-            runs.append(Run(parent, start, end - begin - start))
+            segments.append(Segment(parent, start, end - begin - start))
             begin = end
-        return Example(tuple(sequences), tuple(runs))
+        return Example(tuple(sequences), tuple(segments))
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -112,7 +116,7 @@ class Store:
             yield np.where(stored >= 0, stored, ~stored)
 
     def least_tokens(self) -> int:
-        """In any sequence."""
+        """The length of the shortest sequence."""
         return int(np.diff(self._sequences[:, 0], prepend=0).min())
 
     def most_shared(self) -> tuple[int, int]:
@@ -131,14 +135,15 @@ class Store:
         return _span(self._rows, row)
 
     def row(self, row: int) -> Encoded:
-        indices, fate = self.examples_of(row), self._rows[row, 1]
+        indices = self.examples_of(row)
+        status = self._rows[row, 1]
         if not indices:
-            return Encoded(dropped=self._reasons[fate])
+            return Encoded(dropped=self._reasons[status])
         examples = tuple(map(self.__getitem__, indices))
-        return Encoded(examples, cut=bool(fate == _CUT), rejected=self.rejected(indices[0]))
+        return Encoded(examples, cut=bool(status == _CUT), rejected=self.rejected(indices[0]))
 
 
-Place = tuple[Store, int]  # of an example
+ExampleIndex = tuple[Store, int]
 
 
 def _span(table: NDArray[np.int64], index: int) -> range:

@@ -29,7 +29,7 @@ def usable_cores() -> int:
 
 
 def map_in_order(function: Callable[[_Task], _Result], tasks: Iterator[_Task], processes: int) -> Iterator[_Result]:
-    """The first task runs here: it fills what `function` computes only once, and for small data it is all."""
+    """Yields `function(task)` for each task. The first runs in this process, so workers inherit its caches."""
     yield from map(function, islice(tasks, 1))
     first = list(islice(tasks, processes))
     if len(first) < 2 or multiprocessing.current_process().daemon:  # a daemon may have no children
@@ -62,7 +62,7 @@ def _start(function: Callable[[Any], Any], parent: int) -> None:
 
 
 def _end_with(parent: int) -> None:
-    """A worker of a killed job must not live on, holding the cache's lock."""
+    """Exits when the parent dies, so that a killed job's worker does not keep holding the cache's lock."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)

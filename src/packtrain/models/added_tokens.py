@@ -1,4 +1,4 @@
-"""New tokens: their file, their ids and the first values of their rows."""
+"""`--add-tokens`: reads the file, assigns ids, and initialises the new embedding rows."""
 
 import json
 import logging
@@ -12,20 +12,20 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from packtrain.errors import UsageError, first_line, quoted
-from packtrain.storage import read_option_file
-from packtrain.tensor_files import Chunked
+from packtrain.storage.files import read_option_file
+from packtrain.storage.tensor_files import Chunked
 
 logger = logging.getLogger(__name__)
 
 VOCABULARY_MULTIPLE = 128
 MOST_TOKENS, MOST_BYTES = 1 << 20, 64 << 20
-# Of the old rows' spread. At 0.1 SmolLM2 is slow to tell new tokens apart; from 0.5 they take probability from text.
+# Noise, in standard deviations. At 0.1 SmolLM2 is slow to tell new tokens apart; from 0.5 they take text's probability.
 _SPREAD = 0.3
 
 
 class AddedTokens(NamedTuple):
     vocabulary: int
-    new: range = range(0)  # the rows that get first values, those of padding included
+    new: range = range(0)  # the rows to initialise, padding rows included
     known: tuple[int, ...] = ()  # tokens of the file that the tokenizer already had
 
     @property
@@ -59,7 +59,7 @@ def _listed(text: str, name: str) -> list[str]:
 
 
 def grow(tokenizer: PreTrainedTokenizerBase, tokens: list[str], vocabulary: int, *, fill: bool) -> AddedTokens:
-    """New tokens get the next ids, in order, using the model's spare rows first.
+    """Adds the tokens to the tokenizer. They get the next ids, in order, using the model's spare rows first.
 
     With `fill`, rows of padding get tokens too: PEFT sizes a grown model by its tokenizer.
     """
@@ -72,8 +72,8 @@ def grow(tokenizer: PreTrainedTokenizerBase, tokens: list[str], vocabulary: int,
     if stop > vocabulary:
         stop = vocabulary = -(-stop // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
         taken = ids.keys() | tokens
-        fillers = (name for number in count() if (name := f"<|padding_{number}|>") not in taken)
-        fresh += islice(fillers, stop - first - len(fresh) if fill else 0)
+        padding = (name for number in count() if (name := f"<|padding_{number}|>") not in taken)
+        fresh += islice(padding, stop - first - len(fresh) if fill else 0)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in fresh])
     if tokenizer.convert_tokens_to_ids(fresh) != list(range(first, first + len(fresh))):
         raise UsageError("The tokenizer's ids have gaps, so new tokens would share ids with old ones. Mend it first.")
@@ -86,7 +86,7 @@ def grow(tokenizer: PreTrainedTokenizerBase, tokens: list[str], vocabulary: int,
 
 @torch.no_grad()
 def start_rows(values: Tensor, new: range) -> None:
-    """Rows start near the mean of the old ones, so they take almost no probability, and far enough apart to differ."""
+    """Initialises the `new` rows near the old rows' mean, so they take almost no probability, with noise to differ."""
     old = Chunked.of(values[: new.start])
     mean = sum(old.rows(span).double().sum(0) for span in old.spans()) / new.start
     variance = sum((old.rows(span) - mean).square().sum(0) for span in old.spans()) / new.start

@@ -1,8 +1,8 @@
-"""What the engine and the adapters need of a model, be it our decoder or a stock one."""
+"""What the engine and the adapters need of a model, be it our decoder or the fallback."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +11,13 @@ from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch, Example
 from packtrain.config.engine import Recompute
-from packtrain.kernels.head import ChunkLoss
-from packtrain.models.cuts import Cut
-from packtrain.models.file_layout import FileLayout
-from packtrain.models.lora import Lora, Noise
-
-
-class Outputs(NamedTuple):
-    logprobs: Tensor  # [entries]; detached if there is a `fused_loss`
-    fused_loss: Tensor | None  # the sum of the per-token loss that the model was given
-    auxiliary: Tensor | None = None  # [sequences] what the model itself adds to a sequence's mean loss
+from packtrain.layers.heads import Outputs
+from packtrain.layers.linear import Linear
+from packtrain.layers.lora import Lora, Noise
+from packtrain.layers.splits import Split
+from packtrain.models.capabilities import Capabilities
+from packtrain.models.hf.file_layout import FileLayout
+from packtrain.ops.head import ChunkLoss
 
 
 class NamedSlice(NamedTuple):
@@ -38,10 +35,17 @@ class Site(NamedTuple):
     is_offered: bool = True  # to a new adapter; a vision tower's layers are not
 
 
+def use_fp8(module: nn.Module) -> None:
+    for each in module.modules():
+        if isinstance(each, Linear) and each.fits_fp8:
+            each.use_fp8()
+
+
 class CausalModel(nn.Module, ABC):
     embedding_name: str
     head_name: str
-    per_layer_tables: tuple[str, ...] = ()  # the names of further embeddings, which Gemma 4 gives to each layer
+    per_layer_tables: tuple[str, ...] = ()  # the names of further embeddings, whose rows go to each layer
+    constants: frozenset[str] = frozenset()  # the names of the parameters that are stored, but never trained
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
@@ -49,12 +53,13 @@ class CausalModel(nn.Module, ABC):
         self.trained_rows: dict[nn.Parameter, Tensor] = {}  # of the parameters that are trained only in part
         self.deferred: Mapping[str, Tensor] = {}  # the values of the parameters that are still on the meta device
         self.file_layout: FileLayout | None = None  # if it was loaded from files, and is saved whole
-        self.cuts: dict[str, Cut] = {}  # of the tensors that are narrowed
+        self.splits: dict[str, Split] = {}  # by name, the tensors of which this tensor rank holds a part
+        self.partial_grads: set[str] = set()  # the whole ones that see only this rank's part of the work
         self.tied_across_stages: str | None = None  # the tensor that the other end of a pipeline holds too
         self.head_scratch_bytes: int | None = None
         self.token_multiple = 1  # to which batches are padded
-        self.needs_equal_runs = False  # in all ranks' batches, since it gathers its weights for each run
-        self.overwrites = False
+        self.needs_equal_segments = False  # in all ranks' batches, since it gathers its weights for each run
+        self.overwrites = False  # true until a step's first backward pass; see `overwritten`
         self.settle_gradients: Callable[[], None] = lambda: None  # waits for those on their way from other ranks
 
     @abstractmethod
@@ -63,12 +68,11 @@ class CausalModel(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def shares_up_to(self) -> int:
-        """The length of the longest sequence whose prefix can be shared, or 0 if none can."""
+    def capabilities(self) -> Capabilities: ...
 
     def can_share(self, example: Example) -> bool:
         """Whether a prefix has the same hidden states in each of the example's sequences."""
-        return example.longest <= self.shares_up_to
+        return example.longest <= self.capabilities.shares_up_to
 
     @abstractmethod
     def set_recomputation(self, level: Recompute) -> None: ...
@@ -82,7 +86,7 @@ class CausalModel(nn.Module, ABC):
 
     @abstractmethod
     def resize_vocabulary(self, size: int) -> None:
-        """New rows hold anything."""
+        """Resizes the embeddings and the head. New rows are not initialised."""
 
     @abstractmethod
     def untie(self) -> None: ...
@@ -92,10 +96,19 @@ class CausalModel(nn.Module, ABC):
         """The parameters under Hugging Face's names, a tied one under each of its names."""
 
     def anticipate(self, batch: Batch) -> None:
-        """Does ahead what the host must do before `forward` can start on this batch."""
+        """Captures this batch's CUDA graphs ahead of `forward`, while the GPU is busy."""
 
     def abandon(self) -> None:
-        """Says that the last forward pass gets no backward pass."""
+        """Tells the model that its last forward pass will get no backward pass."""
+
+    def check_kernels(self) -> None:
+        """Lets the layers test their kernels on the GPU that they are now on, and choose slower ones if need be."""
+
+    def use_graphs(self, enabled: bool) -> None:
+        """Replays CUDA graphs from now on, if it can, and forgets any that it has."""
+
+    def without_graphs(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @contextmanager
     def without_lora(self) -> Iterator[None]:
@@ -105,17 +118,18 @@ class CausalModel(nn.Module, ABC):
         try:
             for holder in holders:
                 holder.lora = None
-            yield
+            with self.without_graphs():  # they would replay it
+                yield
         finally:
             for holder, lora in holders.items():
                 holder.lora = lora
 
     def stored_buffers(self) -> dict[str, Tensor]:
-        """What its files hold besides parameters."""
+        """The tensors that its files hold besides parameters."""
         return {}
 
     def overwritten(self) -> list[nn.Parameter]:
-        """The parameters whose gradient sums a micro-batch replaces while `overwrites`, so they need no clearing."""
+        """The parameters whose gradient sums a step's first micro-batch replaces, so that they need no clearing."""
         return []
 
     def named_slices(self) -> Iterator[NamedSlice]:
@@ -129,6 +143,11 @@ class CausalModel(nn.Module, ABC):
             if isinstance(lora, Lora):
                 yield from map(NamedSlice._make, lora.named_slices())
 
+    @staticmethod
+    def decays(name: str, parameter: Tensor) -> bool:
+        """Whether weight decay applies. Norms, biases and other vectors, such as a recurrence's rates, have none."""
+        return parameter.ndim > 1 and not name.endswith("bias")
+
     def slices_by_parameter(self) -> dict[nn.Parameter, list[tuple[str, slice]]]:
         slices: dict[nn.Parameter, list[tuple[str, slice]]] = {}
         for name, parameter, rows in self.named_slices():
@@ -136,11 +155,11 @@ class CausalModel(nn.Module, ABC):
         return slices
 
     def base_parameters(self) -> dict[str, nn.Parameter]:
-        """By Hugging Face's names, so a fused or tied one is there several times."""
+        """The parameters by Hugging Face's names. A fused or tied one is there several times."""
         return {name: parameter for name, parameter, _ in self.base_slices()}
 
     def vocabulary_parameters(self) -> dict[str, nn.Parameter]:
-        """Those with a row for each token. The embeddings are first."""
+        """The parameters with a row for each token. The embeddings are first."""
         parameters = self.base_parameters()
         names = (*self.end_weights, f"{self.head_name}.bias", *self.per_layer_tables)
         return {name: parameters[name] for name in names if name in parameters}
@@ -157,6 +176,11 @@ class CausalModel(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def keys_worth_a_token(self) -> int:
+        """Attending to so many keys costs as much as a token's matmuls: 6 per hidden unit, but attention is slower."""
+        return 3 * getattr(self.config.get_text_config(), "hidden_size", 1024)
 
     @property
     def vocabulary(self) -> int:

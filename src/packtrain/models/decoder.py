@@ -1,9 +1,8 @@
-"""One decoder for every family. Modules have Hugging Face's names."""
+"""One decoder for every family: the embedding, a block for each of the family's layer specs, a norm and a head."""
 
-import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,110 +11,164 @@ from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch
 from packtrain.config.engine import Recompute
-from packtrain.kernels.attention import kernel_for
-from packtrain.kernels.attention.contract import Sizes
-from packtrain.kernels.head import ChunkLoss
-from packtrain.models.block import Block, Context, LastNorm, Stage, scoring_of
-from packtrain.models.causal import CausalModel, NamedSlice, Outputs, Site
+from packtrain.layers.block import Block, FinalNorm, Stage
+from packtrain.layers.context import Context
+from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE, Graphs
+from packtrain.layers.embedding import Embedding
+from packtrain.layers.heads import ClassHead, LanguageModelHead, OutputHead, Outputs
+from packtrain.layers.linear import Linear
+from packtrain.layers.lora import Lora
+from packtrain.layers.rotary import rotaries_of
+from packtrain.layers.sublayer import Sublayer
+from packtrain.models.capabilities import Capabilities, decoder_capabilities
+from packtrain.models.causal import CausalModel, NamedSlice, Site
 from packtrain.models.families import architecture_of
-from packtrain.models.graphs import TOKEN_MULTIPLE, Graphs
-from packtrain.models.layers import Embedding, OutputHead
-from packtrain.models.lora import Lora
-from packtrain.models.projection import Projection
-from packtrain.models.rotary import Rotary, fixed_up_to
-from packtrain.phases import phase
+from packtrain.ops.backend import uses_triton
+from packtrain.ops.head import ChunkLoss
+from packtrain.ops.profiling import phase
 
 
 class Decoder(CausalModel):
-    embedding_name, head_name = "model.embed_tokens", "lm_head"
+    """Its parameters are built empty. With `num_labels` it has a class head in place of the language-model head."""
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, num_labels: int | None = None) -> None:
         super().__init__(config)
-        self.shape = shape = architecture_of(config)
-        self.rotaries = {name: Rotary(config, shape.head_dim, name) for name in shape.rotations}
-        self._shares_up_to = fixed_up_to(config)
-        self.embed_tokens = Embedding(self.vocabulary, shape.hidden, shape.padding_id, shape.embedding_scale)
-        self.layers = nn.ModuleList(Block(shape, index) for index in range(config.num_hidden_layers))
-        self.norm = LastNorm(shape)
-        embeddings = self.embed_tokens.weight
-        head = embeddings if config.tie_word_embeddings else nn.Parameter(torch.empty_like(embeddings))
-        self.lm_head = OutputHead(head, shape.logit_softcap, shape.logit_divisor)
+        self.architecture = architecture = architecture_of(config)
+        hidden, padding_id = architecture.layers[0].hidden, config.get_text_config().pad_token_id
+        if padding_id is not None and padding_id < 0:
+            padding_id += self.vocabulary
+        self.embed_tokens = Embedding(self.vocabulary, hidden, padding_id, architecture.embedding_scale)
+        for name, width, scale, _ in architecture.tables:
+            self.add_module(name, Embedding(self.vocabulary, width, padding_id, scale))
+        self.per_layer_tables = tuple(architecture.stored_path(f"{each.name}.weight") for each in architecture.tables)
+        self.entry = None if architecture.entry is None else architecture.entry.build()
+        self.layers = nn.ModuleList(map(Block, architecture.layers))
+        self.final = FinalNorm(hidden, architecture.layers[-1].norm)
+        self.head: OutputHead
+        if num_labels is None:
+            table = self.embed_tokens.weight
+            weight = table if config.tie_word_embeddings else nn.Parameter(torch.empty_like(table))
+            self.head = LanguageModelHead(weight, architecture.logit_softcap, architecture.logit_divisor)
+        else:
+            self.head = ClassHead(hidden, num_labels)
+        self.embedding_name, self.head_name = architecture.end_names[0], self.head.stored_as
+        self.rotaries = rotaries_of(each.spec for each in self.sublayers)
+        self.constants = frozenset(name for name, each in self.base_parameters().items() if not each.requires_grad)
         self.graphs: Graphs | None = None
 
-    def forward(self, batch: Batch, loss: ChunkLoss | None = None, stream: Tensor | None = None) -> Outputs:
-        hidden = self._advance(batch, stream).index_select(0, batch.scored.rows)
+    def forward(self, batch: Batch, loss: ChunkLoss | None = None, residual: Tensor | None = None) -> Outputs:
+        hidden = self._hidden_states(batch, residual).index_select(0, batch.scored.rows)
         if self.overwrites and hidden.requires_grad:  # an objective's loss need not lead back to the blocks
             hidden.register_hook(lambda _: setattr(self, "overwrites", False))
         with phase("head"):
-            return Outputs(*self.lm_head(hidden, batch, loss, self.head_scratch_bytes, self.overwrites))
+            outputs: Outputs = self.head(hidden, batch, loss, self.head_scratch_bytes, self.overwrites)
+        return outputs
 
-    def advance(self, batch: Batch, stream: Tensor | None) -> Tensor:
-        """All but the head. In a pipeline, `stream` comes from the stage before. FSDP2 wraps this like `forward`."""
-        return self._advance(batch, stream)
+    def hidden_states(self, batch: Batch, residual: Tensor | None) -> Tensor:
+        """All but the head. In a pipeline, `residual` comes from the stage before. FSDP2 wraps this like `forward`."""
+        return self._hidden_states(batch, residual)
+
+    def _hidden_states(self, batch: Batch, given: Tensor | None) -> Tensor:
+        residual = self.embed(batch.tokens) if given is None else given
+        context = self.context(batch, residual)
+        if self.graphs is not None and (outputs := self.graphs.run(residual, context)) is not None:
+            return outputs
+        for stage in self.stages:
+            residual = stage(residual, context)
+        return residual
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """What the first of `stages` takes: the tokens' embeddings, and beside them their rows of the `tables`."""
+        padding_id = self.embed_tokens.padding_id
+        if padding_id is not None:
+            for placeholder in self.architecture.read_as_padding:
+                tokens = tokens.masked_fill(tokens == placeholder, padding_id)
+        rows: list[Tensor] = [each(tokens) for each in (self.embed_tokens, *self.tables)]
+        return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+
+    def context(self, batch: Batch, residual: Tensor) -> Context:
+        plans: Any = {spec: sublayer.plan(batch.layout, residual) for spec, sublayer in self._one_of_each.items()}
+        rotations: Any = {rotary: rotary(batch.layout, batch.positions) for rotary in self.rotaries}
+        self.noise.begin(batch.tokens, batch.positions)
+        return Context(rotations, plans, self.noise.dropout_keys, self.overwrites and torch.is_grad_enabled())
+
+    @property
+    def tables(self) -> list[Embedding]:
+        """The embeddings besides `embed_tokens`."""
+        return [getattr(self, each.name) for each in self.architecture.tables]
+
+    @property
+    def blocks(self) -> list[Block]:
+        """Those of this pipeline stage."""
+        return [each for each in self.layers if isinstance(each, Block)]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [each for each in (self.entry, *self.layers, self.final) if isinstance(each, Stage)]
+
+    @property
+    def caching_stages(self) -> list[Stage]:
+        """Those that a prefill must run: up to the last block that has something of its own in the sampler's cache."""
+        stages = self.stages
+        while len(stages) > 1 and not (isinstance(last := stages[-1], Block) and last.has_cache):
+            stages.pop()
+        return stages
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        return [sublayer for block in self.blocks for sublayer in block.sublayers]
+
+    @cached_property
+    def _one_of_each(self) -> dict[object, Sublayer]:
+        """First asked for by a forward pass, when the model has been split."""
+        return {each.spec: each for each in self.sublayers}
+
+    def empty_residual(self, tokens: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+        return torch.empty(tokens, self.architecture.layers[0].hidden, dtype=dtype, device=device)
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        return decoder_capabilities(self.config)
+
+    @property
+    def is_capturable(self) -> bool:
+        """Whether its blocks can run in a CUDA graph on the device that they are on."""
+        weight = self.embed_tokens.weight
+        return weight.is_cuda and uses_triton(weight) and all(each.is_capturable for each in self.sublayers)
+
+    def check_kernels(self) -> None:
+        like = next(self.parameters())
+        if like.is_cuda and uses_triton(like):
+            for sublayer in self.sublayers:
+                sublayer.check_kernels(like)
+
+    def use_graphs(self, enabled: bool) -> None:
+        """The parameters must be final: a graph holds their addresses."""
+        enabled = enabled and self.is_capturable
+        self.graphs = Graphs(self.stages) if enabled else None
+        self.token_multiple = TOKEN_MULTIPLE if enabled else 1
+
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        graphs, self.graphs = self.graphs, None
+        try:
+            yield
+        finally:
+            self.graphs = graphs
 
     def anticipate(self, batch: Batch) -> None:
         if self.graphs is not None:
-            stream = self.embed_tokens(batch.tokens)
-            self.graphs.prepare(stream, self.context(batch, stream))
+            residual = self.embed(batch.tokens)
+            self.graphs.prepare(residual, self.context(batch, residual))
 
     def abandon(self) -> None:
         if self.graphs is not None:
             self.graphs.release()
 
-    def stable_up_to(self, length: int) -> float:
-        """How long a sequence can grow from `length` before the keys that it has must be computed again."""
-        if self._shares_up_to is None:
-            return math.inf
-        return min(rotary.stable_up_to(length) for rotary in self.rotaries.values())
-
-    @property
-    def blocks(self) -> list[Block]:
-        return [each for each in self.layers if isinstance(each, Block)]
-
-    @property
-    def _stages(self) -> list[Stage]:
-        return [each for each in (*self.layers, self.norm) if isinstance(each, Stage)]
-
-    def context(self, batch: Batch, stream: Tensor) -> Context:
-        shape = self.shape
-        sizes = Sizes(shape.heads, shape.key_heads, shape.head_dim, stream.dtype, stream.device)
-        kernels = {
-            each: kernel_for(batch.layout, sizes, scoring_of(shape, each)) for each in dict.fromkeys(shape.windows)
-        }
-        self.noise.begin(batch.tokens, batch.positions)
-        rotations = {name: rotary(batch) for name, rotary in self.rotaries.items()}
-        return Context(rotations, kernels, self.noise.row_keys, self.overwrites and torch.is_grad_enabled())
-
-    def _advance(self, batch: Batch, given: Tensor | None) -> Tensor:
-        stream: Tensor = self.embed_tokens(batch.tokens) if given is None else given
-        context = self.context(batch, stream)
-        if self.graphs is not None and (outputs := self.graphs.run(stream, context)) is not None:
-            return outputs
-        for stage in self._stages:
-            stream = stage(stream, context)
-        return stream
-
-    @contextmanager
-    def without_lora(self) -> Iterator[None]:
-        graphs, self.graphs = self.graphs, None  # they would replay it
-        try:
-            with super().without_lora():
-                yield
-        finally:
-            self.graphs = graphs
-
-    def use_graphs(self, enabled: bool) -> None:
-        """The parameters must be final: a graph holds their addresses."""
-        self.graphs, self.token_multiple = (Graphs(self._stages), TOKEN_MULTIPLE) if enabled else (None, 1)
-
     def overwritten(self) -> list[nn.Parameter]:
-        weights = (getattr(each, "weight", None) for each in self.modules() if isinstance(each, Projection))
-        trained = [weight for weight in weights if weight is not None and weight.requires_grad]
-        return [*trained, self.lm_head.weight] if trained else []  # a head alone would not pay for more graphs
-
-    @property
-    def shares_up_to(self) -> int:
-        return self._shares_up_to or sys.maxsize
+        trained = [each.weight for block in self.blocks for each in block.handwritten_linears if each.is_trained]
+        # A head alone would not pay for the second set of graphs.
+        return [*trained, self.head.weight] if trained and self.head.has_vocabulary else trained
 
     def set_recomputation(self, level: Recompute) -> None:
         for block in self.blocks:
@@ -123,33 +176,46 @@ class Decoder(CausalModel):
 
     def sites(self) -> dict[str, Site]:
         return {
-            f"model.{path.rpartition('.')[0]}.{name}": Site(module, module.inputs, columns)
+            self.architecture.stored_path(f"{path.rpartition('.')[0]}.{name}"): Site(module, module.inputs, columns)
             for path, module in self.named_modules()
-            if isinstance(module, Projection)
+            if isinstance(module, Linear)
             for name, columns in module.slices.items()
         }
 
     def attach(self, holder: nn.Module, lora: Lora) -> None:
         holder.lora = lora
 
+    def vocabulary_parameters(self) -> dict[str, nn.Parameter]:
+        found = super().vocabulary_parameters()
+        return {name: each for name, each in found.items() if name != f"{ClassHead.stored_as}.weight"}
+
     def resize_vocabulary(self, size: int) -> None:
-        for parameter in dict.fromkeys((self.embed_tokens.weight, self.lm_head.weight)):
-            resized = parameter.new_empty(size, self.shape.hidden)
+        for parameter in dict.fromkeys(self.vocabulary_parameters().values()):
+            resized = parameter.new_empty(size, parameter.shape[1])
             resized[: len(parameter)] = parameter.detach()[:size]
             parameter.data = resized
-        self.config.vocab_size = size
+        for key in ("vocab_size", *(each.rows_key for each in self.architecture.tables)):
+            setattr(self.config.get_text_config(), key, size)
 
     def untie(self) -> None:
-        self.lm_head.weight = nn.Parameter(self.embed_tokens.weight.detach().clone())
-        config: Any = self.config
-        config.tie_word_embeddings = False
+        self.head.weight = nn.Parameter(self.embed_tokens.weight.detach().clone())
+        untie_config(self.config)
 
     def base_slices(self) -> Iterator[NamedSlice]:
+        stored_path = self.architecture.stored_path
+        renamed = {"head": self.head_name, "final.norm": stored_path(self.architecture.final_norm_name)}
         for path, parameter in self.named_parameters(remove_duplicate=False):
             owner, _, kind = path.rpartition(".")
-            if isinstance(module := self.get_submodule(owner), Projection):
-                for name, rows in module.slices.items() if kind != "fp8_bytes" else ():
-                    yield NamedSlice(f"model.{owner.rpartition('.')[0]}.{name}.{kind}", parameter, rows)
-            elif ".lora." not in path:
-                name = path if owner == self.head_name else f"model.{path}"
-                yield NamedSlice(name, parameter, slice(0, len(parameter)))
+            module = self.get_submodule(owner)
+            if kind == "fp8_bytes" or ".lora." in path:
+                continue
+            if isinstance(module, Linear):
+                for name, rows in module.slices.items():
+                    yield NamedSlice(stored_path(f"{owner.rpartition('.')[0]}.{name}.{kind}"), parameter, rows)
+            else:
+                name = renamed.get(owner, stored_path(owner))
+                yield NamedSlice(f"{name}.{kind}", parameter, slice(0, len(parameter)))
+
+
+def untie_config(config: Any) -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

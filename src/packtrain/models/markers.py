@@ -13,15 +13,12 @@ import torch
 from torch import Tensor
 
 from packtrain.config.engine import LoraOptions
-from packtrain.models.adapters.files import is_within
-from packtrain.models.decoder import Decoder
-from packtrain.models.loading import why_stock
-from packtrain.models.pretrained import Pretrained
-from packtrain.models.stock.outline import end_names, keys_in_files, outline_of
-from packtrain.tensor_files import TensorFiles
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.peft.files import is_within
+from packtrain.storage.tensor_files import TensorFiles
 
-# Of a typical row's distance from the mean. In SmolLM2-135M the markers lie 0.02 to 0.03 from another row, after
-# instruction tuning 0.17 or more, and ordinary tokens 0.4 or more.
+# As a fraction of a typical row's distance from the mean. In SmolLM2-135M the markers lie 0.02 to 0.03 from another
+# row, after instruction tuning 0.17 or more, and ordinary tokens 0.4 or more.
 _ALIKE = 0.1
 _SAMPLED_ROWS = 4096  # for the mean and the typical distance
 _COMPARED_WITH_ALL = 256  # more markers are compared with a sample of the rows, so that the work stays linear
@@ -36,13 +33,13 @@ class Table(NamedTuple):
 
 
 def markers_among(source: Pretrained, tokens: Iterable[int]) -> list[int]:
-    """Those of the `tokens` that are added tokens of the tokenizer, apart from the ones that --add-tokens trains."""
+    """Returns the `tokens` that are among the tokenizer's added tokens, except those that --add-tokens trains."""
     markers = source.tokenizer.added_tokens_decoder.keys() & set(tokens)
     return sorted(markers - set(source.added.trained))
 
 
 def template_tokens(source: Pretrained) -> set[int]:
-    """The added tokens that the chat template can write. Without a template, the one that ends a text."""
+    """The added tokens that the chat template can write, or without a template the EOS token."""
     tokenizer = source.tokenizer
     text = str(tokenizer.chat_template or tokenizer.eos_token)  # its source also shows the markers of tool calls
     with suppress(Exception):  # a template may refuse any chat
@@ -52,13 +49,7 @@ def template_tokens(source: Pretrained) -> set[int]:
 
 def tables_of(source: Pretrained, files: TensorFiles) -> list[Table]:
     """The embeddings and the head before any row is trained. `files` are the base's. A tied table is listed once."""
-    if why_stock(source):
-        outline = outline_of(source.config, runs_own_code=source.runs_own_code)
-        embeddings, head = end_names(outline)
-        keys = keys_in_files(outline, files)
-    else:
-        embeddings, head = Decoder.embedding_name, Decoder.head_name
-        keys = {key if key.startswith(("model.", f"{head}.")) else f"model.{key}": key for key in files}
+    keys, (embeddings, head) = source.stored_names(files)
     weights = {}
     for module in (embeddings, head):
         name = f"{module}.weight"

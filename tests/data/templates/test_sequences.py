@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from packtrain import UsageError
-from packtrain.data.shapes.documents import Chat, Document, Turn
+from packtrain.data.formats.documents import Chat, Document, Turn
 from packtrain.data.templates.sequences import MOST_SEQUENCES
 from tests.support import tiny
 from tests.support.data import prepare, stretches
@@ -69,7 +69,7 @@ def rendered_turns(source, messages, max_length):
     profile.template._variables["count"] = counts.append
     turns = tuple(Turn(each["role"], each["content"], each["role"] == "assistant") for each in messages)
     try:
-        (outcome,) = encoder.encode([Document((Chat(turns),), "row 1", {})])
+        outcome = encoder.encode_document(Document((Chat(turns),), "row 1", {}))
     except UsageError as refusal:
         outcome = str(refusal)
     return sum(counts), outcome
@@ -102,7 +102,7 @@ def test_a_chat_that_needs_too_many_sequences_is_refused_early_with_remedies_tha
 def masked(name, answer, **options):
     encoder = encoder_of(tokenizer_for(name), **options) if options else encoder_for(name)
     chat = Chat((Turn("user", "red"), answer._replace(trained=True)))
-    ((example,),) = (row.examples for row in encoder.encode([Document((chat,), "row 1", {})]))
+    (example,) = encoder.encode_document(Document((chat,), "row 1", {})).examples
     return [text for scored, text in stretches(example.sequences[0], encoder.tokenizer) if scored]
 
 

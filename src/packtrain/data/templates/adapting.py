@@ -4,9 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 
-from packtrain.data.shapes.documents import Call, Chat, Turn
+from packtrain.data.formats.documents import Call, Chat, Turn
+from packtrain.data.templates.grammar import THINK_TAGS
 from packtrain.data.templates.profile import TemplateProfile
-from packtrain.data.templates.thinking import THINK_TAGS
 
 
 def adapted(profile: TemplateProfile, chat: Chat) -> Chat:
@@ -28,7 +28,7 @@ def adapted(profile: TemplateProfile, chat: Chat) -> Chat:
 
 
 def _with_results_in_order(profile: TemplateProfile, turns: tuple[Turn, ...]) -> Sequence[Turn]:
-    """Results of parallel calls may arrive in any order, and most templates show the model no ids to match them by."""
+    """Sorts the results of parallel calls into the calls' order, unless the template writes their ids."""
     if not any(turn.calls for turn in turns) or profile.writes_result_ids:
         return turns
     ordered: list[Turn] = []
@@ -45,19 +45,19 @@ def _with_results_in_order(profile: TemplateProfile, turns: tuple[Turn, ...]) ->
 
 
 def _in_order_of(calls: Sequence[Call], results: list[Turn]) -> list[Turn]:
-    """By their ids, or else by their names. Results that neither can place stay as they are."""
+    """Sorts results by their ids, or else by their names. If neither matches, they stay as they are."""
     ids = {call.id: index for index, call in enumerate(calls) if call.id}
     if len(ids) == len(calls) and all(result.call_id in ids for result in results):
         return sorted(results, key=lambda result: ids[result.call_id or ""])
-    places: dict[str | None, deque[int]] = defaultdict(deque)
+    positions: dict[str | None, deque[int]] = defaultdict(deque)
     for index, call in enumerate(calls):
-        places[call.name].append(index)
-    found = {places[result.name].popleft(): result for result in results if places[result.name]}
+        positions[call.name].append(index)
+    found = {positions[result.name].popleft(): result for result in results if positions[result.name]}
     return [found[index] for index in sorted(found)] if len(found) == len(results) else results
 
 
 def _without_end_marker(profile: TemplateProfile, turn: Turn) -> Turn:
-    """The template writes one anyway."""
+    """Removes a stop at the end of an answer's content, since the template writes one."""
     content = turn.content
     while (visible := content.rstrip()).endswith(profile.end_markers):
         content = visible.removesuffix(next(filter(visible.endswith, profile.end_markers)))
@@ -66,7 +66,8 @@ def _without_end_marker(profile: TemplateProfile, turn: Turn) -> Turn:
 
 def _with_reasoning_apart(profile: TemplateProfile, turn: Turn) -> Turn:
     """Moves a leading reasoning block out of the content, unless the template would write it the same way."""
-    content, tags = turn.content.lstrip(), profile.tags
+    content = turn.content.lstrip()
+    tags = profile.tags
     if turn.reasoning or not content.startswith((THINK_TAGS.opener, tags.opener)):
         return turn
     if content.startswith(THINK_TAGS.opener):

@@ -3,15 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
-from packtrain.data.shapes.documents import Chat, Span, Turn
+from packtrain.data.formats.documents import Call, Chat, Span, Turn
 from packtrain.data.templates.literals import PLACEHOLDER
-from packtrain.data.templates.messages import Message
 from packtrain.data.templates.profile import TemplateProfile
-from packtrain.data.templates.template import REMEDY, without_partial_marker
+from packtrain.data.templates.template import REMEDY, Message, without_partial_marker
 from packtrain.errors import quoted
 
 _ANCHOR, _END = "anchor5d81b2", "end93c4e7a0"  # plain ASCII, so that they pass through tojson
@@ -19,28 +18,149 @@ _SHORT = 12  # characters
 _WITHOUT_REASONING = "--columns reasoning= trains without any reasoning"
 
 
-class Answer(NamedTuple):
-    prompt: str
-    text: str  # up to and including the stop
-    stop: str
-
-
 class Misrendered(Exception):
-    """What the template does wrong, as the rest of a sentence, and what to do about it."""
+    """The template renders a chat wrongly. The message continues "the chat template ..." and gives the remedy."""
 
     def __init__(self, fault: str, remedy: str = REMEDY) -> None:
         super().__init__(f"{fault}. {remedy}")
 
 
+class Answer:
+    """The last turn of `chat`, which is turn `number` of its row, as the template writes it."""
+
+    def __init__(self, profile: TemplateProfile, chat: Chat, messages: list[Message], number: int) -> None:
+        self._profile = profile
+        self._chat = chat
+        self._turn = chat.turns[-1]
+        self._number = number
+        self.prompt = profile.template.render(messages[:-1], chat, prompt=True)
+        whole = profile.template.render(messages, chat)
+        text = whole[len(self.prompt) :] if whole.startswith(self.prompt) else self._after_another_opening()
+        ending = profile.ending_of(self._turn, text)
+        if ending is None:
+            raise Misrendered(f"does not end turn {number} as it ends other answers")
+        self.text = self._with_block_closed(text.removesuffix(ending.written)) + ending.trained  # with the stop
+        self.stop = ending.stop
+
+    def scored_spans(self, written: Turn) -> list[Span]:
+        """The text less its masked parts. `written` is the turn as the data has it, which the masks refer to."""
+        escaper = self._profile.escaper
+        masked: list[Span] = []
+        for field, spans in (("content", written.masked), ("reasoning", written.masked_reasoning)):
+            if not spans:
+                continue
+            source = getattr(written, field) or ""
+            lead = len(source) - len(source.lstrip())
+            words = (getattr(self._turn, field) or "").strip()
+            end = self._end_of(field) or 0
+            if not (end and self.text[:end].endswith(words) and escaper.text(source[lead:]).startswith(words)):
+                raise Misrendered(f"rewrites turn {self._number}, so that its masked part cannot be found")
+            start = end - len(words)
+            for span in spans:
+                first, last = (start + len(escaper.text(source[lead : max(at, lead)])) for at in span)
+                if first < last and self.text[first - 1 : first] == " ":  # it is in the masked word's token
+                    first -= 1
+                masked.append((min(first, end), min(last, end)))
+        scored = []
+        done = 0
+        for first, last in sorted(masked):
+            scored.append((done, first))
+            done = max(done, last)
+        return [(first, last) for first, last in (*scored, (done, len(self.text))) if first < last]
+
+    def check(self) -> None:
+        """Checks that the text has the turn's words, reasoning and calls."""
+        turn = self._turn
+        _check_written(self.text, [turn.content], opening=self.prompt[-32:])
+        if not (turn.reasoning or turn.calls):
+            return
+        words = turn.content.strip()
+        reasoning = (turn.reasoning or "").strip()
+        calls = repr(turn.calls)
+        hint = f" ({_WITHOUT_REASONING})"
+        _check_written(self.text, [reasoning], hint=hint)
+        # A part may also occur in another part, or in the template's own words, so finding it proves nothing.
+        for field, part, others in (("content", words, reasoning + calls), ("reasoning", reasoning, words + calls)):
+            if part and (len(part) < _SHORT or part in others) and self._end_of(field) is None:
+                raise Misrendered(f"leaves out {_quoted(part)}{hint if field == 'reasoning' else ''}")
+        if turn.calls:
+            self._check_calls(turn.calls)
+
+    def _check_calls(self, calls: Sequence[Call]) -> None:
+        names = [call.name for call in calls]
+        text = self.text
+        # Where a name may stand in the text for another reason, only a mark shows each call's own.
+        if len(names) > 1 or names[0] in self._turn.content + (self._turn.reasoning or ""):
+            names = [f"{call.name}_{index}{_END}" for index, call in enumerate(calls)]
+            marked = tuple(call._replace(name=name) for call, name in zip(calls, names, strict=True))
+            text = self._text_with({"calls": marked})
+        for call, name in zip(calls, names, strict=True):
+            if name not in text:
+                raise Misrendered(f"leaves out a call of {_quoted(call.name)}")
+        _check_written(self.text, (str(key) for call in calls for key in call.arguments))
+
+    def _end_of(self, field: str) -> int | None:
+        """Where the turn's content or reasoning ends in the text, as an anchor after it shows."""
+        text = self._text_with({field: (getattr(self._turn, field) or "").rstrip() + _END})
+        return text.find(_END) if _END in text else None
+
+    def _text_with(self, changes: dict[str, Any]) -> str:
+        """The text that the turn would have with these fields changed."""
+        chat = self._chat._replace(turns=(*self._chat.turns[:-1], self._turn._replace(**changes)))
+        return Answer(self._profile, chat, self._profile.template.messages(chat.turns), self._number).text
+
+    def _after_another_opening(self) -> str:
+        """The text where the generation prompt is not its prefix, as when it opens a reasoning block.
+
+        An anchor at the end of the turn before shows where the two diverge, however they write earlier turns.
+        """
+        profile = self._profile
+        *earlier, before, turn = self._chat.turns
+        anchored = profile.template.messages((*earlier, before._replace(content=before.content + _ANCHOR), turn))
+        _, in_prompt, prompt = profile.template.render(anchored[:-1], self._chat, prompt=True).rpartition(_ANCHOR)
+        _, in_whole, whole = profile.template.render(anchored, self._chat).rpartition(_ANCHOR)
+        shared = len(without_partial_marker(os.path.commonprefix([prompt, whole])))
+        extra = prompt[shared:].strip()  # what only the prompt has
+        tail = prompt[max(shared - 16, 0) :]
+        is_block = len(extra) < 64 and (profile.tags.opener in tail or re.search("(?i)think|thought", tail))
+        opens_anew = bool(profile.turn_opener) and whole.startswith(profile.turn_opener, shared)
+        if not (in_prompt and in_whole) or (extra and (opens_anew or not is_block)):
+            raise Misrendered(f"writes turn {self._number} differently from how it prompts for it")
+        if extra and self._space_in_open_block(prompt) is None and thinks(profile, turn):
+            fault = f"prompts for turn {self._number} with its reasoning already closed ({_WITHOUT_REASONING})"
+            raise Misrendered(fault)
+        return whole[shared:]
+
+    def _space_in_open_block(self, prompt: str) -> str | None:
+        """The white space after the opener of a reasoning block, if the prompt ends in one."""
+        tail = prompt[-64:]
+        visible = tail.rstrip()
+        return tail[len(visible) :] if visible.endswith(self._profile.tags.opener) else None
+
+    def _with_block_closed(self, text: str) -> str:
+        """Closes any reasoning block that the prompt opened, if the template does not. The model must learn to."""
+        opener, closer, space_after = self._profile.tags
+        space = self._space_in_open_block(self.prompt)
+        if space is None or closer in text:
+            return text
+        block, closed, words = self._turn.content.rpartition(closer)  # what the template has taken out, if anything
+        thoughts = block.strip().removeprefix(opener).strip() or self._turn.reasoning or ""
+        if thoughts:
+            thoughts += space
+        if space_after is None:
+            space_after = space * 2
+        return f"{thoughts}{closer}{space_after}{text.lstrip() if closed and words else text}"
+
+
 def render_answer(profile: TemplateProfile, chat: Chat, messages: list[Message], number: int) -> Answer:
-    """The last turn of `chat`, which is turn `number` of its row. It is checked that nothing of it is left out."""
+    """Renders an `Answer`, and checks that the template leaves nothing out of it or its prompt."""
     try:
-        answer = _unchecked(profile, chat, messages, number)
+        answer = Answer(profile, chat, messages, number)
     except Misrendered:
         _blame_words_beside_calls(profile, chat, number)
         raise
     check_prompt(answer.prompt, chat.turns[:-1], chat)
-    _check_answer(profile, chat, answer, number)
+    answer.check()
     return answer
 
 
@@ -52,65 +172,8 @@ def thinks(profile: TemplateProfile, turn: Turn) -> bool:
     return bool(closed and turn.role == "assistant" and block.strip().removeprefix(profile.tags.opener).strip())
 
 
-def _unchecked(profile: TemplateProfile, chat: Chat, messages: list[Message], number: int) -> Answer:
-    turn = chat.turns[-1]
-    prompt = profile.template.render(messages[:-1], chat, prompt=True)
-    whole = profile.template.render(messages, chat)
-    text = whole[len(prompt) :] if whole.startswith(prompt) else _after_another_opening(profile, chat, number)
-    ending = next((each for each in profile.endings(turn) if text.endswith(each.written)), None)
-    if ending is None:
-        raise Misrendered(f"does not end turn {number} as it ends other answers")
-    text = text.removesuffix(ending.written)
-    if (space := _space_in_open_block(profile, prompt)) is not None:
-        text = _with_block_closed(profile, text, turn, space)
-    return Answer(prompt, text + ending.trained, ending.stop)
-
-
-def _space_in_open_block(profile: TemplateProfile, prompt: str) -> str | None:
-    """The white space after the opener of a reasoning block, if the prompt ends in one."""
-    tail = prompt[-64:]
-    visible = tail.rstrip()
-    return tail[len(visible) :] if visible.endswith(profile.tags.opener) else None
-
-
-def _after_another_opening(profile: TemplateProfile, chat: Chat, number: int) -> str:
-    """For a generation prompt that is not how the finished turn begins, as when it opens a reasoning block.
-
-    An anchor at the end of the turn before shows where the two part, however they write earlier turns.
-    """
-    template = profile.template
-    *earlier, before, turn = chat.turns
-    anchored = template.messages((*earlier, before._replace(content=before.content + _ANCHOR), turn))
-    _, in_prompt, prompt = template.render(anchored[:-1], chat, prompt=True).rpartition(_ANCHOR)
-    _, in_whole, whole = template.render(anchored, chat).rpartition(_ANCHOR)
-    shared = len(without_partial_marker(os.path.commonprefix([prompt, whole])))
-    extra = prompt[shared:].strip()  # what only the prompt has
-    tail = prompt[max(shared - 16, 0) :]
-    is_block = len(extra) < 64 and (profile.tags.opener in tail or re.search("(?i)think|thought", tail))
-    opens_anew = bool(profile.turn_opener) and whole.startswith(profile.turn_opener, shared)
-    if not (in_prompt and in_whole) or (extra and (opens_anew or not is_block)):
-        raise Misrendered(f"writes turn {number} differently from how it prompts for it")
-    if extra and _space_in_open_block(profile, prompt) is None and thinks(profile, turn):
-        raise Misrendered(f"prompts for turn {number} with its reasoning already closed ({_WITHOUT_REASONING})")
-    return whole[shared:]
-
-
-def _with_block_closed(profile: TemplateProfile, text: str, turn: Turn, space: str) -> str:
-    """The prompt has opened a reasoning block, so the model must close it, whether or not the template does."""
-    opener, closer, space_after = profile.tags
-    if closer in text:
-        return text
-    block, closed, words = turn.content.rpartition(closer)  # what the template has taken out, if anything
-    thoughts = block.strip().removeprefix(opener).strip() or turn.reasoning or ""
-    if thoughts:
-        thoughts += space
-    if space_after is None:
-        space_after = space * 2
-    return f"{thoughts}{closer}{space_after}{text.lstrip() if closed and words else text}"
-
-
 def check_results(profile: TemplateProfile, turns: Sequence[Turn]) -> None:
-    """gpt-oss's template puts the name of the latest call on every result, whichever call it answers."""
+    """Refuses results that would get the wrong name. gpt-oss's template names each after the latest call."""
     for number, (first, second) in enumerate(pairwise(turns), 1):
         if not (first.calls and second.calls and any(turn.role == "tool" for turn in turns[number + 1 : number + 2])):
             continue
@@ -122,7 +185,7 @@ def check_results(profile: TemplateProfile, turns: Sequence[Turn]) -> None:
 
 
 def _blame_words_beside_calls(profile: TemplateProfile, chat: Chat, number: int) -> None:
-    """Gemma 4's templates write such words before the tool's result at first, and after it in every later prompt."""
+    """Refuses words beside a call that the template moves after the tool's result, as Gemma 4's do."""
     for distance, turn in enumerate(reversed(chat.turns[:-1]), 1):
         if turn.role == "user":
             return
@@ -134,93 +197,25 @@ def _blame_words_beside_calls(profile: TemplateProfile, chat: Chat, number: int)
             )
 
 
-def scored_spans(profile: TemplateProfile, chat: Chat, answer: Answer, written: Turn, number: int) -> list[Span]:
-    """The answer's text less its masked parts. `written` is the turn as the data has it, which the masks refer to."""
-    masked: list[Span] = []
-    for field, spans in (("content", written.masked), ("reasoning", written.masked_reasoning)):
-        if not spans:
-            continue
-        source = getattr(written, field) or ""
-        lead = len(source) - len(source.lstrip())
-        words = (getattr(chat.turns[-1], field) or "").strip()
-        end = _end_of(profile, chat, field, number) or 0
-        if not (end and answer.text[:end].endswith(words) and profile.escaper.text(source[lead:]).startswith(words)):
-            raise Misrendered(f"rewrites turn {number}, so that its masked part cannot be found")
-        start = end - len(words)
-        for span in spans:
-            first, last = (start + len(profile.escaper.text(source[lead : max(at, lead)])) for at in span)
-            if first < last and answer.text[first - 1 : first] == " ":  # it is in the masked word's token
-                first -= 1
-            masked.append((min(first, end), min(last, end)))
-    scored, done = [], 0
-    for first, last in sorted(masked):
-        scored.append((done, first))
-        done = max(done, last)
-    return [(first, last) for first, last in (*scored, (done, len(answer.text))) if first < last]
-
-
-def _end_of(profile: TemplateProfile, chat: Chat, field: str, number: int) -> int | None:
-    """Where the last turn's content or reasoning ends in its answer, as an anchor after it shows."""
-    turn = chat.turns[-1]
-    anchored: dict[str, Any] = {field: (getattr(turn, field) or "").rstrip() + _END}
-    text = _with_last_turn(profile, chat, turn._replace(**anchored), number)
-    return text.find(_END) if _END in text else None
-
-
-def _with_last_turn(profile: TemplateProfile, chat: Chat, turn: Turn, number: int) -> str:
-    """The answer's text, had it been `turn`."""
-    turns = (*chat.turns[:-1], turn)
-    return _unchecked(profile, chat._replace(turns=turns), profile.template.messages(turns), number).text
-
-
 def check_prompt(prompt: str, turns: Sequence[Turn], chat: Chat) -> None:
-    _check_written(prompt, _expected_in_prompt(turns, chat))
-
-
-def _expected_in_prompt(turns: Sequence[Turn], chat: Chat) -> Iterator[str]:
+    """Checks that a prompt has the words of the turns that are not answers, and the tools with their parameters."""
     for turn in reversed(turns):
         if turn.trained and turn is not turns[0]:  # those before it were checked with it
             return
         if turn.role != "assistant":
-            yield turn.content
+            _check_written(prompt, [turn.content])
     for tool in chat.tools:
-        yield tool["function"]["name"]
+        _check_written(prompt, [tool["function"]["name"]])
         parameters = tool["function"].get("parameters")
         if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
-            yield from map(str, parameters["properties"])
-
-
-def _check_answer(profile: TemplateProfile, chat: Chat, answer: Answer, number: int) -> None:
-    turn = chat.turns[-1]
-    _check_written(answer.text, [turn.content], opening=answer.prompt[-32:])
-    if not (turn.reasoning or turn.calls):
-        return
-    words, reasoning, calls = turn.content.strip(), (turn.reasoning or "").strip(), repr(turn.calls)
-    hint = f" ({_WITHOUT_REASONING})"
-    _check_written(answer.text, [reasoning], hint=hint)
-    # A part may also occur in another part, or in the template's own words, so finding it proves nothing.
-    for field, part, others in (("content", words, reasoning + calls), ("reasoning", reasoning, words + calls)):
-        if part and (len(part) < _SHORT or part in others) and _end_of(profile, chat, field, number) is None:
-            raise Misrendered(f"leaves out {_quoted(part)}{hint if field == 'reasoning' else ''}")
-    if turn.calls:
-        _check_calls(profile, chat, answer, number)
-
-
-def _check_calls(profile: TemplateProfile, chat: Chat, answer: Answer, number: int) -> None:
-    turn = chat.turns[-1]
-    names, text = [call.name for call in turn.calls], answer.text
-    if len(names) > 1 or names[0] in turn.content + (turn.reasoning or ""):  # only a mark shows each call's own name
-        names = [f"{call.name}_{index}{_END}" for index, call in enumerate(turn.calls)]
-        marked = tuple(call._replace(name=name) for call, name in zip(turn.calls, names, strict=True))
-        text = _with_last_turn(profile, chat, turn._replace(calls=marked), number)
-    for call, name in zip(turn.calls, names, strict=True):
-        if name not in text:
-            raise Misrendered(f"leaves out a call of {_quoted(call.name)}")
-    _check_written(answer.text, (str(key) for call in turn.calls for key in call.arguments))
+            _check_written(prompt, map(str, parameters["properties"]))
 
 
 def _check_written(rendered: str, expected: Iterable[str], opening: str = "", hint: str = "") -> None:
-    """Templates trim, respace and quote what they are given, and a prompt's end may supply an answer's `<think>`."""
+    """Checks that each expected text was rendered, apart from white space and quoting.
+
+    `opening` is the prompt's end, which may supply an answer's `<think>`.
+    """
     for words in expected:
         if words not in rendered:
             found = _squashed(opening + rendered)

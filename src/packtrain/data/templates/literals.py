@@ -5,12 +5,8 @@ rendered text again, and the text is tokenised in pieces that meet there, so the
 """
 
 import re
-from bisect import bisect_left
 from collections.abc import Collection, Mapping
-from itertools import accumulate
 from typing import Any
-
-from packtrain.data.shapes.documents import Span
 
 PLACEHOLDER = "literal7f3c9e"  # plain ASCII, so that it passes through tojson and Python's repr
 # After its first letters a marker is cut where a pre-tokenizer would cut the same characters anyway.
@@ -27,7 +23,7 @@ class Escaper:
         return self._spelling.sub(_broken, text)
 
     def is_needed(self, value: object) -> bool:
-        """A quick look at every string within `value`."""
+        """Whether any string within `value` spells a marker."""
         text = value if isinstance(value, str) else repr(value)
         return any(map(text.__contains__, self._starts)) and self._spelling.search(text) is not None
 
@@ -38,18 +34,6 @@ class Escaper:
         if isinstance(value, Mapping):
             return {self.nested(key): self.nested(each) for key, each in value.items()}
         return [self.nested(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def unescaped(text: str, spans: tuple[Span, ...]) -> tuple[str, tuple[Span, ...], list[int]]:
-    """The text without placeholders, the same spans in it, and the positions at which it must be cut."""
-    pieces = text.split(PLACEHOLDER)
-    cuts = list(accumulate(map(len, pieces[:-1])))
-    places = [cut + count * len(PLACEHOLDER) for count, cut in enumerate(cuts)]
-
-    def moved(at: int) -> int:
-        return at - len(PLACEHOLDER) * bisect_left(places, at)
-
-    return "".join(pieces), tuple((moved(start), moved(end)) for start, end in spans), cuts
 
 
 def _broken(found: re.Match[str]) -> str:

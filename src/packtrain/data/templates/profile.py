@@ -5,17 +5,16 @@ A template declares none of this, so each fact is worked out once, when first ne
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date, datetime, time
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from packtrain.data.shapes.documents import Call, Turn
+from packtrain.data.formats.documents import Call, Turn
 from packtrain.data.templates.calls import find_call_syntax
-from packtrain.data.templates.endings import Ending, find_call_ending, find_ending
-from packtrain.data.templates.grammar import ReplyGrammar
-from packtrain.data.templates.harmony import ANALYSIS, HarmonyGrammar
+from packtrain.data.templates.grammar import ANALYSIS, THINK_TAGS, HarmonyGrammar, ReasoningTags, ReplyGrammar
 from packtrain.data.templates.literals import Escaper
 from packtrain.data.templates.template import (
     ANSWER,
@@ -23,14 +22,15 @@ from packtrain.data.templates.template import (
     NEXT_QUESTION,
     QUESTION,
     REASONING,
+    REMEDY,
     RESULT,
     SYSTEM,
     Template,
+    Variables,
     after,
     between,
     without_partial_marker,
 )
-from packtrain.data.templates.thinking import THINK_TAGS, ReasoningTags, Switch, find_reasoning_tags, find_switch
 from packtrain.errors import UsageError
 
 # Generation stops at such tokens, also where neither the template nor the tokenizer's settings name them.
@@ -42,6 +42,33 @@ PROBE_ANSWERS = tuple(
     for turn in (ANSWER, CALL, CALL._replace(content=ANSWER.content))
     for reasoning in (None, REASONING)
 )
+
+_OPEN_BLOCK = re.compile(r"<([\w:]*think\w*)>(\s*)\Z")
+
+_USUAL_SWITCHES = ("enable_thinking", "thinking")
+_SWITCH_NAME = re.compile(r"\b\w*(?:think|reason|thought|cot\b)\w*", re.ASCII)
+_NEGATED_NAME = re.compile(r"(?:^|_)(?:no|disable|skip|hide|strip|drop|clear|truncate|remove|suppress|keep|preserve)")
+_GRADED_NAME = re.compile("effort|level|budget|strength")
+# Values for on and for off.
+_GRADES = [("high", "none"), ("high", "no_think"), ("high", "off")]
+_MODES = [("on", "off"), ("enabled", "disabled"), ("thinking", "chat"), ("think", "no_think"), ("/think", "/no_think")]
+
+
+class Switch(NamedTuple):
+    on: dict[str, Any]  # the variables that turn thinking on; none if the model thinks by default, or never
+    off: dict[str, Any]  # each variable's value that turns it off
+
+    def turned_off_by(self, variables: Variables) -> str | None:
+        """The name of a row's own variable that turns thinking off."""
+        return next((name for name, value in self.off.items() if name in variables and variables[name] == value), None)
+
+
+class Ending(NamedTuple):
+    """How a template ends an answer, and the stop that the model must learn."""
+
+    written: str  # what the template writes after a last answer
+    trained: str  # what follows an answer, up to and including its stop
+    stop: str
 
 
 class TemplateProfile:
@@ -59,19 +86,52 @@ class TemplateProfile:
 
     @cached_property
     def ending(self) -> Ending:
-        return find_ending(self.template)
+        whole = self.template.strict_probe(QUESTION, ANSWER)
+        always_prompts = whole == self.template.strict_probe(QUESTION, ANSWER, prompt=True)
+        written = after(ANSWER, whole)
+        gap = between(ANSWER, NEXT_QUESTION, self.template.strict_probe(QUESTION, ANSWER, NEXT_QUESTION))
+        # Markers that close the answer wherever it stands come first; some templates add more after the last turn.
+        for text in (os.path.commonprefix([written, gap]), written):
+            if markers := list(self.template.marker.finditer(text)):
+                stop = markers[0 if always_prompts else -1]  # or else the next header would count
+                return Ending(written, text[: stop.end()], stop.group())
+        if written.strip():
+            return Ending(written, written.rstrip(), written.strip())
+        if marker := self.template.marker.search(gap):  # the turn ends only with the next role's marker
+            return Ending(written, gap[: marker.end()], marker.group())
+        if gap.strip():
+            return Ending(written, gap.rstrip(), gap.strip())
+        raise UsageError(f"The chat template writes nothing after an answer, so the model would never stop. {REMEDY}")
 
     @cached_property
     def call_ending(self) -> Ending:
-        return find_call_ending(self.template, self.ending)
+        """How a turn with calls ends. Some models have a separate stop there, such as gpt-oss's `<|call|>`."""
+        plain = self.ending
+        whole = self.template.probe(QUESTION, CALL)
+        if not whole:
+            return plain
+        if not plain.written.strip():
+            longer = self.template.probe(QUESTION, CALL, RESULT)
+            if longer.startswith(whole) and (marker := self.template.marker.search(gap := longer[len(whole) :])):
+                return Ending("", gap[: marker.end()], marker.group())
+        elif not whole.endswith(plain.written):
+            tail = whole.partition("Probe4")[2]
+            if markers := list(self.template.marker.finditer(tail)):
+                last = markers[-1]
+                return Ending(tail[last.start() :], last.group(), last.group())
+        return plain
 
     def endings(self, turn: Turn) -> tuple[Ending, ...]:
         """The ways in which `turn` may end, the likelier first."""
         return (self.call_ending, self.ending) if turn.calls else (self.ending,)
 
+    def ending_of(self, turn: Turn, text: str) -> Ending | None:
+        """The way in which `text`, which was rendered from `turn`, ends."""
+        return next((each for each in self.endings(turn) if text.endswith(each.written)), None)
+
     @cached_property
     def stops(self) -> frozenset[str]:
-        """Empty for a template that cannot write an answer, since it may still write a prompt."""
+        """The stops of answers and of calls. A template that can write only prompts has none."""
         try:
             return frozenset((self.ending.stop, self.call_ending.stop))
         except UsageError:
@@ -79,7 +139,7 @@ class TemplateProfile:
 
     @cached_property
     def end_markers(self) -> tuple[str, ...]:
-        """What an answer in the data may end with, if it was written for a trainer that adds no stop."""
+        """The markers that an answer in the data may end with, if it was written for a trainer that adds none."""
         own = (self.ending.trained.strip(), self.ending.stop) if self.stops else ()
         return tuple(filter(None, (*own, self._named.get("eos_token"))))
 
@@ -87,12 +147,46 @@ class TemplateProfile:
 
     @cached_property
     def switch(self) -> Switch:
-        return find_switch(self.template)
+        """The variables that switch thinking: those whose name speaks of it and that change the prompt."""
+
+        def effect(**variables: Any) -> tuple[str, bool]:
+            answered = self.template.probe(QUESTION, ANSWER._replace(reasoning=REASONING), variables=variables)
+            return self.template.probe(QUESTION, prompt=True, variables=variables), REASONING in answered
+
+        switch = Switch({}, {})
+        default = effect()
+        thinks_by_default = _OPEN_BLOCK.search(default[0]) is not None
+        for name, on, off in _switch_candidates(self.template.source):
+            when_on, when_off = effect(**{name: on}), effect(**{name: off})
+            if when_on == when_off or not when_on[0] or name in switch.off:
+                continue
+            if when_off[0] and not _OPEN_BLOCK.search(when_off[0]):
+                switch.off[name] = off
+            is_off_by_default = default == when_off or (name in _USUAL_SWITCHES and default != when_on)
+            if is_off_by_default and not thinks_by_default and not switch.on:
+                switch.on[name] = on
+        return switch
 
     @cached_property
     def tags(self) -> ReasoningTags:
-        """`<think>` for a template that has none of its own."""
-        return find_reasoning_tags(self.template, self.switch, self._shared_start) or THINK_TAGS
+        """The tags around reasoning, or `<think>` for a template that has none of its own."""
+        header = self._shared_start
+        for turn, hook in ((ANSWER, ANSWER.content), (CALL, CALL.calls[0].name)):  # Gemma 4's may need a call
+            text = after(QUESTION, self._probe(turn._replace(reasoning=REASONING)))
+            opening, written, rest = text.partition(REASONING)
+            closing, followed, _ = rest.partition(hook)
+            if not (written and followed and closing.strip() and opening.startswith(header)):
+                continue
+            # Where every reply has a reasoning block, its opener is the end of the header.
+            opener = opening.removeprefix(header).strip() or self.template.from_last_marker(header).strip()
+            marker = self.template.marker.search(closing)
+            closer = marker.group() if marker else closing.strip()
+            rest = closing.partition(closer)[2]
+            if opener:
+                return ReasoningTags(opener, closer, rest[: len(rest) - len(rest.lstrip())])
+        if block := _OPEN_BLOCK.search(self._probe(prompt=True)):
+            return ReasoningTags(f"<{block[1]}>", f"</{block[1]}>")
+        return THINK_TAGS
 
     @cached_property
     def rewrites_think_tags(self) -> bool:
@@ -127,7 +221,7 @@ class TemplateProfile:
 
     @cached_property
     def writes_result_ids(self) -> bool:
-        """If not, only their order may show which result answers which call."""
+        """Whether a tool result is written with its call's id. If not, only their order matches them."""
         call = CALL._replace(calls=(CALL.calls[0]._replace(id="call00000"),))
         return self._probe(call, RESULT).count("call00000") > self._probe(call).count("call00000")
 
@@ -158,9 +252,8 @@ class TemplateProfile:
 
     def _reply(self, turn: Turn) -> str:
         text = after(QUESTION, self._probe(turn)).removeprefix(self.header)
-        for ending in self.endings(turn) if self.stops and text else ():
-            if text.endswith(ending.written):
-                return text.removesuffix(ending.written) + ending.trained.removesuffix(ending.stop)
+        if self.stops and text and (ending := self.ending_of(turn, text)):
+            return text.removesuffix(ending.written) + ending.trained.removesuffix(ending.stop)
         return ""
 
     def _calls_only(self, turn: Turn) -> str:
@@ -178,12 +271,12 @@ class TemplateProfile:
 
     @cached_property
     def escaper(self) -> Escaper:
-        """For the tokens that open and close turns. Reasoning tags, call tags and other added tokens stay tokens."""
+        """Escapes the tokens that open and close turns. Reasoning tags, call tags and others stay tokens."""
         return Escaper(self._turn_markers)
 
     @cached_property
     def result_escaper(self) -> Escaper:
-        """For a tool's output, which also cannot close the block that holds it."""
+        """Escapes a tool's output, which also must not close the block that holds it."""
         return Escaper(self._turn_markers | self._tokens_in(*self._around_a_result))
 
     @cached_property
@@ -206,3 +299,18 @@ class TemplateProfile:
 
     def _tokens_in(self, *texts: str) -> set[str]:
         return {token for token in self._added if token.strip() and any(token in text for text in texts)}
+
+
+def _switch_candidates(source: str) -> Iterator[tuple[str, Any, Any]]:
+    """(name, value for on, value for off), the likeliest first."""
+    found = sorted(set(_SWITCH_NAME.findall(source)), key=lambda name: (name not in _USUAL_SWITCHES, name))
+    words = set(re.findall(r"""["']([\w/]+)["']""", source))
+    for name in found:
+        if _NEGATED_NAME.search(name):
+            continue
+        if _GRADED_NAME.search(name):
+            values = _GRADES
+        else:
+            values = _MODES + _GRADES
+            yield name, True, False
+        yield from ((name, on, off) for on, off in values if on in words or off in words)

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from packtrain.data.shapes.documents import Call, Turn
+from packtrain.data.formats.documents import Call, Turn
 from packtrain.data.templates.calls import Tools, check_call
-from packtrain.data.templates.grammar import ReplyGrammar
-from packtrain.data.templates.messages import Message
+from packtrain.data.templates.grammar import THINK_TAGS, ReplyGrammar
 from packtrain.data.templates.profile import PROBE_ANSWERS, TemplateProfile
-from packtrain.data.templates.template import ANSWER, QUESTION, TOOL
-from packtrain.data.templates.thinking import THINK_TAGS
+from packtrain.data.templates.template import ANSWER, QUESTION, TOOL, Message
 
 _PROMPT_TAIL = 32  # tokens; enough to hold a reasoning block's opener
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -31,7 +29,8 @@ class ReplyParser:
     """Parses with the tokenizer's `response_template` if that fits the chat template, and else by the template."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, profile: TemplateProfile | None) -> None:
-        self._tokenizer, self._profile = tokenizer, profile
+        self._tokenizer = tokenizer
+        self._profile = profile
         self._grammar = profile.grammar if profile else ReplyGrammar(leading=(THINK_TAGS,))
         self._has_response_template = getattr(tokenizer, "response_template", None) is not None
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
@@ -47,7 +46,7 @@ class ReplyParser:
     def parse(
         self, prompt: Sequence[int], tokens: Sequence[int], tools: Tools, stop: str, trim: Callable[[str], str]
     ) -> Reply:
-        """`tokens` end before any stop token, which `stop` spells. `trim` cuts a decoded text at a stop text."""
+        """Parses a reply. `tokens` exclude any stop token, which `stop` spells; `trim` cuts at a stop text."""
         text = trim(self._decode(token for token in tokens if token not in self._special))
         frames = [self._framing[token] for token in self._framing.keys() & set(tokens)]
         framed = trim(self._decode(token for token in tokens if token not in self._meaningless)) if frames else text
@@ -70,7 +69,7 @@ class ReplyParser:
 
     @cached_property
     def _special_grammar(self) -> ReplyGrammar:
-        """Only the parts that special tokens mark."""
+        """The grammar of only those parts that special tokens mark."""
         calls = self._grammar.calls
         marks_calls = calls and self._profile and self._profile.holds_special_tokens(calls.opening)
         return replace(self._grammar, leading=(), calls=calls if marks_calls else None)
@@ -80,7 +79,7 @@ class ReplyParser:
         return text
 
     def _parse_response(self, prompt: str, text: str, stop: str, tools: Tools) -> Message | None:
-        """None for a reply that transformers cannot parse, such as one with a malformed call."""
+        """Parses with transformers. Gives None where that fails, as on a malformed call."""
         parse: Any = self._tokenizer.parse_response
         with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
             message: Message = {"role": "assistant"} | parse(text + stop, prefix=prompt, tools=list(tools) or None)
@@ -93,7 +92,7 @@ class ReplyParser:
 
     @cached_property
     def _fits_response_template(self) -> bool:
-        """Whether there is one that parses the probes' replies. After --chat-template it may be another model's."""
+        """Whether a response template parses the probes' replies. After --chat-template it may not."""
         profile = self._profile
         if profile is None or not self._has_response_template:
             return False
@@ -112,7 +111,7 @@ class ReplyParser:
 
 
 def message_of(turn: Turn) -> Message:
-    """In the spelling of transformers and TRL."""
+    """The turn as a message dict, as transformers and TRL spell it."""
     message: Message = {"role": turn.role, "content": turn.content}
     if turn.reasoning:
         message["reasoning_content"] = turn.reasoning

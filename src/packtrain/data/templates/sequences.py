@@ -1,4 +1,4 @@
-"""Joins the answers of one chat into as few sequences as the template allows.
+"""Renders a chat, with its answers joined into as few sequences as the template allows.
 
 Each answer is trained after the prompt that it has at inference. Where a later prompt still begins with an earlier
 answer's whole text, the two share a sequence. Where the template rewrites history, as Qwen3's does with reasoning,
@@ -13,45 +13,75 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from datetime import date
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
-from packtrain.data.shapes.documents import Chat, Span, Turn
+from transformers import PreTrainedTokenizerBase
+
+from packtrain.data.formats.documents import Chat, Turn
+from packtrain.data.rows import RowError
 from packtrain.data.templates.adapting import adapted
-from packtrain.data.templates.answers import (
-    Answer,
-    Misrendered,
-    check_prompt,
-    check_results,
-    render_answer,
-    scored_spans,
-    thinks,
-)
-from packtrain.data.templates.boundaries import Boundaries
-from packtrain.data.templates.literals import PLACEHOLDER, unescaped
-from packtrain.data.templates.messages import Message
+from packtrain.data.templates.answers import Misrendered, check_prompt, check_results, render_answer, thinks
+from packtrain.data.templates.literals import PLACEHOLDER
 from packtrain.data.templates.profile import TemplateProfile
-from packtrain.data.templates.template import TemplateError, Variables
+from packtrain.data.templates.template import REMEDY, Message, TemplateError, Variables
+from packtrain.data.tokenize.tokenizer import Rendering, TextTokenizer
+from packtrain.errors import UsageError
 
 MOST_SEQUENCES = 256  # each is tokenised and stored whole
 _SHORT_CHAT = 16  # answers
 
 
-class Rendering(NamedTuple):
-    text: str
-    spans: tuple[Span, ...]  # the characters to score
-    stops: tuple[str, ...] = ()  # what ends the answers
-    cuts: tuple[int, ...] = ()  # no token may reach across these positions
+class ChatRenderer:
+    """Renders a row's chats with the model's chat template, and decides which turns are scored."""
 
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, text_tokenizer: TextTokenizer, today: date) -> None:
+        """`today` is for templates that write the date."""
+        self._name = tokenizer.name_or_path
+        self._text_tokenizer = text_tokenizer
+        given = tokenizer.chat_template or {}
+        sources = given if isinstance(given, dict) else {"default": given}
+        self._profiles = {name: TemplateProfile(source, tokenizer, today) for name, source in sources.items()}
+        self.has_template = "default" in self._profiles
 
-class _Piece(NamedTuple):
-    """Text that ends with an answer. Its positions count from its own start, and it may hold placeholders."""
+    @property
+    def stops(self) -> frozenset[str]:
+        """Whatever ends an assistant's turn, be it a token or plain text."""
+        return frozenset(stop for profile in self._profiles.values() for stop in profile.stops)
 
-    text: str
-    spans: tuple[Span, ...]
-    stops: tuple[str, ...]
-    cut: int | None  # where its last prompt ends, if tokens would merge there. Nothing can then follow it.
+    def profile(self, *, has_tools: bool) -> TemplateProfile:
+        """The profile of the template for a chat. Some models have a second template for chats with tools."""
+        if not self.has_template:
+            raise UsageError(
+                f"The data holds chats, and {self._name} has no chat template. Give one with --chat-template, which "
+                "takes a Jinja file or a model's name, such as this model's instruct version."
+            )
+        return self._profiles["tool_use" if has_tools and "tool_use" in self._profiles else "default"]
+
+    def render(self, sides: Sequence[Chat], place: str, max_length: int, train_on: str | None) -> list[list[Rendering]]:
+        """The sequences of a chat, or of each side of a pair. With `train_on` None, the chat is a prompt."""
+        try:
+            if train_on is None:
+                return [[self._sequences(side).whole(prompt=True)] if side.turns else [] for side in sides]
+            if train_on == "last":
+                sides = [side.trained_from_last("assistant") for side in sides]
+            chats = [self._sequences(side) for side in sides]
+            if len(chats) > 1 and any(chat.trains_thinking for chat in chats):  # both sides follow one prompt
+                for chat in chats:
+                    chat.think_throughout()
+            renderings = [chat.trained(max_length) for chat in chats]
+            if train_on == "all" and len(sides) == 1 and sides[0].turns:
+                return [chats[0].with_trailing_turns(renderings[0], place)]
+            return renderings
+        except TemplateError as error:
+            raise RowError(f"{place}: the chat template refuses it: {error}. {REMEDY}") from None
+        except Misrendered as error:
+            raise RowError(f"{place}: the chat template {error}") from None
+
+    def _sequences(self, chat: Chat) -> "_ChatSequences":
+        return _ChatSequences(self.profile(has_tools=bool(chat.tools)), chat, self._text_tokenizer)
 
 
 class _Edit(NamedTuple):
@@ -59,13 +89,14 @@ class _Edit(NamedTuple):
 
     turn: int
     removed: str = ""  # from the end
-    added: _Piece | None = None  # None if it must be rendered in full
+    added: Rendering | None = None  # None if it must be rendered in full
     forks: bool = True  # whether it needs a new sequence
 
 
-class ChatSequences:
-    def __init__(self, profile: TemplateProfile, chat: Chat, boundaries: Boundaries) -> None:
-        self._profile, self._boundaries = profile, boundaries
+class _ChatSequences:
+    def __init__(self, profile: TemplateProfile, chat: Chat, tokenizer: TextTokenizer) -> None:
+        self._profile = profile
+        self._tokenizer = tokenizer
         self._written = chat.turns
         self._chat = adapted(profile, chat)
         self._turns = self._chat.turns
@@ -81,30 +112,41 @@ class ChatSequences:
         self._thinking = [True] * len(self._turns)
 
     def whole(self, *, prompt: bool) -> Rendering:
-        """All the turns with nothing scored, and with `prompt` the generation prompt."""
+        """Renders all the turns with nothing scored, and with `prompt` the generation prompt."""
         chat = self._chat._replace(variables=self._variables(len(self._turns) - 1))
         text = self._profile.template.render(self._messages, chat, prompt=prompt)
         check_prompt(text, self._turns, chat)
-        return _finished(_Piece(text, (), (), None))
+        return _finished(Rendering(text))
 
     def trained(self, max_length: int) -> list[Rendering]:
-        """The sequences that hold the trained turns. An opening turn has no prompt, so cannot be one."""
+        """Renders the sequences that hold the trained turns. A first turn has no prompt, so is not trained."""
         answers = [index for index, turn in enumerate(self._turns) if index and turn.trained]
-        pieces: Iterable[_Piece] = map(self._piece, answers)
+        pieces: Iterable[Rendering] = map(self._piece, answers)
         if len(answers) > _SHORT_CHAT:
             edits = self._edits_within_reach(answers, max_length)
             answers, pieces = [edit.turn for edit in edits], self._replayed(edits)
         self._check_calls_in_context(answers[-1] if answers else 0)
-        sequences: list[_Piece] = []
+        sequences: list[Rendering] = []
         for piece in pieces:
-            if sequences and sequences[-1].cut is None and piece.text.startswith(sequences[-1].text):
+            if sequences and not sequences[-1].cuts and piece.text.startswith(sequences[-1].text):
                 last = sequences.pop()
                 piece = piece._replace(spans=last.spans + piece.spans, stops=last.stops + piece.stops)
             sequences.append(piece)
         return list(map(_finished, sequences))
 
+    def with_trailing_turns(self, trained: list[Rendering], place: str) -> list[Rendering]:
+        """Adds the turns after the last answer, which --train-on all scores too."""
+        if any(turn.rejected or turn.masked or turn.masked_reasoning for turn in self._written):
+            raise RowError(f"{place}: --train-on all would train a turn whose weight is 0. Leave it out.")
+        if trained and self._written[-1].trained:
+            return trained
+        whole = self.whole(prompt=False)
+        if trained and whole.text.startswith(trained[-1].text):
+            return [*trained[:-1], whole._replace(stops=trained[-1].stops)]
+        return [*trained, whole]
+
     def _variables(self, index: int) -> Variables | None:
-        """For the exchange that holds this turn."""
+        """The template variables for this turn's exchange, with thinking switched on if it has reasoning."""
         own = self._chat.variables
         if not self._thinking[index]:
             return own
@@ -129,20 +171,17 @@ class ChatSequences:
     def _first_answer(self) -> int:
         return next(index for index, turn in enumerate(self._turns) if index and turn.role == "assistant")
 
-    def _answer(self, index: int, start: int = 0) -> tuple[Chat, Answer]:
+    def _piece(self, index: int, start: int = 0) -> Rendering:
         chat, messages = self._through(index, start)
-        return chat, render_answer(self._profile, chat, messages, index + 1)
-
-    def _piece(self, index: int, start: int = 0) -> _Piece:
-        chat, answer = self._answer(index, start)
+        answer = render_answer(self._profile, chat, messages, index + 1)
         offset = len(answer.prompt)
-        scored = scored_spans(self._profile, chat, answer, self._written[index], index + 1)
+        scored = answer.scored_spans(self._written[index])
         spans = tuple((offset + first, offset + last) for first, last in scored)
-        cut = offset if self._boundaries.merges(answer.prompt, answer.text) else None
-        return _Piece(answer.prompt + answer.text, spans, (answer.stop,), cut)
+        cuts = (offset,) if self._tokenizer.merges(answer.prompt, answer.text) else ()
+        return Rendering(answer.prompt + answer.text, spans, (answer.stop,), cuts)
 
     def _check_calls_in_context(self, end: int) -> None:
-        """Renders each such turn as an answer, which shows whether the template writes its calls."""
+        """Checks that the template writes the calls of untrained turns, by rendering each as an answer."""
         answers = [index for index, turn in enumerate(self._turns[:end]) if index and turn.role == "assistant"]
         for count, index in enumerate(answers):
             if (turn := self._turns[index]).calls and not turn.trained:
@@ -152,26 +191,30 @@ class ChatSequences:
                 render_answer(self._profile, chat._replace(turns=turns), messages, index + 1)
 
     def _edits_within_reach(self, answers: list[int], max_length: int) -> list[_Edit]:
-        """Up to the first answer whose prompt fills `max_length`. That one stays, to show that the chat is cut.
+        """An edit for each answer, up to the first whose prompt fills `max_length`, which shows that the chat is cut.
 
         Prompts are measured without reasoning, since a template may drop it and so make a later prompt shorter.
         """
-        template, closer = self._profile.template, self._profile.tags.closer
+        template = self._profile.template
+        closer = self._profile.tags.closer
         bare = template.messages([_without_reasoning(turn, closer) for turn in self._turns])
 
         def is_past(index: int) -> bool:
-            return self._boundaries.fills(template.render(bare[:index], self._chat, prompt=True), max_length)
+            prompt = template.render(bare[:index], self._chat, prompt=True)
+            return self._tokenizer.fills(prompt.replace(PLACEHOLDER, ""), max_length)
 
-        edits, sequences, fitting = [_Edit(answers[0])], 1, 0
+        edits = [_Edit(answers[0])]
+        sequences = 1
+        checked = 0  # the prompts of the answers up to this one are known to fit
         for count, (before, index) in enumerate(pairwise(answers), 1):
             edits.append(self._edit(before, index))
             sequences += edits[-1].forks
-            if count == max(2 * fitting, _SHORT_CHAT) or index == answers[-1] or sequences > MOST_SEQUENCES:
+            if count == max(2 * checked, _SHORT_CHAT) or index == answers[-1] or sequences > MOST_SEQUENCES:
                 if is_past(index):
-                    del edits[bisect_left(answers, True, fitting, count, key=is_past) + 1 :]
+                    del edits[bisect_left(answers, True, checked, count, key=is_past) + 1 :]
                     break
                 _check_count(sequences)
-                fitting = count
+                checked = count
         return edits
 
     def _edit(self, before: int, index: int) -> _Edit:
@@ -186,10 +229,10 @@ class ChatSequences:
                 kept = earlier.text if prompt.startswith(earlier.text) else os.path.commonprefix([earlier.text, prompt])
                 added = _shifted(later, -len(kept))._replace(text=later.text[len(kept) :])
                 removed = earlier.text[len(kept) :]
-                return _Edit(index, removed, added, forks=bool(removed) or earlier.cut is not None)
+                return _Edit(index, removed, added, forks=bool(removed or earlier.cuts))
         return _Edit(index)
 
-    def _replayed(self, edits: list[_Edit]) -> Iterator[_Piece]:
+    def _replayed(self, edits: list[_Edit]) -> Iterator[Rendering]:
         """The sequences that the edits make. Where a chain of them goes wrong, its answers are rendered in full."""
         starts = [at for at, edit in enumerate(edits) if edit.added is None]
         count = sum(edit.forks for edit in edits)
@@ -203,16 +246,17 @@ class ChatSequences:
                 yield from (self._piece(edit.turn) for edit in edits[start:end])
 
 
-def _applied(first: _Piece, edits: Sequence[_Edit]) -> list[_Piece]:
-    """Empty if an edit does not fit the text before it."""
-    sequences, pieces = [], [first]
+def _applied(first: Rendering, edits: Sequence[_Edit]) -> list[Rendering]:
+    """The sequences that the edits make of `first`, or none if an edit does not fit the text before it."""
+    sequences = []
+    pieces = [first]
     for edit in edits:
         assert edit.added is not None
         if edit.forks:
             sequences.append(done := _concatenated(pieces))
             if not done.text.endswith(edit.removed):
                 return []
-            pieces = [_Piece(done.text.removesuffix(edit.removed), (), (), None)]
+            pieces = [Rendering(done.text.removesuffix(edit.removed))]
         pieces.append(edit.added)
     return [*sequences, _concatenated(pieces)]
 
@@ -241,25 +285,29 @@ def _check_count(sequences: int) -> None:
         )
 
 
-def _shifted(piece: _Piece, offset: int) -> _Piece:
+def _shifted(piece: Rendering, offset: int) -> Rendering:
     spans = tuple((first + offset, last + offset) for first, last in piece.spans)
-    return piece._replace(spans=spans, cut=None if piece.cut is None else piece.cut + offset)
+    return piece._replace(spans=spans, cuts=tuple(cut + offset for cut in piece.cuts))
 
 
-def _concatenated(pieces: Sequence[_Piece]) -> _Piece:
-    placed, offset = [], 0
-    for piece in pieces:
-        placed.append(_shifted(piece, offset))
-        offset += len(piece.text)
+def _concatenated(pieces: Sequence[Rendering]) -> Rendering:
+    offsets = accumulate((len(piece.text) for piece in pieces), initial=0)
+    placed = list(map(_shifted, pieces, offsets))
     spans = tuple(chain.from_iterable(piece.spans for piece in placed))
     stops = tuple(chain.from_iterable(piece.stops for piece in placed))
-    return _Piece("".join(piece.text for piece in placed), spans, stops, placed[-1].cut)
+    return Rendering("".join(piece.text for piece in placed), spans, stops, placed[-1].cuts)
 
 
-def _finished(piece: _Piece) -> Rendering:
+def _finished(piece: Rendering) -> Rendering:
+    """Replaces each placeholder with a cut."""
     if PLACEHOLDER not in piece.text:
-        return Rendering(piece.text, piece.spans, piece.stops, () if piece.cut is None else (piece.cut,))
-    text, spans, cuts = unescaped(piece.text, piece.spans)
-    if piece.cut is not None:
-        cuts.append(len(piece.text[: piece.cut].replace(PLACEHOLDER, "")))
-    return Rendering(text, spans, piece.stops, tuple(sorted(cuts)))
+        return piece
+    parts = piece.text.split(PLACEHOLDER)
+    cuts = list(accumulate(map(len, parts[:-1])))
+    placeholders = [cut + count * len(PLACEHOLDER) for count, cut in enumerate(cuts)]
+
+    def moved(at: int) -> int:
+        return at - len(PLACEHOLDER) * bisect_left(placeholders, at)
+
+    spans = tuple((moved(start), moved(end)) for start, end in piece.spans)
+    return Rendering("".join(parts), spans, piece.stops, tuple(sorted([*cuts, *map(moved, piece.cuts)])))

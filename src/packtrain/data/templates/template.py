@@ -1,17 +1,17 @@
-"""One Jinja chat template, and the small chats with which it is probed."""
+"""One Jinja chat template, the messages that it is given, and the small chats with which it is probed."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from packtrain.data.shapes.documents import Call, Chat, Turn
-from packtrain.data.templates.messages import Dialect, Message, to_messages
+from packtrain.data.formats.documents import Call, Chat, Turn
 from packtrain.errors import UsageError, first_line
 
 REMEDY = "Choose another template with --chat-template, which takes a Jinja file or a model's name."
@@ -23,6 +23,7 @@ ANSWER = Turn("assistant", "Probe2")
 NEXT_QUESTION = Turn("user", "Probe3")
 ARGUMENTS = {"probe_key": "Probe4", "probe_number": 7654}
 CALL = Turn("assistant", "", calls=(Call("probe_tool", ARGUMENTS),))
+_CALL_WITH_AN_ID = CALL._replace(calls=(CALL.calls[0]._replace(id="call_1"),))
 RESULT = Turn("tool", "Probe5")
 REASONING = "Probe6"
 
@@ -36,6 +37,16 @@ TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A
 _LOOKS_LIKE_A_MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 Variables = Mapping[str, Any]
+Message = dict[str, Any]
+
+
+class Dialect(NamedTuple):
+    """The details on which templates disagree."""
+
+    parts: bool = False  # content is a list of typed parts
+    arguments_as_text: bool = False
+    null_content: bool = False  # beside calls
+    short_ids: bool = False  # Mistral's have nine characters
 
 
 class TemplateError(Exception):
@@ -50,29 +61,31 @@ class Template:
         self.marker = re.compile("|".join([*map(re.escape, tokens), _LOOKS_LIKE_A_MARKER]))
 
     def messages(self, turns: Sequence[Turn]) -> list[Message]:
-        """The turns as this template wants them."""
+        """The turns as message dicts, in this template's dialect."""
         has_calls = any(turn.calls for turn in turns)
-        return to_messages(turns, self._call_dialect if has_calls else self._dialect)
+        return _to_messages(turns, self._call_dialect if has_calls else self._dialect)
 
     def render(self, messages: list[Message], chat: Chat, *, prompt: bool = False) -> str:
         """Renders `messages` with the chat's tools and variables, and with `prompt` the generation prompt."""
         given = {"messages": messages, "tools": list(chat.tools) or None, "add_generation_prompt": prompt}
         try:
-            return self._compiled.render({**self._variables, **(chat.variables or {}), **given})
+            # transformers caches this. Its sandbox gives the template the same filters and limits as there.
+            compiled: jinja2.Template = _compile_jinja_template(self.source)
+            return compiled.render({**self._variables, **(chat.variables or {}), **given})
         except Exception as error:  # a template can raise anything
             raise TemplateError(first_line(error)) from None
 
     def probe(self, *turns: Turn, prompt: bool = False, variables: Variables | None = None) -> str:
-        """Renders some of the probe's turns. The result is empty if the template cannot write them."""
+        """Renders a probe chat. The result is empty if the template cannot write it."""
         try:
-            return self.render(self.messages(turns), _probe_chat(turns, variables), prompt=prompt)
+            return self._probe(self.messages(turns), prompt=prompt, variables=variables)
         except (TemplateError, UsageError):
             return ""
 
     def strict_probe(self, *turns: Turn, prompt: bool = False) -> str:
-        """As `probe`, for turns that the data needs, so that a failure is the user's to hear of."""
+        """As `probe`, but refuses a template that cannot write the chat."""
         try:
-            return self.render(self.messages(turns), _probe_chat(turns), prompt=prompt)
+            return self._probe(self.messages(turns), prompt=prompt)
         except TemplateError as error:
             raise UsageError(f"The chat template cannot write a plain question and answer: {error}. {REMEDY}") from None
 
@@ -80,31 +93,16 @@ class Template:
         markers = list(self.marker.finditer(text))
         return text[markers[-1].start() :] if markers else ""
 
-    def _in_dialect(self, dialect: Dialect, *turns: Turn) -> str:
-        return self.render(to_messages(turns, dialect), _probe_chat(turns))
-
-    @cached_property
-    def _compiled(self) -> jinja2.Template:
-        """In transformers' own sandbox. Remembering its verdicts and flattening its globals halves the time."""
-        environment = _compile_jinja_template("").environment.overlay()
-        is_safe, verdicts = environment.is_safe_attribute, dict[tuple[type, str], bool]()
-
-        def is_safe_attribute(holder: object, name: str, value: object) -> bool:
-            if (verdict := verdicts.get((type(holder), name))) is None:
-                verdict = verdicts[type(holder), name] = is_safe(holder, name, value)
-            return verdict
-
-        environment.is_safe_attribute = is_safe_attribute
-        compiled: jinja2.Template = environment.from_string(self.source)
-        compiled.globals = dict(compiled.globals)
-        return compiled
+    def _probe(self, messages: list[Message], *, prompt: bool = False, variables: Variables | None = None) -> str:
+        tools = (TOOL,) if any("tool_calls" in message for message in messages) else ()
+        return self.render(messages, Chat((), tools, variables), prompt=prompt)
 
     @cached_property
     def _dialect(self) -> Dialect:
         problem = "it leaves out the words"
         for dialect in (Dialect(), Dialect(parts=True)):
             try:
-                text = self._in_dialect(dialect, QUESTION, ANSWER, NEXT_QUESTION)
+                text = self._probe(_to_messages((QUESTION, ANSWER, NEXT_QUESTION), dialect))
             except TemplateError as error:
                 problem = problem if dialect.parts else str(error)
                 continue
@@ -118,14 +116,11 @@ class Template:
         for short_ids, null_content, as_text in product((False, True), repeat=3):
             dialect = Dialect(self._dialect.parts, as_text, null_content, short_ids)
             with suppress(TemplateError):
-                call = after(QUESTION, self._in_dialect(dialect, QUESTION, _CALL_WITH_AN_ID))
+                call = after(QUESTION, self._probe(_to_messages((QUESTION, _CALL_WITH_AN_ID), dialect)))
                 is_mangled = any(sign in call for sign in ('\\"probe_key', "{'probe_key", "None"))
                 if call.count("Probe4") == 1 and "probe_tool" in call and not is_mangled:
                     return dialect
         raise UsageError(f"The data has tool calls, and the chat template does not write them. {REMEDY}")
-
-
-_CALL_WITH_AN_ID = CALL._replace(calls=(CALL.calls[0]._replace(id="call_1"),))
 
 
 def after(turn: Turn, text: str) -> str:
@@ -138,9 +133,41 @@ def between(first: Turn, second: Turn, text: str) -> str:
 
 
 def without_partial_marker(text: str) -> str:
-    """For a common prefix of two renderings, which may end inside a marker such as `<think>` or `</think>`."""
+    """Trims a common prefix of two renderings that ends inside a marker, such as half of `</think>`."""
     return re.sub(r"<[^<>\s]*\Z", "", text)
 
 
-def _probe_chat(turns: Sequence[Turn], variables: Variables | None = None) -> Chat:
-    return Chat(tuple(turns), (TOOL,) if any(turn.calls for turn in turns) else (), variables)
+def _to_messages(turns: Sequence[Turn], dialect: Dialect) -> list[Message]:
+    messages: list[Message] = []
+    waiting: list[tuple[Call, str]] = []  # calls without a result so far, and the ids that they are given
+    count = 0
+    for turn in turns:
+        message: Message = {"role": turn.role, "content": turn.content}
+        if dialect.parts:
+            message["content"] = [{"type": "text", "text": turn.content}]
+        if turn.reasoning:  # each family reads one of these
+            message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
+        if turn.name:
+            message["name"] = turn.name
+        if turn.calls:
+            numbered = enumerate(turn.calls, count)
+            own = [(call, f"call{at:05}" if dialect.short_ids or not call.id else call.id) for at, call in numbered]
+            waiting = waiting + own if messages and "tool_calls" in messages[-1] else own
+            count += len(own)
+            message["tool_calls"] = [_call_message(call, id_, dialect) for call, id_ in own]
+            if dialect.null_content and not turn.content:
+                message["content"] = None
+        elif turn.role == "tool" and waiting:
+            answered = (at for at, (call, _) in enumerate(waiting) if call.id and call.id == turn.call_id)
+            named = (at for at, (call, _) in enumerate(waiting) if call.name == turn.name)
+            call, id_ = waiting.pop(next(answered, next(named, 0)))
+            message |= {"name": turn.name or call.name, "tool_call_id": id_}
+        elif turn.call_id:
+            message["tool_call_id"] = turn.call_id
+        messages.append(message)
+    return messages
+
+
+def _call_message(call: Call, id_: str, dialect: Dialect) -> dict[str, Any]:
+    arguments = json.dumps(call.arguments, ensure_ascii=False) if dialect.arguments_as_text else call.arguments
+    return {"id": id_, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -1,0 +1,1 @@
+"""Text and progress bars for the terminal."""

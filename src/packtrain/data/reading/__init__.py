@@ -1,1 +1,0 @@
-"""From a location to rows: finding files, fetching them, and one reader for each container."""

@@ -1,1 +1,0 @@
-"""From rows to documents: which columns mean what."""

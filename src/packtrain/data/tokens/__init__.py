@@ -1,1 +1,0 @@
-"""From documents to examples: the chat template, the tokenizer and the length limit."""

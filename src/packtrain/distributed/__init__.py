@@ -1,0 +1,1 @@
+"""FSDP2, tensor and pipeline parallelism, applied from outside the model."""

@@ -1,0 +1,1 @@
+"""A policy that scores examples, and the engine that trains it."""

@@ -1,0 +1,87 @@
+"""Packs a call's examples into this rank's micro-batches, which are collated and sent to the device one at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from packtrain.batch import Batch, Example
+from packtrain.data.packing import Tree, collate, pack
+from packtrain.distributed.mesh import Ranks
+from packtrain.distributed.pipeline import micro_batch_limit
+from packtrain.engine.objective import Objective
+from packtrain.errors import UsageError
+from packtrain.layers.heads import Outputs
+from packtrain.models.causal import CausalModel
+from packtrain.ops.profiling import phase
+
+
+@dataclass
+class Packed:
+    """Examples whose first micro-batch is on its way to the device. The rest are collated while that one runs."""
+
+    examples: list[Example]
+    objective: Objective
+    batches: Iterator[Batch] | None  # until they are taken
+    fullest: int  # the tokens in the largest on any rank, without padding
+
+    def take(self) -> Iterator[Batch]:
+        batches, self.batches = self.batches, None
+        assert batches is not None, "packed examples can be used only once"
+        return batches
+
+    @property
+    def count(self) -> float:
+        return sum(map(self.objective.count, self.examples))
+
+    def sums(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        """The objective's sums on one micro-batch, with the model's auxiliary loss added, such as a router's."""
+        sums = dict(self.objective.sums(outputs.logprobs, batch.scored))
+        if outputs.fused_loss is not None:
+            sums["loss"] = outputs.fused_loss
+        if outputs.auxiliary is not None:
+            counts = self._sequence_counts.to(outputs.auxiliary)[batch.scored.sequence_ids]
+            sums["auxiliary_loss"] = outputs.auxiliary @ counts
+            sums["loss"] = sums["loss"] + sums["auxiliary_loss"]
+        return sums
+
+    @cached_property
+    def _sequence_counts(self) -> Tensor:
+        """Each example's count, divided among its sequences by their scored tokens."""
+        counts: list[float] = []
+        for example in self.examples:
+            per_token = self.objective.count(example) / (example.num_scored or 1)
+            counts += (per_token * int((sequence.weights != 0).sum()) for sequence in example.sequences)
+        return torch.tensor(counts)
+
+
+def pack_examples(
+    examples: list[Example], objective: Objective, model: CausalModel, ranks: Ranks, most_tokens: int
+) -> Packed:
+    """All ranks get the same number of micro-batches, and a pipeline enough to fill it."""
+    if not 0 < objective.temperature < math.inf:
+        raise UsageError(f"The temperature must be a number above 0, not {objective.temperature}.")
+    most_tokens = micro_batch_limit(most_tokens, sum(example.num_tokens for example in examples), ranks.mesh)
+    split = objective.splits_examples
+    plans = pack(examples, most_tokens, split=split, ranks=ranks.data.size, keys_worth_a_token=model.keys_worth_a_token)
+
+    @phase("batch")
+    def collated(number: int) -> Batch:
+        by_rank = [plan[number] if number < len(plan) else [] for plan in plans]
+        segments = max(map(_count_segments, by_rank)) if model.needs_equal_segments else 0
+        batch = collate(by_rank[ranks.data.rank], model.token_multiple, segments).to(model.device)
+        scored = batch.scored
+        if not len(scored.sequence_ids):
+            scored = scored.with_blank_columns(examples[0].sequences[0])
+        return replace(batch, scored=scored, temperature=objective.temperature)
+
+    count = max(len(plans[0]), ranks.stages.size) if plans[0] else 0
+    sizes = (sum(tree.example.num_tokens for tree in trees) for plan in plans for trees in plan)
+    return Packed(examples, objective, map(collated, range(count)), max(sizes, default=0))
+
+
+def _count_segments(trees: list[Tree]) -> int:
+    return sum(segment.length > 0 for tree in trees for segment in tree.example.segments)

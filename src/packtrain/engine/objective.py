@@ -1,0 +1,77 @@
+"""Objectives and their totals. An objective sees scored log-probabilities, never logits, the model or other ranks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from packtrain.batch import Example, Scored
+from packtrain.distributed.mesh import Ranks
+from packtrain.engine.device import start_copy
+from packtrain.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a step minimises: `loss` summed over micro-batches and ranks, over `count` summed over examples.
+
+    `loss(logprobs, scored)` returns a sum, or a dict of sums with the key "loss" whose others become metrics.
+    `per_token` promises that it is a sum of one term for each entry. It may then be called on any span of entries,
+    which saves a matmul in the head and lets a large tree be split. Otherwise it sees whole examples. The logits
+    are divided by `temperature`.
+    """
+
+    loss: Callable[[Tensor, Scored], Tensor | Mapping[str, Tensor]]
+    count: Callable[[Example], float]
+    per_token: bool = False
+    temperature: float = 1.0
+
+    @property
+    def splits_examples(self) -> bool:
+        """Whether an example's sequences may go into different micro-batches."""
+        return self.per_token
+
+    def sums(self, logprobs: Tensor, scored: Scored) -> Mapping[str, Tensor]:
+        result = self.loss(logprobs, scored)
+        if isinstance(result, Tensor):
+            result = {"loss": result}
+        sums = {name: torch.as_tensor(value, device=logprobs.device) for name, value in result.items()}
+        if "loss" not in sums or any(value.ndim for value in sums.values()):
+            raise UsageError('An objective must return one sum, or a dict of sums with the key "loss". Add .sum().')
+        return sums
+
+
+def _negative_log_likelihood(logprobs: Tensor, scored: Scored) -> Tensor:
+    return -(logprobs * scored.weights).sum()
+
+
+CROSS_ENTROPY = Objective(_negative_log_likelihood, count=lambda example: example.num_scored, per_token=True)
+
+
+class Totals:
+    """An objective's sums over micro-batches, which stay on the device until they are read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._sums: dict[str, Tensor] = {}  # on this rank
+        self.count = 0.0  # over all ranks
+
+    def add(self, sums: Mapping[str, Tensor]) -> None:
+        for name, value in sums.items():
+            wide = value.detach().double()
+            self._sums[name] = self._sums[name] + wide if name in self._sums else wide
+
+    def all_reduce(self, ranks: Ranks, **shares: Tensor) -> dict[str, Tensor]:
+        """Adds up the objective's sums over the ranks, and `shares` with them. The result always has a loss."""
+        names = [*dict.fromkeys(["loss", *self._sums])]
+        if ranks.stages.size > 1:  # only the last stage has run the objective
+            names = max(ranks.gather(names), key=len)
+        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        own = [self._sums.get(name, zero) if ranks.reports else zero for name in names]
+        return dict(zip([*names, *shares], ranks.sum_(torch.stack([*own, *shares.values()])), strict=True))
+
+    def start_reading(self, sums: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
+        """Starts copying the sums to the host. Returns the function that waits, and divides them by the count."""
+        wait = start_copy(torch.stack(list(sums.values())))
+        return lambda: {name: value / (self.count or 1) for name, value in zip(sums, wait()[0].tolist(), strict=True)}

@@ -1,1 +1,0 @@
-"""The rule for folders: a reader checks what it reads, and a writer replaces only what packtrain wrote."""

@@ -1,0 +1,202 @@
+"""The public sampler. It turns prompts into requests, and lets threads take turns to run the scheduler."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+from packtrain.config.base import SeedOptions
+from packtrain.config.engine import EngineOptions
+from packtrain.config.parsing import keys_of, parse, refuse_unknown
+from packtrain.config.sampling import CacheOptions, RequestOptions
+from packtrain.data.prompts import prompt_of, stops_of
+from packtrain.data.tokenize.encoding import check_vocabulary
+from packtrain.engine.policy import Policy, WeightsHook
+from packtrain.errors import UsageError
+from packtrain.inference.fallback import FallbackScheduler
+from packtrain.inference.scheduler import Scheduler
+from packtrain.inference.sequence import Completion, Request, SequenceState, seed_from
+
+
+class Sampler(WeightsHook):
+    """Generates with an engine's own weights, or with a model that it loads.
+
+    `options` are `max_sequences` and `kv_cache_mib`, and with a name or a folder those of `Engine`. A prompt is a text,
+    a list of messages, a row in any format, or token ids. Several threads may use it, and share one batch.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str] | Policy, *, parsed: CacheOptions | None = None, **options: Any
+    ) -> None:
+        own = {key: options.pop(key) for key in keys_of(CacheOptions) if key in options}
+        self._options = parsed or parse(CacheOptions, own)
+        refuse_unknown(options, [*keys_of(CacheOptions), *keys_of(EngineOptions)])
+        if options and isinstance(model, Policy):
+            raise UsageError(f"The sampler uses the engine as it is. Give {', '.join(options)} to the engine.")
+        self._policy = model if isinstance(model, Policy) else Policy(model, parse(EngineOptions, options))
+        if self._policy.ranks.split_the_model:
+            raise UsageError("The sampler needs the whole model on each rank. Use --sharding replicated.")
+        self._numbers = count()
+        self._lock = threading.RLock()  # guards the queues
+        self._decoding = threading.RLock()  # held by the thread that runs the scheduler
+        self._arrived: deque[Request] = deque()
+        self._cancelled: set[int] = set()
+        self._finished: deque[Completion] = deque()
+        self._awaited: dict[int, list[Completion]] = {}  # by request, where a call of `generate` collects them
+
+    def add(
+        self, prompt: Any, *, seed: int | None = None, parsed: RequestOptions | None = None, **settings: Any
+    ) -> int:
+        """Queues a prompt, and returns the request's number. `settings` are those of `packtrain generate`."""
+        request = self._request(prompt, "The prompt", parsed or parse(RequestOptions, settings), seed)
+        self._arrived.append(request)
+        return request.number
+
+    def cancel(self, request: int) -> None:
+        """Ends a request's unfinished completions as they stand. Cancelling a finished request does nothing."""
+        with self._lock:
+            self._cancelled.add(request)
+
+    def results(self) -> Iterator[Completion]:
+        """Decodes until no request is left, and gives each completion as it finishes. Leaving early loses nothing."""
+        with self._policy.held():
+            while self._finished or self._advance() or self._finished:
+                with self._lock:
+                    completion = self._finished.popleft() if self._finished else None
+                if completion is not None:
+                    yield completion
+
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        *,
+        seed: int | Sequence[int] | None = None,
+        parsed: RequestOptions | None = None,
+        **settings: Any,
+    ) -> list[Completion]:
+        """Each prompt's completions, in order. `seed` is for all prompts together, or a list with one for each.
+
+        What other requests finish meanwhile is kept for `results`.
+        """
+        if isinstance(prompts, str | Mapping):
+            raise UsageError("Give the sampler a list of prompts, even for one.")
+        options = parsed or parse(RequestOptions, settings)
+        given = list(prompts)
+        seeds: Sequence[int | None] = [None] * len(given)
+        if seed is not None:
+            seeds = seed if isinstance(seed, Sequence) else [seed_from(_seed(seed), at) for at in range(len(given))]
+        if len(seeds) != len(given):
+            raise UsageError(f"There are {len(seeds)} seeds for {len(given)} prompts. Give one, or one for each.")
+        requests = [self._request(each, f"Prompt {at + 1}", options, seeds[at]) for at, each in enumerate(given)]
+        found: list[Completion] = []
+        self._awaited |= {each.number: found for each in requests}
+        self._arrived += requests
+        try:
+            with self._policy.held():
+                while len(found) < len(requests) * options.num_generations:
+                    self._advance()
+        except BaseException:  # nobody could ask for them any more
+            with self._decoding:
+                for request in requests:
+                    self.cancel(request.number)
+                self._take_in()
+            raise
+        finally:
+            for request in requests:
+                del self._awaited[request.number]
+        return sorted(found, key=lambda each: (each.request, each.index))
+
+    def release_memory(self) -> None:
+        with self._decoding, self._lock:  # a thread that holds either may still be making the queue
+            self._queue.release()
+
+    def _request(self, given: Any, place: str, options: RequestOptions, seed: int | None) -> Request:
+        policy, encoder = self._policy, self._policy.encoder
+        with self._lock:
+            prompt = prompt_of(given, place, encoder)
+            check_vocabulary(max(options.stop_token_ids, default=0), policy.pretrained.vocabulary, "--stop-token-ids")
+            ends = set() if options.ignore_eos else self._own_ends | policy.stops
+            number = next(self._numbers)
+            request = Request(
+                number=number,
+                prompt=prompt.tokens.tolist(),
+                options=options,
+                seed=seed_from(policy.options.seed, "request", number) if seed is None else _seed(seed),
+                limit=min(len(prompt.tokens) + options.max_new_tokens, encoder.max_length),
+                stop_tokens=frozenset((*options.stop_token_ids, *(end for end in ends if isinstance(end, int)))),
+                end_texts=tuple(end for end in ends if isinstance(end, str)),
+                decode=policy.pretrained.tokenizer.backend_tokenizer.decode,
+                parser=encoder.reply_parser(has_tools=bool(prompt.tools)),
+                tools=prompt.tools,
+            )
+            self._queue.check(request)
+        return request
+
+    @cached_property
+    def _own_ends(self) -> set[int | str]:
+        return {*self._policy.pretrained.end_tokens, *stops_of(self._policy.encoder)}
+
+    @cached_property
+    def _queue(self) -> Scheduler | FallbackScheduler:
+        policy = self._policy
+        cancelled = self._cancelled  # the closures must not keep the sampler alive
+        model: Any = policy.model
+        if not model.capabilities.paged_decoding:
+            return FallbackScheduler(model, self._options, lambda state: state.request.number in cancelled)
+        queue = Scheduler(
+            model, self._options, lambda: policy.memory_config.micro_batch_tokens, policy.options.cuda_graphs
+        )
+        policy.hooks.add(self)
+        return queue
+
+    def _advance(self) -> bool:
+        """Decodes for a while, unless another thread does. Returns whether there may be more work."""
+        if not self._decoding.acquire(timeout=0.005):
+            return True
+        try:
+            before = len(self._finished)
+            self._take_in()
+            if (is_busy := any(self._queue)) and len(self._finished) == before:  # the cancelled come back at once
+                self._decode()
+            return is_busy
+        finally:
+            self._decoding.release()
+
+    def _decode(self) -> None:
+        queue, active = self._queue, None
+        try:
+            active = queue.advance()
+        except BaseException:
+            queue.release()
+            raise
+        finally:
+            self._hand_over(list(queue) if active is None else active)
+
+    def _take_in(self) -> None:
+        with self._lock:
+            while self._arrived:
+                request = self._arrived.popleft()
+                self._queue.waiting += (
+                    SequenceState(request, index) for index in range(request.options.num_generations)
+                )
+            if self._cancelled:
+                ended = [each for each in self._queue if each.request.number in self._cancelled]
+                for state in ended:
+                    state.finish_reason = "cancelled"
+                self._cancelled.clear()
+                self._hand_over(ended)
+
+    def _hand_over(self, states: list[SequenceState]) -> None:
+        for state in states:
+            if state.finish_reason:
+                self._awaited.get(state.request.number, self._finished).append(state.completion())
+                self._queue.remove(state)
+        if not any(self._queue):
+            self._queue.release()
+
+
+def _seed(seed: int) -> int:
+    return parse(SeedOptions, {"seed": seed}).seed

@@ -1,1 +1,0 @@
-"""Each operation with its plain-torch twin, which is also the CPU path. The GPU halves are in `triton/`."""

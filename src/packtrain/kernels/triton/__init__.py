@@ -1,4 +1,0 @@
-"""The Triton half of each module of the same name one level up. Imported only where Triton is used.
-
-Triton evaluates a kernel's annotations itself, so those that it cannot follow are quoted.
-"""

@@ -1,0 +1,189 @@
+"""Grouped-query attention over a prefix tree, with rotary positions and an optional norm of queries and keys.
+
+qkv is [tokens, num_heads + 2 * num_kv_heads, head_dim], from one matmul.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from packtrain.batch import Layout
+from packtrain.layers.context import Context, Decode, Prefill
+from packtrain.layers.linear import Linear
+from packtrain.layers.norm import NormSpec, RmsNorm
+from packtrain.layers.rotary import Rotary
+from packtrain.layers.sublayer import CountPairs, InputGrad, Sublayer, SublayerSpec, WorstBatch, divided
+from packtrain.layers.tape import Tape, taped_call
+from packtrain.ops.attention import CUDNN_FROM_KEYS, cudnn, has_choice_of_kernels, kernel_for, planned_attention
+from packtrain.ops.attention.contract import QKV, AttentionParams, Kernel, Sizes, has_kernel, rounded_up
+from packtrain.ops.attention.paged import PAGE, Paged, store
+from packtrain.ops.backend import widen
+from packtrain.ops.fp8 import Operand
+from packtrain.ops.rotary import QkNorms, rotate, rotate_backward_
+
+_BF16, _FP32 = 2, 4
+
+
+@dataclass(frozen=True)
+class AttentionSpec(SublayerSpec):
+    hidden: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    params: AttentionParams
+    rotary: Rotary
+    norm: NormSpec
+    qk_norm: Literal["per_head", "all_heads"] | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qkv_names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name if the checkpoint stores them fused
+    output_name: str = "o_proj"
+    norm_names: tuple[str, ...] = ("q_norm", "k_norm")
+
+    def build(self) -> "AttentionBase":
+        return Attention(self)
+
+    def split(self, parts: int) -> Self:
+        num_kv_heads = divided(self.num_kv_heads, parts, "KV heads (num_key_value_heads)")
+        return replace(self, num_heads=divided(self.num_heads, parts, "attention heads"), num_kv_heads=num_kv_heads)
+
+
+class AttentionBase(Sublayer):
+    """What all kinds of attention share: the weights, the plan, the KV cache and the costs."""
+
+    spec: AttentionSpec
+
+    def __init__(self, spec: AttentionSpec, qkv_heads: Sequence[int]) -> None:
+        """`qkv_heads` is the width of each section of the first matmul, in heads."""
+        super().__init__(spec)
+        queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        self.qkv = Linear(
+            spec.hidden, [heads * spec.head_dim for heads in qkv_heads], spec.qkv_names, bias=spec.qkv_bias
+        )
+        self.output = Linear(queries, [spec.hidden], [spec.output_name], bias=spec.output_bias)
+        if spec.qk_norm is not None:
+            for name, width in zip(spec.norm_names, (queries, keys), strict=False):
+                self.add_module(name, RmsNorm(spec.head_dim if spec.qk_norm == "per_head" else width, spec.norm))
+        self.page_shape = (2, spec.num_kv_heads, PAGE, spec.head_dim)
+        self.window = spec.params.window
+        self.is_capturable = has_kernel(spec.head_dim)
+
+    def plan(self, layout: Layout, like: Tensor) -> Kernel:
+        spec = self.spec
+        return kernel_for(
+            layout, Sizes(spec.num_heads, spec.num_kv_heads, spec.head_dim, like.dtype, like.device), spec.params
+        )
+
+    def _attend(self, heads: QKV, context: Context) -> tuple[Tensor, Tensor]:
+        step = context.sampling
+        if isinstance(step, Decode):
+            cache = step.caches[self]
+            return Paged(*cache.pages, cache.page_ids, step.positions).forward(heads, self.spec.params)
+        if isinstance(step, Prefill):
+            cache = step.caches[self]
+            store(cache.pages.values, heads, cache.page_ids, step.positions)
+        kernel: Kernel = context.plans[self.spec]
+        return kernel.forward(heads, self.spec.params)
+
+    def _attend_under_autograd(self, heads: QKV, context: Context) -> Tensor:
+        """[tokens, num_heads, head_dim], for a subclass that has only `forward`."""
+        if context.sampling is not None:
+            return self._attend(heads, context)[0]
+        return planned_attention(heads, context.plans[self.spec], self.spec.params)
+
+    @property
+    def _norms(self) -> list[RmsNorm]:
+        return [getattr(self, name) for name in self.spec.norm_names]
+
+    def mixing_flops(self, pairs: CountPairs) -> int:
+        return 4 * self.spec.num_heads * self.spec.head_dim * pairs(self.spec.params.window)
+
+    def workspace_bytes(self, worst: WorstBatch) -> float:
+        """cuDNN's backward pass sums the queries' gradient in fp32, and forms grouped keys' for each query head."""
+        spec, params = self.spec, self.spec.params
+        suits = params.softcap is None and params.window is None and not spec.head_dim % cudnn.HEAD_MULTIPLE
+        if not (
+            suits
+            and worst.keys_per_query >= CUDNN_FROM_KEYS
+            and has_choice_of_kernels(worst.gpu_generation, spec.head_dim)
+        ):
+            return 0
+        is_grouped = spec.num_heads > spec.num_kv_heads
+        dense = (_FP32 + 2 * _BF16 * is_grouped) * spec.num_heads * worst.dense_tokens
+        # Its ragged kernel takes room in fp32 for a bound on the rows.
+        rows = rounded_up(worst.tokens, cudnn.LEAST_BOUND) + 2 * rounded_up(worst.keys, cudnn.LEAST_BOUND) * is_grouped
+        gathered = 4 * _BF16 * spec.num_kv_heads * worst.keys * (worst.keys > worst.tokens)  # and their gradients
+        ragged = _FP32 * spec.num_heads * rows + gathered if worst.tokens else 0
+        return max(dense, ragged) * spec.head_dim
+
+
+class Attention(AttentionBase):
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__(spec, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads])
+
+    def input_buffer(self, residual: Tensor, tape: Tape) -> Operand:
+        return self.qkv.input_buffer(residual, tape)
+
+    def taped_forward(self, inputs: Operand, context: Context, tape: Tape) -> Tensor:
+        spec, head_norms = self.spec, self._head_norms
+        qkv = self.qkv.taped_forward(inputs, context, tape).unflatten(1, (-1, spec.head_dim))
+        normed = self._norm_all_heads(qkv)[0] if spec.qk_norm == "all_heads" else qkv
+        heads = rotate(normed, context.rotations[spec.rotary], spec.num_heads, head_norms)
+        mixed, logsumexp = self._attend(heads, context)
+        tape.save(qkv, mixed, logsumexp, *(heads[:2] if tape.saves_all and head_norms else (None, None)))
+        return self.output.taped_forward(Operand(mixed.flatten(1)), context, tape)
+
+    def taped_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> InputGrad:
+        spec, head_norms = self.spec, self._head_norms
+        grad_mixed, deferred = self.output.taped_backward(grad, context, tape)
+        qkv, mixed, logsumexp, queries, keys = tape.pop(5)
+        assert grad_mixed is not None
+        if deferred is not None:
+            deferred(mixed.flatten(1))
+        rotation = context.rotations[spec.rotary]
+        if spec.qk_norm == "all_heads":
+            (qkv,) = tape.record(self._norm_all_heads, [qkv], (each.weight for each in self._norms))
+        heads = QKV.within(qkv, spec.num_heads)  # without a norm they were rotated in place
+        if queries is not None:
+            heads = QKV(queries, keys, heads.values)
+        elif spec.qk_norm is not None:
+            heads = rotate(qkv, rotation, spec.num_heads, head_norms)
+        grad_qkv = qkv.new_empty(qkv.shape)
+        grad_queries = context.plans[spec].backward(
+            heads, spec.params, mixed, logsumexp, grad_mixed.view_as(mixed), QKV.within(grad_qkv, spec.num_heads)
+        )
+        grad_sums = [tape.grad_sum_if_trained(norm.weight) for norm in head_norms or ()]
+        rotate_backward_(grad_qkv, grad_queries, qkv, rotation, head_norms, grad_sums)
+        del grad_queries
+        if spec.qk_norm == "all_heads":
+            (grad_qkv,) = tape.replay_backward([grad_qkv])
+        return self.qkv.taped_backward(grad_qkv.flatten(1), context, tape, needs_input_grad)
+
+    @property
+    def _head_norms(self) -> QkNorms:
+        """The norms that the rotary kernel applies."""
+        if self.spec.qk_norm != "per_head":
+            return None
+        query_norm, key_norm = self._norms
+        return query_norm.scale, key_norm.scale
+
+    def _norm_all_heads(self, qkv: Tensor) -> list[Tensor]:
+        *parts, values = qkv.flatten(1).split_with_sizes(self.qkv.widths, 1)
+        normed = [self._across_ranks(norm(part), part) for norm, part in zip(self._norms, parts, strict=True)]
+        return [torch.cat([*normed, values], 1).view(qkv.shape)]
+
+    def _across_ranks(self, normed: Tensor, values: Tensor) -> Tensor:
+        """Replaces the mean square of this rank's heads, by which `normed` was divided, with that of all heads."""
+        if (all_reduce := self.all_reduce) is None:
+            return normed
+        own = widen(values).square().mean(1, keepdim=True) + self.spec.norm.eps
+        summed = taped_call(lambda own, _: all_reduce(own.clone()), lambda grad, *_: all_reduce(grad.clone()), own, [])
+        return (normed * (own * self.tensor_ranks / summed).sqrt()).to(normed.dtype)
+
+    @property
+    def transient_width(self) -> int:
+        copies = {None: 0, "per_head": 1, "all_heads": 3}[self.spec.qk_norm]
+        return copies * sum(self.qkv.widths[:2])

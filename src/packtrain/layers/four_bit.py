@@ -1,0 +1,53 @@
+"""Frozen weights in bitsandbytes' NF4 with quantised scales, as in the QLoRA paper."""
+
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packtrain.errors import UsageError
+from packtrain.ops.nf4 import dequantise
+
+
+def require_bitsandbytes() -> None:
+    if find_spec("bitsandbytes") is None:
+        raise UsageError("4-bit weights need bitsandbytes. Run: pip install 'packtrain[qlora]'")
+
+
+def bnb_settings(dtype: torch.dtype) -> dict[str, Any]:
+    """The same format, as arguments of transformers' `BitsAndBytesConfig`."""
+    settings = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype}
+    return {"load_in_4bit": True} | {f"bnb_4bit_{key}": value for key, value in settings.items()}
+
+
+def check_hf_widths(hf_model: torch.nn.Module, name: str, skipped: Iterable[str] = ()) -> None:
+    """On CPUs with AVX-512, bitsandbytes' own layers misread a row that ends inside a group of weights.
+
+    The `skipped` modules never run.
+    """
+    prefixes = tuple(f"{module}." for module in skipped)
+    for path, parameter in hf_model.named_parameters():
+        state = None if path.startswith(prefixes) else getattr(parameter, "quant_state", None)
+        if state is not None and parameter.is_cpu and state.shape[-1] % state.blocksize:
+            raise UsageError(
+                f"{name} cannot run in 4 bits on a CPU, since the width of {path} is not a multiple of "
+                f"{state.blocksize}. Use a GPU, or the unquantised model without --load-in-4bit."
+            )
+
+
+class FourBitWeight:
+    """Hugging Face's tensors are quantised apart, so they have the values that transformers would give them."""
+
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        from bitsandbytes import functional
+
+        self._parts = [functional.quantize_4bit(part, compress_statistics=True, quant_type="nf4") for part in parts]
+        self._heights, self._inputs, self._dtype = [len(part) for part in parts], parts[0].shape[1], parts[0].dtype
+
+    def __call__(self) -> Tensor:
+        weight = self._parts[0][0].new_empty(sum(self._heights), self._inputs, dtype=self._dtype)
+        for (packed, state), rows in zip(self._parts, weight.split(self._heights), strict=True):
+            dequantise(packed, state, rows)
+        return weight

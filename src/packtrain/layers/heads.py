@@ -1,0 +1,83 @@
+"""Heads: from the hidden states of a batch's scored rows to one number for each, which an objective then reads."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from packtrain.batch import Batch, Scored
+from packtrain.ops.accumulate import accumulator_of
+from packtrain.ops.backend import widen
+from packtrain.ops.head import ChunkLoss, Head
+from packtrain.ops.logsumexp import VocabularyShard
+from packtrain.ops.tiles import Logits
+
+
+class Outputs(NamedTuple):
+    logprobs: Tensor  # [entries]; detached if there is a `fused_loss`
+    fused_loss: Tensor | None  # the sum of the per-token loss that the head was given, if it computed that
+    auxiliary: Tensor | None = None  # [sequences] what the model itself adds to a sequence's mean loss
+
+
+class OutputHead(nn.Module, ABC):
+    stored_as: str  # its name in the checkpoint
+    weight: nn.Parameter
+    has_vocabulary = False  # a row for each token: it may be tied, is split over tensor ranks and overwrites gradients
+
+    @abstractmethod
+    def forward(
+        self, hidden: Tensor, batch: Batch, loss: ChunkLoss | None, scratch_bytes: int | None, overwrites: bool
+    ) -> Outputs:
+        """`hidden` is [entries, hidden]. A head may ignore the last three, which only save time and memory."""
+
+
+class LanguageModelHead(OutputHead):
+    """The log-probability of each target token. `ops/head.py` explains how it avoids the full logits."""
+
+    stored_as, has_vocabulary = "lm_head", True
+
+    def __init__(self, weight: nn.Parameter, softcap: float | None, temperature: float) -> None:
+        super().__init__()
+        self.weight, self.softcap, self.temperature = weight, softcap, temperature
+        self.shard = VocabularyShard()
+
+    def logits(self, temperature: float = 1.0) -> Logits:
+        return Logits(self.weight, None, self.softcap, self.temperature * temperature)
+
+    def forward(
+        self, hidden: Tensor, batch: Batch, loss: ChunkLoss | None, scratch_bytes: int | None, overwrites: bool
+    ) -> Outputs:
+        head = Head(self.logits(batch.temperature), self.shard, scratch_bytes)
+        return score_entries(hidden, head, batch.scored, loss, overwrites=overwrites)
+
+
+class ClassHead(OutputHead):
+    """The log-probability of each target, read as a class. With a single class it gives the raw score."""
+
+    stored_as = "score"
+
+    def __init__(self, hidden: int, num_labels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(num_labels, hidden))
+
+    def forward(self, hidden: Tensor, batch: Batch, *_: object) -> Outputs:
+        logits = widen(hidden) @ widen(self.weight).T
+        if len(self.weight) == 1:
+            return Outputs(logits[:, 0], None)
+        return Outputs(-functional.cross_entropy(logits, batch.scored.targets, reduction="none"), None)
+
+
+def score_entries(
+    hidden: Tensor, head: Head, scored: Scored, loss: ChunkLoss | None, *, overwrites: bool = False
+) -> Outputs:
+    """Runs the fused head on [entries, hidden]."""
+    accumulator = accumulator_of(head.logits.weight)
+    if accumulator is not None:
+        head = replace(head, accumulator=accumulator._replace(is_stale=overwrites))
+    if loss is None:
+        return Outputs(head.logprobs(hidden, scored.targets)[0], None)
+    total, logprobs = head.token_loss(hidden, scored.targets, loss)
+    return Outputs(logprobs, total)

@@ -1,0 +1,175 @@
+"""A sublayer's linear layer, whose weight is trained or frozen, and held as it is, in FP8 or in 4 bits."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packtrain.layers.context import Context
+from packtrain.layers.four_bit import FourBitWeight
+from packtrain.layers.lora import Lora
+from packtrain.layers.tape import Tape, taped_call
+from packtrain.ops import fp8
+from packtrain.ops.backend import wide_dtype
+from packtrain.ops.fp8 import Operand
+from packtrain.ops.matmul import fp8_matmul, matmul
+
+DeferredWeightGrad = Callable[[Tensor], None]  # takes the matmul's inputs, and adds the gradients that need them
+AddMatmul = Callable[[Tensor, Tensor, bool], None]  # to a weight's gradient sum, or with the flag in its place
+
+
+class Linear(nn.Module):
+    """One matmul for one or more of the checkpoint's linear layers.
+
+    Its outputs are sections of the given `widths`, each of which tensor parallelism splits on its own. `names` has the
+    checkpoint's name for each section, which neighbours may share, or one name for them all.
+    """
+
+    def __init__(self, inputs: int, widths: Sequence[int], names: Sequence[str], *, bias: bool = False) -> None:
+        super().__init__()
+        self.inputs, self.outputs, self.widths = inputs, sum(widths), list(widths)
+        stops = dict(zip(names, accumulate(widths), strict=True)) if len(names) > 1 else {names[0]: self.outputs}
+        self.slices = {name: slice(*rows) for name, rows in zip(stops, pairwise([0, *stops.values()]), strict=True)}
+        self.weight = nn.Parameter(torch.empty(self.outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(self.outputs)) if bias else None
+        self.adds_bias = True  # where the ranks' outputs are summed, only the first does
+        self.lora: Lora | None = None
+        self.add_gradient: AddMatmul | None = None  # for a sharded weight, which has no gradient sum here
+        # A frozen weight may be held in either form instead. FP8 poses as the model's type, which FSDP2 can send.
+        self._four_bit: FourBitWeight | None = None
+        self.fp8_bytes: nn.Parameter | None = None
+        self._unit_scales: Tensor | None = None  # [inputs], if it multiplies in FP8
+
+    def quantise(self) -> None:
+        self._four_bit = FourBitWeight([self.weight.detach()[rows] for rows in self.slices.values()])
+        del self.weight
+
+    @property
+    def is_trained(self) -> bool:
+        return hasattr(self, "weight") and self.weight.requires_grad
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it multiplies by `weight` as it is and by nothing else, so that another kernel can do that."""
+        return self.lora is None and self._four_bit is None and self._unit_scales is None
+
+    @property
+    def fits_fp8(self) -> bool:
+        return self.inputs % fp8.MULTIPLE == self.outputs % fp8.MULTIPLE == 0
+
+    def use_fp8(self) -> None:
+        self._unit_scales = torch.ones(self.inputs, dtype=torch.float32, device=self.weight.device)
+        self._dtype = self.weight.dtype
+        if not self.weight.requires_grad:
+            values, self._frozen_scales = fp8.quantised(self.weight.detach())
+            self.fp8_bytes = nn.Parameter(values.view(self._dtype), requires_grad=False)
+            del self.weight
+
+    def forward(self, inputs: Tensor, context: Context) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs], under autograd."""
+
+        def forward(inputs: Tensor, tape: Tape) -> Tensor:
+            tape.save(inputs)
+            return self.taped_forward(Operand(inputs), context, tape)
+
+        def backward(grad: Tensor, tape: Tape, needs_input_grad: bool) -> Tensor | None:
+            grad_inputs, deferred = self.taped_backward(grad, context, tape, needs_input_grad)
+            if deferred is not None:
+                deferred(tape.pop(1)[0])
+            return grad_inputs
+
+        return taped_call(forward, backward, inputs.contiguous(), self.parameters())
+
+    def input_buffer(self, like: Tensor, tape: Tape) -> Operand:
+        """Room for the inputs of `like`'s tokens, in the forms that it multiplies and saves."""
+        in_fp8 = self._unit_scales is not None
+        plain = tape.saves_all or not in_fp8 or self.lora is not None
+        return Operand.empty(like, self.inputs, plain=plain, in_fp8=in_fp8)
+
+    def taped_forward(self, inputs: Operand, context: Context, tape: Tape) -> Tensor:
+        """Does not save the inputs. The backward pass asks for them last, by when a kernel has recomputed them."""
+        plain: Any = inputs.plain
+        bias = self.bias if self.adds_bias else None
+        update = None
+        if self.lora is not None:
+            update = self.lora.update(self.lora.project_down(plain, context.dropout_keys, tape), self.outputs)
+        if self._unit_scales is not None:
+            weight = self._in_fp8()
+            quantised = inputs.in_fp8 or fp8.quantised(plain)
+            outputs = fp8_matmul(quantised, weight.values.T, weight.scales, self._dtype, update)
+            tape.save(weight.scales)
+        elif update is None and bias is not None:
+            return torch.addmm(bias, plain, self._dense().T)
+        else:
+            outputs = matmul(plain, self._dense().T, update)
+        return outputs if bias is None else outputs.add_(bias)
+
+    def refill_tape(self, inputs: Operand, context: Context, tape: Tape) -> None:
+        """Leaves on the tape what `taped_forward` would, without the matmul."""
+        if self.lora is not None and inputs.plain is not None:
+            self.lora.project_down(inputs.plain, context.dropout_keys, tape)
+        if self._unit_scales is not None:
+            tape.save(self._in_fp8().scales)
+
+    def gradient_scales(self, tape: Tape) -> Tensor | None:
+        """In FP8, the weight's scales lie along the backward matmul's sum, so they go into the gradient's columns.
+
+        Both passes then use one rounding of the weight.
+        """
+        return None if self._unit_scales is None else tape.saved[-1]
+
+    def taped_backward(
+        self,
+        grad: Tensor,
+        context: Context,
+        tape: Tape,
+        needs_input_grad: bool = True,
+        quantised: fp8.Quantised | None = None,
+    ) -> tuple[Tensor | None, DeferredWeightGrad | None]:
+        """Returns the inputs' gradient, and the deferred weight gradient. `grad` must stay as it is until that ran."""
+        scales = None if self._unit_scales is None else tape.pop(1)[0]
+        lora, dropout_keys = self.lora, context.dropout_keys
+        grad_low = None if lora is None else lora.up_backward(grad, tape)
+        if (bias_grad := tape.grad_sum_if_trained(self.bias)) is not None and self.adds_bias:
+            bias_grad += grad.sum(0, dtype=wide_dtype(grad))
+
+        def add_weight_grads(inputs: Tensor) -> None:
+            if self.is_trained:  # never in FP8: a sum over tokens would need scales across them
+                self._add_weight_grad(grad, inputs, tape)
+            if lora is not None and grad_low is not None:
+                lora.add_down_grad(grad_low, inputs, dropout_keys, tape)
+
+        deferred = add_weight_grads if self.is_trained or lora is not None else None
+        if not needs_input_grad:
+            return None, deferred
+        addend = None if lora is None or grad_low is None else lora.input_gradient(grad_low, dropout_keys)
+        if scales is None or self._unit_scales is None:
+            return matmul(grad, self._dense(), addend), deferred
+        stored = self.weight if self.fp8_bytes is None else self._in_fp8().values
+        weight = fp8.transposed(stored, scales, grad).T
+        quantised = quantised or fp8.quantised(grad, scales)
+        return fp8_matmul(quantised, weight, self._unit_scales, grad.dtype, addend), deferred
+
+    def _add_weight_grad(self, grad: Tensor, inputs: Tensor, tape: Tape) -> None:
+        """Only the first term replaces the last step's sum, so a weight that is used twice gets both."""
+        overwrite = self in tape.stale
+        tape.stale.discard(self)
+        if self.add_gradient is None:
+            tape.add_matmul(self.weight, grad.T, inputs, overwrite)
+        else:
+            self.add_gradient(grad.T, inputs, overwrite)
+
+    def clear_if_stale(self, like: Tensor, tape: Tape) -> None:
+        """After a backward pass: a weight that it did not reach gets a zero gradient, and not the last step's."""
+        if self in tape.stale and self.is_trained:
+            self._add_weight_grad(like.new_zeros(1, self.outputs), like.new_zeros(1, self.inputs), tape)
+
+    def _dense(self) -> Tensor:
+        return self.weight if self._four_bit is None else self._four_bit()
+
+    def _in_fp8(self) -> fp8.Quantised:
+        if self.fp8_bytes is None:
+            return fp8.quantised(self.weight)
+        return fp8.Quantised(self.fp8_bytes.view(fp8.FP8), self._frozen_scales)

@@ -1,0 +1,94 @@
+"""How a method's data becomes steps, and what those ask of the GPU. Training and `plan` both go through this."""
+
+from collections.abc import Sequence
+
+from packtrain.batch import Example
+from packtrain.config.training import DEFAULT_BATCH_SIZE, TrainingOptions
+from packtrain.data.corpus import Corpus, Selection, prepare_all
+from packtrain.data.preparation import Labels, Prepared
+from packtrain.data.sources import Source, open_sources
+from packtrain.data.steps import StepPlan
+from packtrain.data.store import ExampleIndex
+from packtrain.data.tokenize.encoding import Encoder
+from packtrain.data.workload import Sampling, Workload, blank_example
+from packtrain.methods.counting import as_computed, counted_and_logged, unshared_workload
+
+_MOST_BLANK_ROWS = 256  # of a step, for each rank; the time of more is scaled up
+
+
+class MethodData:
+    """Reads rows that have answers, as for SFT. A method that takes other rows overrides what differs."""
+
+    splits_examples = True  # as the method's objective does
+    labels: Labels = "drop false"  # what happens to rows that are labelled true or false
+    reference_model: str | None = None  # another model that scores the data before training
+    has_reference_pass = False  # whether any model does
+    steps_on_a_batch = 1
+    sampling: Sampling | None = None  # for the planner, if the examples are sampled
+
+    def __init__(self, options: TrainingOptions) -> None:
+        self.options = options
+        # The resolved --batch-size, which is None if steps are sized by tokens.
+        self.batch_size = None if options.batch_tokens else options.batch_size or DEFAULT_BATCH_SIZE
+        self.rows_in_a_step = self.batch_size
+
+    def open(self) -> tuple[list[Source], list[Source]]:
+        """Returns the sources to train on, and those to evaluate on."""
+        sources, evaluated = open_sources(self.options, self.options.eval_data)
+        for source in sources:
+            self.check_format(source)
+        return sources, evaluated
+
+    def check_format(self, source: Source) -> None:
+        source.require("sft", "answers")
+
+    def prepare(self, sources: Sequence[Source], encoder: Encoder) -> list[Prepared]:
+        """Tokenises the sources into stores, or finds those in the cache."""
+        return prepare_all(sources, encoder, self.options, labels=self.labels)
+
+    def load(self, sources: list[Source], eval_sources: list[Source], encoder: Encoder, shares_up_to: int) -> None:
+        """Tokenises and mixes what `open` returned, for a model that shares prefixes up to that sequence length."""
+        self.max_length = encoder.max_length
+        self.shares_up_to = shares_up_to
+        self.tokenised = self.prepare(sources, encoder)  # counted with every prefix shared
+        self.trained = counted_and_logged(self.tokenised, shares_up_to)
+        self.corpus = Corpus(self.trained, self.options.seed, self.options.data_weights, self.options.eval_fraction)
+        evaluated = counted_and_logged(self.prepare(eval_sources, encoder), shares_up_to)
+        self.evaluation = self.corpus.held_out or Selection.of_all(each.store for each in evaluated)
+        self.prepared = [*self.trained, *evaluated]
+
+    def steps(self, total: int | None = None) -> StepPlan:
+        """`total` replaces the run's length in the options."""
+        sizes = {"max_steps": total or self.options.max_steps, "batch_size": self.rows_in_a_step}
+        return StepPlan(self.corpus, self.options.model_copy(update=sizes), self.steps_on_a_batch)
+
+    def example_at(self, index: ExampleIndex) -> Example:
+        """What is trained on for that stored example, or the largest that it could be."""
+        store, position = index
+        return store[position]
+
+    def workload(self, plan: StepPlan) -> Workload:
+        longest = max(each.summary["longest"] for each in self.prepared)
+        return unshared_workload(self._workload(plan), self.shares_up_to, longest)
+
+    def blank(self, max_length: int) -> Example:
+        """The largest example that a row could make, for planning without data."""
+        return blank_example(max_length)
+
+    def blank_workload(self, max_length: int, shares_up_to: int) -> tuple[Workload, float]:
+        """The workload if every row is `blank`, and how many times larger a real step is than its sampled one."""
+        example = self.blank(max_length)
+        batch_tokens = self.options.batch_tokens or 0
+        rows = self.rows_in_a_step or max(batch_tokens // example.num_tokens, 1)
+        sampled_rows = min(rows, _MOST_BLANK_ROWS * self.options.nproc)
+        workload = Workload.of_steps([[example] * sampled_rows], per_token=self.splits_examples)
+        # Real rows may be shorter, and may share a prefix.
+        trained = workload.trained._replace(smallest=0, total=max(rows * example.num_tokens, batch_tokens))
+        trees = workload.trees._replace(forks=len(example.segments) - 1)
+        workload = workload._replace(trained=trained, trees=trees, sampling=self.sampling)
+        longest = as_computed(example, shares_up_to).num_tokens
+        return unshared_workload(workload, shares_up_to, longest), rows / sampled_rows
+
+    def _workload(self, plan: StepPlan) -> Workload:
+        """With every common prefix shared."""
+        return Workload.of_run(plan, self.evaluation, self.max_length, per_token=self.splits_examples)

@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollouts, then advantages, then the loss."""

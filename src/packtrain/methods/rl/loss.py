@@ -1,0 +1,81 @@
+"""The clipped policy loss of GRPO, with TRL's three ways of averaging it and its metrics.
+
+It reads these columns, so it does not matter where in a sequence the scored tokens lie:
+
+    advantage, length  for each sequence; the length is its number of scored tokens
+    old                for each token, its log-probability under the weights that sampled it, once those have changed
+    sampled            for each token, the sampler's own log-probability, if it is to be compared with the trainer's
+    reference          for each token, its log-probability under the starting model, if there is a KL penalty
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from packtrain.batch import Example, Scored
+from packtrain.engine.objective import Objective
+from packtrain.methods.rl.options import GrpoOptions
+
+SAMPLING_GAP = "sampling/sampling_logp_difference/mean"
+
+
+class Sizes(NamedTuple):
+    completions: int
+    tokens: int
+
+    def divisor(self, options: GrpoOptions) -> int:
+        """What the summed loss of this many is divided by."""
+        by_type = {"grpo": self.completions, "dr_grpo": self.completions * options.max_completion_length}
+        return by_type.get(options.loss_type, self.tokens)
+
+
+class _PerSequenceObjective(Objective):
+    splits_examples = True  # even a sequence-level ratio needs only whole sequences
+
+
+def policy_objective(whole: Sizes, options: GrpoOptions, *, is_on_policy: bool) -> Objective:
+    """`whole` counts the step or evaluation, so that the way it is cut cannot matter to the metrics."""
+
+    def count(example: Example) -> float:
+        return Sizes(len(example.sequences), example.num_scored).divisor(options)
+
+    # While every ratio is 1, both levels have the same gradient.
+    per_token = is_on_policy or options.importance_sampling_level == "token"
+    return _PerSequenceObjective(
+        partial(policy_loss, whole=whole, options=options), count, per_token, options.temperature
+    )
+
+
+def policy_loss(logprobs: Tensor, scored: Scored, *, whole: Sizes, options: GrpoOptions) -> dict[str, Tensor]:
+    columns, mask = scored.token_columns, scored.weights
+    advantage = scored.per_entry(scored.sequence_columns["advantage"].float())
+    length = scored.per_entry(scored.sequence_columns["length"].float()).clamp(min=1)
+    by_sequence = options.importance_sampling_level == "sequence"
+    low = 1 - options.epsilon
+    high = 1 + (options.epsilon if options.epsilon_high is None else options.epsilon_high)
+
+    log_ratio = (logprobs - columns.get("old", logprobs.detach())) * mask
+    if by_sequence and "old" in columns:
+        ratio = (scored.per_entry(scored.sequence_sums(log_ratio)) / length).exp()
+    else:
+        ratio = log_ratio.exp()
+    losses = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
+
+    # The engine divides every sum by the loss's divisor. These factors turn a metric into a mean instead.
+    token_mean = whole.divisor(options) / max(whole.tokens, 1)
+    completion_mean = whole.divisor(options) / max(whole.completions, 1)
+    sums = {}
+    if "reference" in columns:
+        gap = (columns["reference"] - logprobs) * mask
+        kl = (gap.expm1() - gap) * (log_ratio.exp() if options.use_bias_correction_kl else 1)
+        losses = losses + options.beta * kl
+        sums["kl"] = kl.detach().sum() * token_mean
+    if "sampled" in columns:
+        sums[SAMPLING_GAP] = ((logprobs.detach() - columns["sampled"]).abs() * mask).sum() * token_mean
+    shares = mask * (completion_mean / length if by_sequence else token_mean)
+    below = (shares * ((ratio < low) & (advantage < 0))).sum()
+    above = (shares * ((ratio > high) & (advantage > 0))).sum()
+    sums |= {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below + above}
+    return {"loss": (losses * (mask / length if options.loss_type == "grpo" else mask)).sum(), **sums}

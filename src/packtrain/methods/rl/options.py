@@ -1,0 +1,103 @@
+"""The options of `grpo`. Imports no torch."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
+
+from packtrain.config.base import MayChange, Name, Options, comma_separated, listed
+from packtrain.config.sampling import CacheOptions, SamplingOptions
+from packtrain.config.training import TrainingOptions
+
+REWARD_FORMS = "file.py:function, module:function, number[:COLUMN] or regex:PATTERN"
+
+
+def _name_or_function(value: object, check: Callable[[object], object]) -> object:
+    """Gives one message, where pydantic would give one for each of the two types."""
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError(f"give {REWARD_FORMS}, or in Python the function itself") from None
+
+
+_Reward = Annotated[Name | Callable[..., Any], WrapValidator(_name_or_function)]
+
+
+def _scaling(value: object) -> object:
+    return {"true": "group", "false": "none"}.get(str(value).lower(), value)
+
+
+class RewardOptions(Options):
+    """rewards"""
+
+    reward: MayChange[Annotated[list[_Reward], BeforeValidator(listed)]] = []
+    """file.py:function, module:function, number[:COLUMN] or regex:PATTERN; several add up"""
+    reward_weights: Annotated[list[float], BeforeValidator(comma_separated)] = []
+    """a weight for each --reward (default: all 1)"""
+    scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
+    """divide the advantages by the standard deviation of their group's rewards, of the batch's, or by nothing"""
+    num_completions_to_log: MayChange[int] = Field(4, ge=0)
+    """how many of each step's completions go into completions.jsonl"""
+
+
+class RolloutOptions(SamplingOptions, CacheOptions):
+    """sampling"""
+
+    num_generations: int = Field(8, ge=2, le=1024)
+    """completions for each prompt"""
+    max_completion_length: int = Field(512, ge=1)
+    """the most tokens in a completion"""
+    num_iterations: int = Field(1, ge=1)
+    """optimizer steps on each batch of completions"""
+
+
+class PolicyLossOptions(Options):
+    """policy loss"""
+
+    loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
+    """how token losses are averaged. grpo: per completion, then over completions. dapo: over all tokens.
+    dr_grpo: divided by batch size x --max-completion-length"""
+    epsilon: float = Field(0.2, ge=0)
+    """the importance ratio is clipped this far below 1"""
+    epsilon_high: float | None = Field(None, ge=0)
+    """the importance ratio is clipped this far above 1 (default: --epsilon)"""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """an importance ratio for each token, or their geometric mean for each completion (GSPO)"""
+    beta: float = Field(0.0, ge=0)
+    """the weight of the KL penalty against the starting model"""
+    use_bias_correction_kl: bool = True
+    """multiply the KL penalty by the importance ratio, which makes its gradient unbiased"""
+    mask_truncated_completions: bool = False
+    """leave completions that hit the length limit out of the loss"""
+
+
+class GrpoOptions(TrainingOptions, PolicyLossOptions, RolloutOptions, RewardOptions):
+    common = (*TrainingOptions.common, "reward", "num_generations", "max_completion_length")
+    without = ("batch_tokens", "train_on", "long_chats", "shard_size", "tensor_parallel", "pipeline_parallel")
+    plan_note = "Every completion is taken to be as long as it may be, and the rewards to take no time."
+    plan_blanks = ("reward",)
+
+    learning_rate: float = Field(1e-6, ge=0)
+    """AdamW's peak learning rate"""
+    batch_size: int | None = Field(None, ge=1)
+    """completions in an optimizer step, a multiple of --num-generations (default: 8)"""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_own_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Turns off even a stored adapter's dropout: the sampler has none, so training would score another policy."""
+        is_auto = values.get("sharding", "auto") == "auto"
+        return {"lora_dropout": 0.0} | values | ({"sharding": "replicated"} if is_auto else {})
+
+    @model_validator(mode="after")
+    def _check_fit(self) -> Self:
+        group = self.num_generations
+        if self.batch_size and self.batch_size % group:
+            raise ValueError(f"--batch-size counts completions, so give a multiple of --num-generations {group}")
+        if self.reward_weights and len(self.reward_weights) != len(self.reward):
+            raise ValueError("give --reward-weights one weight for each --reward")
+        if not self.temperature or self.top_k == 1:
+            raise ValueError("greedy completions are all equal, and teach nothing; raise --temperature or --top-k")
+        if self.sharding in ("full", "hybrid"):
+            raise ValueError("each GPU samples with the whole model, so grpo takes only --sharding replicated")
+        return self

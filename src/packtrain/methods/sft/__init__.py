@@ -1,0 +1,1 @@
+"""Supervised fine-tuning, which on plain text is continued pretraining."""

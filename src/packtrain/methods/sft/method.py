@@ -1,0 +1,11 @@
+from collections.abc import Iterable
+
+from packtrain.data.store import ExampleIndex
+from packtrain.engine.objective import CROSS_ENTROPY
+from packtrain.methods.training import TrainingMethod
+from packtrain.trainer.method import LossBatch
+
+
+class Sft(TrainingMethod):
+    def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:
+        return LossBatch((store[index] for store, index in indices), CROSS_ENTROPY)

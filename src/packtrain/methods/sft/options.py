@@ -1,0 +1,5 @@
+from packtrain.config.training import TrainingOptions
+
+
+class SftOptions(TrainingOptions):
+    pass

@@ -1,0 +1,104 @@
+"""What a block costs. Its memory is found by running its own forward pass on the meta device."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from packtrain.batch import Layout, Segment
+from packtrain.config.engine import Recompute
+from packtrain.layers.block import Block, LayerSpec, Stage
+from packtrain.layers.context import Context
+from packtrain.layers.entry import EntrySpec
+from packtrain.layers.rotary import rotaries_of
+from packtrain.layers.sublayer import Sublayer
+
+_TOKENS = 8
+
+
+class BlockBytes(NamedTuple):
+    """For each token."""
+
+    saved: float  # until the backward pass
+    transient: float  # held for a moment besides
+    largest_saved: float = 0  # of one tensor, whose room is free once its sublayer's backward pass has run
+    largest_transient: float = 0  # of one sublayer
+    sublayers: tuple[Sublayer, ...] = ()  # which know their kernels' workspace
+    sides: float = 0  # of the side tensors that it writes, which are part of `saved` and outlive it in any pass
+
+
+@lru_cache(256)
+def sublayers_of(spec: LayerSpec) -> tuple[Sublayer, ...]:
+    """On the meta device, to be asked for their costs."""
+    with torch.device("meta"):
+        return tuple(Block(spec).sublayers)
+
+
+@lru_cache(256)
+def block_bytes(spec: LayerSpec, recompute: Recompute, itemsize: int) -> BlockBytes:
+    residual = _rows(spec.hidden, itemsize)
+    with residual.device:
+        block = Block(spec).to(residual.dtype)
+    block.recompute = recompute
+    layout, positions = Layout((Segment(-1, 0, _TOKENS),)), residual.new_empty(_TOKENS, dtype=torch.int64)
+    rotations: Any = {each: each(layout, positions) for each in rotaries_of(each.spec for each in block.sublayers)}
+    context = Context(rotations, {each.spec: each.plan(layout, residual) for each in block.sublayers})
+    for sublayer in block.sublayers:
+        context.sides |= {name: _rows(width, itemsize) for name, width in sublayer.spec.reads.items()}
+
+    saved, sides = _traced(block, residual, context)
+    transient = [each.transient_width * itemsize for each in block.sublayers]
+    # The block's own are the residual's gradient before and after a norm, and that of the norm's result.
+    own = 3 * spec.hidden * itemsize
+    return BlockBytes(sum(saved), sum(transient) + own, max(saved), max(transient), sublayers_of(spec), sides)
+
+
+@lru_cache(16)
+def entry_bytes(spec: EntrySpec | None, itemsize: int) -> BlockBytes:
+    if spec is None:
+        return BlockBytes(0, 0)
+    inputs = _rows(spec.hidden + sum(table.width for table in spec.tables), itemsize)
+    with inputs.device:
+        entry = spec.build().to(inputs.dtype)
+    saved, sides = _traced(entry, inputs, Context({}, {}))
+    # The sides' gradients, apart and joined, and the inputs' gradient
+    return BlockBytes(sum(saved), 2 * sides + inputs.nbytes / _TOKENS, sides=sides)
+
+
+def prefill_bytes(entry: EntrySpec | None, layers: Sequence[LayerSpec], itemsize: int) -> float:
+    """For each token, the most that a pass without gradients holds: one stage's activations, and the side tensors."""
+    stages = [entry_bytes(entry, itemsize), *(block_bytes(each, "cheap", itemsize) for each in layers)]
+    return max(each.saved + each.transient - each.sides for each in stages) + sum(each.sides for each in stages)
+
+
+def _rows(width: int, itemsize: int) -> Tensor:
+    return torch.empty(_TOKENS, width, dtype=torch.bfloat16 if itemsize == 2 else torch.float32, device="meta")
+
+
+def _traced(stage: Stage, inputs: Tensor, context: Context) -> tuple[list[float], float]:
+    """For each token, the bytes of each tensor that the stage keeps, and of the side tensors among them.
+
+    A side tensor counts where it is written, since the context holds it from there on, and not where it is read.
+    """
+    storages: set[torch.UntypedStorage] = set()
+
+    def note(tensor: Tensor) -> None:
+        storages.add(tensor.untyped_storage())
+
+    given = {each.untyped_storage() for each in (*stage.parameters(), *context.sides.values())}
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: inputs):
+        outputs = stage(inputs, context)
+    storages.discard(outputs.untyped_storage())  # which counts for the next stage
+    written = {each.untyped_storage() for each in context.sides.values()} - given
+    saved = [each.nbytes() / _TOKENS for each in (storages - given) | written]
+    return saved, sum(each.nbytes() for each in written) / _TOKENS
+
+
+def recomputed_share(spec: LayerSpec) -> float:
+    """The share of a block's matmuls that activation checkpointing repeats. It may be able to skip the last."""
+    sublayers = sublayers_of(spec)
+    sizes = [linear.weight.numel() for sublayer in sublayers for linear in sublayer.linears]
+    skips_last = spec.branches[-1].post_norm is None and type(sublayers[-1]).refill_tape is not Sublayer.refill_tape
+    return 1 - sizes[-1] / sum(sizes) if skips_last else 1

@@ -1,0 +1,112 @@
+"""Packed attention inside a transformers model, through its registries of attention and mask functions.
+
+Where the model builds a layer's mask, it gets a `PackedMask` instead, which holds the layout and which the model passes
+on to its attention. A model that does anything else with its masks raises, rather than going silently wrong.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from packtrain.batch import Layout
+from packtrain.ops.attention import packed_attention
+from packtrain.ops.attention.contract import AttentionParams
+
+_NAME = "packtrain"
+_LAYOUT, _ROUTED = "packtrain_layout", "packtrain_routed"
+_IMPLEMENTATION = "_attn_implementation_internal"
+
+
+class Unsuitable(Exception):
+    """Says why a model cannot take a fast path, or cannot be trained at all."""
+
+
+@dataclass(frozen=True)
+class PackedMask:
+    layout: Layout
+    window: int | None
+    is_plain: bool  # causal within the window; a model may build other masks that no layer uses
+
+
+@contextmanager
+def packed_attention_in(configs: Iterable[Any], layout: Layout) -> Iterator[None]:
+    """Switches the `configs` to packed attention while inside. Outside, the model generates with its own attention."""
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _describe_mask)
+    before = [(config, config._attn_implementation) for config in configs if not hasattr(config, _LAYOUT)]
+    for config, _ in before:  # past the setter, which would reach into sub-configs, and which a model may override
+        vars(config).update({_LAYOUT: layout, _IMPLEMENTATION: _NAME})
+    try:
+        yield
+    finally:
+        for config, name in before:
+            vars(config)[_IMPLEMENTATION] = name
+            delattr(config, _LAYOUT)
+
+
+def _describe_mask(
+    *, mask_function: Callable[..., Tensor], config: Any, local_size: int | None = None, **_: Any
+) -> PackedMask:
+    """Checks that the mask is causal or a sliding window. It probes distant positions, as real windows are long."""
+    reach = local_size or 1 << 20
+    queries = torch.tensor([reach, 2 * reach + 1, 3 * reach - 1])[:, None]
+    distances = torch.tensor([-1, 0, 1, reach // 2, reach - 1, reach])  # from query to key, around both edges
+    expected = (distances >= 0) & (distances < (local_size or reach + 1))
+    first = torch.zeros((), dtype=torch.int64)
+    is_plain = bool((mask_function(first, first, queries, queries - distances) == expected).all())
+    return PackedMask(getattr(config, _LAYOUT), local_size, is_plain)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """query, key and value are [1, heads, tokens, head_dim]. The result is [1, tokens, heads, head_dim]."""
+    if not isinstance(attention_mask, PackedMask):
+        raise Unsuitable("it builds its own attention mask")
+    if not attention_mask.is_plain:
+        raise Unsuitable("its attention mask is neither causal nor a sliding window")
+    unknown = [name for name, each in others.items() if isinstance(each, Tensor) and not name.endswith("position_ids")]
+    if unknown or dropout:
+        raise Unsuitable(f"its attention takes {(*unknown, 'dropout')[0]}")
+    tokens = sum(segment.length for segment in attention_mask.layout.segments)
+    if len(query) != 1 or not query.shape[2] == key.shape[2] == tokens:
+        raise Unsuitable("its attention is not over the tokens themselves")
+    _keep_routed(module)
+    head_dim, value_dim = query.shape[-1], value.shape[-1]
+    if value_dim < head_dim:  # flash attention needs equal head sizes
+        value = functional.pad(value, (0, head_dim - value_dim))
+    # Under autocast the rotation leaves queries and keys in fp32.
+    dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else value.dtype
+    heads = (each[0].transpose(0, 1).to(dtype).contiguous() for each in (query, key, value))
+    params = AttentionParams(head_dim**-0.5 if scaling is None else scaling, attention_mask.window, softcap or None)
+    outputs = packed_attention(next(heads), next(heads), next(heads), attention_mask.layout, params, s_aux)
+    return outputs[None, :, :, :value_dim], None
+
+
+def _keep_routed(module: nn.Module) -> None:
+    """Keeps the module on packed attention under activation checkpointing, which reruns it outside the context."""
+    if not hasattr(module, _ROUTED):
+        setattr(module, _ROUTED, True)
+        module.forward = partial(_routed, module, module.forward)
+
+
+def _routed(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    mask = next((each for each in (*arguments, *keywords.values()) if isinstance(each, PackedMask)), None)
+    with packed_attention_in([module.config], mask.layout) if mask else nullcontext():
+        return forward(*arguments, **keywords)

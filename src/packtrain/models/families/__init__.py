@@ -1,0 +1,81 @@
+"""Model families. Each is a function from `config.json` to an `Architecture`: a list of layer specs, and the ends."""
+
+from collections.abc import Callable
+from typing import Any
+
+from packtrain.errors import quoted
+from packtrain.layers.rotary import ROPE_TYPES, rope_parameters
+from packtrain.models.families import gemma, gemma4, lfm2, llama, qwen3_5
+from packtrain.models.families.architecture import Architecture
+from packtrain.models.families.builders import ACTIVATIONS, activation_key
+
+FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "qwen3_5_text": qwen3_5.qwen3_5_text,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3_text,
+    "gemma3": gemma.gemma3,
+    "gemma4_text": gemma4.gemma4_text,
+    "gemma4": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4_text,
+    "gemma4_unified": gemma4.gemma4,
+    "phi3": llama.phi3,
+    "smollm3": llama.smollm3,
+    "granite": llama.granite,
+    "lfm2": lfm2.lfm2,
+    "olmo2": llama.olmo2,
+    "olmo3": llama.olmo3,
+}
+
+
+# The values that the decoder implements for each setting. A family's own entries replace the usual ones.
+_USUALLY_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "quantization_config": (None,),
+    "is_heterogeneous": (False,),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (None, False),
+    "layer_types": (None, "full_attention", "sliding_attention"),
+    "rope_type": ROPE_TYPES,
+    "partial_rotary_factor": (None, 1),
+}
+_SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
+    "gemma3_text": {"attn_logit_softcapping": (None,)},
+    "gemma4_text": gemma4.SUPPORTED,
+    "gemma4_unified_text": gemma4.SUPPORTED,
+    "lfm2": {"layer_types": ("full_attention", "conv")},
+    "phi3": {"partial_rotary_factor": (0.25, 0.5, 0.75, 1)},
+    "qwen3_5_text": qwen3_5.SUPPORTED,
+}
+# By the type of the text model, what a list of values cannot say
+_OBSTACLES: dict[str, Callable[[Any], str | None]] = {
+    "gemma4_text": gemma4.obstacle,
+    "gemma4_unified_text": gemma4.obstacle,
+    "qwen3_5_text": qwen3_5.obstacle,
+}
+
+
+def architecture_of(config: Any) -> Architecture:
+    return FAMILIES[config.model_type](config)
+
+
+def unimplemented_setting(config: Any) -> str | None:
+    """What keeps the model from our decoder, if anything. To ignore it would be to train another model."""
+    if config.model_type not in FAMILIES:
+        return f"model_type {config.model_type!r}"
+    text = config.get_text_config()
+    if text.model_type in _OBSTACLES and (obstacle := _OBSTACLES[text.model_type](text)):
+        return obstacle
+    supported: Any = (
+        {activation_key(text): tuple(ACTIVATIONS)} | _USUALLY_SUPPORTED | _SUPPORTED.get(text.model_type, {})
+    )
+    stated = [(key, getattr(part, key)) for key in supported for part in (text, config) if hasattr(part, key)]
+    stated += (item for rope in rope_parameters(text).values() for item in rope.items() if item[0] in supported)
+    for key, value in stated:
+        for each in value if isinstance(value, list) else [value]:
+            if each not in supported[key]:
+                return f"{key} {quoted(each)}"
+    return None

@@ -1,0 +1,60 @@
+"""What a family makes of a config: the layers' specs, the ends, and the names in the checkpoint."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from packtrain.layers.block import UNNAMED, LayerSpec
+from packtrain.layers.entry import EntrySpec, Table
+from packtrain.models.costs import sublayers_of
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: tuple[LayerSpec, ...]
+    embedding_scale: float = 1.0
+    logit_softcap: float | None = None
+    logit_divisor: float = 1.0
+    prefix: str = "model"  # of the modules' names in transformers
+    final_norm_name: str = "norm"
+    # How a key in the files begins, and how the parameter's name does. The first match counts. None marks the tensors
+    # that are not trained, and only copied to the result. A backbone that was saved alone has no prefix.
+    key_prefixes: tuple[tuple[str, str | None], ...] = (("model.", "model."), ("lm_head.", "lm_head."), ("", "model."))
+    unused: tuple[str, ...] = ()  # modules under `prefix` that files and adapters may hold, but the model never reads
+    entry: EntrySpec | None = None
+    read_as_padding: tuple[int, ...] = ()  # tokens that are looked up as the padding token, such as an image's place
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return () if self.entry is None else self.entry.tables
+
+    def stored_path(self, path: str) -> str:
+        """The name in transformers of what has that path in the decoder."""
+        return ".".join([self.prefix, *(part for part in path.split(".") if part not in (UNNAMED, "entry"))])
+
+    @property
+    def end_names(self) -> tuple[str, str]:
+        """Those of the embeddings and of the language-model head."""
+        return f"{self.prefix}.embed_tokens", "lm_head"
+
+    def keys_by_name(self, keys: Iterable[str]) -> dict[str, str]:
+        return {name: key for key in keys if (name := self.name_of(key)) is not None}
+
+    def obstacle_in(self, adapter: Collection[str]) -> str | None:
+        """What keeps a stored adapter off the decoder, given the names of its tensors."""
+        if None in map(self.name_of, adapter):
+            return "an adapter on its vision tower"
+        for index, layer in enumerate(self.layers):
+            for branch, sublayer in zip(layer.branches, sublayers_of(layer), strict=True):
+                owner = self.stored_path(f"layers.{index}.{branch.name}")
+                if any(
+                    len({f"{owner}.{name}.weight" in adapter for name in each.slices}) > 1 for each in sublayer.linears
+                ):
+                    return "an adapter that holds part of a fused matmul in full"
+        return None
+
+    def name_of(self, key: str) -> str | None:
+        """The name of the parameter that the files store under `key`."""
+        old, new = next((pair for pair in self.key_prefixes if key.startswith(pair[0])), ("", ""))
+        is_unused = new is None or key.endswith("rotary_emb.inv_freq")  # old exports hold the rotary frequencies
+        name = f"{new}{key.removeprefix(old)}"
+        return None if is_unused or name.startswith(tuple(f"{self.prefix}.{each}." for each in self.unused)) else name

@@ -1,0 +1,56 @@
+"""Qwen3.5 and its dense successors: Gated DeltaNet, with gated attention in some layers."""
+
+from typing import Any
+
+from packtrain.layers.block import Branch, LayerSpec
+from packtrain.layers.delta import DeltaNetSpec
+from packtrain.layers.gated_attention import GatedAttentionSpec
+from packtrain.layers.norm import NormSpec
+from packtrain.models.fallback.outline import is_multimodal
+from packtrain.models.families.architecture import Architecture
+from packtrain.models.families.builders import attention_biases, attention_specs, mlp_spec
+from packtrain.ops.delta.contract import DeltaSizes
+
+SUPPORTED: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "layer_types": ("full_attention", "linear_attention"),
+    "linear_conv_kernel_dim": tuple(range(2, 9)),
+    "partial_rotary_factor": (0.25, 0.5, 0.75, 1),
+}
+
+
+def obstacle(config: Any) -> str | None:
+    """Each key head must serve the same number of value heads."""
+    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    return f"linear_num_value_heads {values} for {keys} key heads" if values % keys else None
+
+
+def qwen3_5_text(config: Any, prefix: str = "model") -> Architecture:
+    """The multimodal rotation has three axes. Text has one position on all three, so it is the plain rotation."""
+    norm = NormSpec(config.rms_norm_eps, offset=1.0)
+    share = config.rope_parameters.get("partial_rotary_factor", 1.0)
+    gated = attention_specs(
+        config, norm, kind=GatedAttentionSpec, rotated_share=share, qk_norm="per_head", **attention_biases(config)
+    )
+    sizes = DeltaSizes(
+        config.linear_num_key_heads,
+        config.linear_num_value_heads,
+        config.linear_key_head_dim,
+        config.linear_value_head_dim,
+    )
+    delta = DeltaNetSpec(config.hidden_size, sizes, config.linear_conv_kernel_dim, NormSpec(config.rms_norm_eps))
+    mixers = {
+        "full_attention": Branch("self_attn", gated[0], "input_layernorm"),
+        "linear_attention": Branch("linear_attn", delta, "input_layernorm"),
+    }
+    mlp = Branch("mlp", mlp_spec(config), "post_attention_layernorm")
+    layers = tuple(LayerSpec((mixers[kind], mlp), config.hidden_size, norm) for kind in config.layer_types)
+    # Either class reads the other's files. Neither uses the head for multi-token prediction.
+    carried = [(name, None) for name in ("mtp.", "visual.", "model.visual.")]
+    text = [(name, f"{prefix}.") for name in ("model.language_model.", "language_model.", "model.", "")]
+    return Architecture(layers, prefix=prefix, key_prefixes=(*carried, ("lm_head.", "lm_head."), *text))
+
+
+def qwen3_5(config: Any) -> Architecture:
+    """The text model inside the multimodal one, under the names of the class that the config gives."""
+    return qwen3_5_text(config.text_config, "model.language_model" if is_multimodal(config) else "model")

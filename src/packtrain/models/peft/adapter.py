@@ -1,0 +1,256 @@
+"""Turns a loaded model into one that trains a LoRA adapter, either new or stored."""
+
+import math
+import zlib
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from packtrain.config.base import flag
+from packtrain.config.engine import DEFAULT_LORA_ALPHA, LoraOptions
+from packtrain.errors import UsageError, quoted
+from packtrain.layers.lora import Lora, Target
+from packtrain.models.causal import CausalModel, Site
+from packtrain.models.fallback.outline import is_multimodal
+from packtrain.models.peft.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, ends_with, is_within, key_of
+from packtrain.models.peft.record import BaseRecord
+
+
+class Adapter:
+    """Freezes the model except for LoRA, the modules to save and the rows of trained tokens."""
+
+    def __init__(self, model: CausalModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
+        self._model, self.config = model, config
+        self.token_ids: dict[str, list[int]] = {}  # by weight; PEFT ties a head's rows by itself
+        self.record = BaseRecord()
+        self.ranks = dict(ranks)
+        if model.is_tied and config.unties(*model.end_weights):
+            model.untie()
+        model.requires_grad_(False)
+        sites, parameters = model.sites(), model.base_parameters()
+        self._whole = saved_whole(sites, parameters, config.modules_to_save or (), model.end_weights)
+        for name in self._whole:
+            parameters[name].requires_grad_(name not in model.constants)
+
+        targets: dict[nn.Module, list[Target]] = {}
+        for name, site in sites.items():
+            if rank := ranks.get(name):
+                targets.setdefault(site.holder, []).append(Target(name, site.columns, rank, config.scale(name, rank)))
+        for holder, some in targets.items():
+            model.attach(holder, Lora(sites[some[0].name].inputs, some, model.noise, like))
+        model.noise.rate = config.lora_dropout
+
+    @classmethod
+    @torch.no_grad()
+    def new(cls, model: CausalModel, base: str, options: LoraOptions, like: Tensor) -> "Adapter":
+        assert options.lora_r is not None
+        config = AdapterConfig(
+            base_model_name_or_path=base,
+            r=options.lora_r,
+            lora_alpha=_plain(options.lora_alpha or DEFAULT_LORA_ALPHA),
+            lora_dropout=options.lora_dropout or 0.0,
+            use_rslora=options.use_rslora,
+            modules_to_save=_saved_names(model, options.lora_modules_to_save) or None,
+        )
+        sites = model.sites()
+        chosen = layers_for_lora(sites, model.base_parameters(), (model.embedding_name, model.head_name), options)
+        config.ensure_weight_tying = model.is_tied and any(map(config.saves, model.end_weights))
+        extra = {"fan_in_fan_out": isinstance(sites[chosen[0]].holder, Conv1D)}
+        config = config.model_copy(update={"target_modules": _shortest_names(model, chosen)} | extra)
+        adapter = cls(model, config, dict.fromkeys(chosen, options.lora_r), like)
+        for name, parameter, rows in model.named_slices():
+            if name.endswith(DOWN):  # A as PEFT initialises it; B is zero
+                generator = torch.Generator().manual_seed(zlib.crc32(f"{options.seed} {name}".encode()))
+                bound = 1 / math.sqrt(parameter.shape[1])
+                parameter[rows] = torch.empty(parameter[rows].shape).uniform_(-bound, bound, generator=generator)
+        return adapter
+
+    @classmethod
+    @torch.no_grad()
+    def restored(
+        cls, model: CausalModel, stored: StoredAdapter, base: str, options: LoraOptions, like: Tensor
+    ) -> "Adapter":
+        sites = model.sites()
+        if unknown := stored.ranks.keys() - sites.keys():
+            raise stored.error(f"it has LoRA on {min(unknown)}, where packtrain cannot put it")
+        stored.check_against(
+            sites, model.base_parameters().keys() - model.constants, (model.embedding_name, model.head_name)
+        )
+        if options.lora_target_modules and set(_chosen(sites, options.lora_target_modules)) != stored.ranks.keys():
+            raise _fixed("lora_target_modules", stored, stored.config.target_modules)
+        dropout = stored.config.lora_dropout if options.lora_dropout is None else options.lora_dropout
+        changes = {"base_model_name_or_path": base, "lora_dropout": dropout}
+        adapter = cls(model, stored.config_for(*model.end_weights).model_copy(update=changes), stored.ranks, like)
+        adapter._whole.update(stored.whole)
+        tensors, by_token, replaced = adapter._tensors(), model.vocabulary_parameters(), []
+        for name in (*stored.whole, *(module + kind for module in stored.ranks for kind in (DOWN, UP))):
+            shape, target = stored.places[name].shape, tensors.get(name)
+            if target is not None and name in by_token:
+                target = target[: shape[0]]  # tokens are being added after those
+            if target is None or target.shape != shape:
+                raise stored.error(f"its {name} of shape {list(shape)} has no place in the model")
+            if target.is_meta:
+                replaced.append(name)
+            else:
+                stored.copy_into(target, name)
+        model.deferred = ChainMap({name: stored[name] for name in replaced}, cast(Any, model.deferred))
+        for module, ids in stored.token_ids.items():
+            weight, rows = by_token.get(f"{module}.weight"), stored[module + ROWS]
+            if weight is None or rows.shape[1:] != weight.shape[1:]:
+                raise stored.error(f"its trained tokens in {module} have no place in the model")
+            if model.is_tied and module == model.head_name and ids != stored.token_ids.get(model.embedding_name):
+                raise stored.error("it trains other tokens in the head than in the embeddings that are tied to it")
+            weight[ids] = rows.to(weight)
+            adapter._train_rows(weight, ids)
+        return adapter
+
+    def train_tokens(self, added: Sequence[int], markers: Sequence[int] = ()) -> None:
+        """Trains the `added` tokens in every table. The `markers` need only the embeddings and the head."""
+        for name, parameter in self._model.vocabulary_parameters().items():
+            ids = added if name in self._model.per_layer_tables else [*added, *markers]
+            if ids and parameter.ndim > 1:
+                self._train_rows(parameter, ids)
+
+    def _train_rows(self, weight: nn.Parameter, ids: Sequence[int]) -> None:
+        before = self._model.trained_rows.get(weight)
+        if before is not None or not weight.requires_grad:  # or else all its rows are trained
+            rows = {*ids, *([] if before is None else before.tolist())}
+            self._model.trained_rows[weight] = torch.tensor(sorted(rows), device=weight.device)
+            name = next(name for name, each in self._model.vocabulary_parameters().items() if each is weight)
+            self.token_ids[name] = sorted(rows)
+            weight.requires_grad_()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        slices = (*self._model.base_slices(), *self._model.named_slices())
+        return {name: torch.atleast_1d(parameter.detach())[rows] for name, parameter, rows in slices}
+
+    def holds(self, name: str) -> bool:
+        """Whether the adapter's file stores the whole tensor of that name."""
+        return name in self._whole or ".lora_" in name
+
+    @property
+    def is_plain_lora(self) -> bool:
+        """Whether the adapter has only LoRA matrices, which is all that vLLM and SGLang load."""
+        return not (self.token_ids or self._whole)
+
+    def key_of(self, name: str) -> str:
+        return key_of(name, has_rows=f"{name.rpartition('.')[0]}.weight" in self.token_ids)
+
+    def rows_key_of(self, name: str) -> str:
+        """The key under which the adapter's file stores the trained rows of that weight."""
+        return self.key_of(name.removesuffix(".weight") + ROWS)
+
+    def write_config(self, folder: Path) -> None:
+        token_ids = {name.removesuffix(".weight"): ids for name, ids in self.token_ids.items()}
+        self.config.model_copy(update={"trainable_token_indices": token_ids or None}).write(folder)
+
+
+def check_options(options: LoraOptions, stored: StoredAdapter | None) -> None:
+    """Refuses LoRA options that conflict with a stored adapter or lack --lora-r. It needs no weights, so runs early."""
+    settings = {"lora_r": "r", "lora_modules_to_save": "modules_to_save"} | {k: k for k in ("lora_alpha", "use_rslora")}
+    if stored is not None:
+        for option, key in settings.items():
+            given, value = getattr(options, option), getattr(stored.config, key)
+            if given and given != value and not (isinstance(value, list) and _abbreviates(given, value)):
+                raise _fixed(option, stored, value)
+    elif options.lora_r is None:
+        for option in (*settings, "lora_dropout", "lora_target_modules"):
+            if getattr(options, option):
+                raise UsageError(f"{flag(option)} is for LoRA, which is off. Add --lora-r, such as --lora-r 16.")
+
+
+def _abbreviates(endings: Sequence[str], modules: Sequence[str]) -> bool:
+    """Whether `_saved_names` could have made the `modules` from the `endings`."""
+    matches = [[is_within(f"{module}.", [ending]) for ending in endings] for module in modules]
+    return all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
+
+
+def _fixed(option: str, stored: StoredAdapter, value: object) -> UsageError:
+    return UsageError(
+        f"{stored.name} is an adapter with {flag(option)} {quoted(value, 200)}. Leave that option out to train it "
+        "further, or merge it with `packtrain export` and start a new one."
+    )
+
+
+def _plain(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def _last_parts(names: Iterable[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in names})
+
+
+def layers_for_lora(
+    sites: Mapping[str, Site], parameters: Mapping[str, Tensor], ends: tuple[str, str], options: LoraOptions
+) -> list[str]:
+    """The names of the layers on which a new adapter puts LoRA. `ends` are the embeddings and the head."""
+    names, saved = [*parameters, *(f"{name}.weight" for name in sites)], options.lora_modules_to_save
+    for ending in saved:
+        if not any(is_within(name, [ending]) for name in names):
+            known = _last_parts(name.rpartition(".")[0] for name in names)
+            raise UsageError(f"--lora-modules-to-save: the model has no {ending}. Choose among {', '.join(known)}.")
+    embeddings, head = ends
+    is_tied = parameters[f"{embeddings}.weight"] is parameters.get(f"{head}.weight")
+    if is_tied and f"{head}.bias" in parameters and any(is_within(f"{end}.", saved) for end in ends):
+        raise UsageError(
+            "--lora-modules-to-save: PEFT would load this model's tied head without its bias. Leave out the "
+            "embeddings and the head; --add-tokens trains its rows without them."
+        )
+    if chosen := [name for name in _chosen(sites, options.lora_target_modules) if not is_within(f"{name}.", saved)]:
+        return chosen
+    raise UsageError("No layer is left for LoRA. Change --lora-target-modules or --lora-modules-to-save.")
+
+
+def saved_whole(
+    layers: Iterable[str], parameters: Mapping[str, Tensor], modules: Sequence[str], ends: Iterable[str]
+) -> set[str]:
+    """The parameters in the `modules` to save. Only the embeddings and the head (`ends`) may be tied to one."""
+    floats = {name for name, parameter in parameters.items() if parameter.is_floating_point()}
+    if quantised := [name for name in layers if is_within(f"{name}.", modules) and f"{name}.weight" not in floats]:
+        raise UsageError(f"{quantised[0]} is in 4 bits, and cannot be a module to save. Put LoRA on it instead.")
+    saved = {parameter for name, parameter in parameters.items() if is_within(name, modules)}
+    whole = {name for name, parameter in parameters.items() if parameter in saved}
+    if fused := {name for name in whole if not is_within(name, modules)} - set(ends):
+        raise UsageError(f"{min(fused)} shares a matmul with a module to save. Save both, or put LoRA on them.")
+    return whole
+
+
+def _chosen(sites: Mapping[str, Site], endings: Sequence[str]) -> list[str]:
+    used = [name for name, site in sites.items() if site.is_offered]
+    if not endings or "all-linear" in endings:
+        return used
+    for ending in endings:
+        if not any(ends_with(name, ending) for name in used):
+            raise UsageError(
+                f"--lora-target-modules: {ending} is not a layer that can take LoRA. Choose among "
+                f"{', '.join(_last_parts(used))}. To train the embeddings or the head, use --lora-modules-to-save."
+            )
+    return [name for name in used if any(ends_with(name, ending) for ending in endings)]
+
+
+def _modules_in(paths: Iterable[str]) -> set[str]:
+    return {".".join(path.split(".")[:stop]) for path in paths for stop in range(1, path.count(".") + 2)}
+
+
+def _saved_names(model: CausalModel, endings: Sequence[str]) -> list[str]:
+    """Chooses `modules_to_save`: full names where PEFT would also match a vision tower's modules, or a nested one."""
+    matched = {name for name in _modules_in(model.base_parameters()) if any(ends_with(name, each) for each in endings)}
+    outermost = sorted(name for name in matched if not is_within(name, endings))
+    if len(outermost) == len(matched) and not is_multimodal(model.config):
+        return list(endings)
+    ends = model.embedding_name, model.head_name  # PEFT ties these only under their short names
+    return [name.rpartition(".")[2] if name in ends else name for name in outermost]
+
+
+def _shortest_names(model: CausalModel, chosen: Sequence[str]) -> list[str]:
+    """Chooses `target_modules`. PEFT matches by suffix, so short names serve only if they match no other module."""
+    if is_multimodal(model.config):  # short names would match its towers, or a class of its text part alone
+        return list(chosen)
+    short = _last_parts(chosen)
+    modules = _modules_in([*model.base_parameters(), *model.sites()])
+    return short if {name for name in modules if name.rpartition(".")[2] in short} == set(chosen) else list(chosen)

@@ -1,1 +1,0 @@
-"""The fallback: any causal model of transformers, with packed attention and the fused head where they check out."""

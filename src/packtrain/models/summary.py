@@ -1,0 +1,336 @@
+"""What the planner knows of a model as a job trains it: counts, bytes and FLOPs, found with no weight in memory."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from statistics import fmean
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from packtrain.config.engine import EngineOptions, LoraOptions, Recompute
+from packtrain.errors import UsageError, first_line
+from packtrain.layers.block import LayerSpec
+from packtrain.layers.linear import Linear
+from packtrain.layers.sublayer import CountPairs, Sublayer
+from packtrain.models.added_tokens import AddedTokens
+from packtrain.models.cache_layout import CacheLayout
+from packtrain.models.capabilities import Capabilities
+from packtrain.models.causal import Site
+from packtrain.models.costs import BlockBytes, block_bytes, entry_bytes, recomputed_share, sublayers_of
+from packtrain.models.decoder import Decoder
+from packtrain.models.fallback.outline import end_names, outline_of, per_layer_tables, sites_of, towers
+from packtrain.models.families.architecture import Architecture
+from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.peft.adapter import layers_for_lora, saved_whole
+from packtrain.models.peft.files import is_within
+from packtrain.ops.attention.paged import PAGE
+from packtrain.ops.head_plan import Sizes
+
+
+class Matmul(NamedTuple):
+    """One of the blocks' matmuls."""
+
+    inputs: int
+    outputs: int
+    is_trained: bool
+    rank: int = 0  # the sum over its LoRAs
+    lora_parameters: int = 0
+    parts: int = 1  # how many of Hugging Face's layers it joins
+    use: float = 1  # the share of the tokens that pass through it; less for an expert
+    is_linear: bool = True  # fused experts are not, and stay out of LoRA and 4 bits
+    stays_whole: bool = False  # on each tensor rank
+
+    def copies(self, tensor_ranks: int) -> int:
+        """How often so many tensor ranks together hold and compute it."""
+        return tensor_ranks if self.stays_whole else 1
+
+    @property
+    def size(self) -> int:
+        return self.inputs * self.outputs
+
+    @property
+    def trained(self) -> int:
+        return self.size * self.is_trained + self.lora_parameters
+
+    @property
+    def traffic(self) -> int:
+        """The elements that it reads and writes for each token."""
+        return self.inputs + self.outputs
+
+    def with_lora(self, rank: int) -> "Matmul":
+        rank *= self.is_linear
+        size = rank * (self.parts * self.inputs + self.outputs)
+        return self._replace(is_trained=False, rank=rank * self.parts, lora_parameters=size)
+
+
+class PerLayerTables(NamedTuple):
+    """The embeddings besides the usual ones, as one table. They are looked up, and take part in no matmul."""
+
+    width: int = 0
+    is_trained: bool = False
+    token_rows: frozenset[int] = frozenset()  # trained even if the rest is not
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.is_trained or bool(self.token_rows)
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    parameters: int  # without an adapter's
+    hidden: int
+    vocabulary: int
+    blocks: int
+    matmuls: Counter[Matmul]
+    is_tied: bool
+    trains_embeddings: bool
+    trains_head: bool
+    is_adapter: bool
+    is_four_bit: bool
+    architecture: Architecture | None  # None on transformers' layers
+    capabilities: Capabilities
+    token_rows: frozenset[int] = frozenset()  # of the embeddings and the head, trained even if the rest is not
+    per_layer: PerLayerTables = PerLayerTables()  # noqa: RUF009  it is immutable
+    constants: int = 0  # stored with the parameters, and never trained
+
+    @classmethod
+    def of(cls, spec: ModelSpec, options: EngineOptions) -> Self:
+        config, adapter, is_four_bit = spec.config, spec.adapter, spec.is_four_bit(options)
+        model, sites, parameters, (embeddings, head), tables, constants = _skeleton(spec)
+        ranks, saved = {}, options.lora_modules_to_save
+        if adapter is not None:
+            adapter.check_against(sites, parameters.keys() - constants, (embeddings, head))
+            ranks, saved = adapter.ranks, adapter.config.modules_to_save or []
+        elif options.lora_r is not None:
+            ranks = dict.fromkeys(layers_for_lora(sites, parameters, (embeddings, head), options), options.lora_r)
+            rounded = {f"{name}.weight" for name in sites if is_four_bit}
+            floats = {name: each for name, each in parameters.items() if name not in rounded}
+            saved_whole(sites, floats, saved, (f"{embeddings}.weight", f"{head}.weight"))  # for its refusals
+
+        def is_trained(module: str) -> bool:
+            return not ranks or is_within(f"{module}.", saved)
+
+        layers: dict[nn.Module, Matmul] = {}
+        for name, (holder, inputs, columns, is_offered) in sites.items():
+            if not is_offered:
+                continue
+            before, width = layers.get(holder, Matmul(inputs, 0, False, parts=0)), columns.stop - columns.start
+            rank = 0 if is_trained(name) else ranks.get(name, 0)
+            lora = before.rank + rank, before.lora_parameters + rank * (inputs + width)
+            layers[holder] = Matmul(inputs, before.outputs + width, is_trained(name), *lora, before.parts + 1)
+        for holder in _whole_linears(model):
+            layers[holder] = layers[holder]._replace(stays_whole=True)
+        token_ids = adapter.token_ids if adapter else {}
+        per_layer = PerLayerTables(
+            sum(parameters[name].shape[1] for name in tables),
+            any(is_trained(name.removesuffix(".weight")) for name in tables),
+            frozenset(chain(*(token_ids.get(name.removesuffix(".weight"), ()) for name in tables))),
+        )
+        text: Any = config.get_text_config()
+        table = parameters[f"{embeddings}.weight"]
+        is_tied = parameters.get(f"{head}.weight") is table
+        if not (table.numel() and all(layer.size for layer in layers.values())):
+            raise UsageError(f"{config.name_or_path} has a layer of size 0. Check its config.json.")
+        trains_ends = is_trained(embeddings), is_trained(head)
+        return cls(
+            sum(each.numel() for each in model.parameters()),
+            table.shape[-1],
+            text.vocab_size,
+            getattr(text, "num_hidden_layers", None) or 1,
+            Counter(layers.values()) + _experts(model, text, is_trained=not ranks),
+            is_tied,
+            *((any(trains_ends),) * 2 if is_tied else trains_ends),
+            is_adapter=bool(ranks),
+            is_four_bit=is_four_bit,
+            architecture=model.architecture if isinstance(model, Decoder) else None,
+            capabilities=spec.capabilities(options.router_aux_loss_coef),
+            token_rows=frozenset(chain(*token_ids.values())),
+            per_layer=per_layer,
+            constants=sum(parameters[name].numel() for name in constants),
+        )
+
+    @classmethod
+    def of_reference(cls, model: str, options: EngineOptions) -> Self:
+        """For a reference model, which gets no new adapter and need not have the layers that the options name."""
+        return cls.of(ModelSpec.named(model, options.trust_remote_code), options.model_copy(update=dict(LoraOptions())))
+
+    def grown(self, added: AddedTokens, markers: Iterable[int] = ()) -> Self:
+        """With the added tokens, and with the `markers` whose rows an adapter trains."""
+        more = (added.vocabulary - self.vocabulary) * (self.hidden * (2 - self.is_tied) + self.per_layer.width)
+        return replace(
+            self,
+            parameters=self.parameters + more,
+            vocabulary=added.vocabulary,
+            token_rows=self.token_rows.union(added.trained, markers),
+            per_layer=self.per_layer._replace(token_rows=self.per_layer.token_rows.union(added.trained)),
+        )
+
+    @property
+    def added_rows(self) -> int:
+        return len(self.token_rows)
+
+    @property
+    def table(self) -> int:
+        """The size of the embeddings, and of the head."""
+        return self.vocabulary * self.hidden
+
+    @property
+    def per_layer_table(self) -> int:
+        return self.vocabulary * self.per_layer.width
+
+    @property
+    def trained_in_per_layer_table(self) -> int:
+        return self.per_layer.width * (self.vocabulary if self.per_layer.is_trained else len(self.per_layer.token_rows))
+
+    @property
+    def in_matmuls(self) -> int:
+        return sum(layer.size * count for layer, count in self.matmuls.items())
+
+    @property
+    def small(self) -> int:
+        """Norms, biases and whatever else is neither a layer nor a table."""
+        return max(self.parameters - self.in_matmuls - self.table * (2 - self.is_tied) - self.per_layer_table, 0)
+
+    @property
+    def trained_in_blocks(self) -> int:
+        """The trained parameters other than whole embeddings and heads."""
+        layers = sum(each.trained * count for each, count in self.matmuls.items())
+        frozen_tables = (not self.trains_embeddings) + (not (self.trains_head or self.is_tied))
+        small = 0 if self.is_adapter else self.small - self.constants
+        return layers + small + frozen_tables * self.added_rows * self.hidden
+
+    @property
+    def trained(self) -> int:
+        ends = self.table * (self.trains_embeddings + self.trains_head * (not self.is_tied))
+        return self.trained_in_blocks + ends + self.trained_in_per_layer_table
+
+    def with_lora(self, rank: int) -> Self:
+        """The same model frozen, with LoRA on every linear layer."""
+        matmuls = Counter(each.with_lora(rank) for each in self.matmuls.elements())
+        frozen = replace(self, trains_embeddings=False, trains_head=False, is_adapter=True)
+        return replace(frozen, matmuls=matmuls, per_layer=self.per_layer._replace(is_trained=False))
+
+    def head_sizes(self, rows: int, tensor_ranks: int, itemsize: int, tiles: Any) -> Sizes:
+        vocabulary = -(-self.vocabulary // tensor_ranks)
+        trained = vocabulary if self.trains_head else min(self.added_rows, vocabulary)
+        return Sizes(rows, self.hidden, vocabulary, trained, itemsize, tiles)
+
+    def residual_bytes(self, itemsize: int) -> int:
+        """For each token."""
+        return self.hidden * itemsize
+
+    def embedded_bytes(self, itemsize: int) -> int:
+        """For each token, its rows of the embeddings and of the per-layer tables."""
+        return (self.hidden + self.per_layer.width) * itemsize
+
+    def entry_bytes(self, itemsize: int) -> BlockBytes:
+        """Those of the stage before the blocks, if there is one."""
+        return entry_bytes(self.architecture.entry if self.architecture else None, itemsize)
+
+    def sublayers(self, tensor_ranks: int = 1) -> Counter[Sublayer]:
+        """All blocks' as one rank holds them, on the meta device. A fallback model has none."""
+        if tensor_ranks not in self._sublayers:
+            layers = self.architecture.layers if self.architecture else ()
+            held = [each for layer in layers for each in sublayers_of(layer.split(tensor_ranks))]
+            by_spec = {each.spec: each for each in held}
+            self._sublayers[tensor_ranks] = Counter(by_spec[each.spec] for each in held)
+        return self._sublayers[tensor_ranks]
+
+    @cached_property
+    def _sublayers(self) -> dict[int, Counter[Sublayer]]:
+        """By the number of tensor ranks. The planner's search asks thousands of times."""
+        return {}
+
+    @cached_property
+    def _layer_counts(self) -> Counter[LayerSpec]:
+        return Counter(self.architecture.layers if self.architecture else ())
+
+    def block_bytes(self, recompute: Recompute, itemsize: int, tensor_ranks: int) -> list[BlockBytes]:
+        """For each block, without LoRA's activations."""
+        if self.architecture is not None:
+            found = {each: block_bytes(each.split(tensor_ranks), recompute, itemsize) for each in self._layer_counts}
+            return [found[layer] for layer in self.architecture.layers]
+        # An eager block saves each matmul's inputs, and about two tensors the size of its outputs.
+        widths = sum((each.inputs + 2 * each.outputs) * each.use * count for each, count in self.matmuls.items())
+        saved = widths / self.blocks * itemsize
+        return [BlockBytes(self.residual_bytes(itemsize) if recompute == "blocks" else saved, saved / 2)] * self.blocks
+
+    @cached_property
+    def recomputed_share(self) -> float:
+        return fmean(map(recomputed_share, self.architecture.layers)) if self.architecture else 1
+
+    def cache_layout(self, itemsize: int) -> CacheLayout:
+        """The sampler's. A fallback model is taken to cache keys and values as wide as its residual."""
+        if self.architecture is None:
+            return CacheLayout({None: 2 * self.blocks * self.residual_bytes(itemsize) * PAGE})
+        return CacheLayout.of(self.sublayers().elements(), itemsize)
+
+    def mixing_flops(self, pairs: CountPairs, tensor_ranks: int = 1) -> int:
+        """The forward pass's outside the matmuls, as in attention, on all ranks. The backward pass has twice that."""
+        if self.architecture is None:
+            return 4 * self.hidden * self.blocks * pairs(None)
+        sublayers = self.sublayers(tensor_ranks).items()
+        return tensor_ranks * sum(sublayer.mixing_flops(pairs) * count for sublayer, count in sublayers)
+
+    def flops(self, tokens: int, scored: int, pairs: CountPairs) -> float:
+        """What a step cannot avoid. A trained weight is in three matmuls, and a frozen one in two."""
+        blocks = sum(
+            ((2 + layer.is_trained) * layer.size + 3 * layer.lora_parameters) * layer.use * count
+            for layer, count in self.matmuls.items()
+        )
+        head = (2 + self.trains_head) * self.table
+        return 2 * (blocks * tokens + head * scored) + 3 * self.mixing_flops(pairs)
+
+
+class _Skeleton(NamedTuple):
+    model: Any  # on the meta device
+    sites: dict[str, Site]
+    parameters: dict[str, nn.Parameter]
+    ends: tuple[str, str]  # the names of its embeddings and its head
+    per_layer_tables: tuple[str, ...]
+    constants: frozenset[str] = frozenset()
+
+
+def _skeleton(spec: ModelSpec) -> _Skeleton:
+    config = copy.deepcopy(spec.config)
+    if spec.why_fallback is None:
+        try:
+            with torch.device("meta"):
+                decoder = Decoder(config)
+        except (RuntimeError, ArithmeticError) as error:  # such as for a negative size
+            raise UsageError(f"{config.name_or_path}: {first_line(error)}. Check its config.json.") from error
+        names = decoder.architecture.end_names, decoder.per_layer_tables, decoder.constants
+        return _Skeleton(decoder, decoder.sites(), decoder.base_parameters(), *names)
+    vars(config).pop("quantization_config", None)
+    outline = outline_of(config, runs_own_code=spec.runs_own_code)
+    idle = {module for tower in towers(outline).values() for module in tower.modules()}
+    sites = {name: site._replace(is_offered=site.holder not in idle) for name, site in sites_of(outline).items()}
+    parameters = dict(outline.named_parameters(remove_duplicate=False))
+    for name in towers(outline):  # loading frees them
+        outline.set_submodule(name, nn.Identity())
+    return _Skeleton(outline, sites, parameters, end_names(outline), per_layer_tables(outline))
+
+
+def _whole_linears(model: nn.Module) -> list[Linear]:
+    """Those that tensor parallelism does not split."""
+    if not isinstance(model, Decoder):
+        return []
+    split = {linear for each in model.sublayers if not each.spec.stays_whole for linear in each.linears}
+    return [each for each in model.modules() if isinstance(each, Linear) and each not in split]
+
+
+def _experts(model: nn.Module, config: Any, *, is_trained: bool) -> Counter[Matmul]:
+    """transformers holds a block's experts in tensors of [experts, outputs, inputs]."""
+    layers: Counter[Matmul] = Counter()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 3 and "expert" in name:
+            experts, outputs, inputs = parameter.shape
+            chosen = getattr(config, "num_experts_per_tok", None)
+            use = chosen / experts if isinstance(chosen, int) else 1
+            layers[Matmul(inputs, outputs, is_trained, use=use, is_linear=False)] += experts
+    return layers

@@ -1,0 +1,125 @@
+"""Causal attention over packed segments. A query sees the keys on its path from the root, up to its own."""
+
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from packtrain.batch import Layout
+from packtrain.ops import backend
+from packtrain.ops.attention import cudnn
+from packtrain.ops.attention.contract import QKV, WIDEST_FLASH_HEAD, AttentionParams, Kernel, Sizes, has_kernel
+from packtrain.ops.attention.gathered import Gathered
+from packtrain.ops.attention.reference import ReferenceAttention, reference_attention
+from packtrain.ops.attention.tree import TreeAttention
+
+# On Hopper, cuDNN overtakes our kernel at about this many keys for the average query.
+CUDNN_FROM_KEYS = 1500
+
+KernelName = Literal["cudnn", "tree", "flash", "reference"]
+
+_plans: WeakKeyDictionary[Layout, dict[tuple[Sizes, AttentionParams], Kernel]] = WeakKeyDictionary()
+
+
+def kernel_for(layout: Layout, sizes: Sizes, params: AttentionParams) -> Kernel:
+    """The fastest kernel that this machine has for the layout."""
+    plans = _plans.setdefault(layout, {})
+    if (sizes, params) not in plans:
+        plans[sizes, params] = _planned(layout, sizes, params)
+    return plans[sizes, params]
+
+
+def _planned(layout: Layout, sizes: Sizes, params: AttentionParams) -> Kernel:
+    name = choose(layout, sizes, params)
+    if name == "cudnn" and cudnn.Dense.suits(layout):
+        return cudnn.Dense(sum(segment.length for segment in layout.segments))
+    if name in ("cudnn", "flash"):
+        return Gathered.plan(layout, sizes, with_cudnn=name == "cudnn")
+    return TreeAttention.plan(layout, sizes, params) if name == "tree" else ReferenceAttention(layout.segments)
+
+
+def choose(layout: Layout, sizes: Sizes, params: AttentionParams) -> KernelName:
+    """The first of `ranking` that can run here. Its last always can."""
+    for name in ranking(layout, sizes, params):
+        if name == "cudnn" and cudnn.why_not(layout, sizes):
+            continue
+        if name != "tree" or backend.uses_triton(torch.empty(0, dtype=sizes.dtype, device=sizes.device)):
+            break
+    return name
+
+
+def ranking(layout: Layout, sizes: Sizes, params: AttentionParams) -> list[KernelName]:
+    """The kernels that suit the problem and the GPU, the fastest first."""
+    if not has_kernel(sizes.head_dim):
+        return ["reference"]
+    flash_suits = params.softcap is None and sizes.head_dim <= WIDEST_FLASH_HEAD
+    if not flash_suits or not backend.has_fast_path(sizes.device, sizes.dtype):
+        return ["tree", "reference"]
+    if not has_choice_of_kernels(backend.gpu_properties(sizes.device).generation, sizes.head_dim):
+        return ["flash"]
+    is_long = params.window is None and _keys_per_query(layout) >= CUDNN_FROM_KEYS
+    return ["cudnn", "tree", "flash"] if is_long else ["tree", "flash"]
+
+
+def has_choice_of_kernels(generation: int, head_dim: int) -> bool:
+    """Whether cuDNN's and our own are known to beat PyTorch's flash kernel."""
+    return generation == 9 and head_dim <= 128
+
+
+def _keys_per_query(layout: Layout) -> float:
+    pairs = sum(segment.length * (segment.start + segment.length / 2) for segment in layout.segments)
+    return pairs / sum(segment.length for segment in layout.segments)
+
+
+def packed_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, params: AttentionParams, sinks: Tensor | None = None
+) -> Tensor:
+    """Attention under autograd. The inputs are as in `QKV`, and the result has the queries' shape.
+
+    `sinks` [heads] are the scores of one more key, which every query sees and whose value is zero.
+    """
+    sizes = Sizes(queries.shape[1], keys.shape[1], queries.shape[2], queries.dtype, queries.device)
+    kernel = kernel_for(layout, sizes, params)
+    if isinstance(kernel, ReferenceAttention) or values.shape != keys.shape:
+        return reference_attention(queries, keys, values, layout, params, sinks)
+    outputs: Tensor = _Attention.apply(queries, keys, values, sinks, kernel, params)
+    return outputs
+
+
+def planned_attention(heads: QKV, kernel: Kernel, params: AttentionParams) -> Tensor:
+    """Attention under autograd, from a plan. Unlike a layout, a plan can be the input of a CUDA graph."""
+    outputs: Tensor = _Attention.apply(*heads, None, kernel, params)
+    return outputs
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sinks: Tensor | None,
+        kernel: Kernel,
+        params: AttentionParams,
+    ) -> Tensor:
+        outputs, logsumexp = kernel.forward(QKV(queries, keys, values), params)
+        if sinks is not None:  # they only enlarge the softmax's divisor, so the kernel's backward pass still holds
+            outputs.mul_(torch.sigmoid(logsumexp - sinks)[..., None])
+            logsumexp = torch.logaddexp(logsumexp, sinks.float())
+        ctx.kernel, ctx.params = kernel, params
+        ctx.save_for_backward(queries, keys, values, sinks, outputs, logsumexp)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, sinks, outputs, logsumexp = ctx.saved_tensors
+        tokens, heads, head_dim = queries.shape
+        grads = QKV.within(queries.new_empty(tokens, heads + 2 * keys.shape[1], head_dim), heads)
+        inputs = QKV(queries, keys, values)
+        grad_queries = ctx.kernel.backward(inputs, ctx.params, outputs, logsumexp, grad.contiguous(), grads)
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = -((sinks - logsumexp).exp() * (grad.float() * outputs).sum(-1)).sum(0)
+        return grad_queries, *grads[1:], grad_sinks, None, None

@@ -1,0 +1,87 @@
+"""The reference implementation of attention, in plain torch, a segment at a time."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from packtrain.batch import Layout, Segment
+from packtrain.ops import backend
+from packtrain.ops.attention.contract import QKV, AttentionParams
+
+_QUERY_BLOCK = 1024
+
+
+class ReferenceAttention(NamedTuple):
+    """The reference as a `Kernel`. It returns no log-sum-exp, and its backward pass reruns the forward pass."""
+
+    segments: tuple[Segment, ...]
+
+    def forward(self, heads: QKV, params: AttentionParams) -> tuple[Tensor, Tensor]:
+        unused = heads.queries.new_zeros(heads.queries.shape[:2], dtype=torch.float32)  # for the planner to count
+        return reference_attention(*heads, Layout(self.segments), params).contiguous(), unused
+
+    def backward(
+        self, heads: QKV, params: AttentionParams, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: QKV
+    ) -> Tensor:
+        with torch.enable_grad():
+            leaves = QKV(*(each.detach().requires_grad_() for each in heads))
+            found = torch.autograd.grad(reference_attention(*leaves, Layout(self.segments), params), leaves, grad)
+        for target, values in zip(grads, found, strict=True):
+            target.copy_(values)
+        return grads.queries
+
+
+def reference_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, params: AttentionParams, sinks: Tensor | None = None
+) -> Tensor:
+    group = queries.shape[1] // keys.shape[1]
+    if layout.key_rows is not None:
+        keys, values = (each.index_select(0, layout.key_rows.to(each.device)) for each in (keys, values))
+    key_counts = [segment.keys for segment in layout.segments]
+    segments = zip(
+        queries.split([segment.length for segment in layout.segments]),
+        keys.repeat_interleave(group, 1).split(key_counts),
+        values.repeat_interleave(group, 1).split(key_counts),
+        strict=True,
+    )
+    return torch.cat([_attend_to_path(*segment, params, sinks) for segment in segments if len(segment[0])])
+
+
+def _attend_to_path(
+    queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams, sinks: Tensor | None
+) -> Tensor:
+    start, reach = len(keys) - len(queries), params.window or len(keys)
+    is_plain = params.softcap is None and sinks is None
+    if is_plain and start == 0 and len(keys) <= reach:
+        return _attend(queries, keys, values, None, params.scale)
+    positions = torch.arange(len(keys), device=keys.device)
+    blocks = []
+    for first in range(start, len(keys), _QUERY_BLOCK):
+        stop = min(first + _QUERY_BLOCK, len(keys))
+        seen = slice(max(first - reach + 1, 0), stop)
+        distance = positions[first:stop, None] - positions[seen]
+        block = queries[first - start : stop - start], keys[seen], values[seen], (distance >= 0) & (distance < reach)
+        blocks.append(_attend(*block, params.scale) if is_plain else _attend_in_steps(*block, params, sinks))
+    return torch.cat(blocks)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float) -> Tensor:
+    queries, keys, values = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+    outputs = functional.scaled_dot_product_attention(
+        queries, keys, values, visible, is_causal=visible is None, scale=scale
+    )
+    return outputs[0].transpose(0, 1)
+
+
+def _attend_in_steps(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, params: AttentionParams, sinks: Tensor | None
+) -> Tensor:
+    scores = torch.einsum("qhd,khd->hqk", backend.widen(queries), backend.widen(keys)) * params.scale
+    if params.softcap is not None:
+        scores = torch.tanh(scores / params.softcap) * params.softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(keys)].to(values.dtype), values)

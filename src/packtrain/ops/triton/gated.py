@@ -1,0 +1,112 @@
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from packtrain.ops.fp8 import Operand, Quantised, empty_quantised
+from packtrain.ops.triton.fp8 import store_scale
+from packtrain.ops.triton.rows import last_first
+
+_BLOCK, _CELLS_PER_WARP = 1024, 512
+_GELU_SCALE = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
+
+
+@triton.jit
+def _sigmoid_and_slope(gate: tl.tensor, GELU: tl.constexpr) -> Any:
+    """Both activations are `gate * sigmoid(u)`. Returns the sigmoid, and the slope of `u`."""
+    if GELU:
+        bend = 0.044715 * gate * gate
+        argument, slope = _GELU_SCALE * gate * (1 + bend), _GELU_SCALE * (1 + 3 * bend)
+    else:
+        argument, slope = gate, 1.0
+    return tl.sigmoid(argument), slope
+
+
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    gate = gate.to(tl.float32)
+    return gate * _sigmoid_and_slope(gate, GELU)[0] * up.to(tl.float32)
+
+
+@triton.jit
+def gate_gradients(gate: tl.tensor, up: tl.tensor, grad: tl.tensor, GELU: tl.constexpr) -> Any:
+    gate, up, grad = gate.to(tl.float32), up.to(tl.float32), grad.to(tl.float32)
+    sigmoid, slope = _sigmoid_and_slope(gate, GELU)
+    return grad * up * sigmoid * (1 + gate * (1 - sigmoid) * slope), grad * gate * sigmoid
+
+
+@triton.jit
+def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    index = last_first()
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    columns = index % blocks * BLOCK + tl.arange(0, BLOCK)
+    return index // blocks, columns, columns < WIDTH
+
+
+@triton.jit
+def _gated_forward(
+    gate_up: tl.tensor,
+    out: "tl.tensor | None",
+    in_fp8: "tl.tensor | None",
+    scales: "tl.tensor | None",
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns, inside = _place(WIDTH, BLOCK)
+    cells = gate_up + row * 2 * WIDTH + columns
+    values = activated(tl.load(cells, inside, 0.0), tl.load(cells + WIDTH, inside, 0.0), GELU)
+    if out is not None:
+        tl.store(out + row * WIDTH + columns, values, inside)
+    if in_fp8 is not None:
+        tl.store(in_fp8 + row * WIDTH + columns, values * store_scale(scales + row, tl.abs(values)), inside)
+
+
+@triton.jit
+def _gated_backward(
+    gate_up: tl.tensor,
+    grad_out: tl.tensor,
+    column_scales: "tl.tensor | None",
+    in_fp8: "tl.tensor | None",
+    scales: "tl.tensor | None",
+    GELU: tl.constexpr,
+    RECOMPUTE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns, inside = _place(WIDTH, BLOCK)
+    offsets = row * 2 * WIDTH + columns
+    gate, up = tl.load(gate_up + offsets, inside, 0.0), tl.load(gate_up + offsets + WIDTH, inside, 0.0)
+    grad_gate, grad_up = gate_gradients(gate, up, tl.load(grad_out + row * WIDTH + columns, inside, 0.0), GELU)
+    tl.store(gate_up + offsets, grad_gate, inside)
+    tl.store(gate_up + offsets + WIDTH, grad_up, inside)
+    if RECOMPUTE:
+        tl.store(grad_out + row * WIDTH + columns, activated(gate, up, GELU), inside)
+    if in_fp8 is not None:
+        grad_gate *= tl.load(column_scales + columns, inside, 0.0)
+        grad_up *= tl.load(column_scales + WIDTH + columns, inside, 0.0)
+        factor = store_scale(scales + row, tl.maximum(tl.abs(grad_gate), tl.abs(grad_up)))
+        tl.store(in_fp8 + offsets, grad_gate * factor, inside)
+        tl.store(in_fp8 + offsets + WIDTH, grad_up * factor, inside)
+
+
+def _launch(rows: int, width: int, *, whole_rows: bool, results: int = 1) -> tuple[int, dict[str, int]]:
+    """Returns the grid size and launch options. Quantising to FP8 needs a whole row in one program, for its scale."""
+    block = 1 << (width - 1).bit_length() if whole_rows else _BLOCK
+    warps = min(max(results * block // _CELLS_PER_WARP, 4), 32)
+    return rows * -(-width // block), {"WIDTH": width, "BLOCK": block, "num_warps": warps}
+
+
+def gated(gate_up: Tensor, gelu: bool, out: Operand) -> None:
+    programs, options = _launch(len(gate_up), gate_up.shape[1] // 2, whole_rows=out.in_fp8 is not None)
+    _gated_forward[(programs,)](gate_up, *out.pointers, gelu, **options)
+
+
+def gated_backward_(
+    gate_up: Tensor, grad: Tensor, gelu: bool, recompute: bool, scales: Tensor | None
+) -> Quantised | None:
+    in_fp8 = None if scales is None else empty_quantised(gate_up, gate_up.shape[1])
+    programs, options = _launch(len(grad), grad.shape[1], whole_rows=in_fp8 is not None, results=2)
+    _gated_backward[(programs,)](gate_up, grad, scales, *(in_fp8 or (None, None)), gelu, recompute, **options)
+    return in_fp8

@@ -1,1 +1,0 @@
-"""Sharding, applied from outside the model."""

@@ -1,0 +1,232 @@
+"""The memory that the fullest rank allocates at its peak, by part."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from packtrain.distributed.pipeline import micro_batch_limit
+from packtrain.models.costs import BlockBytes
+from packtrain.models.splitting import blocks_of
+from packtrain.ops.head_plan import TAKES_ALL_FROM, cheapest_plan, sums_in_own_type
+from packtrain.planner.task import MemoryConfig, Task
+from packtrain.planner.workspace import worst_batch
+
+Parts = dict[str, int]
+
+STATE = ("weights", "gradients", "optimizer")
+_WORKSPACE_BYTES = 96 << 20  # cuBLAS takes 32 MiB for each stream and thread that multiplies
+
+
+class _Stage(NamedTuple):
+    blocks: range
+    is_first: bool
+    is_last: bool
+    in_flight: int  # micro-batches whose backward pass is still to come
+
+
+class _Gathered(NamedTuple):
+    """The all-gathered weights and unreduced gradients that FSDP2 holds at each moment."""
+
+    between_units: float = 0
+    at_head: float = 0
+    in_block: float = 0  # of the backward pass
+    at_embeddings: float = 0
+    without_gradients: float = 0
+
+
+def footprint(task: Task, memory_config: MemoryConfig, sampler_bytes: int = 0) -> Parts:
+    summary, stages = task.summary, task.mesh.stages
+    head = summary.table * summary.blocks / max(summary.in_matmuls, 1)
+    moments = [_loading(task, memory_config)]
+    for number in range(stages):
+        blocks = blocks_of(summary.blocks, head, number, stages)
+        stage = _Stage(blocks, number == 0, number + 1 == stages, stages - number)
+        moments += _Rank(task, memory_config, stage).moments(sampler_bytes)
+    return {name: round(size) for name, size in max(moments, key=lambda parts: sum(parts.values())).items() if size}
+
+
+def state(task: Task) -> Parts:
+    """What a rank holds between steps, on average."""
+    parts = _state(task, _Stage(range(task.summary.blocks), True, True, 1))
+    return {name: round(size / task.mesh.stages) for name, size in parts.items()}
+
+
+def _state(task: Task, stage: _Stage) -> dict[str, float]:
+    summary, itemsize, share = task.summary, task.itemsize, len(stage.blocks) / task.summary.blocks
+    embeddings, head = stage.is_first, stage.is_last and not (summary.is_tied and stage.is_first)
+    held = task.matmuls_on_tensor_ranks
+    matmuls = sum(
+        (matmul.size * task.stored_bytes(matmul) + matmul.lora_parameters * itemsize) * count
+        for matmul, count in held.items()
+    )
+    tables = (embeddings + head) * summary.table + embeddings * summary.per_layer_table
+    weights = share * (matmuls + summary.small * itemsize) + tables * itemsize
+    repeated = sum(matmul.trained * count for matmul, count in (held - summary.matmuls).items())
+    trained = share * (summary.trained_in_blocks + repeated) + embeddings * summary.trained_in_per_layer_table
+    trained += (embeddings * summary.trains_embeddings + head * summary.trains_head) * summary.table
+    optimizer = 12 if task.master_weights and task.has_fast_path else 2 * itemsize
+    sizes = weights, 4 * trained, optimizer * trained
+    return {name: size / (task.mesh.shards * task.mesh.tensor) for name, size in zip(STATE, sizes, strict=True)}
+
+
+def _loading(task: Task, memory_config: MemoryConfig) -> dict[str, float]:
+    """A model that is not split is loaded whole before its frozen weights are rounded to FP8."""
+    sizes = [0.0]
+    if task.fp8 and task.mesh.keeps_model_whole:
+        sizes.append(task.summary.parameters * task.itemsize + max(matmul.size for matmul in task.summary.matmuls))
+    if task.reference is not None:
+        other = task._replace(summary=task.reference)
+        scoring = _Rank(other, memory_config, _Stage(range(1), True, True, 1)).scoring(
+            task.workload.trained.most_tokens
+        )
+        sizes.append(state(other)["weights"] + scoring)
+    return {"loading": max(sizes)}
+
+
+class _Rank:
+    """One rank's memory. Sizes named `per_...` are in bytes for each token."""
+
+    def __init__(self, task: Task, memory_config: MemoryConfig, stage: _Stage) -> None:
+        self._task, self._memory_config, self._stage = task, memory_config, stage
+        summary, itemsize, tensor = task.summary, task.itemsize, task.mesh.tensor
+        self._per_residual = summary.residual_bytes(itemsize)
+        recomputes = memory_config.recompute == "blocks"
+        per_lora = sum(each.rank * count for each, count in summary.matmuls.items()) / summary.blocks * itemsize
+        if task.fp8 and per_lora:  # measured: holes that half-size temporaries leave
+            per_lora += 0.6 * self._per_residual
+        kept = summary.block_bytes(memory_config.recompute, itemsize, tensor)
+        self._per_embedded = summary.embedded_bytes(itemsize)
+        self._entry = summary.entry_bytes(itemsize)
+        self._per_kept = self._entry.saved + sum(
+            kept[index].saved + per_lora * (not recomputes) for index in stage.blocks
+        )
+        self._per_shared = sum(kept[index].sides for index in stage.blocks)  # that blocks hand to later ones
+        self._per_lora = per_lora
+        self._running = set(summary.block_bytes("cheap", itemsize, tensor) if recomputes else kept)
+
+    def moments(self, sampler_bytes: int) -> list[dict[str, float]]:
+        """The parts at each moment that may be the peak."""
+        task, memory_config, stage = self._task, self._memory_config, self._stage
+        tokens, residual = self._tokens(task.workload.trained.most_tokens), self._per_residual
+        kept = tokens * stage.in_flight * (self._per_kept + residual)
+        in_blocks = max(self._backward_bytes(block, tokens) for block in self._running) + self._unpacked_weights()
+        in_head = self._scratch(tokens) * stage.is_last + 2 * tokens * residual
+        held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES}
+        evaluation, sampling = self.scoring(task.workload.evaluated.most_tokens), dict[str, float]()
+        if task.workload.sampling:  # the prompts pass through the blocks while the cache is held
+            held["reference"] = held["weights"] * task.workload.sampling.holds_reference
+            sampling["sampling"] = sampler_bytes + self._prefill_bytes(tokens)
+        if task.replays(memory_config):  # the graphs' pool is theirs alone, between replays too
+            pool = held | {"activations": kept + in_blocks + tokens * (self._per_embedded + residual)}
+            per_layer = task.summary.per_layer
+            in_fp32 = task.summary.residual_bytes(4) + 4 * per_layer.width * per_layer.has_gradient
+            is_larger = self._tokens(task.workload.evaluated.most_tokens) > tokens
+            return [
+                pool | {"head": in_head},
+                pool | {"head": tokens * (2 * self._per_embedded + in_fp32)},
+                pool | {"evaluation": evaluation * is_larger},
+                pool | sampling,
+            ]
+        gathered = self._with_per_layer_table(self._gathered(tokens))
+        at_embeddings = tokens * (4 * residual + self._entry.saved + self._entry.transient)
+        return [
+            held | {"activations": kept + tokens * residual, "gathered": gathered.between_units},
+            held | {"activations": kept + tokens * residual, "head": in_head, "gathered": gathered.at_head},
+            held | {"activations": kept + in_blocks, "gathered": gathered.in_block},
+            held | {"activations": at_embeddings, "gathered": gathered.at_embeddings},
+            held | {"evaluation": evaluation, "gathered": gathered.without_gradients},
+            held | sampling,
+        ]
+
+    def _prefill_bytes(self, most_tokens: int) -> float:
+        prompts = max(sum(each.num_tokens - each.num_scored for each in step) for step in self._task.workload.steps)
+        return self._forward_bytes(min(prompts, most_tokens))
+
+    def scoring(self, most_tokens: Callable[[int, int], int]) -> float:
+        """The memory of a pass with no gradient, the head included."""
+        tokens = self._tokens(most_tokens)
+        statistics = self._task.head(tokens).statistics_bytes
+        scratch = min(statistics, self._task.scratch_bytes(self._memory_config))
+        return self._forward_bytes(tokens) + scratch if tokens else 0
+
+    def _tokens(self, most_tokens: Callable[[int, int], int]) -> int:
+        task = self._task
+        limit = micro_batch_limit(self._memory_config.micro_batch_tokens, task.workload.trained.total, task.mesh)
+        return task.padded(most_tokens(limit, task.data_ranks), self._memory_config)
+
+    def _scratch(self, tokens: int) -> int:
+        budget, whole = self._task.scratch_bytes(self._memory_config), self._task.head(tokens).whole_bytes
+        return budget if whole >= TAKES_ALL_FROM * budget else whole
+
+    def _unpacked_weights(self) -> float:
+        """A weight in 4 bits is unpacked for each use, and one in FP8 is rounded or transposed."""
+        task = self._task
+        copies = task.itemsize if task.summary.is_four_bit else task.fp8
+        sizes = (matmul.size * matmul.copies(task.mesh.tensor) for matmul in task.summary.matmuls)
+        return copies * max(sizes, default=0) / task.mesh.tensor
+
+    def _per_transient(self, block: BlockBytes) -> float:
+        """FP8 makes a rounded copy, and the reference implementations make a new tensor for each operation."""
+        return block.transient + block.largest_transient * (self._task.fp8 + 6 * (not self._task.has_fast_path))
+
+    def _forward_bytes(self, tokens: int) -> float:
+        most = max(block.saved + self._per_transient(block) for block in self._running)
+        sides = self._entry.sides + self._per_shared
+        return (
+            tokens * (max(most + sides, self._entry.saved + self._entry.transient) + self._per_lora)
+            + self._unpacked_weights()
+        )
+
+    def _backward_bytes(self, block: BlockBytes, tokens: int) -> float:
+        """What that block's backward pass holds beyond the saved activations."""
+        task, recomputes = self._task, self._memory_config.recompute == "blocks"
+        worst = worst_batch(task, self._memory_config, tokens)
+        workspace = max((each.workspace_bytes(worst) for each in block.sublayers), default=0) * task.has_fast_path
+        # It may fit where a freed activation was. Outside a graph, autograd holds those until the block is done.
+        if (recomputes or task.replays(self._memory_config)) and workspace <= tokens * block.largest_saved:
+            workspace = 0
+        recomputed = recomputes * (block.saved + self._per_lora)
+        return (
+            tokens * (self._per_transient(block) + recomputed + self._per_shared) + workspace
+        )  # with sides' gradients
+
+    def _with_per_layer_table(self, gathered: _Gathered) -> _Gathered:
+        """It is a unit of FSDP2's, gathered before the first block and after its backward pass, even if frozen."""
+        task, summary, mesh = self._task, self._task.summary, self._task.mesh
+        if mesh.shards == 1:
+            return gathered
+        table = summary.per_layer_table * task.itemsize / mesh.tensor
+        gathering = 2 * table + summary.table * task.itemsize / mesh.tensor if table else 0
+        # Its gradient is summed in fp32 and rounded, and then copied into fp32 again to be reduced.
+        backward = table * (2 + 4 / task.itemsize * summary.per_layer.has_gradient)
+        return gathered._replace(
+            at_embeddings=gathered.at_embeddings + backward,
+            without_gradients=max(gathered.without_gradients, gathering),
+        )
+
+    def _gathered(self, tokens: int) -> _Gathered:
+        """FSDP2 gathers a unit into a buffer and copies it out. The buffer lasts until the next unit is gathered."""
+        task, summary, stage, mesh = self._task, self._task.summary, self._stage, self._task.mesh
+        if mesh.shards == 1:
+            return _Gathered()
+        matmuls = task.matmuls_on_tensor_ranks
+        table = summary.table * task.itemsize / mesh.tensor
+        stored = sum(each.size * task.stored_bytes(each) * count for each, count in matmuls.items())
+        block = stored / summary.blocks / mesh.tensor
+        sizes = sorted((each.size for each in summary.matmuls.elements() if each.is_trained), reverse=True)
+        reducing = 4 * (1 + 1 / mesh.shards)  # bytes for a weight's whole gradient in fp32, and this rank's part
+        under_way = reducing * sum(sizes[:: summary.blocks][:2]) / mesh.tensor
+        embeddings, head = table * stage.is_first, table * stage.is_last
+        has_rows = summary.added_rows > 0  # under FSDP2, a table gets a whole gradient even for one trained row
+        gradient = head * (summary.trains_head or has_rows)
+        plan = cheapest_plan(task.head(tokens), task.scratch_bytes(self._memory_config), have_statistics=False)
+        summed = gradient * (1 if sums_in_own_type(tokens, plan) else 4 / task.itemsize)
+        reduced = gradient * reducing / task.itemsize
+        looked_up = embeddings * (summary.trains_embeddings or has_rows) * (1 + 4 / task.itemsize)
+        if summary.is_tied:  # it stays gathered, and the head's gradient waits for that of the embeddings
+            resident = table + max(table + 2 * block, 3 * block)
+            between, in_block = max(resident, 2 * table + summed + gradient), table + gradient + 2 * block + under_way
+            return _Gathered(between, table + block + summed, in_block, table + gradient + looked_up, resident)
+        resident = max(embeddings + 2 * block, 3 * block, block + 2 * head)
+        between = max(resident, 2 * head + summed, block + gradient + max(reduced, head + summed))
+        in_block = max(2 * block + gradient * 4 / task.itemsize, block + embeddings) + under_way
+        return _Gathered(between, 2 * head + summed, in_block, embeddings + looked_up, resident)

@@ -1,0 +1,114 @@
+"""Chooses the micro-batch, the recomputation and the head's scratch for the memory that there is."""
+
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from packtrain.config.engine import EngineOptions, Recompute
+from packtrain.planner.memory_model import Parts, footprint
+from packtrain.planner.sampling import SamplingCosts
+from packtrain.planner.step_time import StepTimeModel
+from packtrain.planner.task import MemoryConfig, Task
+
+CONTEXT_BYTES = 640 << 20  # what CUDA takes of a GPU before anything is allocated
+_COMMUNICATOR_BYTES = 512 << 20  # what NCCL takes for each group of ranks, at its first collective
+_SLACK, _SLACK_BYTES = 1.05, 256 << 20  # for fragmentation, and for kernels and graphs that are loaded later
+_NEAR_ENOUGH, _WORTH_A_HINT = 1.03, 1.25
+_TIME_WEIGHT = 5  # 1% of a step's time is worth so many percent of its memory
+
+# Sequences rarely pack exactly: an 8,192-token step needs three micro-batches at a limit of 4,096, and two at 4,352.
+_MICRO_BATCHES = (256, 512, 1024, 1536, 2048, 2304, 3072, 4096, 4352, 6144, 8192, 12_288, 16_384, 24_576, 32_768)
+_FRUGAL_TOKENS = 4352  # at most, for someone who asks to recompute blocks, and so for memory before speed
+_SCRATCH_MIB = (64, 128, 256, 352, 512, 768, 1536)
+_LEVELS: tuple[Recompute, ...] = ("cheap", "nothing", "blocks")
+
+
+class Estimate(NamedTuple):
+    memory_config: MemoryConfig
+    parts: Parts
+    needed_bytes: int  # the peak and a margin
+    step_seconds: float
+    sampling_seconds: float = 0  # part of `step_seconds`
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def cost(self) -> float:
+        return self.step_seconds**_TIME_WEIGHT * self.peak_bytes
+
+
+class Planner:
+    """Searches the settings that `options` leave open, or all three when told to `override` them."""
+
+    def __init__(self, task: Task, options: EngineOptions) -> None:
+        self.task, self._options, self.step_time = task, options, StepTimeModel(task)
+        self._sampling = task.workload.sampling and SamplingCosts(task, task.workload.sampling)
+        self._caches = self._sampling.cache_sizes() if self._sampling else [0]
+
+    def estimate(self, memory_config: MemoryConfig) -> Estimate:
+        """The estimate for these settings, with all the KV cache that a sampler would take."""
+        return self._for_each_cache(memory_config)[0]
+
+    def least_needed_bytes(self) -> int:
+        """The memory needed with the most frugal settings, whatever the options say."""
+        memory_configs = (
+            MemoryConfig(_MICRO_BATCHES[0], level, _SCRATCH_MIB[0], self._options.cuda_graphs) for level in _LEVELS
+        )
+        return min(self._needed_bytes(self._footprint(each, self._caches[-1])) for each in memory_configs)
+
+    def best(self, room: float, *, override: bool = False) -> Estimate:
+        """Of the fitting settings near the fastest, the one with the lowest `cost`. If none fits, the smallest."""
+        choices = self._all if override else self._allowed
+        least = min(each.needed_bytes for each in choices)
+        fitting = [each for each in choices if each.needed_bytes <= max(room, least)]
+        fastest = min(each.step_seconds for each in fitting)
+        near = (each for each in fitting if each.step_seconds <= _NEAR_ENOUGH * fastest)
+        return min(near, key=lambda each: (each.cost, -each.memory_config.micro_batch_tokens))
+
+    def hint(self, chosen: Estimate, room: float) -> str | None:
+        """Suggests replicas where they would be faster: for a small model, FSDP2's CPU overhead dominates."""
+        mesh = self.task.mesh
+        if mesh.shards == 1:
+            return None
+        whole = self.task._replace(mesh=mesh._replace(replicas=self.task.data_ranks, shards=1))
+        other = Planner(whole, self._options).best(room)
+        gain = chosen.step_seconds / other.step_seconds
+        if other.needed_bytes > room or gain < _WORTH_A_HINT:
+            return None
+        return f"With --sharding replicated it would fit too, and be about {gain:.1f} times as fast."
+
+    def _needed_bytes(self, parts: Parts) -> int:
+        communicators = sum(size > 1 for size in self.task.mesh)
+        return round(sum(parts.values()) * _SLACK) + _SLACK_BYTES + communicators * _COMMUNICATOR_BYTES
+
+    @cached_property
+    def _allowed(self) -> list[Estimate]:
+        options = self._options
+        return self._estimates(options.micro_batch_tokens, options.recomputed, options.head_scratch_mib)
+
+    @cached_property
+    def _all(self) -> list[Estimate]:
+        return self._estimates(None, None, None)
+
+    def _estimates(self, tokens: int | None, level: Recompute | None, scratch: int | None) -> list[Estimate]:
+        workload = self.task.workload
+        enough = next((each for each in _MICRO_BATCHES if each >= workload.trained.total), _MICRO_BATCHES[-1])
+        most = min(enough, _FRUGAL_TOKENS) if level == "blocks" else enough
+        sizes = [tokens] if tokens else [each for each in _MICRO_BATCHES if each <= most]
+        choices = product(sizes, [level] if level else _LEVELS, [scratch] if scratch else _SCRATCH_MIB)
+        memory_configs = (MemoryConfig(*choice, self._options.cuda_graphs) for choice in choices)
+        return [estimate for each in memory_configs for estimate in self._for_each_cache(each)]
+
+    def _for_each_cache(self, memory_config: MemoryConfig) -> list[Estimate]:
+        """An estimate for each size of the KV cache, which is no setting: a sampler takes the memory that is left."""
+        training, found = self.step_time.step_seconds(memory_config), []
+        for cache in self._caches:
+            parts = self._footprint(memory_config, cache)
+            sampling = self._sampling.seconds(cache, replays=self.task.replays(memory_config)) if self._sampling else 0
+            found.append(Estimate(memory_config, parts, self._needed_bytes(parts), training + sampling, sampling))
+        return found
+
+    def _footprint(self, memory_config: MemoryConfig, cache: int) -> Parts:
+        return footprint(self.task, memory_config, cache + self._sampling.fixed_bytes() if self._sampling else 0)

@@ -1,0 +1,154 @@
+"""The time of a step, from its arithmetic and its traffic. The constants come from `benchmarks/planning.py`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache, cached_property
+
+from packtrain.batch import Example
+from packtrain.data.packing import pack
+from packtrain.data.workload import BatchWorkload
+from packtrain.distributed.pipeline import micro_batch_limit
+from packtrain.ops.head_plan import cheapest_plan
+from packtrain.planner.task import MemoryConfig, Task
+
+# Shares of the GPU's peak arithmetic, or of its memory's speed
+_MATMULS, _FP8_MATMULS, _HEAD, _MEMORY = 0.68, 1.15, 0.68, 0.85
+_SHORT_ATTENTION, _LONG_ATTENTION, _LONG_TREE_ATTENTION, _LONG_FROM_KEYS = 0.25, 0.42, 0.28, 2500
+_KERNEL_SECONDS = 5e-6  # to fill the GPU and drain it recomputes
+_LAUNCH_SECONDS = 90e-6  # of the host, for a kernel outside a graph
+_SHARDED_BLOCK_SECONDS = 6e-3  # of the host, for FSDP2's hooks around a block's two passes
+_STEP_SECONDS = 1e-3
+_MOST_BALANCED = 2048  # examples in a step; balancing costs their number times that of the ranks
+_PASSES = {"nothing": 2.25, "cheap": 3.0, "blocks": 4.0}  # over a matmul's inputs and outputs, by other kernels
+_EAGER_PASSES = 6  # over memory, for each that a fused kernel makes
+
+
+class StepTimeModel:
+    def __init__(self, task: Task) -> None:
+        self._task, self._flops = task, task.peak_flops
+        self._bandwidth = 1e9 * task.gpu.gigabytes_per_second * _MEMORY
+        self._micro_batches, self._head = cache(self._first_ranks_work), cache(self._head_seconds)
+        self._blocks = cache(self._blocks_seconds)
+
+    def step_seconds(self, memory_config: MemoryConfig, times: float = 1) -> float:
+        """The time of a step that has `times` as many examples as the sampled ones."""
+        task, total = self._task, 0.0
+        steps, stages = self._micro_batches(memory_config.micro_batch_tokens), task.mesh.stages
+        blocks, budget = self._blocks(memory_config._replace(head_scratch_mib=None)), task.scratch_bytes(memory_config)
+        for works, in_blocks in zip(steps, blocks, strict=True):
+            heads = sum(self._head(work.scored, budget) for work in works)
+            on_gpu = (in_blocks + heads) / stages * (1 + (stages - 1) / max(len(works), stages))
+            total += max(on_gpu, len(works) * max(self._host_seconds(memory_config), self._gathering_seconds()))
+        if sampling := task.workload.sampling:  # a pass with no gradient is a third of a step, once for each batch
+            total *= 1 + (sampling.scores_reference + (sampling.iterations > 1)) / (3 * sampling.iterations)
+        return times * total / len(steps) + self._update_seconds()
+
+    def _first_ranks_work(self, micro_batch_tokens: int) -> list[list[BatchWorkload]]:
+        task, steps = self._task, []
+        for tokens, examples, ranks in self._rank_shares:
+            limit = micro_batch_limit(micro_batch_tokens, tokens, task.mesh)
+            first = pack(examples, limit, split=task.workload.per_token, ranks=ranks)[0]
+            steps.append([BatchWorkload.of(tree.example for tree in trees) for trees in first])
+        return steps
+
+    @cached_property
+    def _rank_shares(self) -> list[tuple[int, Sequence[Example], int]]:
+        """Each step's tokens, some of its examples, and how many ranks share those."""
+        ranks, shares = self._task.data_ranks, list[tuple[int, Sequence[Example], int]]()
+        for examples in self._task.workload.steps:
+            tokens = sum(each.num_tokens for each in examples)
+            if len(examples) > _MOST_BALANCED:  # so many even out when they are dealt in turn
+                shares.append((tokens, sorted(examples, key=lambda each: -each.num_tokens)[::ranks], 1))
+            else:
+                shares.append((tokens, examples, ranks))
+        return shares
+
+    def _blocks_seconds(self, memory_config: MemoryConfig) -> Sequence[float]:
+        return [
+            sum(self._pass_seconds(work, memory_config, is_first=not number) for number, work in enumerate(works))
+            for works in self._micro_batches(memory_config.micro_batch_tokens)
+        ]
+
+    def _pass_seconds(self, work: BatchWorkload, memory_config: MemoryConfig, *, is_first: bool) -> float:
+        """Forward and backward through the blocks."""
+        costs, tensor = self.costs(work, memory_config, is_first=is_first), self._task.mesh.tensor
+        arithmetic = costs["matmuls"] / _MATMULS + costs["fp8 matmuls"] / _FP8_MATMULS
+        keys = work.pairs(None) / max(work.tokens, 1)
+        when_long = _LONG_TREE_ATTENTION if any(segment.start for segment in work.segments) else _LONG_ATTENTION
+        arithmetic += costs["attention"] / (when_long if keys > _LONG_FROM_KEYS else _SHORT_ATTENTION)
+        seconds = (arithmetic / self._flops + costs["bytes"] / self._bandwidth) / tensor
+        return seconds + self._kernels(memory_config) * _KERNEL_SECONDS + self._all_reduce_seconds(work)
+
+    def costs(self, work: BatchWorkload, memory_config: MemoryConfig, *, is_first: bool) -> dict[str, float]:
+        """Operations by kind, and the bytes that move while the tensor cores idle."""
+        task, summary, itemsize = self._task, self._task.summary, self._task.itemsize
+        tokens, recomputes = task.padded(work.tokens, memory_config), memory_config.recompute == "blocks"
+        forwards = 1 + recomputes * summary.recomputed_share
+        passes = _PASSES[memory_config.recompute if summary.capabilities.exact_plan else "cheap"]
+        passes *= 1 if summary.capabilities.exact_plan and task.has_fast_path else _EAGER_PASSES * (1 + recomputes / 3)
+        mixing = summary.mixing_flops(work.pairs, task.mesh.tensor)
+        costs: dict[str, float] = defaultdict(float, attention=(3 + recomputes) * mixing)
+        for matmul, count in task.matmuls_on_tensor_ranks.items():
+            rows, size = tokens * matmul.use * count, matmul.size
+            costs["fp8 matmuls" if task.fp8 else "matmuls"] += 2 * rows * size * (forwards + 1)
+            costs["matmuls"] += 2 * rows * (size * matmul.is_trained + matmul.lora_parameters * (forwards + 2))
+            extra = 0.5 * task.fp8 + (matmul.rank > 0) * (2 + recomputes)
+            costs["bytes"] += rows * matmul.traffic * itemsize * (passes + extra) / 2
+            costs["bytes"] += count * size * 4 * matmul.is_trained * (not is_first)
+            if summary.is_four_bit or task.fp8:
+                uses = forwards + 1 if summary.is_four_bit or matmul.is_trained else 1
+                costs["bytes"] += count * size * uses * (task.stored_bytes(matmul) + (1 if task.fp8 else itemsize))
+        return costs
+
+    def _host_seconds(self, memory_config: MemoryConfig) -> float:
+        """The CPU time to launch one micro-batch."""
+        task = self._task
+        if task.replays(memory_config):
+            return 0
+        hooks = task.summary.blocks * _SHARDED_BLOCK_SECONDS * (task.mesh.shards > 1)
+        return (self._kernels(memory_config) * _LAUNCH_SECONDS + hooks) / task.mesh.stages
+
+    def _kernels(self, memory_config: MemoryConfig) -> float:
+        """About how many kernels one micro-batch launches."""
+        summary, recomputes = self._task.summary, memory_config.recompute == "blocks"
+        matmuls = summary.matmuls.items()
+        each = (
+            (6 + 2 * matmul.is_trained + 4 * (matmul.rank > 0) + 2 * self._task.fp8) * n
+            for matmul, n in matmuls
+            if matmul.is_linear
+        )
+        return sum(each) * (1 + recomputes / 3) * (1 if summary.capabilities.exact_plan else 2)
+
+    def _head_seconds(self, rows: int, budget: int) -> float:
+        task = self._task
+        sizes = task.head(max(rows, 1))
+        plan = cheapest_plan(sizes, budget, have_statistics=False)
+        operations = sizes.cost(plan, have_statistics=False)
+        if not task.workload.per_token and sizes.trained and plan.rows < rows:  # the exponentials cannot be kept
+            plan = cheapest_plan(sizes, budget, have_statistics=True)
+            operations = sizes.cost(plan, have_statistics=True) + 4 * rows * sizes.vocabulary
+        chunks = -(-sizes.rows // plan.rows) * -(-sizes.vocabulary // plan.columns)
+        return sizes.flops(operations) / (self._flops * _HEAD) + 8 * chunks * _KERNEL_SECONDS
+
+    def _update_seconds(self) -> float:
+        task, mesh = self._task, self._task.mesh
+        trained = task.summary.trained / (mesh.size // mesh.replicas)
+        moved = 8 + (26 if task.master_weights else 6 * task.itemsize)
+        moved *= 1 if task.has_fast_path else _EAGER_PASSES
+        return _STEP_SECONDS + trained * moved / self._bandwidth + self._link_seconds(8 * trained, mesh.replicas)
+
+    def _gathering_seconds(self) -> float:
+        """FSDP2's communication for one micro-batch, which overlaps with the arithmetic."""
+        task, mesh = self._task, self._task.mesh
+        sent = 2 * task.summary.parameters * task.itemsize + 4 * task.summary.trained
+        return self._link_seconds(sent / (mesh.tensor * mesh.stages), mesh.shards)
+
+    def _all_reduce_seconds(self, work: BatchWorkload) -> float:
+        """Tensor parallelism all-reduces the residual once in each direction of a sublayer."""
+        task = self._task
+        split = sum(count for each, count in task.summary.sublayers().items() if not each.spec.stays_whole)
+        sent = 4 * split * work.tokens * task.summary.residual_bytes(task.itemsize)
+        return self._link_seconds(sent, task.mesh.tensor)
+
+    def _link_seconds(self, sent: float, ranks: int) -> float:
+        return sent * (ranks - 1) / ranks / (0.7e9 * self._task.gpu.link_gigabytes_per_second)

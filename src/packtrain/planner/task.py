@@ -1,0 +1,97 @@
+"""What the planner is given, and what it chooses."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from packtrain.config.base import flag
+from packtrain.config.engine import Recompute
+from packtrain.data.workload import BatchWorkload, Workload
+from packtrain.distributed.mesh import MeshShape
+from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE
+from packtrain.models.summary import Matmul, ModelSummary
+from packtrain.ops.head import usual_scratch_bytes
+from packtrain.ops.head_plan import Sizes
+from packtrain.ops.tiles import ReferenceTiles
+from packtrain.planner.gpus import Gpu
+
+
+class MemoryConfig(NamedTuple):
+    """The settings that trade time for memory, and change a result only by rounding. They have the options' names."""
+
+    micro_batch_tokens: int
+    recompute: Recompute
+    head_scratch_mib: int | None
+    cuda_graphs: bool
+
+    @property
+    def flags(self) -> str:
+        shown = {key: value for key, value in self._asdict().items() if value is not None and value is not True}
+        return " ".join(f"{flag(key)} {str(value).lower()}" for key, value in shown.items())
+
+
+class _FusedTiles(NamedTuple):
+    """What the head's plan asks of its Triton kernels, which a machine without Triton must know too."""
+
+    operations_per_byte: int = 230
+
+    def scratch_bytes_per_row(self, vocabulary: int, width: int) -> int:
+        return 12 * -(-vocabulary // 256)
+
+
+class Task(NamedTuple):
+    summary: ModelSummary
+    workload: Workload
+    gpu: Gpu
+    mesh: MeshShape
+    itemsize: int  # of the compute type
+    fp8: bool = False
+    master_weights: bool = False
+    reference: ModelSummary | None = None  # a model that is loaded to score, and freed, before this one
+
+    @property
+    def has_fast_path(self) -> bool:
+        return self.itemsize == 2
+
+    @property
+    def peak_flops(self) -> float:
+        """One GPU's peak FLOP/s in the compute dtype."""
+        return 1e12 * (self.gpu.teraflops if self.has_fast_path else self.gpu.fp32_teraflops)
+
+    @property
+    def data_ranks(self) -> int:
+        return self.mesh.replicas * self.mesh.shards
+
+    def replays(self, memory_config: MemoryConfig) -> bool:
+        can_capture = self.summary.capabilities.cuda_graphs and self.has_fast_path and self.mesh.keeps_model_whole
+        return memory_config.cuda_graphs and can_capture
+
+    def padded(self, tokens: int, memory_config: MemoryConfig) -> int:
+        return tokens + -tokens % TOKEN_MULTIPLE if self.replays(memory_config) else tokens
+
+    @property
+    def matmuls_on_tensor_ranks(self) -> Counter[Matmul]:
+        """What the tensor ranks hold and compute together. A matmul that stays whole counts for each."""
+        return Counter({each: count * each.copies(self.mesh.tensor) for each, count in self.summary.matmuls.items()})
+
+    def stored_bytes(self, matmul: Matmul) -> float:
+        """The bytes of one of its weights."""
+        if self.summary.is_four_bit and matmul.is_linear:
+            return 1 / 2 + 1 / 64 + 4 / (64 * 256)  # with two levels of scales
+        return 1 if self.fp8 and not matmul.is_trained else self.itemsize
+
+    def mfu(self, works: Iterable[BatchWorkload], seconds: float) -> float | None:
+        """Model FLOPs as a share of all ranks' bf16 peak, also with FP8. Recomputation does not count."""
+        if not (self.gpu.is_listed and self.has_fast_path and self.summary.capabilities.exact_plan):
+            return None
+        return sum(self.summary.flops(work.tokens, work.scored, work.pairs) for work in works) / (
+            self.peak_flops * self.mesh.size * seconds
+        )
+
+    def head(self, rows: int) -> Sizes:
+        tiles = _FusedTiles() if self.has_fast_path else ReferenceTiles()
+        return self.summary.head_sizes(rows, self.mesh.tensor, self.itemsize, tiles)
+
+    def scratch_bytes(self, memory_config: MemoryConfig) -> int:
+        usual = usual_scratch_bytes(on_gpu=True, is_trained=self.head(1).trained > 0)
+        return memory_config.head_scratch_mib << 20 if memory_config.head_scratch_mib else usual

@@ -1,1 +1,0 @@
-"""Each job wires data, an objective and the engine together, and holds no loop."""

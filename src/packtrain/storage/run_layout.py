@@ -1,0 +1,9 @@
+"""The names in a run folder, and the version of its format. Imports no torch."""
+
+FORMAT_VERSION = 1
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+REFERENCE = "reference"
+COMPLETIONS = "completions.jsonl"
+WANDB_RUN = "wandb/run-id"
+METHOD_STATE = "method"  # the stem of a checkpoint's file

@@ -1,0 +1,1 @@
+"""Times packtrain on synthetic workloads. `benchmarks/` runs other libraries on the same ones."""

@@ -1,0 +1,79 @@
+"""A few steps of `completions.jsonl`. The file may be huge, so only some windows of it are read."""
+
+import json
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import BinaryIO
+
+from packtrain.credentials import redacted
+from packtrain.tools.report.records import Completion, opened, parsed
+
+MOST_STEPS = 6
+MOST_IN_A_STEP = 8
+MOST_CHARACTERS = 4000
+WINDOW_BYTES = 2**21
+_MOST_EXTRAS = 20
+_MOST_CHARACTERS_IN_AN_EXTRA = 200
+
+
+def read_completions(path: Path, notices: list[str]) -> dict[int, list[Completion]]:
+    """The completions of the first step, the last, and a few that are evenly spread over the file."""
+    found: dict[int, list[Completion]] = {}
+    problems: set[str] = set()
+    with opened(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        for part in range(MOST_STEPS):
+            is_last = part == MOST_STEPS - 1
+            start = max(size - WINDOW_BYTES, 0) if is_last else size * part // (MOST_STEPS - 1)
+            lines = groupby(_window(file, start, size, problems), attrgetter("step"))
+            steps = [list(group) for _, group in lines]
+            # A window starts inside a step, so it takes the next.
+            for step in steps[-1:] if is_last else steps[:2][-1:] if start else steps[:1]:
+                found[step[0].step] = max(step, found.get(step[0].step, []), key=len)
+    notices += (f"{path.name} {problem}" for problem in sorted(problems))
+    return {step: found[step][:MOST_IN_A_STEP] for step in sorted(found)}
+
+
+def _window(file: BinaryIO, start: int, size: int, problems: set[str]) -> Iterator[Completion]:
+    file.seek(start)
+    *lines, rest = file.read(min(WINDOW_BYTES, size - start)).split(b"\n")
+    is_at_the_end = start + WINDOW_BYTES >= size
+    if len(lines) <= bool(start) and size - start >= WINDOW_BYTES:
+        problems.add("has lines that are too long to show.")
+    for line in filter(bytes.strip, [*lines, *[rest] * is_at_the_end][bool(start) :]):
+        try:
+            yield Completion.model_validate(parsed(line))
+        except (ValueError, RecursionError):
+            if line is rest:
+                problems.add("ends inside a line. Report again once it is written.")
+            else:
+                problems.add("has damaged lines, which are left out.")
+
+
+def by_prompt(completions: list[Completion]) -> list[tuple[str, list[Completion]]]:
+    return [(prompt, list(group)) for prompt, group in groupby(completions, _prompt_of)]
+
+
+def _prompt_of(completion: Completion) -> str:
+    if isinstance(completion.prompt, str):
+        return completion.prompt
+    return "\n".join(f"{turn.get('role')}: {_text(turn.get('content') or '')}" for turn in completion.prompt)
+
+
+def extras_of(completion: Completion) -> list[tuple[str, str]]:
+    extras = list(completion.extra.items())[:_MOST_EXTRAS]
+    return [(name, shortened(_text(value), _MOST_CHARACTERS_IN_AN_EXTRA)) for name, value in extras]
+
+
+def shortened(text: str, most: int = MOST_CHARACTERS) -> str:
+    """Cuts out a long text's middle. Secrets are hidden first, since half of one would not be recognised."""
+    if len(text := redacted(text)) <= most:
+        return text
+    return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-most // 2 :]}"
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,1 +1,0 @@
-"""The engine, the one loop, the optimizer, checkpoints and metrics."""

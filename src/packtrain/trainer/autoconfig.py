@@ -1,0 +1,104 @@
+"""Chooses an engine's memory settings for what its GPU has free: before the first step, and again after an OOM."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+
+from packtrain.batch import Example
+from packtrain.console.terminal import gib
+from packtrain.data.workload import Workload, uncut_tokens
+from packtrain.engine.engine import Engine
+from packtrain.errors import UsageError
+from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.summary import ModelSummary
+from packtrain.planner import gpu_memory as readings
+from packtrain.planner.gpus import gpu_at
+from packtrain.planner.memory_model import state
+from packtrain.planner.oom_report import format_processes, others_on
+from packtrain.planner.remedies import remedies
+from packtrain.planner.search import Estimate, Planner
+from packtrain.planner.task import MemoryConfig, Task
+
+logger = logging.getLogger(__name__)
+
+_LEAST_SCRATCH_MIB = 64
+_DOUBT = 1.05  # a job is refused only if it is over by more than the planner's error
+
+
+class AutoConfigurator:
+    """On the CPU nothing is planned before memory runs out."""
+
+    def __init__(self, engine: Engine, workload: Callable[[], Workload], ref_model: str | None = None) -> None:
+        self.engine, self._workload, self._ref_model = engine, workload, ref_model
+        self._foreign = 0  # bytes that this process holds for other purposes
+
+    @cached_property
+    def planner(self) -> Planner:
+        engine, options = self.engine, self.engine.options
+        if (source := getattr(engine, "pretrained", None)) is None:
+            summary = ModelSummary.of(ModelSpec(engine.model.config), options)
+        else:
+            summary = ModelSummary.of(source, options).grown(source.added, engine.markers or ())
+        reference = None if self._ref_model is None else ModelSummary.of_reference(self._ref_model, options)
+        place = gpu_at(engine.device), engine.ranks.mesh, engine.dtype.itemsize
+        return Planner(Task(summary, self._workload(), *place, options.fp8, options.master_weights, reference), options)
+
+    def choose(self) -> Estimate | None:
+        """Applies the fastest settings that fit on all ranks, and refuses a job that cannot fit. All ranks call it."""
+        engine = self.engine
+        if (usable_bytes := readings.usable_bytes(engine.device)) is None:
+            return None
+        planner, ours = self.planner, state(self.planner.task)["weights"] * engine.is_loaded
+        self._foreign = max(torch.cuda.memory_allocated(engine.device) - ours, 0) if engine.device.type == "cuda" else 0
+        room = min(engine.ranks.gather(usable_bytes - self._foreign))
+        if (best := planner.best(room)).needed_bytes > room:
+            given, best = best, planner.best(room, override=True)
+            self._check(best, room)
+            if best.peak_bytes < given.peak_bytes:
+                logger.warning(
+                    "%s needs %s, and %s are free.", given.memory_config.flags, gib(given.needed_bytes), gib(room)
+                )
+        logger.info("Planned %s of the %s that are free: %s", gib(best.peak_bytes), gib(room), best.memory_config.flags)
+        if hint := planner.hint(best, room):
+            logger.info(hint)
+        engine.use(best.memory_config)
+        return best
+
+    def _check(self, smallest: Estimate, room: int) -> None:
+        task = self.planner.task
+        certain = smallest.peak_bytes / _DOUBT if task.summary.capabilities.exact_plan else sum(state(task).values())
+        if certain > room:
+            changes = "; or ".join(each.flags for each in remedies(task, self.engine.options, room))
+            raise UsageError(
+                f"This job needs at least {gib(smallest.needed_bytes)} on each GPU, and {gib(room)} are free. "
+                + "".join(f"{each} " for each in format_processes(others_on(self.engine.device)))
+                + (f"It would fit with {changes}." if changes else "Choose a smaller model or a larger GPU.")
+                + " `packtrain plan` shows what takes the memory."
+            )
+        if smallest.needed_bytes > room:
+            logger.warning("This job may not fit: it needs about %s.", gib(smallest.needed_bytes))
+
+    def smaller(self, examples: Sequence[Example], fullest: int) -> MemoryConfig | None:
+        """The settings to try after `examples` ran out of memory, or None if nothing is left to make smaller.
+
+        `fullest` is the tokens in their largest micro-batch, or 0 if none was made yet.
+        """
+        planner, memory_config = self.planner, self.engine.memory_config
+        if (usable_bytes := readings.usable_bytes(self.engine.device)) is not None:
+            best = planner.best(room := usable_bytes - self._foreign, override=True)
+            best = best._replace(memory_config=best.memory_config._replace(cuda_graphs=memory_config.cuda_graphs))
+            is_explained = best.needed_bytes <= room < planner.estimate(memory_config).needed_bytes
+            if is_explained and best.memory_config != memory_config:
+                return best.memory_config
+        # The planner was wrong, or sees no way.
+        largest = max((uncut_tokens(each, planner.task.workload.per_token) for each in examples), default=0)
+        tokens = min(memory_config.micro_batch_tokens, fullest or sum(each.num_tokens for each in examples))
+        if tokens > largest:
+            return memory_config._replace(micro_batch_tokens=max(tokens // 2, 1))
+        if memory_config.recompute != "blocks":
+            return memory_config._replace(recompute="blocks")
+        if (scratch := planner.task.scratch_bytes(memory_config) >> 20) > _LEAST_SCRATCH_MIB:
+            return memory_config._replace(head_scratch_mib=max(min(scratch, 512) // 4, _LEAST_SCRATCH_MIB))
+        return memory_config._replace(cuda_graphs=False) if planner.task.replays(memory_config) else None

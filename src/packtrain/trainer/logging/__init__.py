@@ -1,0 +1,1 @@
+"""Metrics, events, progress and trackers."""

@@ -1,0 +1,164 @@
+import asyncio
+import json
+import pickle
+import sys
+import threading
+from decimal import Decimal
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from packtrain import UsageError
+from packtrain.errors import TrainingError
+from packtrain.methods.rl.rewards.scoring import Rewards
+from tests.methods.rewards.calls import rows_of, score, scored
+
+CHAT = [{"role": "user", "content": "Why?"}]
+
+
+def test_a_function_is_called_as_trl_calls_it():
+    seen = {}
+
+    def reward(**arguments):
+        seen.update(arguments)
+        return [0, 0]
+
+    rows = [*rows_of({"answer": 1, "completions": "a column"}, given=CHAT), *rows_of({}, {"Hard one": True})]
+    rewards = Rewards([reward])
+    rewards.check(rows)
+    score(rewards, rows[:2], ["a", "b"])
+    state = seen.pop("trainer_state")
+    assert (state.global_step, state.max_steps, state.epoch) == (3, 10, 0.5)
+    assert {name: value for name, value in seen.items() if not name.startswith("log_")} == {
+        "prompts": [CHAT, "It is"],
+        "completions": [[{"role": "assistant", "content": "a"}], "b"],
+        "completion_ids": [[97], [98]],
+        "answer": [1, None],
+        "Hard one": [None, None],
+    }
+
+
+def test_every_kind_of_callable_and_of_result():
+    def scaled(answer, scale):
+        return np.array(answer) * scale
+
+    class Judge:
+        def __call__(self, completions):
+            return torch.tensor([0.5, 1], requires_grad=True)
+
+    class Slow:
+        async def __call__(self, answer):
+            return [None, Decimal(answer[1])]
+
+    specs = [partial(scaled, scale=2), partial(scaled, scale=3), Judge(), Slow(), lambda answer: map(np.bool_, answer)]
+    assert Rewards(specs).names == ["scaled", "scaled_2", "Judge", "Slow", "<lambda>"]
+    values = scored(specs, rows_of({"answer": 0, "id": 1}, {"answer": 4})).values
+    np.testing.assert_array_equal(values, [[0, 0, 0.5, np.nan, 0], [8, 12, 1, 4, 1]])
+
+
+def test_trls_own_rewards_work_unchanged():
+    from trl import rewards
+
+    specs = [
+        "trl.rewards:think_format_reward",
+        rewards.get_soft_overlong_punishment(20, 10),
+        rewards.get_repetition_penalty_reward(2),
+    ]
+    scores = scored(specs, rows_of({}, {}, given=CHAT), ["<think>a</think>", "ababa"])
+    np.testing.assert_allclose(scores.values, [[1, -0.6, -1 / 3], [0, 0, -0.5]])
+    assert Rewards(specs).names[1] == "soft_overlong_punishment_reward"
+
+
+def test_changed_arguments_reach_neither_the_rows_nor_the_next_function():
+    def vandal(prompts, completions, completion_ids, tests):
+        for each in (prompts[0][0], completions[0][0], completion_ids[0], tests[0]["cases"]):
+            each.clear()
+        return [len(tests[1]["cases"])] * 2
+
+    def witness(prompts, completions, completion_ids, tests):
+        return [len(prompts[0][0]) + len(completions[0][0]) + len(completion_ids[0]) + len(tests[0]["cases"])] * 2
+
+    rows = rows_of({"tests": {"cases": [1]}}, given=[dict(CHAT[0])]) * 2
+    assert scored([vandal, witness], rows, ["a", "a"]).values.tolist() == [[1, 6]] * 2
+
+
+def test_async_functions_run_together_on_one_loop_even_inside_another():
+    barrier, loops = asyncio.Barrier(2), set()
+
+    async def meet(completions):
+        loops.add(asyncio.get_running_loop())
+        await asyncio.wait_for(barrier.wait(), 10)
+        return [1]
+
+    async def notebook():
+        return [score(rewards, rows_of({})).values.tolist() for _ in range(2)]
+
+    rewards = Rewards([meet, meet])
+    assert asyncio.run(notebook()) == [[[1, 1]]] * 2
+    rewards.close()
+    assert [loop.is_closed() for loop in loops] == [True]
+    assert "rewards" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_logs_are_plain_and_cross_processes(caplog):
+    def reward(log_extra, log_metric):
+        log_metric("share", torch.tensor(0.5))
+        log_extra("parsed", [np.float32(1), {"deep": (float("nan"), Decimal(2))}])
+        log_extra("short", [1])
+        return [0, 0]
+
+    scores = pickle.loads(pickle.dumps(scored([reward, reward], rows_of({}, {}))))
+    parsed = [1.0, {"deep": ["nan", "2"]}]
+    assert json.dumps(scores[1:]) == json.dumps([{"share": [0.5, 0.5]}, {"parsed": parsed, "reward_2/parsed": parsed}])
+    assert caplog.text.count("1 values of 'short' for 2 completions") == 1
+
+
+def divides(by):
+    return [json.loads(str(1 // each)) for each in by]
+
+
+async def divides_later(by):
+    return divides(by)
+
+
+async def exits(by):
+    return [each or sys.exit("bye") for each in by]
+
+
+def needs_all(by):
+    return by[2] / by[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (
+            divides,
+            rf"divides failed on a.jsonl, line 2.*'text 1': ZeroDivisionError.*{divides.__code__.co_firstlineno + 1}\)",
+        ),
+        (divides_later, r"line 2.*ZeroDivisionError.*test_scoring.py, line"),
+        (lambda by: (1 / each for each in by), "line 2.*ZeroDivisionError"),
+        (exits, "line 2.*SystemExit: bye"),
+        (needs_all, "a batch of 3 completions, the first from a.jsonl, line 1: ZeroDivisionError"),
+        (lambda by: by[1:], "returned a list of 2 for a batch of 3 completions, the first from a.jsonl, line 1"),
+        (lambda by: 1.0, "returned 1.0 for a batch"),
+        (lambda by: None, "returned None for a batch"),
+        (lambda by: dict(enumerate(by)), "returned {0: 1"),
+        (lambda by: [1, "1", 1], "returned '1' on a.jsonl, line 2"),
+        (lambda by: np.array([1, 1, np.nan]), "returned nan on a.jsonl, line 3"),
+        (lambda by: [1, -np.inf, 1], "returned -inf on a.jsonl, line 2"),
+        (lambda by: [1, 10**400, 1], "line 2"),
+    ],
+)
+def test_a_failure_names_the_function_the_row_and_the_cause(function, message):
+    with pytest.raises(TrainingError, match=f"^The reward .*{message}") as caught:
+        scored([function], rows_of({"by": 1}, {"by": 0}, {"by": 1}))
+    assert str(pickle.loads(pickle.dumps(caught.value))).endswith(".")
+
+
+def test_a_missing_column_is_refused_before_training():
+    rewards = Rewards([lambda completions, solution, scale=1, **others: []])
+    with pytest.raises(UsageError, match="needs 'solution', and the data's columns are 'answer'"):
+        rewards.check(rows_of({"answer": 1}))

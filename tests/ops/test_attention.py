@@ -1,0 +1,203 @@
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packtrain import Example
+from packtrain.batch import Layout, Segment
+from packtrain.data.packing import Tree, collate
+from packtrain.ops import attention, backend
+from packtrain.ops.attention import cudnn, reference
+from packtrain.ops.attention.contract import AttentionParams
+from packtrain.ops.attention.gathered import Gathered
+from packtrain.ops.attention.tree import TreeAttention, _Links
+from tests.support import tiny
+from tests.support.routes import ON_GPU, Route
+
+
+def visibility(examples, window):
+    """From the tokens alone: a row sees another if that one's prefix begins its own."""
+    prefixes = {}
+    for index, example in enumerate(examples):
+        for tokens, _ in example.sequences:
+            prefixes |= dict.fromkeys((index, *tokens[: length + 1].tolist()) for length in range(len(tokens)))
+    return torch.tensor([[q[: len(k)] == k and len(q) - len(k) < (window or 999) for k in prefixes] for q in prefixes])
+
+
+CASES = {
+    "documents": tiny.documents([1, 150, 7, 64]),
+    "single tokens": tiny.documents([1, 1, 1]),
+    "trees": [tiny.tree(70, [30, 1, 45]), *tiny.documents([9]), tiny.tree(1, [3, 3])],
+    "nested": [Example.of(*((t, [1] * len(t)) for t in ([1, 2, 3, 4], [1, 2, 5, 6], [1, 2, 5, 7], [1, 2], [9, 9])))],
+}
+
+
+def check(route, case, multiple, params, *, with_sinks=False, heads=(6, 2), head_dim=32):
+    examples = CASES[case]
+    batch = collate([Tree(example, 0) for example in examples], multiple).to(torch.device(route.device))
+    mask = visibility(examples, params.window).to(route.device)
+    real = len(mask)
+
+    def dense(queries, keys, values, sinks):
+        keys, values = (each[:real].repeat_interleave(heads[0] // heads[1], 1) for each in (keys, values))
+        scores = torch.einsum("qhd,khd->hqk", queries[:real], keys) * params.scale
+        if params.softcap:
+            scores = (scores / params.softcap).tanh() * params.softcap
+        scores = scores.masked_fill(~mask, -torch.inf)
+        shares = scores.softmax(-1)
+        if with_sinks:
+            shares = shares * (scores.logsumexp(-1) - sinks[:, None]).sigmoid()[..., None]
+        return torch.einsum("hqk,khd->qhd", shares, values)
+
+    def ours(queries, keys, values, sinks):
+        return attention.packed_attention(queries, keys, values, batch.layout, params, sinks)[:real]
+
+    inputs = [route.normal(len(batch.tokens), heads[min(seed, 1)], head_dim, seed=seed) for seed in range(3)]
+    inputs.append(route.normal(heads[0], seed=3, scale=2) if with_sinks else None)
+    if case == "single tokens":  # queries and keys have no gradient to compare
+        assert torch.allclose(ours(*inputs), dense(*inputs))
+    else:
+        route.check(ours, dense, *inputs)
+
+
+FILLED = 256
+KERNELS = ["reference", "triton", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("flash", "cudnn"))]
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request, monkeypatch):
+    """Forces one kernel, whichever would be the fastest."""
+    name = request.param
+    if name == "cudnn":
+        pytest.importorskip("cudnn")
+    plans = {
+        "reference": lambda layout, *_: reference.ReferenceAttention(layout.segments),
+        "triton": TreeAttention.plan,
+        "flash": lambda layout, sizes, _: Gathered.plan(layout, sizes, with_cudnn=False),
+        "cudnn": lambda layout, sizes, _: Gathered.plan(layout, sizes, with_cudnn=True),
+    }
+    monkeypatch.setattr(attention, "_planned", plans[name])
+    monkeypatch.setattr(reference, "_QUERY_BLOCK", 32)
+    return Route("hopper" if name == "triton" else name).select(monkeypatch)
+
+
+# The quick tests take each case and each setting once, and the slow ones take the other pairs.
+SETTINGS = [(1, 3), (1, None), (FILLED, 50), (FILLED, None)]
+PAIRS = [
+    pytest.param(case, *setting, marks=() if row == column else pytest.mark.slow)
+    for (row, case), (column, setting) in product(enumerate(CASES), enumerate(SETTINGS))
+]
+
+
+@pytest.mark.parametrize(("case", "multiple", "window"), PAIRS)
+def test_equals_a_dense_mask(kernel, case, multiple, window):
+    if window and kernel.name == "cudnn":
+        pytest.skip("cuDNN is not given windows")
+    check(kernel, case, multiple, AttentionParams(0.21, window))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_one_long_sequence_takes_the_dense_kernels(monkeypatch, with_sinks):
+    pytest.importorskip("cudnn")
+    monkeypatch.setattr(cudnn, "DENSE_FROM", 512)
+    monkeypatch.setattr(attention, "choose", lambda *_: "cudnn")
+    monkeypatch.setattr(Gathered, "plan", None)
+    monkeypatch.setitem(CASES, "one", tiny.documents([700]))
+    check(Route("cudnn"), "one", FILLED, AttentionParams(0.11), with_sinks=with_sinks, head_dim=128)
+
+
+def test_only_filler_may_follow_a_lone_sequence():
+    def suits(lengths, multiple=FILLED):
+        return cudnn.Dense.suits(collate([Tree(each, 0) for each in tiny.documents(lengths)], multiple).layout)
+
+    assert [suits([8192]), suits([9000]), suits([9000, 5]), suits([9000], 1), suits([700])] == [1, 1, 0, 0, 0]
+
+
+def test_sinks_take_their_share(kernel):
+    check(kernel, "trees", 1, AttentionParams(0.21), with_sinks=True)
+
+
+@pytest.mark.parametrize(("heads", "num_kv_heads"), [(4, 1), (4, 2), (2, 2)])
+def test_heads_that_share_keys_share_a_block(kernel, heads, num_kv_heads):
+    check(kernel, "trees", 1, AttentionParams(0.21), heads=(heads, num_kv_heads), head_dim=128 if ON_GPU else 24)
+
+
+@pytest.mark.parametrize(
+    ("case", "multiple", "window", "with_sinks"),
+    [
+        pytest.param("documents", 1, None, False, marks=pytest.mark.slow),
+        ("documents", 1, 3, True),
+        ("single tokens", 1, None, False),
+        pytest.param("trees", FILLED, 50, False, marks=pytest.mark.slow),
+        ("nested", 1, None, False),
+    ],
+)
+def test_a_softcap_equals_a_dense_mask(route, case, multiple, window, with_sinks):
+    check(route, case, multiple, AttentionParams(0.6, window, softcap=3.0), with_sinks=with_sinks, head_dim=24)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("name", ["ampere", "hopper"])
+def test_a_softcap_at_gemmas_sizes(name, head_dim, monkeypatch):
+    check(Route(name).select(monkeypatch), "trees", 1, AttentionParams(1.0, 50, softcap=50.0), head_dim=head_dim)
+
+
+@pytest.mark.parametrize(
+    ("generation", "heads", "head_dim", "window"),
+    [
+        (9, (4, 1), 512, None),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(8, (8, 1), 512, 20), (10, (2, 2), 512, None)]),
+        pytest.param(12, (6, 2), 264, None, marks=pytest.mark.slow),
+    ],
+)
+def test_heads_too_wide_for_flash_attention_take_the_tree_kernel(monkeypatch, generation, heads, head_dim, window):
+    route = Route("hopper").select(monkeypatch)
+    if not ON_GPU:
+        monkeypatch.setattr(backend, "gpu_properties", lambda device: backend.GpuProperties(generation, 2))
+        monkeypatch.setattr(backend, "has_fast_path", lambda device, dtype: True)
+    monkeypatch.setattr(attention, "reference_attention", None)
+    monkeypatch.setitem(CASES, "small tree", [tiny.tree(35, [1, 18]), *tiny.documents([3])])
+    case = "trees" if ON_GPU else "small tree"
+    check(route, case, 1, AttentionParams(0.05, window), heads=heads, head_dim=head_dim)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ampere", "hopper"])
+def test_heads_of_512_on_a_long_row(name, monkeypatch):
+    check_long_row(Route(name).select(monkeypatch), 16_384)
+
+
+def check_long_row(route, tokens):
+    layout, params = Layout((Segment(-1, 0, tokens),)), AttentionParams(0.05)
+    visible = torch.ones(tokens, tokens, dtype=torch.bool, device=route.device).tril()
+
+    def dense(queries, keys, values):
+        scores = torch.einsum("qhd,kd->hqk", queries, keys[:, 0]) * params.scale
+        return torch.einsum("hqk,kd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values[:, 0])
+
+    inputs = [route.normal(tokens, heads, 512, seed=seed) for seed, heads in enumerate((2, 1, 1))]
+    route.check(lambda *heads: attention.packed_attention(*heads, layout, params), dense, *inputs)
+
+
+def tree_of(sequences):
+    return Example.of(*((tokens, [1] * len(tokens)) for tokens in sequences))
+
+
+SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=9), min_size=1, max_size=7)
+
+
+@given(st.lists(SEQUENCES.map(tree_of), min_size=1, max_size=3), st.integers(1, 4))
+def test_the_links_of_any_forest_show_each_visible_key_once_from_both_sides(examples, size):
+    links, expected = _Links(collate([Tree(each, 0) for each in examples]).layout.segments), visibility(examples, None)
+    for of_queries, (blocks, table) in ((True, links.of_queries(size)), (False, links.of_keys(size))):
+        seen = torch.zeros_like(expected, dtype=torch.int64)
+        for first, stop, first_link, stop_link in blocks:
+            for start, other_stop, lag, key_stop in table[first_link:stop_link]:
+                sides = range(first, stop), range(start, other_stop)
+                for query, key in product(*(sides if of_queries else reversed(sides))):
+                    seen[query, key] += bool(key <= query - lag and key < key_stop)
+        assert torch.equal(seen, expected.long())

@@ -1,0 +1,64 @@
+"""The scripts behind the GPU figures reach into the engine, so each runs here on a tiny model."""
+
+import json
+
+import pytest
+
+from tests.support import tiny
+from tests.support.scripts import output_of
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny.tokenizer().save_pretrained(tmp_path / "tokenizer")
+    tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chats(200))
+    return tmp_path
+
+
+def reports(line):
+    return [json.loads(each) for each in output_of(line).splitlines()]
+
+
+def test_the_comparison_times_each_of_packtrains_methods(folder):
+    texts = [" ".join(tiny.WORDS[:count]) for count in range(2, 10)]
+    answers = {side: {"from": "gpt", "value": side} for side in ("chosen", "rejected")}
+    pairs = [{"conversations": [{"from": "human", "value": text}], **answers} for text in texts]
+    (folder / "pairs.json").write_text(json.dumps(pairs))
+    tiny.write_jsonl(folder / "questions.jsonl", [{"question": text} for text in texts])
+    files = "--tokenizer tokenizer --dpo-data pairs.json --grpo-data questions.jsonl --output results.json"
+    output_of(f"compare.py lora8b dpo grpo loss --tiny --no-fp8 --peers {files}", folder)
+    report = json.loads((folder / "results.json").read_text())
+    assert list(report) == ["lora8b", "dpo", "grpo", "loss"]
+    assert report["dpo"]["real pairs"]["packtrain"]["pairs"] == len(pairs)
+    assert report["grpo"]["questions"]["packtrain"]["generated_tokens"] == 16
+    assert all(0 < row["hidden_error"] < 1e-2 for group in report["loss"].values() for row in group.values())
+
+
+def test_the_start_is_timed_twice(folder):
+    output_of("start.py --workload hybrid --tiny --data chats.jsonl --tokenizer tokenizer --output start.json", folder)
+    report = json.loads((folder / "start.json").read_text())
+    assert all("step has ended" in report[state]["lines"][-1][1] for state in ("cold", "warm"))
+
+
+def test_the_curves_start_together(folder):
+    options = "--tiny --data chats.jsonl --tokenizer tokenizer --steps 21 --batch-tokens 256"
+    output_of(f"curves.py train {options} --output curves.json", folder)
+    losses = json.loads((folder / "curves.json").read_text())["losses"]
+    assert losses["bf16"][0] == pytest.approx(losses["fp32"][0], rel=1e-2)
+
+
+def test_a_sharded_step_is_timed_with_the_plain_ones_settings():
+    report = reports("sharded.py --workload tiny")[0]
+    assert report["sharded"]["micro_batch_tokens"] == report["plain"]["micro_batch_tokens"]
+
+
+def test_plans_are_checked_for_both_methods(folder):
+    output_of("planning.py --sets tiny --steps 1 --output plans.json", folder)
+    assert {each["method"] for each in json.loads((folder / "plans.json").read_text())} == {"sft", "dpo"}
+
+
+def test_a_shortage_is_compared_with_an_undisturbed_run():
+    _, short = reports("shortage.py --workload tiny --cases 6")
+    assert short["largest_gap"] < 1e-3
