@@ -120,6 +120,14 @@ def test_sinks_take_their_share(kernel):
     check(kernel, "trees", 1, AttentionParams(0.21), with_sinks=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 128])
+def test_sinks_at_gpt_oss_sizes(kernel, window):
+    if window and kernel.name == "cudnn":
+        pytest.skip("cuDNN is not given windows")
+    check(kernel, "documents", FILLED, AttentionParams(0.125, window), with_sinks=True, heads=(64, 8), head_dim=64)
+
+
 @pytest.mark.parametrize(("heads", "num_kv_heads"), [(4, 1), (4, 2), (2, 2)])
 def test_heads_that_share_keys_share_a_block(kernel, heads, num_kv_heads):
     check(kernel, "trees", 1, AttentionParams(0.21), heads=(heads, num_kv_heads), head_dim=128 if ON_GPU else 24)

@@ -80,6 +80,9 @@ def launch_decoding():
     for rows, head_dim, params in ((64, 128, plain), (1, 256, capped), (1, 512, plain)):
         qkv = torch.zeros(rows, 32, head_dim, dtype=torch.bfloat16)
         Paged(qkv, qkv, numbers[0, 0], numbers[:rows], numbers[0]).forward(QKV.within(qkv, 16), params)
+    qkv = torch.zeros(1, 80, 64, dtype=torch.bfloat16)  # gpt-oss
+    plan = Paged(qkv, qkv, numbers[0, 0], numbers[:1], numbers[0])
+    plan.forward(QKV.within(qkv, 64), AttentionParams(0.1, 128), qkv[0, 0])
     states = Movable.of(torch.zeros(4, 2, 2048))
     states.set_rows(numbers[0], states.rows(numbers[0]).bfloat16())
     for limits in ((0, False), (64, True)):
@@ -119,6 +122,8 @@ def launch_everything():
     for params in (AttentionParams(1.0), AttentionParams(0.1, 2, 50.0)):
         heads = [zeros(4, count, 512) for count in (8, 1, 1)]
         backward(packed_attention(*heads, Layout((Segment(-1, 0, 4),)), params))
+    heads = [zeros(4, count, 64) for count in (64, 8, 8)]  # gpt-oss
+    backward(packed_attention(*heads, Layout((Segment(-1, 0, 4),)), AttentionParams(0.1, 128), zeros(64)))
     if backend.gpu_properties(None).generation == 9:
         launch_hoppers_own(zeros, backward)
     plan = ConvPlan.of(Layout((Segment(-1, 0, 4),)), 3, hidden.device)

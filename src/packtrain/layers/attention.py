@@ -1,4 +1,4 @@
-"""Grouped-query attention over a prefix tree, with rotary positions and an optional norm of queries and keys.
+"""Grouped-query attention over a prefix tree, with rotary positions, and optionally sinks and a QK norm.
 
 qkv is [tokens, num_heads + 2 * num_kv_heads, head_dim], from one matmul.
 """
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from packtrain.batch import Layout
 from packtrain.layers.context import Context, Decode, Prefill
@@ -17,7 +17,15 @@ from packtrain.layers.norm import NormSpec, RmsNorm
 from packtrain.layers.rotary import Rotary
 from packtrain.layers.sublayer import CountPairs, InputGrad, Sublayer, SublayerSpec, WorstBatch, divided
 from packtrain.layers.tape import Tape, taped_call
-from packtrain.ops.attention import CUDNN_FROM_KEYS, cudnn, has_choice_of_kernels, kernel_for, planned_attention
+from packtrain.ops.attention import (
+    CUDNN_FROM_KEYS,
+    attend,
+    attend_backward,
+    cudnn,
+    has_choice_of_kernels,
+    kernel_for,
+    planned_attention,
+)
 from packtrain.ops.attention.contract import QKV, AttentionParams, Kernel, Sizes, has_kernel, rounded_up
 from packtrain.ops.attention.paged import PAGE, Paged, store
 from packtrain.ops.backend import widen
@@ -39,6 +47,7 @@ class AttentionSpec(SublayerSpec):
     qk_norm: Literal["per_head", "all_heads"] | None = None
     qkv_bias: bool = False
     output_bias: bool = False
+    sinks: bool = False  # a learnt term in each head's softmax; see `ops/sinks.py`
     qkv_names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name if the checkpoint stores them fused
     output_name: str = "o_proj"
     norm_names: tuple[str, ...] = ("q_norm", "k_norm")
@@ -67,6 +76,7 @@ class AttentionBase(Sublayer):
         if spec.qk_norm is not None:
             for name, width in zip(spec.norm_names, (queries, keys), strict=False):
                 self.add_module(name, RmsNorm(spec.head_dim if spec.qk_norm == "per_head" else width, spec.norm))
+        self.sinks = nn.Parameter(torch.empty(spec.num_heads)) if spec.sinks else None
         self.page_shape = (2, spec.num_kv_heads, PAGE, spec.head_dim)
         self.window = spec.params.window
         self.is_capturable = has_kernel(spec.head_dim)
@@ -81,18 +91,17 @@ class AttentionBase(Sublayer):
         step = context.sampling
         if isinstance(step, Decode):
             cache = step.caches[self]
-            return Paged(*cache.pages, cache.page_ids, step.positions).forward(heads, self.spec.params)
+            return Paged(*cache.pages, cache.page_ids, step.positions).forward(heads, self.spec.params, self.sinks)
         if isinstance(step, Prefill):
             cache = step.caches[self]
             store(cache.pages.values, heads, cache.page_ids, step.positions)
-        kernel: Kernel = context.plans[self.spec]
-        return kernel.forward(heads, self.spec.params)
+        return attend(context.plans[self.spec], heads, self.spec.params, self.sinks)
 
     def _attend_under_autograd(self, heads: QKV, context: Context) -> Tensor:
         """[tokens, num_heads, head_dim], for a subclass that has only `forward`."""
         if context.sampling is not None:
             return self._attend(heads, context)[0]
-        return planned_attention(heads, context.plans[self.spec], self.spec.params)
+        return planned_attention(heads, context.plans[self.spec], self.spec.params, self.sinks)
 
     @property
     def _norms(self) -> list[RmsNorm]:
@@ -152,8 +161,16 @@ class Attention(AttentionBase):
         elif spec.qk_norm is not None:
             heads = rotate(qkv, rotation, spec.num_heads, head_norms)
         grad_qkv = qkv.new_empty(qkv.shape)
-        grad_queries = context.plans[spec].backward(
-            heads, spec.params, mixed, logsumexp, grad_mixed.view_as(mixed), QKV.within(grad_qkv, spec.num_heads)
+        grad_queries = attend_backward(
+            context.plans[spec],
+            heads,
+            spec.params,
+            self.sinks,
+            mixed,
+            logsumexp,
+            grad_mixed.view_as(mixed),
+            QKV.within(grad_qkv, spec.num_heads),
+            tape.grad_sum_if_trained(self.sinks),
         )
         grad_sums = [tape.grad_sum_if_trained(norm.weight) for norm in head_norms or ()]
         rotate_backward_(grad_qkv, grad_queries, qkv, rotation, head_norms, grad_sums)

@@ -47,6 +47,7 @@ class SharedKvAttention(AttentionBase):
 
     def __init__(self, spec: SharedKvAttentionSpec) -> None:
         assert spec.qk_norm == "per_head"
+        assert not spec.sinks  # decoding would apply those of the layer whose keys it reuses
         heads = [spec.num_heads] + [spec.num_kv_heads] * (len(spec.qkv_names) - 1)
         super().__init__(spec, heads)
         self._heads = heads

@@ -13,6 +13,7 @@ from packtrain.ops.attention.contract import QKV, WIDEST_FLASH_HEAD, AttentionPa
 from packtrain.ops.attention.gathered import Gathered
 from packtrain.ops.attention.reference import ReferenceAttention, reference_attention
 from packtrain.ops.attention.tree import TreeAttention
+from packtrain.ops.sinks import add_sinks_grad, apply_sinks_
 
 # On Hopper, cuDNN overtakes our kernel at about this many keys for the average query.
 CUDNN_FROM_KEYS = 1500
@@ -72,24 +73,47 @@ def _keys_per_query(layout: Layout) -> float:
     return pairs / sum(segment.length for segment in layout.segments)
 
 
+def attend(kernel: Kernel, heads: QKV, params: AttentionParams, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`kernel.forward`, with any `sinks` as in `ops/sinks.py`."""
+    if isinstance(kernel, ReferenceAttention):  # which has no log-sum-exp to correct
+        return kernel.forward(heads, params, sinks)
+    outputs, logsumexp = kernel.forward(heads, params)
+    return outputs, logsumexp if sinks is None else apply_sinks_(outputs, logsumexp, sinks)
+
+
+def attend_backward(
+    kernel: Kernel,
+    heads: QKV,
+    params: AttentionParams,
+    sinks: Tensor | None,
+    outputs: Tensor,
+    logsumexp: Tensor,
+    grad: Tensor,
+    grads: QKV,
+    sinks_grad_sum: Tensor | None,
+) -> Tensor:
+    """`kernel.backward` for the results of `attend`. The sinks' gradient is added to `sinks_grad_sum`, if given."""
+    if isinstance(kernel, ReferenceAttention):
+        return kernel.backward(heads, params, outputs, logsumexp, grad, grads, sinks, sinks_grad_sum)
+    if sinks is not None and sinks_grad_sum is not None:
+        add_sinks_grad(sinks_grad_sum, outputs, logsumexp, sinks, grad)
+    return kernel.backward(heads, params, outputs, logsumexp, grad, grads)
+
+
 def packed_attention(
     queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, params: AttentionParams, sinks: Tensor | None = None
 ) -> Tensor:
-    """Attention under autograd. The inputs are as in `QKV`, and the result has the queries' shape.
-
-    `sinks` [heads] are the scores of one more key, which every query sees and whose value is zero.
-    """
+    """Attention under autograd. The inputs are as in `QKV`, and the result has the queries' shape."""
     sizes = Sizes(queries.shape[1], keys.shape[1], queries.shape[2], queries.dtype, queries.device)
     kernel = kernel_for(layout, sizes, params)
     if isinstance(kernel, ReferenceAttention) or values.shape != keys.shape:
         return reference_attention(queries, keys, values, layout, params, sinks)
-    outputs: Tensor = _Attention.apply(queries, keys, values, sinks, kernel, params)
-    return outputs
+    return planned_attention(QKV(queries, keys, values), kernel, params, sinks)
 
 
-def planned_attention(heads: QKV, kernel: Kernel, params: AttentionParams) -> Tensor:
+def planned_attention(heads: QKV, kernel: Kernel, params: AttentionParams, sinks: Tensor | None) -> Tensor:
     """Attention under autograd, from a plan. Unlike a layout, a plan can be the input of a CUDA graph."""
-    outputs: Tensor = _Attention.apply(*heads, None, kernel, params)
+    outputs: Tensor = _Attention.apply(*heads, sinks, kernel, params)
     return outputs
 
 
@@ -104,10 +128,7 @@ class _Attention(torch.autograd.Function):
         kernel: Kernel,
         params: AttentionParams,
     ) -> Tensor:
-        outputs, logsumexp = kernel.forward(QKV(queries, keys, values), params)
-        if sinks is not None:  # they only enlarge the softmax's divisor, so the kernel's backward pass still holds
-            outputs.mul_(torch.sigmoid(logsumexp - sinks)[..., None])
-            logsumexp = torch.logaddexp(logsumexp, sinks.float())
+        outputs, logsumexp = attend(kernel, QKV(queries, keys, values), params, sinks)
         ctx.kernel, ctx.params = kernel, params
         ctx.save_for_backward(queries, keys, values, sinks, outputs, logsumexp)
         return outputs
@@ -118,8 +139,8 @@ class _Attention(torch.autograd.Function):
         tokens, heads, head_dim = queries.shape
         grads = QKV.within(queries.new_empty(tokens, heads + 2 * keys.shape[1], head_dim), heads)
         inputs = QKV(queries, keys, values)
-        grad_queries = ctx.kernel.backward(inputs, ctx.params, outputs, logsumexp, grad.contiguous(), grads)
-        grad_sinks = None
-        if ctx.needs_input_grad[3]:
-            grad_sinks = -((sinks - logsumexp).exp() * (grad.float() * outputs).sum(-1)).sum(0)
+        grad_sinks = torch.zeros_like(sinks, dtype=backend.wide_dtype(sinks)) if ctx.needs_input_grad[3] else None
+        grad_queries = attend_backward(
+            ctx.kernel, inputs, ctx.params, sinks, outputs, logsumexp, grad.contiguous(), grads, grad_sinks
+        )
         return grad_queries, *grads[1:], grad_sinks, None, None

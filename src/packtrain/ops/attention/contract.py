@@ -45,7 +45,10 @@ class Kernel(Protocol):
     """
 
     def forward(self, heads: QKV, params: AttentionParams) -> tuple[Tensor, Tensor]:
-        """The outputs, contiguous and of the queries' shape, and each softmax's log-sum-exp [tokens, heads]."""
+        """The outputs, contiguous and of the queries' shape, and each softmax's log-sum-exp [tokens, heads].
+
+        That is in fp32 and base e, of the scaled scores, and may have any strides.
+        """
 
     def backward(
         self, heads: QKV, params: AttentionParams, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: QKV
@@ -53,6 +56,7 @@ class Kernel(Protocol):
         """Fills `grads`, which are parts of one tensor, and returns the queries' gradient.
 
         A kernel that cannot write that one with a stride returns a contiguous tensor, and leaves its part as it was.
+        It must take the softmax's divisor from `logsumexp`, which may include a sink.
         """
 
 

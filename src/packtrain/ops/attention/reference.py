@@ -18,18 +18,32 @@ class ReferenceAttention(NamedTuple):
 
     segments: tuple[Segment, ...]
 
-    def forward(self, heads: QKV, params: AttentionParams) -> tuple[Tensor, Tensor]:
+    def forward(self, heads: QKV, params: AttentionParams, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         unused = heads.queries.new_zeros(heads.queries.shape[:2], dtype=torch.float32)  # for the planner to count
-        return reference_attention(*heads, Layout(self.segments), params).contiguous(), unused
+        return reference_attention(*heads, Layout(self.segments), params, sinks).contiguous(), unused
 
     def backward(
-        self, heads: QKV, params: AttentionParams, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: QKV
+        self,
+        heads: QKV,
+        params: AttentionParams,
+        outputs: Tensor,
+        logsumexp: Tensor,
+        grad: Tensor,
+        grads: QKV,
+        sinks: Tensor | None = None,
+        sinks_grad_sum: Tensor | None = None,
     ) -> Tensor:
         with torch.enable_grad():
-            leaves = QKV(*(each.detach().requires_grad_() for each in heads))
-            found = torch.autograd.grad(reference_attention(*leaves, Layout(self.segments), params), leaves, grad)
-        for target, values in zip(grads, found, strict=True):
+            leaves = [each.detach().requires_grad_() for each in heads]
+            if sinks is not None:
+                sinks = backend.widen(sinks).detach().requires_grad_()
+                leaves.append(sinks)
+            again, _ = self.forward(QKV(*leaves[:3]), params, sinks)
+            found = torch.autograd.grad(again, leaves, grad)
+        for target, values in zip(grads, found[:3], strict=True):
             target.copy_(values)
+        if sinks_grad_sum is not None:
+            sinks_grad_sum += found[3]
         return grads.queries
 
 
@@ -82,6 +96,12 @@ def _attend_in_steps(
     if params.softcap is not None:
         scores = torch.tanh(scores / params.softcap) * params.softcap
     scores = scores.masked_fill(~visible, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], 2)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(keys)].to(values.dtype), values)
+    shares = softmax_with_sinks(scores, None if sinks is None else sinks[:, None, None])
+    return torch.einsum("hqk,khd->qhd", shares.to(values.dtype), values)
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Over the last dimension. `sinks` broadcast to one more column of the scores."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]

@@ -17,7 +17,7 @@ from packtrain.ops.attention.contract import QKV, AttentionParams, rounded_up
 from packtrain.ops.attention.tree import Pass
 from packtrain.ops.triton.tiles import tanh
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -46,10 +46,10 @@ def _cells(
 def scores_of(qk: tl.tensor, scale: tl.tensor, softcap: "tl.tensor | None") -> Any:
     """Applies the softcap. Returns the scores, the factor that makes them base-2 logits, and the softcap's slope."""
     if softcap is None:
-        qk_scale, slope = scale * _LOG2_E, 1.0
+        qk_scale, slope = scale * LOG2_E, 1.0
     else:
         qk = tanh(qk * (scale / softcap))
-        qk_scale, slope = softcap * _LOG2_E, 1 - qk * qk
+        qk_scale, slope = softcap * LOG2_E, 1 - qk * qk
     return qk, qk_scale, slope
 
 
@@ -125,7 +125,7 @@ def _attend(
             acc = tl.dot(probs.to(query.dtype), values.load([first_key, column]), acc * decay[:, None])
     row_sum = tl.where(rows < stop, row_sum, 1.0)
     tl.store(outputs + cells, acc * (1 / row_sum)[:, None], real)
-    tl.store(logsumexp + heads * tokens + rows, (row_max + tl.log2(row_sum)) / _LOG2_E, rows < stop)
+    tl.store(logsumexp + heads * tokens + rows, (row_max + tl.log2(row_sum)) / LOG2_E, rows < stop)
 
 
 @triton.jit(do_not_specialize=["window", "tokens"])
@@ -164,7 +164,7 @@ def _attend_query_gradient(
     grad = tl.load(grad_outputs + cells, real, 0.0)
     delta = tl.sum(grad.to(tl.float32) * tl.load(outputs + cells, real, 0.0).to(tl.float32), 1)
     tl.store(deltas + heads * tokens + rows, delta, rows < stop)
-    lse = tl.load(logsumexp + heads * tokens + rows, rows < stop, float("inf")) * _LOG2_E
+    lse = tl.load(logsumexp + heads * tokens + rows, rows < stop, float("inf")) * LOG2_E
     acc, column = tl.zeros((OWN, WIDTH), tl.float32), head // GROUP * DIM
     for link in range(first_link, stop_link):
         start, _, lag, key_stop = _table_row(links, link)
@@ -226,7 +226,7 @@ def _attend_key_gradient(
             at = first_query + tl.arange(0, OTHER)
             query, grad = queries.load([first_query, head * DIM]), grad_outputs.load([first_query, head * DIM])
             lse = tl.load(logsumexp + head * tokens + at, at < query_stop, 0.0)
-            lse = tl.where(at < query_stop, lse * _LOG2_E, float("inf"))
+            lse = tl.where(at < query_stop, lse * LOG2_E, float("inf"))
             delta = tl.load(deltas + head * tokens + at, at < query_stop, 0.0)
             scores, qk_scale, slope = scores_of(tl.dot(key, query.T), scale, softcap)
             if _needs_mask(first_query - lag, first, key_stop, window, OTHER, OWN):

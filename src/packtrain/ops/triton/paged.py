@@ -8,7 +8,7 @@ from torch import Tensor
 from packtrain.ops import backend
 from packtrain.ops.attention.contract import QKV, WIDEST_FLASH_HEAD, AttentionParams, rounded_up
 from packtrain.ops.attention.paged import PAGE, Paged
-from packtrain.ops.triton.attention import scores_of
+from packtrain.ops.triton.attention import LOG2_E, scores_of
 
 _TILE_CELLS, _WARPS, _STAGES = 8192, 2, 2
 _WIDE_WARPS = 4  # with two, the accumulator of a head of 512 spills
@@ -25,6 +25,7 @@ def _attend_to_pages(
     shift: tl.tensor,
     table: tl.tensor,
     positions: tl.tensor,
+    sinks: "tl.tensor | None",
     outputs: tl.tensor,
     lse: "tl.tensor | None",
     table_width: tl.tensor,
@@ -40,7 +41,7 @@ def _attend_to_pages(
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The first part also attends to the new key and value, and writes them to the KV cache. `lse` is in base 2."""
+    """The first part also attends to the sinks and the new token, which it writes to the cache. `lse` is in base 2."""
     head, row, part, parts = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     lanes, columns = tl.arange(0, LANES), tl.arange(0, WIDTH)
     heads, inside = head * GROUP + lanes, columns < DIM
@@ -76,8 +77,13 @@ def _attend_to_pages(
     if part == 0:
         own = qk_scale * scores_of(tl.sum(query.to(tl.float32) * key.to(tl.float32)[None, :], 1), scale, softcap)[0]
         highest = tl.maximum(row_max, own)
+        if sinks is not None:
+            sink = tl.load(sinks + heads, lanes < GROUP, 0.0).to(tl.float32) * LOG2_E
+            highest = tl.maximum(highest, sink)
         own, faded = tl.exp2(own - highest), tl.exp2(row_max - highest)
         row_max, row_sum = highest, row_sum * faded + own
+        if sinks is not None:
+            row_sum += tl.exp2(sink - highest)
         acc = acc * faded[:, None] + own[:, None] * value.to(tl.float32)[None, :]
         place = pages + newest * (2 * to_values) + position % PAGE * DIM + columns
         tl.store(place, key, inside)
@@ -100,7 +106,7 @@ def _join_parts(parts: tl.tensor, lse: tl.tensor, outputs: tl.tensor, PARTS: tl.
     tl.store(outputs + tl.program_id(0) * DIM + columns, mixed, columns < DIM)
 
 
-def attend(plan: Paged, heads: QKV, params: AttentionParams) -> Tensor:
+def attend(plan: Paged, heads: QKV, params: AttentionParams, sinks: Tensor | None) -> Tensor:
     (rows, count, head_dim), num_kv_heads, width = heads.queries.shape, heads.keys.shape[1], plan.table.shape[1]
     padded = rounded_up(head_dim, 16)
     tile = min(_TILE_CELLS // padded, 64)
@@ -114,6 +120,7 @@ def attend(plan: Paged, heads: QKV, params: AttentionParams) -> Tensor:
     _attend_to_pages[num_kv_heads, rows, parts](
         *heads,
         *plan[1:],
+        sinks,
         partials,
         lse,
         plan.table.stride(0),
