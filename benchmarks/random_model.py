@@ -8,6 +8,12 @@ TEMPLATE = (
 
 
 def save_random_model(folder, workload):
+    from packtrain.tools.bench.workloads import WORKLOADS
+
+    save_with_random_weights(folder, WORKLOADS[workload].config())
+
+
+def save_with_random_weights(folder, config):
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -16,12 +22,10 @@ def save_random_model(folder, workload):
     from packtrain.models.hf.pretrained import config_json
     from packtrain.models.hf.weights import random_decoder
     from packtrain.storage.tensor_files import write_tensors
-    from packtrain.tools.bench.workloads import WORKLOADS
 
     core = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(["<end>", "<other>", *WORDS])}, "<other>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE).save_pretrained(folder)
-    config = WORKLOADS[workload].config()
     model = random_decoder(config, torch.empty(0, device=default_device(), dtype=torch.bfloat16))
     (folder / "config.json").write_bytes(config_json(config, torch.bfloat16))
     write_tensors(folder, "model", {each.name: each.parameter[each.rows] for each in model.named_slices()})

@@ -59,6 +59,15 @@ def test_plans_are_checked_for_both_methods(folder):
     assert {each["method"] for each in json.loads((folder / "plans.json").read_text())} == {"sft", "dpo"}
 
 
+def test_the_sampler_has_no_gap_in_fp32(tmp_path):
+    tiny.config("qwen3").save_pretrained(tmp_path)
+    options = "--random --dtype float32 --max-new-tokens 8 --temperature 0.1"
+    (report,) = reports(f"sampler_gap.py --model {tmp_path}/config.json {options}")
+    assert report["tokens"] == 4 * 8 * 8
+    assert report["max_gap"] < 1e-4
+    assert report["sequence"]["effective_share"] == pytest.approx(1)
+
+
 def test_a_shortage_is_compared_with_an_undisturbed_run():
     _, short = reports("shortage.py --workload tiny --cases 6")
     assert short["largest_gap"] < 1e-3
