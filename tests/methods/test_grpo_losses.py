@@ -1,13 +1,16 @@
 """Whole steps against TRL's trainer, which is given the completions that packtrain sampled."""
 
+from dataclasses import replace
+
 import datasets
+import numpy as np
 import pytest
 import torch
 import transformers
 import trl
 
 import packtrain
-from packtrain import Engine
+from packtrain import Engine, Sampler
 from packtrain.engine.optimizer import AdamW
 from tests.support import oracle, tiny
 from tests.support.runs import metrics_of
@@ -24,6 +27,7 @@ SHARED = {
 }
 PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no"}
 ENDS = [0, 2, *range(40, 70)]  # so many that some completions end
+OUT_OF_BOUNDS = "sampling/frac_modified_importance_sampling_ratio"
 CASES = [
     {},
     {"loss_type": "grpo", "scale_rewards": "batch"},
@@ -73,13 +77,16 @@ def run_ours(folder, output, options, monkeypatch):
     return batches, gradients
 
 
-def run_trl(folder, output, options, batches):
+def run_trl(folder, output, options, batches, sampled=None):
+    """With `sampled`, each batch's log-probabilities by completion, TRL takes the completions for vLLM's."""
     tokenizer, model, gradients = tiny.tokenizer(), oracle.load(folder), []
 
     class Replaying(trl.GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *_, **__):
             batch = batches.pop(0)
-            return [batch[tokenizer.decode(ids)].pop(0) for ids in prompt_ids], None, None
+            completions = [batch[tokenizer.decode(ids)].pop(0) for ids in prompt_ids]
+            known = sampled.pop(0) if self.use_vllm else None
+            return completions, known and [known[tuple(ids)].pop(0) for ids in completions], None
 
     class Noting(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):
@@ -91,6 +98,7 @@ def run_trl(folder, output, options, batches):
     arguments = trl.GRPOConfig(str(output), **settings, **PLAIN, **SHARED, **options)
     data = datasets.Dataset.from_list(ROWS)
     trainer = Replaying(model, [evenness, opening], arguments, data, processing_class=tokenizer, callbacks=[Noting])
+    trainer.use_vllm = sampled is not None  # only now, or it would start vLLM
     trainer.train()
     return trainer.state.log_history[:4], gradients
 
@@ -103,7 +111,12 @@ def test_losses_gradients_and_metrics_are_trls(folder, tmp_path, monkeypatch, op
     assert 0 < lines[0]["completions/clipped_ratio"] < 1
     assert lines[0]["sampling/sampling_logp_difference/mean"] < 1e-5
     assert any(line["clip_ratio/region_mean"] for line in lines) == ("num_iterations" in options)
+    assert not any(line[OUT_OF_BOUNDS] for line in lines)
     assert ("kl" in lines[0]) == ("beta" in options)
+    assert_same_steps(lines, history, our_gradients, gradients, options)
+
+
+def assert_same_steps(lines, history, our_gradients, gradients, options):
     for step, (ours, theirs) in enumerate(zip(lines, history, strict=True)):
         is_fresh = step % options.get("num_iterations", 1) == 0  # later, TRL's entropy is that of the newer weights
         names = ours.keys() & theirs.keys() - {"epoch", "num_tokens"} - ({"entropy"} if not is_fresh else set())
@@ -114,6 +127,42 @@ def test_losses_gradients_and_metrics_are_trls(folder, tmp_path, monkeypatch, op
     for ours, theirs in zip(our_gradients, gradients, strict=True):
         flat = [torch.cat([each[name].flatten() for name in theirs]) for each in (ours, theirs)]
         assert oracle.error(*flat) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("correction", "options"),
+    [
+        ({}, {}),
+        ({"clip_min": 0.7, "clip_max": 1.5}, {"num_iterations": 2, "beta": 0.3, "mask_truncated_completions": True}),
+        ({"mode": "token_mask", "clip_min": 0.5}, {"num_iterations": 2, "loss_type": "grpo"}),
+        ({"mode": "sequence_truncate"}, {"num_iterations": 2, "importance_sampling_level": "sequence"}),
+        ({"mode": "sequence_mask"}, {"loss_type": "dr_grpo", "mask_truncated_completions": True}),
+        ({"correction": False}, {"num_iterations": 2}),
+    ],
+    ids=lambda each: "-".join(map(str, each.values())) or "default",
+)
+def test_the_samplers_gap_is_corrected_as_trl_corrects_vllms(folder, tmp_path, monkeypatch, correction, options):
+    generate, generator, sampled = Sampler.generate, np.random.default_rng(0), []
+
+    def with_a_gap(*arguments, **keywords):
+        completions = [
+            replace(each, logprobs=generator.normal(each.logprobs, 0.7).tolist())
+            for each in generate(*arguments, **keywords)
+        ]
+        sampled.append({})
+        for each in completions:
+            sampled[-1].setdefault(tuple(each.token_ids), []).append(each.logprobs)
+        return completions
+
+    monkeypatch.setattr(Sampler, "generate", with_a_gap)
+    ours = {f"importance_sampling_{key}": value for key, value in correction.items()}
+    theirs = {f"vllm_{key}": value for key, value in ({"importance_sampling_mode": "token_truncate"} | ours).items()}
+    batches, our_gradients = run_ours(folder, tmp_path / "ours", options | ours, monkeypatch)
+    history, gradients = run_trl(folder, tmp_path / "trl", options | theirs, batches, sampled)
+    lines = metrics_of(tmp_path / "ours")
+    for steps in (lines, history):
+        assert any(0 < each.get(OUT_OF_BOUNDS, 0) < 1 for each in steps) == correction.get("correction", True)
+    assert_same_steps(lines, history, our_gradients, gradients, options)
 
 
 FAMILIES = {

@@ -148,6 +148,16 @@ def test_a_sampler_that_is_not_the_policy_gets_a_warning(model_folder, tmp_path,
     assert caplog.text.count("more than rounding") == 1
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_filters_and_temperature_are_not_taken_for_a_gap(tmp_path, rewards, family):
+    folder = tiny.save_model(tmp_path / "model", family)
+    settings = SMALL | {"reward": rewards, "max_steps": 2, "num_iterations": 2}
+    settings |= {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "min_p": 0.1, "importance_sampling_mode": "token_mask"}
+    settings |= {"importance_sampling_clip_min": 0.9999, "importance_sampling_clip_max": 1.0001}
+    packtrain.grpo(folder, ROWS, tmp_path / "run", **settings)
+    assert [line["sampling/frac_modified_importance_sampling_ratio"] for line in metrics_of(tmp_path / "run")] == [0, 0]
+
+
 def test_a_changed_reference_is_refused(tmp_path, rewards):
     folder, settings = tiny.save_model(tmp_path / "model", "llama"), SMALL | {"reward": rewards, "beta": 0.1}
     packtrain.grpo(folder, ROWS, tmp_path / "run", **settings | {"max_steps": 1})
@@ -213,6 +223,10 @@ def test_two_ranks_take_the_steps_of_one(model_folder, tmp_path, rewards, monkey
         ({"stop_token_ids": [999]}, "outside the model's vocabulary"),
         ({"reward": lambda **_: [], "nproc": 2}, "cannot import the reward"),
         ({"use_vllm": True}, "no second engine"),
+        ({"vllm_importance_sampling_mode": "token_mask"}, "without vllm, as in --importance-sampling-mode"),
+        ({"vllm_importance_sampling_cap": 2}, "Use --importance-sampling-clip-max"),
+        ({"importance_sampling_clip_max": 1}, "--importance-sampling-clip-max cannot be 1"),
+        ({"importance_sampling_clip_min": 1}, "--importance-sampling-clip-min cannot be 1"),
     ],
 )
 def test_mistakes_are_refused_before_a_folder_is_made(model_folder, tmp_path, options, message):

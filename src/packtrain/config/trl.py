@@ -39,6 +39,8 @@ ADVICE = {  # names or patterns, of which the first that matches counts
     "precompute_ref_log_probs": "That is always done.",
     "rpo_alpha": "Use --loss-type sigmoid,sft with --loss-weights.",
     "reward_funcs": "Use --reward.",
+    "vllm_importance_sampling_cap importance_sampling_cap": "Use --importance-sampling-clip-max.",
+    "vllm_importance_sampling_*": "grpo has it without vllm, as in --importance-sampling-mode.",
     "use_vllm vllm_*": "packtrain samples with the weights that it trains, and needs no second engine.",
     "generation_batch_size": "Use --batch-size, the completions in a step.",
     "steps_per_generation": "Each batch is one step, or --num-iterations of them.",

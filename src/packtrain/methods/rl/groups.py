@@ -74,13 +74,9 @@ class Groups:
         self, examples: list[Example], advantages: NDArray[np.float64], *, is_on_policy: bool
     ) -> list[Example]:
         """Gives `self.examples` the columns that the loss reads. `advantages` is [groups, completions]."""
-        known: dict[str, NDArray[np.float32] | None] = {"sampled": self.sampled} if is_on_policy else {"old": self.old}
+        known = {"sampled": self.sampled, "old": None if is_on_policy else self.old, "reference": self.reference}
         ends = np.cumsum([example.num_scored for example in examples])[:-1]
-        columns = {
-            name: np.split(values, ends)
-            for name, values in (known | {"reference": self.reference}).items()
-            if values is not None
-        }
+        columns = {name: np.split(values, ends) for name, values in known.items() if values is not None}
         lengths = self.learnt_lengths.reshape(advantages.shape)
         return [
             example.with_sequence_columns(advantage=advantages[group], length=lengths[group]).with_token_columns(

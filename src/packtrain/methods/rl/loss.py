@@ -4,8 +4,12 @@ It reads these columns, so it does not matter where in a sequence the scored tok
 
     advantage, length  for each sequence; the length is its number of scored tokens
     old                for each token, its log-probability under the weights that sampled it, once those have changed
-    sampled            for each token, the sampler's own log-probability, if it is to be compared with the trainer's
+    sampled            for each token, the sampler's own log-probability, if a sampler chose it
     reference          for each token, its log-probability under the starting model, if there is a KL penalty
+
+Two ratios multiply an advantage. PPO's, current / old, has the gradient and is clipped. The importance weight, old /
+sampled, is a constant. Their product is current / sampled, so the sampler's gap counts once and is never clipped as if
+it were an update. Until the weights change, `old` is this pass's own result, and costs nothing.
 """
 
 from functools import partial
@@ -16,9 +20,11 @@ from torch import Tensor
 
 from packtrain.batch import Example, Scored
 from packtrain.engine.objective import Objective
+from packtrain.methods.rl.importance import importance_weights
 from packtrain.methods.rl.options import GrpoOptions
 
 SAMPLING_GAP = "sampling/sampling_logp_difference/mean"
+OUT_OF_BOUNDS = "sampling/frac_modified_importance_sampling_ratio"
 
 
 class Sizes(NamedTuple):
@@ -42,7 +48,7 @@ def policy_objective(whole: Sizes, options: GrpoOptions, *, is_on_policy: bool) 
         return Sizes(len(example.sequences), example.num_scored).divisor(options)
 
     # While every ratio is 1, both levels have the same gradient.
-    per_token = is_on_policy or options.importance_sampling_level == "token"
+    per_token = (is_on_policy or options.importance_sampling_level == "token") and not options.weighs_sequences
     return _PerSequenceObjective(
         partial(policy_loss, whole=whole, options=options), count, per_token, options.temperature
     )
@@ -56,9 +62,12 @@ def policy_loss(logprobs: Tensor, scored: Scored, *, whole: Sizes, options: Grpo
     low = 1 - options.epsilon
     high = 1 + (options.epsilon if options.epsilon_high is None else options.epsilon_high)
 
-    log_ratio = (logprobs - columns.get("old", logprobs.detach())) * mask
+    old = columns.get("old", logprobs.detach())
+    log_ratio = (logprobs - old) * mask
     if by_sequence and "old" in columns:
-        ratio = (scored.per_entry(scored.sequence_sums(log_ratio)) / length).exp()
+        # The sequence's value with each token's own gradient, so that a token's importance weight stays with it.
+        mean = scored.per_entry(scored.sequence_sums(log_ratio.detach())) / length
+        ratio = (mean + (log_ratio - log_ratio.detach())).exp()
     else:
         ratio = log_ratio.exp()
     losses = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
@@ -66,16 +75,24 @@ def policy_loss(logprobs: Tensor, scored: Scored, *, whole: Sizes, options: Grpo
     # The engine divides every sum by the loss's divisor. These factors turn a metric into a mean instead.
     token_mean = whole.divisor(options) / max(whole.tokens, 1)
     completion_mean = whole.divisor(options) / max(whole.completions, 1)
+
+    def share(flags: Tensor, *, of_completions: bool) -> Tensor:
+        return (flags * mask * (completion_mean / length if of_completions else token_mean)).sum()
+
     sums = {}
+    if "sampled" in columns:
+        sampling_gap = (old - columns["sampled"]) * mask
+        sums[SAMPLING_GAP] = sampling_gap.abs().sum() * token_mean
+        if options.importance_sampling_correction:
+            weights, is_outside = importance_weights(sampling_gap, scored, options)
+            losses = losses * weights
+            sums[OUT_OF_BOUNDS] = share(is_outside, of_completions=options.weighs_sequences)
     if "reference" in columns:
         gap = (columns["reference"] - logprobs) * mask
         kl = (gap.expm1() - gap) * (log_ratio.exp() if options.use_bias_correction_kl else 1)
         losses = losses + options.beta * kl
         sums["kl"] = kl.detach().sum() * token_mean
-    if "sampled" in columns:
-        sums[SAMPLING_GAP] = ((logprobs.detach() - columns["sampled"]).abs() * mask).sum() * token_mean
-    shares = mask * (completion_mean / length if by_sequence else token_mean)
-    below = (shares * ((ratio < low) & (advantage < 0))).sum()
-    above = (shares * ((ratio > high) & (advantage > 0))).sum()
+    below = share((ratio < low) & (advantage < 0), of_completions=by_sequence)
+    above = share((ratio > high) & (advantage > 0), of_completions=by_sequence)
     sums |= {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below + above}
     return {"loss": (losses * (mask / length if options.loss_type == "grpo" else mask)).sum(), **sums}

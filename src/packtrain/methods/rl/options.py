@@ -71,7 +71,27 @@ class PolicyLossOptions(Options):
     """leave completions that hit the length limit out of the loss"""
 
 
-class GrpoOptions(TrainingOptions, PolicyLossOptions, RolloutOptions, RewardOptions):
+class CorrectionOptions(Options):
+    """policy loss"""
+
+    importance_sampling_correction: MayChange[bool] = True
+    """weight the policy loss by the trainer's probability over the sampler's, which rounding makes differ"""
+    importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
+        "token_truncate"
+    )
+    """a weight for each token, or their product for each completion. One that is out of bounds is truncated to the
+    bound, or masked to 0"""
+    importance_sampling_clip_max: float = Field(3.0, gt=1, lt=1e30)
+    """the upper bound of that weight"""
+    importance_sampling_clip_min: float | None = Field(None, ge=0, lt=1)
+    """the lower bound of that weight (default: none)"""
+
+    @property
+    def weighs_sequences(self) -> bool:
+        return self.importance_sampling_correction and self.importance_sampling_mode.startswith("sequence")
+
+
+class GrpoOptions(TrainingOptions, PolicyLossOptions, CorrectionOptions, RolloutOptions, RewardOptions):
     common = (*TrainingOptions.common, "reward", "num_generations", "max_completion_length")
     without = ("batch_tokens", "train_on", "long_chats", "shard_size", "tensor_parallel", "pipeline_parallel")
     plan_note = "Every completion is taken to be as long as it may be, and the rewards to take no time."

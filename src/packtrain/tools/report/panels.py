@@ -42,6 +42,7 @@ _SAMPLING = [
     _with_evaluation("Completions cut off", "completions/clipped_ratio", SHARE),
     *_with_evaluation_apart(Panel("Tokens clipped", _CLIPPED, SHARE, from_zero=True)),
     _with_evaluation("Sampler's gap in log-probability", "sampling/sampling_logp_difference/mean"),
+    _with_evaluation("Importance weights out of bounds", "sampling/frac_modified_importance_sampling_ratio", SHARE),
 ]
 _SPEED = [
     Panel("Tokens per second", {"tokens_per_second": ""}, COUNT, from_zero=True),
