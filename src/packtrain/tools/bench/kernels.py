@@ -31,6 +31,7 @@ from packtrain.ops.noise import dropout
 from packtrain.ops.norm import NormWeight, add_norm, norm_backward
 from packtrain.ops.rotary import HeadNorm, norm_and_rotate, rotate, rotate_backward_
 from packtrain.ops.sampling import SamplingTensors, sample, top_k
+from packtrain.ops.sinks import add_sinks_grad, apply_sinks_
 from packtrain.ops.tiles import Logits
 from packtrain.tools.bench.delta_kernels import delta_net_calls
 from packtrain.tools.bench.timing import Calls, lone_milliseconds
@@ -133,6 +134,11 @@ class _Block:
             yield f"attention{suffix}", partial(kernel.forward, heads, spec.params)
             results = *kernel.forward(heads, spec.params), self._normal(*heads.queries.shape)
             yield f"attention{suffix}, backward", partial(kernel.backward, heads, spec.params, *results, grads)
+            if spec.sinks:
+                outputs, logsumexp, grad = results
+                sinks, grad_sum = self._normal(spec.num_heads), self._sum(spec.num_heads)
+                yield "sinks", partial(apply_sinks_, outputs, logsumexp, sinks)
+                yield "sinks, backward", partial(add_sinks_grad, grad_sum, outputs, logsumexp, sinks, grad)
 
     def _output_gates(self) -> Calls:
         if spec := self._first(GatedAttentionSpec):
