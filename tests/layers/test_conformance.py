@@ -53,8 +53,8 @@ def test_every_sublayer_is_among_the_cases():
         return {each for child in kind.__subclasses__() for each in (child, *subclasses(child))}
 
     ours = {each for each in subclasses(Sublayer) if each.__module__.startswith("packtrain.")}
-    bases = {each for each in ours if each.forward is Sublayer.forward and each.taped_forward is Sublayer.taped_forward}
-    assert ours - bases <= {type(case.layers[0].branches[0].sublayer.build()) for case in sublayers.cases().values()}
+    tested = {type(case.layers[0].branches[0].sublayer.build()) for case in sublayers.cases().values()}
+    assert ours <= {base for kind in tested for base in kind.__mro__}
 
 
 def under_autograd(model, batch):
@@ -113,7 +113,9 @@ def test_it_is_saved_as_it_was_stored_and_only_trained_tensors_move(engine_with,
     before, after = (TensorFiles(each, "model") for each in (engine.pretrained.fetch_weights(), tmp_path))
     assert {key: each.shape for key, each in after.items()} == {key: each.shape for key, each in before.items()}
     unmoved = {key.split(".", 4)[-1] for key in before if torch.equal(before[key].float(), after[key])}
-    assert unmoved == {key.split(".", 4)[-1] for key in before if "idle" in key or key.endswith("shift")}
+    assert unmoved == {
+        key.split(".", 4)[-1] for key in before if "idle" in key or key.endswith(("shift", "correction_bias"))
+    }
 
 
 def check_decoding(engine, tolerance):

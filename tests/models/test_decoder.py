@@ -40,6 +40,7 @@ OLMO3 = {
 }
 QWEN3_5_TIED = {"tie_word_embeddings": True, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}
 QWEN3_5_TIED |= {"attention_bias": True} | rope("yarn", factor=4.0, partial_rotary_factor=0.5, **ORIGINAL)
+ROUTER_LOSS = {"output_router_logits": True, "router_aux_loss_coef": 0.7}
 MODELS = {
     "llama": ("llama", {}),
     "llama tied": ("llama", {"tie_word_embeddings": True}),
@@ -79,6 +80,23 @@ MODELS = {
     "multimodal gemma4": ("gemma4", {}),
     "gemma4 unified": ("gemma4_unified_text", {}),
     "multimodal gemma4 unified": ("gemma4_unified", {"use_bidirectional_attention": "vision"}),
+    "qwen3 moe": ("qwen3_moe", {}),
+    "qwen3 moe with dense layers": (
+        "qwen3_moe",
+        WINDOW
+        | ROUTER_LOSS
+        | {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False},
+    ),
+    "qwen3.5 moe": ("qwen3_5_moe_text", ROUTER_LOSS),
+    "mixtral": ("mixtral", ROUTER_LOSS | {"sliding_window": 6}),
+    "glm4 moe": ("glm4_moe", {"num_hidden_layers": 3, "attention_bias": True, "use_qk_norm": True}),
+    "glm4 moe without groups": (
+        "glm4_moe",
+        {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "n_shared_experts": 2},
+    ),
+    "gpt-oss": ("gpt_oss", ROUTER_LOSS),
+    "gemma4 with experts": ("gemma4_text", tiny.GEMMA_4_EXPERTS),
+    "gemma4 E with experts": ("gemma4", tiny.GEMMA_4_EXPERTS | {"hidden_size_per_layer_input": 10}),
 }
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 from packtrain.layers.block import Branch, LayerSpec
 from packtrain.layers.linear import Linear
 from packtrain.layers.mlp import Mlp, MlpSpec
+from packtrain.layers.moe import MoeSpec
 from packtrain.layers.norm import NormSpec
 from packtrain.layers.shared_kv_attention import SharedKvAttentionSpec
 from packtrain.layers.sublayer import Sublayer, SublayerSpec, divided
@@ -24,6 +25,7 @@ from tests.support import tiny
 
 HIDDEN = 128
 SIZES = {"hidden_size": HIDDEN, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 32}
+EXPERT_SIZES = {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
 WINDOW = {"sliding_window": 6}
 SETTINGS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -34,6 +36,9 @@ SETTINGS = {
     | {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 16},
     "phi3": {"partial_rotary_factor": 0.75},
     **{family: WINDOW | {"global_head_dim": 64} for family in FAMILIES if family.startswith("gemma4")},
+    "gemma4": WINDOW | tiny.GEMMA_4_EXPERTS | EXPERT_SIZES | {"global_head_dim": 64},
+    "gpt_oss": WINDOW,
+    **dict.fromkeys(("qwen3_moe", "qwen3_5_moe_text", "glm4_moe"), EXPERT_SIZES),
 }
 
 
@@ -134,6 +139,8 @@ def _kind(spec):
     if params := getattr(spec, "params", None):
         is_partial = 2 * len(spec.rotary.frequencies_for(1)) < spec.head_dim
         traits |= {"window": params.window == 6, "softcap": bool(params.softcap), "partial": is_partial}
+    if isinstance(spec, MoeSpec):
+        traits |= {"scores": spec.router.scores, "biases": spec.experts.bias}
     if isinstance(spec, SharedKvAttentionSpec):
         traits |= {"reused": spec.reuses, "keys as values": len(spec.qkv_names) == 2}
     named = (key if value is True else value for key, value in traits.items() if value and "name" not in key)
@@ -204,6 +211,7 @@ def save_model(folder, name):
         tensors[key] = 1 + 0.3 * noise if noise.ndim == 1 else 1.5 * noise / noise.shape[-1] ** 0.5
         tensors[key] += tiny.SLOW_DECAY * key.endswith("A_log")
         tensors[key] = tensors[key].squeeze() if key.endswith((".scale", ".shift")) else tensors[key]
+    tensors |= {key: 0.1 * torch.randn(each.shape, generator=generator) for key, each in model.stored_buffers().items()}
     config.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     save_file({key: each.bfloat16() for key, each in tensors.items()}, folder / "model.safetensors")

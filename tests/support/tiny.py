@@ -36,6 +36,23 @@ GEMMA_4_DENSE = {  # makes a gemma4_text like the dense sizes
     "num_global_key_value_heads": 1,
     "use_bidirectional_attention": "vision",
 }
+GEMMA_4_EXPERTS = GEMMA_4_DENSE | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
+GEMMA_4_EXPERTS |= {"moe_intermediate_size": 20}
+_ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_MIXTURES = {
+    "qwen3_moe": _ROUTED | {"num_experts": 7, "norm_topk_prob": True, "head_dim": 16},
+    "qwen3_5_moe_text": _ROUTED | DELTA_NET | {"num_experts": 7, "shared_expert_intermediate_size": 28},
+    "mixtral": {"num_local_experts": 5},
+    "glm4_moe": _ROUTED | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5},
+    # The limit is low, so that the clamps take effect.
+    "gpt_oss": {
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "head_dim": 16,
+        "sliding_window": 6,
+        "swiglu_limit": 1.5,
+    },
+}
 _GEMMA_4_SIZES = {"head_dim": 16, "global_head_dim": 24, "sliding_window": 6, "final_logit_softcapping": 7.0}
 _GEMMA_4 = {
     # Like the E sizes: layers 1 and 2 hand their keys and values to the last three.
@@ -89,11 +106,10 @@ def config(family, **overrides):
         return _gemma4_with_towers(family, config(f"{family}_text", **overrides))
     if family in ("gemma4_text", "gemma4_unified_text"):
         overrides = _GEMMA_4[family] | overrides
-    if family == "qwen3_5":
+    if family in ("qwen3_5", "qwen3_5_moe"):
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
-        return transformers.Qwen3_5Config(
-            text_config=config("qwen3_5_text", **overrides).to_dict(), vision_config=vision
-        )
+        text = config(f"{family}_text", **overrides).to_dict()
+        return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 48,
@@ -107,6 +123,7 @@ def config(family, **overrides):
         **({"head_dim": 16} if family in ("qwen3", "gemma2", "gemma3_text") else {}),
         **({"full_attn_idxs": [1], "block_multiple_of": 16} if family == "lfm2" else {}),
         **(DELTA_NET if family == "qwen3_5_text" else {}),
+        **_MIXTURES.get(family, {}),
     }
     return transformers.AutoConfig.for_model(family, **settings | overrides)
 
@@ -139,6 +156,9 @@ def randomised(built):
             parameter.round_().add_(0.3 * torch.randn(parameter.shape, generator=generator))
         if name.endswith("linear_attn.A_log"):
             parameter += SLOW_DECAY
+    for name, buffer in built.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # as in published models, bf16 cannot tell these apart
+            buffer.normal_(40, 0.1, generator=generator)
     for layer in built.modules():
         if hasattr(layer, "layer_scalar"):  # Gemma 4, which has the scale of its scores in these weights
             layer.layer_scalar.uniform_(0.5, 1.5, generator=generator)

@@ -81,6 +81,8 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable
                 if parameter not in moved:
                     moved[parameter] = own_part(parameter)
                 setattr(module, kind, moved[parameter])
+            for kind, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, kind, buffer.to(like.device))
 
     for part in (*model.tables, model.entry):
         if part is not None:
@@ -105,7 +107,7 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable
         for block in model.blocks:
             for linear in block.handwritten_linears:
                 if linear.is_trained:
-                    linear.add_gradient = partial(reduce_scatter.add_matmul, linear.weight)
+                    linear.add_gradient = partial(reduce_scatter.add, linear.weight)
 
 
 def _place_fallback(model: "FallbackModel", ranks: Ranks) -> None:

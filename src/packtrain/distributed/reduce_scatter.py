@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, distributed, nn
 
 from packtrain.distributed.mesh import MeshDim
-from packtrain.ops.accumulate import accumulator_of, add_matmul
+from packtrain.ops.accumulate import WriteGrad, accumulator_of
 
 _MAX_IN_FLIGHT = 2  # each holds a whole gradient, and travels while the next matmuls run
 _reduce_scatter = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)  # renamed in 2.13
@@ -27,15 +27,15 @@ class ReduceScatter:
         self._group, self._size = shards.group, shards.size
         self._in_flight: deque[_InFlight] = deque()
 
-    def add_matmul(self, sharded: nn.Parameter, left: Tensor, right: Tensor, overwrite: bool) -> None:
-        """`left @ right` is this rank's term of the whole weight's gradient."""
+    def add(self, sharded: nn.Parameter, write: WriteGrad, overwrite: bool) -> None:
+        """`write` gives this rank's term of the whole weight's gradient."""
         self.finish(keep=_MAX_IN_FLIGHT - 1)
-        accumulator, rows = accumulator_of(sharded), -(-len(left) // self._size)
+        accumulator, rows = accumulator_of(sharded), -(-len(sharded) // self._size)
         assert accumulator is not None
         grad_sum = accumulator.grad_sum
-        whole = grad_sum.new_empty(rows * self._size, right.shape[1])  # any rows past the weight's are never read
-        add_matmul(whole[: len(left)], left, right, overwrite=True)
-        part = grad_sum if overwrite and len(grad_sum) == rows else grad_sum.new_empty(rows, right.shape[1])
+        whole = grad_sum.new_empty(rows * self._size, *sharded.shape[1:])  # any rows past the weight's are never read
+        write(whole[: len(sharded)], True)
+        part = grad_sum if overwrite and len(grad_sum) == rows else grad_sum.new_empty(rows, *sharded.shape[1:])
         if overwrite and part is not grad_sum:
             grad_sum.zero_()
         work = _reduce_scatter(part, whole, group=self._group, async_op=True)

@@ -24,6 +24,7 @@ from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.pipeline import Forward
 from packtrain.engine.device import fixed_order
 from packtrain.engine.examples import Examples
+from packtrain.engine.expert_load import load_metrics
 from packtrain.engine.gradients import Gradients
 from packtrain.engine.markers import markers_to_train
 from packtrain.engine.micro_batches import Packed
@@ -102,7 +103,8 @@ class Engine(Policy):
                 totals, self._totals = self._totals, Totals(self.device)
                 sums = totals.all_reduce(self.ranks, grad_norm=self.gradients.finish())
                 norm = sums["grad_norm"] = sums["grad_norm"].sqrt()
-                means = totals.start_reading(sums)
+                load = self.gradients.expert_load
+                means = totals.start_reading(sums, {} if load is None else load_metrics(self.ranks.sum_(load)))
                 if totals.count:  # the GPU decides on clipping and skipping, so it need not wait for the host
                     most = self.options.max_grad_norm or math.inf
                     scale = (most / (norm / totals.count + 1e-6)).clamp(max=1) / totals.count

@@ -51,6 +51,7 @@ class Gradients:
                 decays = model.decays(piece.name, parameter)
                 self.slices.append(_tensor_slice(part, start, decays=decays, clears=parameter not in overwritten))
                 start += part.values.numel()
+        self.expert_load = model.expert_load  # counted by the same backward passes, and thrown away with them
         self.begin_step()
 
     def collect(self) -> None:
@@ -70,6 +71,8 @@ class Gradients:
     def begin_step(self) -> None:
         """After an update, which leaves alone the sums that the next backward pass replaces."""
         self._model.overwrites = self._overwrites
+        if self.expert_load is not None:
+            self.expert_load.zero_()
 
     def finish(self) -> Tensor:
         """Adds up the sums of a parameter's copies. Returns this rank's share of the squared norm, in fp64."""

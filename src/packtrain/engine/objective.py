@@ -71,7 +71,8 @@ class Totals:
         own = [self._sums.get(name, zero) if ranks.reports else zero for name in names]
         return dict(zip([*names, *shares], ranks.sum_(torch.stack([*own, *shares.values()])), strict=True))
 
-    def start_reading(self, sums: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
-        """Starts copying the sums to the host. Returns the function that waits, and divides them by the count."""
-        wait = start_copy(torch.stack(list(sums.values())))
-        return lambda: {name: value / (self.count or 1) for name, value in zip(sums, wait()[0].tolist(), strict=True)}
+    def start_reading(self, sums: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
+        """Starts copying to the host. Returns the function that waits, and divides the `sums` by the count."""
+        divisors = dict.fromkeys(sums, self.count or 1) | dict.fromkeys(others, 1)
+        wait = start_copy(torch.stack(list({**sums, **others}.values())))
+        return lambda: {name: value / divisors[name] for name, value in zip(divisors, wait()[0].tolist(), strict=True)}

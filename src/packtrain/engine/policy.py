@@ -32,7 +32,7 @@ from packtrain.engine.origin import check_base
 from packtrain.errors import UsageError
 from packtrain.layers.four_bit import require_bitsandbytes
 from packtrain.layers.heads import Outputs
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import LinearBase
 from packtrain.models.causal import CausalModel, use_fp8
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.loading import Loaded, load, resolve_four_bits
@@ -125,7 +125,7 @@ class Policy:
                 totals.count += packed.count
                 for batch, outputs in self._forward(packed.take()):
                     totals.add(packed.sums(batch, outputs))
-        return totals.start_reading(totals.all_reduce(self.ranks))()
+        return totals.start_reading(totals.all_reduce(self.ranks), {})()
 
     def held(self) -> AbstractContextManager[object]:
         """Keeps other processes from changing the weights. Only an attached policy has to do anything for that."""
@@ -200,7 +200,8 @@ class Policy:
             convert(model)
         if self.options.fp8:
             model.capabilities.require("fp8", "--fp8", "this model")
-            if odd := sum(isinstance(each, Linear) and not each.fits_fp8 for each in model.modules()):
+            linears = (each for each in model.modules() if isinstance(each, LinearBase) and each.is_roundable)
+            if odd := sum(not each.fits_fp8 for each in linears):
                 logger.warning(
                     "%d linear layers stay out of FP8: their sizes are not multiples of %d.", odd, fp8.MULTIPLE
                 )

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from packtrain.config.engine import Recompute
 from packtrain.layers.context import Context
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import LinearBase
 from packtrain.layers.norm import NormSpec, RmsNorm
 from packtrain.layers.sublayer import Sublayer, SublayerSpec
 from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops.fp8 import Operand
 
-UNNAMED = "unnamed"  # a branch's name, if the checkpoint has its sublayer's tensors directly on the layer
+UNNAMED = "unnamed"  # begins a branch's name, if the checkpoint has its sublayer's tensors directly on the layer
 
 
 class Branch(NamedTuple):
@@ -104,8 +104,8 @@ class Block(Stage):
                 self.add_module(branch.post_norm, RmsNorm(spec.hidden, spec.norm))
         if spec.output_scale is not None:
             self.register_parameter(spec.output_scale, nn.Parameter(torch.empty(1), requires_grad=False))
-        if list(self.buffers()) or not all(each.ndim for each in self.parameters()):
-            raise TypeError("A sublayer holds only parameters: a scalar as [1], a constant with requires_grad=False.")
+        if not all(each.ndim for each in self.parameters()):
+            raise TypeError("A sublayer holds a scalar with the shape [1], since FSDP2 shards rows.")
 
     @property
     def sublayers(self) -> list[Sublayer]:
@@ -116,9 +116,8 @@ class Block(Stage):
         return any(math.prod(each.page_shape) or math.prod(each.state_shape) for each in self.sublayers)
 
     @property
-    def handwritten_linears(self) -> list[Linear]:
-        """Those whose weight gradient the tape forms itself. All others are added up by autograd."""
-        return [linear for sublayer in self.sublayers if sublayer.is_handwritten for linear in sublayer.linears]
+    def handwritten_linears(self) -> list[LinearBase]:
+        return [linear for sublayer in self.sublayers for linear in sublayer.handwritten_linears]
 
     def _parts(self, branch: Branch) -> tuple[RmsNorm | None, Sublayer, RmsNorm | None]:
         modules: Any = self._modules
@@ -174,7 +173,7 @@ class Block(Stage):
                 branch, grad, context, tape, needs_input_grad or branch is not self.spec.branches[0]
             )
         for linear in stale:
-            linear.clear_if_stale(grad, tape)
+            linear.clear_if_stale(tape)
         return grad
 
     def _branch_backward(self, branch: Branch, grad: Tensor, context: Context, tape: Tape, needed: bool) -> Tensor:

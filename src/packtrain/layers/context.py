@@ -53,6 +53,8 @@ class Context:
         self.sampling: Prefill | Decode | None = None
         self.sides: dict[str, Tensor] = {}  # what a sublayer hands to later ones; see `SublayerSpec.reads`
         self.side_grads: dict[str, Tensor] = {}
+        self.router_sums: Tensor | None = None  # see `layers/router_loss.py`
+        self.router_grad: Tensor | None = None  # of those sums
 
     @property
     def graph_inputs(self) -> tuple[Any, ...]:

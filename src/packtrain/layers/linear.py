@@ -1,6 +1,8 @@
 """A sublayer's linear layer, whose weight is trained or frozen, and held as it is, in FP8 or in 4 bits."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,34 +14,77 @@ from packtrain.layers.four_bit import FourBitWeight
 from packtrain.layers.lora import Lora
 from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops import fp8
+from packtrain.ops.accumulate import WriteGrad, add_matmul
 from packtrain.ops.backend import wide_dtype
 from packtrain.ops.fp8 import Operand
 from packtrain.ops.matmul import fp8_matmul, matmul
 
 DeferredWeightGrad = Callable[[Tensor], None]  # takes the matmul's inputs, and adds the gradients that need them
-AddMatmul = Callable[[Tensor, Tensor, bool], None]  # to a weight's gradient sum, or with the flag in its place
 
 
-class Linear(nn.Module):
+class LinearBase(nn.Module, ABC):
+    """What a dense linear layer and the experts' grouped one share."""
+
+    weight: nn.Parameter  # deleted once a frozen weight is held in FP8 or 4 bits
+    is_roundable = True  # to FP8 or 4 bits
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.inputs, self.outputs = inputs, outputs
+        self.lora: Any = None
+        self.add_gradient: Callable[[WriteGrad, bool], None] | None = (
+            None  # for a sharded weight, which has no sum here
+        )
+        self.fp8_bytes: nn.Parameter | None = None  # poses as the model's type, which FSDP2 can send
+
+    @abstractmethod
+    def quantise(self) -> None:
+        """Freezes the weight in 4 bits."""
+
+    @abstractmethod
+    def use_fp8(self) -> None: ...
+
+    @property
+    def is_trained(self) -> bool:
+        return hasattr(self, "weight") and self.weight.requires_grad
+
+    @property
+    def fits_fp8(self) -> bool:
+        return self.inputs % fp8.MULTIPLE == self.outputs % fp8.MULTIPLE == 0
+
+    def _add_weight_grad(self, write: WriteGrad, tape: Tape) -> None:
+        """Only the first term replaces the last step's sum, so a weight that is used twice gets both."""
+        overwrite = self in tape.stale
+        tape.stale.discard(self)
+        if self.add_gradient is None:
+            tape.add_large_grad(self.weight, write, overwrite)
+        else:
+            self.add_gradient(write, overwrite)
+
+    def clear_if_stale(self, tape: Tape) -> None:
+        """After a backward pass: a weight that it did not reach gets a zero gradient, and not the last step's."""
+        if self in tape.stale and self.is_trained:
+            self._add_weight_grad(lambda sums, _: sums.zero_(), tape)
+
+
+class Linear(LinearBase):
     """One matmul for one or more of the checkpoint's linear layers.
 
     Its outputs are sections of the given `widths`, each of which tensor parallelism splits on its own. `names` has the
     checkpoint's name for each section, which neighbours may share, or one name for them all.
     """
 
+    lora: Lora | None
+
     def __init__(self, inputs: int, widths: Sequence[int], names: Sequence[str], *, bias: bool = False) -> None:
-        super().__init__()
-        self.inputs, self.outputs, self.widths = inputs, sum(widths), list(widths)
+        super().__init__(inputs, sum(widths))
+        self.widths = list(widths)
         stops = dict(zip(names, accumulate(widths), strict=True)) if len(names) > 1 else {names[0]: self.outputs}
         self.slices = {name: slice(*rows) for name, rows in zip(stops, pairwise([0, *stops.values()]), strict=True)}
         self.weight = nn.Parameter(torch.empty(self.outputs, inputs))
         self.bias = nn.Parameter(torch.empty(self.outputs)) if bias else None
         self.adds_bias = True  # where the ranks' outputs are summed, only the first does
-        self.lora: Lora | None = None
-        self.add_gradient: AddMatmul | None = None  # for a sharded weight, which has no gradient sum here
-        # A frozen weight may be held in either form instead. FP8 poses as the model's type, which FSDP2 can send.
         self._four_bit: FourBitWeight | None = None
-        self.fp8_bytes: nn.Parameter | None = None
         self._unit_scales: Tensor | None = None  # [inputs], if it multiplies in FP8
 
     def quantise(self) -> None:
@@ -47,17 +92,9 @@ class Linear(nn.Module):
         del self.weight
 
     @property
-    def is_trained(self) -> bool:
-        return hasattr(self, "weight") and self.weight.requires_grad
-
-    @property
     def is_plain(self) -> bool:
         """Whether it multiplies by `weight` as it is and by nothing else, so that another kernel can do that."""
         return self.lora is None and self._four_bit is None and self._unit_scales is None
-
-    @property
-    def fits_fp8(self) -> bool:
-        return self.inputs % fp8.MULTIPLE == self.outputs % fp8.MULTIPLE == 0
 
     def use_fp8(self) -> None:
         self._unit_scales = torch.ones(self.inputs, dtype=torch.float32, device=self.weight.device)
@@ -69,18 +106,7 @@ class Linear(nn.Module):
 
     def forward(self, inputs: Tensor, context: Context) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs], under autograd."""
-
-        def forward(inputs: Tensor, tape: Tape) -> Tensor:
-            tape.save(inputs)
-            return self.taped_forward(Operand(inputs), context, tape)
-
-        def backward(grad: Tensor, tape: Tape, needs_input_grad: bool) -> Tensor | None:
-            grad_inputs, deferred = self.taped_backward(grad, context, tape, needs_input_grad)
-            if deferred is not None:
-                deferred(tape.pop(1)[0])
-            return grad_inputs
-
-        return taped_call(forward, backward, inputs.contiguous(), self.parameters())
+        return under_autograd(self, inputs, context)
 
     def input_buffer(self, like: Tensor, tape: Tape) -> Operand:
         """Room for the inputs of `like`'s tokens, in the forms that it multiplies and saves."""
@@ -137,7 +163,7 @@ class Linear(nn.Module):
 
         def add_weight_grads(inputs: Tensor) -> None:
             if self.is_trained:  # never in FP8: a sum over tokens would need scales across them
-                self._add_weight_grad(grad, inputs, tape)
+                self._add_weight_grad(partial(_write_matmul, grad.T, inputs), tape)
             if lora is not None and grad_low is not None:
                 lora.add_down_grad(grad_low, inputs, dropout_keys, tape)
 
@@ -152,20 +178,6 @@ class Linear(nn.Module):
         quantised = quantised or fp8.quantised(grad, scales)
         return fp8_matmul(quantised, weight, self._unit_scales, grad.dtype, addend), deferred
 
-    def _add_weight_grad(self, grad: Tensor, inputs: Tensor, tape: Tape) -> None:
-        """Only the first term replaces the last step's sum, so a weight that is used twice gets both."""
-        overwrite = self in tape.stale
-        tape.stale.discard(self)
-        if self.add_gradient is None:
-            tape.add_matmul(self.weight, grad.T, inputs, overwrite)
-        else:
-            self.add_gradient(grad.T, inputs, overwrite)
-
-    def clear_if_stale(self, like: Tensor, tape: Tape) -> None:
-        """After a backward pass: a weight that it did not reach gets a zero gradient, and not the last step's."""
-        if self in tape.stale and self.is_trained:
-            self._add_weight_grad(like.new_zeros(1, self.outputs), like.new_zeros(1, self.inputs), tape)
-
     def _dense(self) -> Tensor:
         return self.weight if self._four_bit is None else self._four_bit()
 
@@ -173,3 +185,44 @@ class Linear(nn.Module):
         if self.fp8_bytes is None:
             return fp8.quantised(self.weight)
         return fp8.Quantised(self.fp8_bytes.view(fp8.FP8), self._frozen_scales)
+
+
+class UnroundedLinear(Linear):
+    """For routers and gates, which are small, and where rounding changes a choice. Its outputs are in fp32."""
+
+    is_roundable = False
+
+    def taped_forward(self, inputs: Operand, context: Context, tape: Tape) -> Tensor:
+        plain: Any = inputs.plain
+        outputs: Tensor = plain.new_empty(len(plain), self.outputs, dtype=wide_dtype(plain))
+        add_matmul(outputs, plain, self.weight.T, overwrite=True)
+        if self.lora is not None:
+            outputs += torch.mm(
+                *self.lora.update(self.lora.project_down(plain, context.dropout_keys, tape), self.outputs)
+            )
+        return outputs if self.bias is None else outputs.add_(self.bias)
+
+    def taped_backward(
+        self, grad: Tensor, *others: Any, **named: Any
+    ) -> tuple[Tensor | None, DeferredWeightGrad | None]:
+        return super().taped_backward(grad.to(self.weight.dtype), *others, **named)
+
+
+def under_autograd(layer: Any, inputs: Tensor, context: Context) -> Tensor:
+    """Runs the taped passes of a linear layer or an MLP as one autograd node."""
+
+    def forward(inputs: Tensor, tape: Tape) -> Any:
+        tape.save(inputs)
+        return layer.taped_forward(Operand(inputs), context, tape)
+
+    def backward(grad: Tensor, tape: Tape, needs_input_grad: bool) -> Any:
+        grad_inputs, deferred = layer.taped_backward(grad, context, tape, needs_input_grad)
+        if deferred is not None:
+            deferred(tape.pop(1)[0])
+        return grad_inputs
+
+    return taped_call(forward, backward, inputs.contiguous(), layer.parameters())
+
+
+def _write_matmul(left: Tensor, right: Tensor, sums: Tensor, overwrite: bool) -> None:
+    add_matmul(sums, left, right, overwrite=overwrite)

@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from packtrain.layers.context import Context
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import Linear, under_autograd
 from packtrain.layers.sublayer import InputGrad, Sublayer, SublayerSpec, divided
 from packtrain.layers.tape import Tape
 from packtrain.ops.fp8 import Operand
@@ -36,6 +36,10 @@ class Mlp(Sublayer):
         super().__init__(spec)
         self.gate_up = Linear(spec.hidden, [spec.intermediate] * 2, spec.gate_up_names, bias=spec.bias)
         self.down = Linear(spec.intermediate, [spec.hidden], [spec.down_name], bias=spec.bias)
+
+    def forward(self, inputs: Tensor, context: Context) -> Tensor:
+        """Under autograd, as part of another sublayer."""
+        return under_autograd(self, inputs, context)
 
     def input_buffer(self, residual: Tensor, tape: Tape) -> Operand:
         return self.gate_up.input_buffer(residual, tape)

@@ -16,6 +16,20 @@ class NormSpec(NamedTuple):
     offset: float = 0.0  # the norm multiplies by its weight plus this
 
 
+def rms_norm(values: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
+    """[rows, width] under autograd."""
+    scale = NormWeight(weight, *spec)
+
+    def forward(values: Tensor, tape: Tape) -> Tensor:
+        tape.save(values)
+        return normalised(values, scale)
+
+    def backward(grad: Tensor, tape: Tape, _: bool) -> Tensor:
+        return norm_backward(tape.pop(1)[0], scale, grad, None, tape.grad_sum_if_trained(weight), recompute=False)[0]
+
+    return taped_call(forward, backward, values.contiguous(), [weight])
+
+
 class RmsNorm(nn.Module):
     def __init__(self, width: int, spec: NormSpec) -> None:
         super().__init__()
@@ -27,13 +41,7 @@ class RmsNorm(nn.Module):
         return NormWeight(self.weight, *self.spec)
 
     def forward(self, values: Tensor) -> Tensor:
-        """[rows, width] under autograd."""
-        return taped_call(
-            self.taped_forward,
-            lambda grad, tape, _: self.taped_backward(grad, tape),
-            values.contiguous(),
-            [self.weight],
-        )
+        return rms_norm(values, self.weight, self.spec)
 
     def taped_forward(self, values: Tensor, tape: Tape) -> Tensor:
         tape.save(values, None)

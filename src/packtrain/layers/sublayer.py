@@ -9,7 +9,7 @@ recomputation, CUDA graphs and every kind of parallelism, and the planner traces
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from packtrain.batch import Layout
 from packtrain.errors import UsageError
 from packtrain.layers.context import Context
-from packtrain.layers.linear import DeferredWeightGrad, Linear
+from packtrain.layers.linear import DeferredWeightGrad, Linear, LinearBase
 from packtrain.layers.tape import Tape
 from packtrain.ops.fp8 import Operand
 
@@ -117,8 +117,9 @@ class Sublayer(nn.Module):
         return [each for each in self.modules() if isinstance(each, Linear)]
 
     @property
-    def is_handwritten(self) -> bool:
-        return type(self).taped_backward is not Sublayer.taped_backward
+    def handwritten_linears(self) -> Sequence[LinearBase]:
+        """Those whose weight gradient the block's tape forms itself. All others are added up by autograd."""
+        return [] if type(self).taped_backward is Sublayer.taped_backward else self.linears
 
     def input_buffer(self, residual: Tensor, tape: Tape) -> Operand:
         """Where the norm before it writes its inputs."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from packtrain.ops.accumulate import accumulator_of, add_matmul
+from packtrain.ops.accumulate import WriteGrad, accumulator_of
 from packtrain.ops.backend import wide_dtype
 
 
@@ -56,27 +56,27 @@ class Tape:
     def grad_sum_if_trained(self, parameter: Tensor | None) -> Tensor | None:
         return self.grad_sum(parameter) if parameter is not None and parameter.requires_grad else None
 
-    def add_matmul(self, weight: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
-        """Adds `left @ right` to a large weight's gradient. A lone term needs no fp32 buffer."""
+    def add_large_grad(self, weight: Tensor, write: WriteGrad, overwrite: bool) -> None:
+        """Adds a term to a large weight's gradient. A lone term needs no fp32 buffer."""
         # A second stream would gain nothing here: the GPU is at its power limit.
         if accumulator_of(weight) is None and weight not in self.own_grads:
-            self.own_grads[weight] = left @ right
-        else:
-            add_matmul(self.grad_sum(weight), left, right, overwrite=overwrite)
+            self.own_grads[weight] = torch.empty_like(weight)
+            overwrite = True
+        write(self.grad_sum(weight), overwrite)
 
     def record(
-        self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], parameters: Iterable[Tensor]
-    ) -> list[Tensor]:
+        self, function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor], parameters: Iterable[Tensor]
+    ) -> list[Any]:
         """Runs `function(*inputs)` under autograd, for a later `replay_backward`."""
         if not self.records:
             return list(function(*inputs))
         leaves = [each.detach().requires_grad_() for each in inputs]
         with torch.enable_grad():
             outputs = function(*leaves)
-            edges = [get_gradient_edge(each) if each.requires_grad else None for each in outputs]
+            edges = [get_gradient_edge(each) if each is not None and each.requires_grad else None for each in outputs]
         self.save(*inputs)  # the leaves hold them anyway, and here the planner sees them
         self.recordings.append(_Recording(edges, leaves, [each for each in parameters if each.requires_grad]))
-        return [each.detach() for each in outputs]
+        return [None if each is None else each.detach() for each in outputs]
 
     def replay_backward(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
         """Takes the gradients of the last recording's outputs, and returns those of its inputs.

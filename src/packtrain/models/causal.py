@@ -11,8 +11,9 @@ from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch, Example
 from packtrain.config.engine import Recompute
+from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.heads import Outputs
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import LinearBase
 from packtrain.layers.lora import Lora, Noise
 from packtrain.layers.splits import Split
 from packtrain.models.capabilities import Capabilities
@@ -33,11 +34,12 @@ class Site(NamedTuple):
     inputs: int
     columns: slice  # of the holder's outputs
     is_offered: bool = True  # to a new adapter; a vision tower's layers are not
+    experts: int = 0  # how many layers it stands for, if it is a stack of experts
 
 
 def use_fp8(module: nn.Module) -> None:
     for each in module.modules():
-        if isinstance(each, Linear) and each.fits_fp8:
+        if isinstance(each, LinearBase) and each.is_roundable and each.fits_fp8:
             each.use_fp8()
 
 
@@ -113,7 +115,7 @@ class CausalModel(nn.Module, ABC):
     @contextmanager
     def without_lora(self) -> Iterator[None]:
         holders: dict[Any, Lora] = {
-            each: lora for each in self.modules() if isinstance(lora := getattr(each, "lora", None), Lora)
+            each: lora for each in self.modules() if isinstance(lora := getattr(each, "lora", None), Lora | ExpertLora)
         }
         try:
             for holder in holders:
@@ -123,6 +125,11 @@ class CausalModel(nn.Module, ABC):
         finally:
             for holder, lora in holders.items():
                 holder.lora = lora
+
+    @property
+    def expert_load(self) -> Tensor | None:
+        """[layers, experts], to which each backward pass adds how many tokens this rank's experts got."""
+        return None
 
     def stored_buffers(self) -> dict[str, Tensor]:
         """The tensors that its files hold besides parameters."""
@@ -140,7 +147,7 @@ class CausalModel(nn.Module, ABC):
                 seen.add(place)
                 yield each
         for lora in self.modules():
-            if isinstance(lora, Lora):
+            if isinstance(lora, Lora | ExpertLora):
                 yield from map(NamedSlice._make, lora.named_slices())
 
     @staticmethod

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch
@@ -15,10 +16,13 @@ from packtrain.layers.block import Block, FinalNorm, Stage
 from packtrain.layers.context import Context
 from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE, Graphs
 from packtrain.layers.embedding import Embedding
+from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.layers.heads import ClassHead, LanguageModelHead, OutputHead, Outputs
 from packtrain.layers.linear import Linear
 from packtrain.layers.lora import Lora
+from packtrain.layers.moe import MoeBase, MoeSpec
 from packtrain.layers.rotary import rotaries_of
+from packtrain.layers.router_loss import JoinSums, RouterLoss, SplitSums
 from packtrain.layers.sublayer import Sublayer
 from packtrain.models.capabilities import Capabilities, decoder_capabilities
 from packtrain.models.causal import CausalModel, NamedSlice, Site
@@ -55,27 +59,65 @@ class Decoder(CausalModel):
         self.rotaries = rotaries_of(each.spec for each in self.sublayers)
         self.constants = frozenset(name for name, each in self.base_parameters().items() if not each.requires_grad)
         self.graphs: Graphs | None = None
+        specs = [branch.sublayer for layer in architecture.layers for branch in layer.branches]
+        self._routers = [each.router for each in specs if isinstance(each, MoeSpec)]  # of all pipeline stages
+        self._router_loss: RouterLoss | None = None
+
+    def use_router_loss(self, coefficient: float) -> None:
+        self._router_loss = RouterLoss(coefficient, len(self._routers)) if coefficient and self._routers else None
 
     def forward(self, batch: Batch, loss: ChunkLoss | None = None, residual: Tensor | None = None) -> Outputs:
-        hidden = self._hidden_states(batch, residual).index_select(0, batch.scored.rows)
+        hidden, auxiliary = self._hidden_states(batch, residual), None
+        if self._router_loss is not None:
+            hidden, sums = hidden.tensor_split([self.final.hidden], 1)
+            # Padding comes last, and FSDP2 warns of views.
+            auxiliary = self._router_loss(sums, batch.layout)[: len(batch.scored.sequence_ids)].clone()
+        hidden = hidden.index_select(0, batch.scored.rows)
         if self.overwrites and hidden.requires_grad:  # an objective's loss need not lead back to the blocks
             hidden.register_hook(lambda _: setattr(self, "overwrites", False))
         with phase("head"):
             outputs: Outputs = self.head(hidden, batch, loss, self.head_scratch_bytes, self.overwrites)
-        return outputs
+        return outputs._replace(auxiliary=auxiliary)
 
     def hidden_states(self, batch: Batch, residual: Tensor | None) -> Tensor:
         """All but the head. In a pipeline, `residual` comes from the stage before. FSDP2 wraps this like `forward`."""
         return self._hidden_states(batch, residual)
 
     def _hidden_states(self, batch: Batch, given: Tensor | None) -> Tensor:
-        residual = self.embed(batch.tokens) if given is None else given
+        residual = self._first_residual(batch) if given is None else given
         context = self.context(batch, residual)
         if self.graphs is not None and (outputs := self.graphs.run(residual, context)) is not None:
             return outputs
-        for stage in self.stages:
+        for stage in self._stages_with_sums:
             residual = stage(residual, context)
         return residual
+
+    @property
+    def _sums_width(self) -> int:
+        """The columns beside the residual that carry the router loss's sums."""
+        return 0 if self._router_loss is None else 2 * self._routers[0].experts
+
+    def _first_residual(self, batch: Batch) -> Tensor:
+        embedded = self.embed(batch.tokens)
+        return functional.pad(embedded, (0, self._sums_width)) if self._sums_width else embedded
+
+    @property
+    def _stages_with_sums(self) -> list[Stage]:
+        if not self._sums_width:
+            return self.stages
+        hidden = self.architecture.layers[0].hidden
+        return [SplitSums(hidden), *self.stages, JoinSums(hidden, self._sums_width)]
+
+    @cached_property
+    def expert_load(self) -> Tensor | None:
+        if not self._routers:
+            return None
+        load = torch.zeros(len(self.layers), self._routers[0].experts, dtype=torch.int64, device=self.device)
+        for layer, row in zip(self.layers, load, strict=True):
+            for module in layer.modules():
+                if isinstance(module, MoeBase):
+                    module.load = row
+        return load
 
     def embed(self, tokens: Tensor) -> Tensor:
         """What the first of `stages` takes: the tokens' embeddings, and beside them their rows of the `tables`."""
@@ -124,7 +166,7 @@ class Decoder(CausalModel):
         return {each.spec: each for each in self.sublayers}
 
     def empty_residual(self, tokens: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-        return torch.empty(tokens, self.architecture.layers[0].hidden, dtype=dtype, device=device)
+        return torch.empty(tokens, self.architecture.layers[0].hidden + self._sums_width, dtype=dtype, device=device)
 
     @cached_property
     def capabilities(self) -> Capabilities:
@@ -145,7 +187,7 @@ class Decoder(CausalModel):
     def use_graphs(self, enabled: bool) -> None:
         """The parameters must be final: a graph holds their addresses."""
         enabled = enabled and self.is_capturable
-        self.graphs = Graphs(self.stages) if enabled else None
+        self.graphs = Graphs(self._stages_with_sums) if enabled else None
         self.token_multiple = TOKEN_MULTIPLE if enabled else 1
 
     @contextmanager
@@ -158,7 +200,7 @@ class Decoder(CausalModel):
 
     def anticipate(self, batch: Batch) -> None:
         if self.graphs is not None:
-            residual = self.embed(batch.tokens)
+            residual = self._first_residual(batch)
             self.graphs.prepare(residual, self.context(batch, residual))
 
     def abandon(self) -> None:
@@ -175,12 +217,15 @@ class Decoder(CausalModel):
             block.recompute = level
 
     def sites(self) -> dict[str, Site]:
-        return {
-            self.architecture.stored_path(f"{path.rpartition('.')[0]}.{name}"): Site(module, module.inputs, columns)
-            for path, module in self.named_modules()
-            if isinstance(module, Linear)
-            for name, columns in module.slices.items()
-        }
+        sites, stored_path = {}, self.architecture.stored_path
+        for path, module in self.named_modules():
+            if isinstance(module, GroupedLinear):
+                sites[stored_path(path)] = Site(module, module.inputs, slice(0, module.outputs), experts=module.experts)
+            elif isinstance(module, Linear):
+                for name, columns in module.slices.items():
+                    site = Site(module, module.inputs, columns, is_offered=module.is_roundable)
+                    sites[stored_path(f"{path.rpartition('.')[0]}.{name}")] = site
+        return sites
 
     def attach(self, holder: nn.Module, lora: Lora) -> None:
         holder.lora = lora
@@ -202,19 +247,23 @@ class Decoder(CausalModel):
         untie_config(self.config)
 
     def base_slices(self) -> Iterator[NamedSlice]:
-        stored_path = self.architecture.stored_path
-        renamed = {"head": self.head_name, "final.norm": stored_path(self.architecture.final_norm_name)}
         for path, parameter in self.named_parameters(remove_duplicate=False):
-            owner, _, kind = path.rpartition(".")
-            module = self.get_submodule(owner)
-            if kind == "fp8_bytes" or ".lora." in path:
-                continue
-            if isinstance(module, Linear):
-                for name, rows in module.slices.items():
-                    yield NamedSlice(stored_path(f"{owner.rpartition('.')[0]}.{name}.{kind}"), parameter, rows)
-            else:
-                name = renamed.get(owner, stored_path(owner))
-                yield NamedSlice(f"{name}.{kind}", parameter, slice(0, len(parameter)))
+            if not (path.endswith(".fp8_bytes") or ".lora." in path):
+                yield from (NamedSlice(name, parameter, rows) for name, rows in self._stored_as(path, parameter))
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        return {name: buffer for path, buffer in self.named_buffers() for name, _ in self._stored_as(path, buffer)}
+
+    def _stored_as(self, path: str, tensor: Tensor) -> list[tuple[str, slice]]:
+        """The names in transformers of the tensor at that path, each with its rows."""
+        owner, _, kind = path.rpartition(".")
+        module, stored_path = self.get_submodule(owner), self.architecture.stored_path
+        if isinstance(module, Linear):
+            parent = owner.rpartition(".")[0]
+            return [(stored_path(f"{parent}.{name}.{kind}"), rows) for name, rows in module.slices.items()]
+        renamed = {"head": self.head_name, "final.norm": stored_path(self.architecture.final_norm_name)}
+        name = renamed.get(owner, stored_path(owner))
+        return [(name if isinstance(module, GroupedLinear) else f"{name}.{kind}", slice(0, len(tensor)))]
 
 
 def untie_config(config: Any) -> None:

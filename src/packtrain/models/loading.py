@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -16,14 +16,15 @@ from packtrain.errors import UsageError
 from packtrain.models.added_tokens import start_rows
 from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
-from packtrain.models.families import FAMILIES
+from packtrain.models.families import FAMILIES, architecture_of
 from packtrain.models.hf.hub import fetch
+from packtrain.models.hf.model_tensors import ModelTensors
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.weights import load_decoder
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.record import BaseRecord
-from packtrain.storage.tensor_files import TensorFiles
+from packtrain.models.router_settings import router_coefficient
 
 if TYPE_CHECKING:
     from packtrain.models.fallback.model import FallbackModel
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=EngineOptions)
+_NOISE_SETTINGS = "attention_dropout", "resid_pdrop", "router_jitter_noise"
 
 
 class Loaded(NamedTuple):
@@ -38,11 +40,13 @@ class Loaded(NamedTuple):
     adapter: Adapter | None
 
 
-def stored_tensors(source: Pretrained) -> TensorFiles:
+def stored_tensors(source: Pretrained) -> Mapping[str, Tensor]:
     """The trained weights as their files hold them, under the model's names."""
     if source.adapter is not None:
         return source.adapter
     files = source.weight_files()
+    if source.why_fallback is None:
+        return ModelTensors(files, architecture_of(source.config))
     files.places = {name: files.places[key] for name, key in source.stored_names(files)[0].items()}
     return files
 
@@ -121,9 +125,11 @@ def _load_base(
         if config.model_type in FAMILIES:
             logger.warning("%s has %s, so it runs on transformers' layers, which is slower.", source.base, reason)
         return load_fallback(source, config, options, like, device)
-    if options.router_aux_loss_coef:
-        raise UsageError(f"{source.base} has no router. Leave out --router-aux-loss-coef.")
     text = config.get_text_config()
-    if key := next((key for key in ("attention_dropout", "resid_pdrop") if getattr(text, key, 0)), None):
+    stated = text.router_aux_loss_coef if architecture_of(config).has_router_loss else None
+    coefficient = router_coefficient(source.base, text, stated, options.router_aux_loss_coef)
+    if key := next((key for key in _NOISE_SETTINGS if getattr(text, key, 0)), None):
         logger.warning("%s sets %s to %s. packtrain uses no dropout.", source.base, key, getattr(text, key))
-    return load_decoder(folder, config, like, four_bit=bool(options.load_in_4bit), defer=defer)
+    model = load_decoder(folder, config, like, four_bit=bool(options.load_in_4bit), defer=defer)
+    model.use_router_loss(coefficient)
+    return model

@@ -116,7 +116,7 @@ class ModelSummary:
             return not ranks or is_within(f"{module}.", saved)
 
         layers: dict[nn.Module, Matmul] = {}
-        for name, (holder, inputs, columns, is_offered) in sites.items():
+        for name, (holder, inputs, columns, is_offered, _) in sites.items():
             if not is_offered:
                 continue
             before, width = layers.get(holder, Matmul(inputs, 0, False, parts=0)), columns.stop - columns.start

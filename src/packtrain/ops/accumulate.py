@@ -5,6 +5,7 @@ which saves a rounding to bf16 and a pass over memory. Without one it returns th
 FSDP2 for all but the blocks' large weights.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from packtrain.ops.backend import widen
 
 _CPU_BLOCK = 1024
 _ATTRIBUTE = "packtrain_accumulator"
+
+WriteGrad = Callable[[Tensor, bool], object]  # adds a weight's gradient to the tensor, or with the flag overwrites it
 
 
 class Accumulator(NamedTuple):

@@ -62,6 +62,18 @@ def quantised(rows: Tensor, column_scales: Tensor | None = None) -> Quantised:
     return Quantised((wide * scales.reciprocal()[:, None]).to(FP8), scales)
 
 
+def quantised_experts(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """[experts, outputs, inputs] -> contiguous FP8 values, and a scale for each expert.
+
+    Scales for each output would lie along the backward matmul's sum, and differ between a token's experts. FP8's
+    exponent covers what a matrix's rows differ by. A power of two scales bf16 without rounding it.
+    """
+    peaks = torch.linalg.vector_norm(weights, torch.inf, dim=(1, 2)).float()
+    scales = (peaks.clamp(min=SMALLEST_PEAK) / LARGEST).log2().ceil().exp2()
+    values = torch.empty(weights.shape, dtype=FP8, device=weights.device)
+    return values.copy_(weights / scales.to(weights.dtype)[:, None, None]), scales
+
+
 def transposed(weight: Tensor, scales: Tensor, like: Tensor) -> Tensor:
     """Returns `weight.T` in FP8, given its row scales. `weight` may be FP8 already; `like` has the compute dtype."""
     if backend.uses_triton(like):

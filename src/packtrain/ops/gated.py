@@ -19,7 +19,7 @@ def gated(gate_up: Tensor, activation: Activation, out: Operand) -> None:
 
         gated.gated(gate_up, activation == "gelu_tanh", out)
     else:
-        out.fill(_reference(gate_up, activation))
+        out.fill(gated_reference(gate_up, activation))
 
 
 def gated_backward_(
@@ -34,7 +34,7 @@ def gated_backward_(
 
         return gated_backward_(gate_up, grad, activation == "gelu_tanh", recompute, fp8_scales)
     with torch.enable_grad():
-        out = _reference(leaf := gate_up.detach().requires_grad_(), activation)
+        out = gated_reference(leaf := gate_up.detach().requires_grad_(), activation)
     gate_up.copy_(torch.autograd.grad(out, leaf, backend.widen(grad))[0])
     if recompute:
         grad.copy_(out.detach())
@@ -54,6 +54,6 @@ def matmul_through_gate_(
     return out if recompute else None
 
 
-def _reference(gate_up: Tensor, activation: Activation) -> Tensor:
+def gated_reference(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = backend.widen(gate_up).chunk(2, -1)
     return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up

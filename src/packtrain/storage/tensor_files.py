@@ -59,6 +59,14 @@ class Chunked(NamedTuple):
         step = max(CHUNK_ELEMENTS // max(math.prod(self.shape[1:]), 1), 1)
         return (slice(first, min(first + step, height)) for first in range(0, height, step))
 
+    def copy_into(self, target: Tensor) -> None:
+        for span in self.spans():
+            torch.atleast_1d(target)[span].copy_(self.rows(span))
+
+    def whole(self) -> Tensor:
+        self.copy_into(result := torch.empty(self.shape, dtype=self.dtype))
+        return result
+
 
 class Piece(NamedTuple):
     """A rectangle of a named tensor, which is all of it unless the model is split over ranks."""
@@ -160,9 +168,7 @@ class TensorFiles(Mapping[str, Tensor]):
         return Chunked(place.shape, place.dtype, lambda span: torch.atleast_1d(self[name])[span])
 
     def copy_into(self, target: Tensor, name: str) -> None:
-        source = self.chunked(name)
-        for span in source.spans():
-            torch.atleast_1d(target)[span].copy_(source.rows(span))
+        self.chunked(name).copy_into(target)
 
     def are_equal(self, first: str, second: str) -> bool:
         one, other = self.chunked(first), self.chunked(second)

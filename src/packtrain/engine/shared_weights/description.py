@@ -82,7 +82,9 @@ def rebuild(description: Description, *, trust_remote_code: bool) -> tuple[Loade
             source.tokenizer.name_or_path = config.name_or_path = names.name
     like = torch.empty(0, dtype=getattr(torch, description.dtype), device="meta")
     with like.device:
-        model = Decoder(config).to(like.dtype)
+        model = Decoder(config)
+    for parameter in model.parameters():  # buffers keep their types
+        parameter.data = parameter.data.to(like.dtype)
     adapter = Adapter(model, description.adapter, description.lora_ranks, like) if description.adapter else None
     if description.fp8:
         use_fp8(model)

@@ -17,7 +17,7 @@ from torch.utils import swap_tensors
 from packtrain.engine.shared_weights import cuda
 from packtrain.engine.shared_weights.messages import Message
 from packtrain.errors import UsageError
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import LinearBase
 
 _ALIGNMENT = 64  # bytes, as torch's own allocator gives
 
@@ -30,9 +30,9 @@ class Memory(Message):
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Each once, by its first name."""
-    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    tensors: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
     for path, module in model.named_modules():
-        if isinstance(module, Linear):  # FP8's scales are plain attributes
+        if isinstance(module, LinearBase):  # FP8's scales are plain attributes
             tensors |= {f"{path}.{name}": each for name, each in vars(module).items() if isinstance(each, Tensor)}
     return tensors
 

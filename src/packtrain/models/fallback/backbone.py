@@ -10,32 +10,25 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-from packtrain.batch import Layout, sent
+from packtrain.batch import Layout, Segment, sent
 from packtrain.layers.lora import Noise
 from packtrain.layers.rotary import fixed_up_to
+from packtrain.layers.router_loss import RouterLoss, router_sums
 from packtrain.models.fallback.attention import packed_attention_in
 from packtrain.ops.tiles import Logits
 
 
-class RouterLoss(NamedTuple):
-    """The load-balancing loss of a mixture of experts (Fedus et al., 2021), for many sequences at once."""
+class Balancing(NamedTuple):
+    """The usual load-balancing loss, as a model on transformers' layers sets it."""
 
     coefficient: float
     top_k: int
 
-    def __call__(self, logits: Sequence[Tensor], lengths: Tensor) -> Tensor:
-        """The loss of each sequence, from every layer's router logits [tokens, experts] and the sequences' lengths."""
-        probs = torch.stack(list(logits)).softmax(-1)  # [layers, tokens, experts]
-        layers, tokens, experts = probs.shape
-        chosen = torch.zeros_like(probs).scatter_(2, probs.topk(self.top_k, 2).indices, 1)
-        owners = torch.repeat_interleave(lengths, output_size=tokens)
-        counts = (layers * lengths).clamp(min=1)[:, None]
-
-        def mean(values: Tensor) -> Tensor:
-            sums = values.sum(0, dtype=torch.float32)
-            return sums.new_zeros(len(lengths), experts).index_add(0, owners, sums) / counts
-
-        return self.coefficient * experts * (mean(chosen) * mean(probs)).sum(1)
+    def __call__(self, logits: Sequence[Tensor], layout: Layout | None = None) -> Tensor:
+        """From each layer's router logits [tokens, experts], the loss of each sequence, or of all tokens as one."""
+        by_layer = (each.softmax(-1) for each in logits)
+        sums: Any = sum(router_sums(each.float(), each.topk(self.top_k).indices) for each in by_layer)
+        return RouterLoss(self.coefficient, len(logits))(sums, layout or Layout((Segment(-1, 0, len(sums)),)))
 
 
 @dataclass
@@ -44,7 +37,7 @@ class Route:
 
     packs: bool = False
     head: tuple[float | None, float] | None = None  # the softcap and temperature with which the fused head is right
-    router: RouterLoss | None = None
+    router: Balancing | None = None
     has_other_loss: bool = False  # the model adds a term that only it can compute
     shifts_labels: bool = True
     reasons: list[str] = field(default_factory=list)  # one for each slow path taken

@@ -17,7 +17,7 @@ from torch.nn import functional
 from packtrain.batch import Layout, Segment
 from packtrain.errors import UsageError, first_line
 from packtrain.models.fallback.attention import PackedMask, Unsuitable
-from packtrain.models.fallback.backbone import Backbone, RouterLoss
+from packtrain.models.fallback.backbone import Backbone, Balancing
 from packtrain.ops.head import Head
 from packtrain.ops.tiles import Logits
 
@@ -161,11 +161,11 @@ class Checks:
             self._route.router = self._router(outputs, extra, rounding)
             self._route.has_other_loss = self._route.router is None and abs(extra) > rounding
 
-    def _router(self, outputs: Any, extra: float, rounding: float) -> RouterLoss | None:
+    def _router(self, outputs: Any, extra: float, rounding: float) -> Balancing | None:
         try:
-            router = RouterLoss(self._model.router_aux_loss_coef, self._model.num_experts_per_tok)
+            router = Balancing(self._model.router_aux_loss_coef, self._model.num_experts_per_tok)
             logits = [each.flatten(0, -2) for each in outputs.router_logits]
-            balance = router._replace(coefficient=1)(logits, self._tokens.new_tensor([_LENGTH])).item()
+            balance = router._replace(coefficient=1)(logits).item()
             is_standard = math.isclose(balance, outputs.aux_loss.item(), rel_tol=max(self._epsilon, 1e-5))
         except (AttributeError, TypeError, RuntimeError):
             return None

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import BitsAndBytesConfig, GradientCheckpointingLayer
 
-from packtrain.batch import Batch, sent
+from packtrain.batch import Batch
 from packtrain.config.engine import EngineOptions, Recompute
 from packtrain.errors import UsageError, first_line
 from packtrain.layers.four_bit import bnb_settings, check_hf_widths
@@ -30,6 +30,7 @@ from packtrain.models.fallback.host_checks import recurrent_layers_on
 from packtrain.models.fallback.outline import KeyReader, auto_class, end_names, per_layer_tables, sites_of, towers
 from packtrain.models.hf.pretrained import Pretrained, position_limit
 from packtrain.models.hf.weights import mismatch, some_of
+from packtrain.models.router_settings import router_coefficient
 from packtrain.ops.head import ChunkLoss, Head
 from packtrain.ops.profiling import phase
 from packtrain.storage.tensor_files import TensorFiles
@@ -40,12 +41,10 @@ _MAMBA_TYPES = {"falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h"}
 
 
 class FallbackModel(CausalModel):
-    def __init__(self, hf_model: Any, name: str, router_coefficient: float | None = None) -> None:
+    def __init__(self, hf_model: Any, name: str, router_option: float | None = None) -> None:
         super().__init__(hf_model.config)
         self.hf_model, self._name, self._recomputes = hf_model, name, False
-        self._backbone = Backbone(
-            hf_model, hf_model, self.noise, **_router_arguments(hf_model, name, router_coefficient)
-        )
+        self._backbone = Backbone(hf_model, hf_model, self.noise, **_router_arguments(hf_model, name, router_option))
         self.route, checks = self._backbone.route, Checks(self._backbone, name)
         self.embedding_name, self.head_name = end_names(hf_model)
         self.per_layer_tables, self._key_reader = per_layer_tables(hf_model), KeyReader(hf_model)
@@ -55,7 +54,7 @@ class FallbackModel(CausalModel):
         if not checks.is_free_of_noise():
             hf_model.eval()
         checks.run()
-        if router_coefficient and not (self.route.router or self.route.has_other_loss):
+        if router_option and not (self.route.router or self.route.has_other_loss):
             raise UsageError(f"{name} has no router loss in transformers. Leave out --router-aux-loss-coef.")
         if rates:
             logger.warning("%s has dropout in its config. packtrain uses no dropout.", name)
@@ -81,8 +80,7 @@ class FallbackModel(CausalModel):
             rows = backbone.separate(batch.tokens, batch.layout, hidden=logits is not None)
         auxiliary = rows.other_loss
         if self.route.router is not None:
-            lengths = sent(torch.tensor([run.length for run in batch.layout.segments]), batch.tokens.device)
-            auxiliary = self.route.router(rows.router_logits, lengths)
+            auxiliary = self.route.router(rows.router_logits, batch.layout)
         if auxiliary is not None:
             auxiliary = auxiliary[: len(scored.sequence_ids)].clone()  # padding comes last; FSDP2 warns of views
         values = rows.values.index_select(0, scored.rows)
@@ -211,19 +209,11 @@ def _is_block(hf_model: Any, module: nn.Module) -> bool:
     return isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in (hf_model._no_split_modules or ())
 
 
-def _router_arguments(hf_model: Any, name: str, coefficient: float | None) -> dict[str, Any]:
+def _router_arguments(hf_model: Any, name: str, option: float | None) -> dict[str, Any]:
     text = hf_model.config.get_text_config()
-    if coefficient is None:
-        stated = getattr(hf_model, "router_aux_loss_coef", 0)
-        if stated and not getattr(text, "output_router_logits", True):
-            logger.warning(
-                "%s turns its router loss off (output_router_logits). --router-aux-loss-coef %s turns it on.",
-                name,
-                stated,
-            )
+    coefficient = router_coefficient(name, text, getattr(hf_model, "router_aux_loss_coef", None), option)
+    if option is None:
         return {}
-    if coefficient and not hasattr(hf_model, "router_aux_loss_coef"):
-        raise UsageError(f"{name} has no router loss that can be set. Leave out --router-aux-loss-coef.")
     hf_model.router_aux_loss_coef = coefficient
     return {"output_router_logits": coefficient > 0} if hasattr(text, "output_router_logits") else {}
 

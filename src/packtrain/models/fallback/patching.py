@@ -140,7 +140,7 @@ class _Patch:
         rows, places = self._rows(inputs, documents, targets, hidden=logits is not None)
         loss = balance = None
         if (router := backbone.route.router) is not None:  # over the whole batch, as transformers takes it
-            balance = router._replace(coefficient=1)(rows.router_logits, tokens.new_tensor([len(documents.places)]))[0]
+            balance = router._replace(coefficient=1)(rows.router_logits)[0]
         if targets is not None:
             if logits is None:
                 loss = functional.cross_entropy(rows.values.float(), targets[places], reduction="sum")

@@ -5,7 +5,7 @@ from typing import Any
 
 from packtrain.errors import quoted
 from packtrain.layers.rotary import ROPE_TYPES, rope_parameters
-from packtrain.models.families import gemma, gemma4, lfm2, llama, qwen3_5
+from packtrain.models.families import gemma, gemma4, lfm2, llama, mixtures, qwen3_5
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.families.builders import ACTIVATIONS, activation_key
 
@@ -29,6 +29,12 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "lfm2": lfm2.lfm2,
     "olmo2": llama.olmo2,
     "olmo3": llama.olmo3,
+    "qwen3_moe": mixtures.qwen3_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_text,
+    "qwen3_5_moe": qwen3_5.qwen3_5,
+    "mixtral": mixtures.mixtral,
+    "glm4_moe": mixtures.glm4_moe,
+    "gpt_oss": mixtures.gpt_oss,
 }
 
 
@@ -46,15 +52,18 @@ _SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "gemma3_text": {"attn_logit_softcapping": (None,)},
     "gemma4_text": gemma4.SUPPORTED,
     "gemma4_unified_text": gemma4.SUPPORTED,
+    "glm4_moe": {"partial_rotary_factor": (0.25, 0.5, 0.75, 1)},
     "lfm2": {"layer_types": ("full_attention", "conv")},
     "phi3": {"partial_rotary_factor": (0.25, 0.5, 0.75, 1)},
     "qwen3_5_text": qwen3_5.SUPPORTED,
+    "qwen3_5_moe_text": qwen3_5.SUPPORTED,
 }
 # By the type of the text model, what a list of values cannot say
 _OBSTACLES: dict[str, Callable[[Any], str | None]] = {
     "gemma4_text": gemma4.obstacle,
     "gemma4_unified_text": gemma4.obstacle,
     "qwen3_5_text": qwen3_5.obstacle,
+    "qwen3_5_moe_text": qwen3_5.obstacle,
 }
 
 

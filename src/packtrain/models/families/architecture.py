@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from packtrain.layers.block import UNNAMED, LayerSpec
 from packtrain.layers.entry import EntrySpec, Table
+from packtrain.layers.linear import Linear
 from packtrain.models.costs import sublayers_of
 
 
@@ -19,7 +20,10 @@ class Architecture:
     # How a key in the files begins, and how the parameter's name does. The first match counts. None marks the tensors
     # that are not trained, and only copied to the result. A backbone that was saved alone has no prefix.
     key_prefixes: tuple[tuple[str, str | None], ...] = (("model.", "model."), ("lm_head.", "lm_head."), ("", "model."))
+    key_infixes: tuple[tuple[str, str], ...] = ()  # likewise for a part in the middle
     unused: tuple[str, ...] = ()  # modules under `prefix` that files and adapters may hold, but the model never reads
+    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # where files hold each expert apart
+    has_router_loss: bool = False  # in transformers, under the config's `router_aux_loss_coef`
     entry: EntrySpec | None = None
     read_as_padding: tuple[int, ...] = ()  # tokens that are looked up as the padding token, such as an image's place
 
@@ -29,7 +33,8 @@ class Architecture:
 
     def stored_path(self, path: str) -> str:
         """The name in transformers of what has that path in the decoder."""
-        return ".".join([self.prefix, *(part for part in path.split(".") if part not in (UNNAMED, "entry"))])
+        named = (part for part in path.split(".") if not part.startswith(UNNAMED) and part != "entry")
+        return ".".join([self.prefix, *named])
 
     @property
     def end_names(self) -> tuple[str, str]:
@@ -45,11 +50,11 @@ class Architecture:
             return "an adapter on its vision tower"
         for index, layer in enumerate(self.layers):
             for branch, sublayer in zip(layer.branches, sublayers_of(layer), strict=True):
-                owner = self.stored_path(f"layers.{index}.{branch.name}")
-                if any(
-                    len({f"{owner}.{name}.weight" in adapter for name in each.slices}) > 1 for each in sublayer.linears
-                ):
-                    return "an adapter that holds part of a fused matmul in full"
+                for path, module in sublayer.named_modules(prefix=f"layers.{index}.{branch.name}"):
+                    owner = self.stored_path(path.rpartition(".")[0])
+                    names = module.slices if isinstance(module, Linear) else ()
+                    if len({f"{owner}.{name}.weight" in adapter for name in names}) > 1:
+                        return "an adapter that holds part of a fused matmul in full"
         return None
 
     def name_of(self, key: str) -> str | None:
@@ -57,4 +62,6 @@ class Architecture:
         old, new = next((pair for pair in self.key_prefixes if key.startswith(pair[0])), ("", ""))
         is_unused = new is None or key.endswith("rotary_emb.inv_freq")  # old exports hold the rotary frequencies
         name = f"{new}{key.removeprefix(old)}"
+        for infixes in self.key_infixes:
+            name = name.replace(*infixes)
         return None if is_unused or name.startswith(tuple(f"{self.prefix}.{each}." for each in self.unused)) else name

@@ -56,23 +56,23 @@ def attention_specs(
 
 
 def mlp_spec(config: Any, **settings: Any) -> MlpSpec:
-    return MlpSpec(
-        config.hidden_size, config.intermediate_size, ACTIVATIONS[getattr(config, activation_key(config))], **settings
-    )
+    return MlpSpec(config.hidden_size, config.intermediate_size, activation_of(config), **settings)
 
 
 def stack(
     config: Any,
     mixers: Sequence[SublayerSpec],
-    feed_forward: SublayerSpec | None = None,
+    feed_forwards: SublayerSpec | Sequence[SublayerSpec] | None = None,
     norms: Norms = PRE_NORMS,
     norm: NormSpec | None = None,
 ) -> tuple[LayerSpec, ...]:
-    """A layer for each mixer, under Llama's names. The feed-forward is Llama's unless one is given."""
-    second = Branch("mlp", feed_forward or mlp_spec(config), *norms[2:])
+    """A layer for each mixer, under Llama's names. The feed-forward is Llama's, or one for all, or one for each."""
+    if not isinstance(feed_forwards, Sequence):
+        feed_forwards = [feed_forwards or mlp_spec(config)] * len(mixers)
     norm = norm or NormSpec(config.rms_norm_eps)
     return tuple(
-        LayerSpec((Branch("self_attn", mixer, *norms[:2]), second), config.hidden_size, norm) for mixer in mixers
+        LayerSpec((Branch("self_attn", mixer, *norms[:2]), Branch("mlp", second, *norms[2:])), config.hidden_size, norm)
+        for mixer, second in zip(mixers, feed_forwards, strict=True)
     )
 
 
@@ -82,6 +82,10 @@ def attention_biases(config: Any) -> dict[str, Any]:
 
 def sliding_windows(config: Any) -> list[int | None]:
     return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+
+
+def activation_of(config: Any) -> Activation:
+    return ACTIVATIONS[getattr(config, activation_key(config))]
 
 
 def activation_key(config: Any) -> str:

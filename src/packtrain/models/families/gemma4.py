@@ -1,19 +1,22 @@
-"""Gemma 4, the E sizes and the dense ones. Its global layers have larger heads than its sliding ones."""
+"""Gemma 4 in all sizes, with or without experts. Its global layers have larger heads than its sliding ones."""
 
 from dataclasses import replace
 from typing import Any
 
 from packtrain.layers.block import UNNAMED, Branch, LayerSpec
+from packtrain.layers.experts import ExpertsSpec
+from packtrain.layers.mlp import MlpSpec
 from packtrain.layers.norm import NormSpec
+from packtrain.layers.parallel_moe import ParallelMoeSpec
 from packtrain.layers.per_layer_inputs import PerLayerGateSpec, PerLayerInputsSpec
 from packtrain.layers.rotary import Rotary
+from packtrain.layers.router import RouterSpec
 from packtrain.layers.shared_kv_attention import SharedKvAttentionSpec
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.families.builders import BOTH_NORMS, attention_biases, mlp_spec
 from packtrain.ops.attention.contract import AttentionParams
 
 SUPPORTED: dict[str, tuple[object, ...]] = {
-    "enable_moe_block": (False,),
     "is_heterogeneous": (False, True),  # see `obstacle`
     "use_bidirectional_attention": (None, "vision"),  # only an image's tokens see later ones
     "rope_type": ("default", "proportional"),
@@ -46,10 +49,8 @@ def gemma4_text(config: Any) -> Architecture:
     wide_mlp = replace(mlp, intermediate=2 * mlp.intermediate) if config.use_double_wide_mlp else mlp
     layers = []
     for index, attention in enumerate(_attention_specs(config, norm)):
-        branches = [
-            Branch("self_attn", attention, *BOTH_NORMS[:2]),
-            Branch("mlp", wide_mlp if index in reusing else mlp, *BOTH_NORMS[2:]),
-        ]
+        feed_forward = _feed_forward(config, wide_mlp if index in reusing else mlp, norm)
+        branches = [Branch("self_attn", attention, *BOTH_NORMS[:2]), feed_forward]
         if width:
             gate = PerLayerGateSpec(hidden, width, mlp.activation, index)
             branches.append(Branch(UNNAMED, gate, None, "post_per_layer_input_norm"))
@@ -73,6 +74,15 @@ def gemma4(config: Any) -> Architecture:
         key_prefixes=((text, text), ("language_model.", text), ("lm_head.", "lm_head."), ("", None)),
         read_as_padding=tuple(each for each in placeholders if each is not None),
     )
+
+
+def _feed_forward(config: Any, mlp: MlpSpec, norm: NormSpec) -> Branch:
+    """The unified model has no experts, whatever its file says."""
+    if not (hasattr(type(config), "enable_moe_block") and config.enable_moe_block):
+        return Branch("mlp", mlp, *BOTH_NORMS[2:])
+    router = RouterSpec(config.num_experts, config.top_k_experts, name="proj")
+    experts = ExpertsSpec(config.moe_intermediate_size, mlp.activation)
+    return Branch(f"{UNNAMED}_moe", ParallelMoeSpec(mlp.hidden, router, experts, mlp, norm=norm), None, BOTH_NORMS[3])
 
 
 def _attention_specs(config: Any, norm: NormSpec) -> list[SharedKvAttentionSpec]:

@@ -1,11 +1,15 @@
-"""Qwen3.5 and its dense successors: Gated DeltaNet, with gated attention in some layers."""
+"""Qwen3.5 and its successors: Gated DeltaNet, with gated attention in some layers, and an MLP or experts."""
 
 from typing import Any
 
 from packtrain.layers.block import Branch, LayerSpec
 from packtrain.layers.delta import DeltaNetSpec
+from packtrain.layers.experts import ExpertsSpec
 from packtrain.layers.gated_attention import GatedAttentionSpec
+from packtrain.layers.mlp import MlpSpec
+from packtrain.layers.moe import MoeSpec
 from packtrain.layers.norm import NormSpec
+from packtrain.layers.router import RouterSpec
 from packtrain.models.fallback.outline import is_multimodal
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.families.builders import attention_biases, attention_specs, mlp_spec
@@ -43,12 +47,20 @@ def qwen3_5_text(config: Any, prefix: str = "model") -> Architecture:
         "full_attention": Branch("self_attn", gated[0], "input_layernorm"),
         "linear_attention": Branch("linear_attn", delta, "input_layernorm"),
     }
-    mlp = Branch("mlp", mlp_spec(config), "post_attention_layernorm")
+    is_sparse = config.model_type == "qwen3_5_moe_text"
+    mlp = Branch("mlp", _moe_spec(config) if is_sparse else mlp_spec(config), "post_attention_layernorm")
     layers = tuple(LayerSpec((mixers[kind], mlp), config.hidden_size, norm) for kind in config.layer_types)
     # Either class reads the other's files. Neither uses the head for multi-token prediction.
     carried = [(name, None) for name in ("mtp.", "visual.", "model.visual.")]
     text = [(name, f"{prefix}.") for name in ("model.language_model.", "language_model.", "model.", "")]
-    return Architecture(layers, prefix=prefix, key_prefixes=(*carried, ("lm_head.", "lm_head."), *text))
+    key_prefixes = *carried, ("lm_head.", "lm_head."), *text
+    return Architecture(layers, prefix=prefix, key_prefixes=key_prefixes, has_router_loss=is_sparse)
+
+
+def _moe_spec(config: Any) -> MoeSpec:
+    router, hidden = RouterSpec(config.num_experts, config.num_experts_per_tok), config.hidden_size
+    shared = MlpSpec(hidden, config.shared_expert_intermediate_size)
+    return MoeSpec(hidden, router, ExpertsSpec(config.moe_intermediate_size), shared, gates_shared=True)
 
 
 def qwen3_5(config: Any) -> Architecture:

@@ -1,6 +1,5 @@
 """Fills the decoder's fused parameters from Hugging Face's tensors, or at random."""
 
-import copy
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from packtrain.errors import UsageError
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import LinearBase
 from packtrain.models.decoder import Decoder, untie_config
 from packtrain.models.families import architecture_of
 from packtrain.models.hf.file_layout import Conversion, FileLayout
+from packtrain.models.hf.model_tensors import ModelTensors
 from packtrain.storage.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
@@ -35,12 +35,16 @@ def _materialise(
             if module is model.head and is_tied:
                 module.weight = model.embed_tokens.weight
                 continue
-            device = "meta" if defer and isinstance(module, Linear) and kind == "weight" else like.device
+            device = "meta" if defer and isinstance(module, LinearBase) and kind == "weight" else like.device
             setattr(module, kind, nn.Parameter(like.new_empty(outline.shape, device=device), outline.requires_grad))
             for name, rows in slices[outline]:
                 fill(name, module.get_parameter(kind)[rows])
-        if four_bit and isinstance(module, Linear):
+        for kind, outline in list(module.named_buffers(recurse=False)):
+            setattr(module, kind, torch.empty_like(outline, device=like.device))
+        if four_bit and isinstance(module, LinearBase) and module.is_roundable:
             module.quantise()
+    for name, buffer in model.stored_buffers().items():
+        fill(name, buffer)
     return model
 
 
@@ -65,36 +69,32 @@ def load_decoder(
     """
     files, architecture = TensorFiles(folder, "model"), architecture_of(config)
     embeddings, head = (f"{name}.weight" for name in architecture.end_names)
-    stored = copy.copy(files)
-    stored.places = {name: files.places[key] for name, key in architecture.keys_by_name(files).items()}
-    keys = {name: [place.name] for name, place in stored.places.items()}
-    carried = [key for key in files if architecture.name_of(key) is None]
+    stored, conversions = ModelTensors(files, architecture), {}
     if config.tie_word_embeddings and head in stored:
-        stored.places.setdefault(embeddings, stored.places[head])
-        if stored.are_equal(embeddings, head):
-            del stored.places[head]
-            keys.setdefault(embeddings, []).extend(keys.pop(head))
+        keys = [stored.plain[name] for name in (embeddings, head) if name in stored]
+        if files.are_equal(keys[0], keys[-1]):
+            del stored.plain[head]
+            stored.plain[embeddings] = keys[0]
+            conversions[embeddings] = Conversion.renaming(embeddings, keys)
         else:
             logger.warning("%s: config.json ties the head, but the weights differ; it is left untied.", folder)
             untie_config(config)
     model = _outline(config)
-    wanted = {each.name for each in model.named_slices()}
+    wanted = {each.name for each in model.named_slices()} | model.stored_buffers().keys()
     for names, problem in ((wanted - stored.keys(), "lack"), (stored.keys() - wanted, "have an unexpected tensor,")):
         if names:
             raise mismatch(folder, f"the weights {problem} {some_of(names)}")
 
     def fill(name: str, target: Tensor) -> None:
-        shape, dtype, _ = stored.chunked(name)
+        shape, dtype, _ = source = stored.chunked(name)
         if (shape or (1,)) != target.shape or not dtype.is_floating_point:
             raise mismatch(folder, f"{name} is {dtype} {list(shape)}, not floats {list(target.shape)}")
         if not target.is_meta:
-            stored.copy_into(target, name)
+            source.copy_into(target)
 
     model.deferred = stored
-    conversions = (
-        Conversion.renaming(name, own, is_scalar=not stored.places[name].shape) for name, own in keys.items()
-    )
-    model.file_layout = FileLayout(conversions, files, carried)
+    conversions = {name: stored.conversion(name) for name in stored} | conversions
+    model.file_layout = FileLayout(conversions.values(), files, stored.carried)
     return _materialise(model, fill, like, four_bit, defer)
 
 

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from packtrain.config.base import flag
 from packtrain.config.engine import DEFAULT_LORA_ALPHA, LoraOptions
 from packtrain.errors import UsageError, quoted
+from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.lora import Lora, Target
 from packtrain.models.causal import CausalModel, Site
 from packtrain.models.fallback.outline import is_multimodal
@@ -42,7 +43,11 @@ class Adapter:
             if rank := ranks.get(name):
                 targets.setdefault(site.holder, []).append(Target(name, site.columns, rank, config.scale(name, rank)))
         for holder, some in targets.items():
-            model.attach(holder, Lora(sites[some[0].name].inputs, some, model.noise, like))
+            site = sites[some[0].name]
+            if site.experts:
+                holder.lora = ExpertLora(site.experts, site.inputs, some[0], like)
+            else:
+                model.attach(holder, Lora(site.inputs, some, model.noise, like))
         model.noise.rate = config.lora_dropout
 
     @classmethod
@@ -66,7 +71,7 @@ class Adapter:
         for name, parameter, rows in model.named_slices():
             if name.endswith(DOWN):  # A as PEFT initialises it; B is zero
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{options.seed} {name}".encode()))
-                bound = 1 / math.sqrt(parameter.shape[1])
+                bound = 1 / math.sqrt(parameter.shape[-1])
                 parameter[rows] = torch.empty(parameter[rows].shape).uniform_(-bound, bound, generator=generator)
         return adapter
 
