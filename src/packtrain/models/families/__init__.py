@@ -8,6 +8,7 @@ from packtrain.layers.rotary import ROPE_TYPES, rope_parameters
 from packtrain.models.families import gemma, gemma4, lfm2, llama, mixtures, qwen3_5
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.families.builders import ACTIVATIONS, activation_key
+from packtrain.models.quantisation import stored_format
 
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.llama,
@@ -40,7 +41,6 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
 
 # The values that the decoder implements for each setting. A family's own entries replace the usual ones.
 _USUALLY_SUPPORTED: dict[str, tuple[object, ...]] = {
-    "quantization_config": (None,),
     "is_heterogeneous": (False,),
     "is_causal": (True,),
     "use_bidirectional_attention": (None, False),
@@ -75,6 +75,8 @@ def unimplemented_setting(config: Any) -> str | None:
     """What keeps the model from our decoder, if anything. To ignore it would be to train another model."""
     if config.model_type not in FAMILIES:
         return f"model_type {config.model_type!r}"
+    if stored_format(config) in ("bitsandbytes", "unknown"):
+        return "a quantization_config"
     text = config.get_text_config()
     if text.model_type in _OBSTACLES and (obstacle := _OBSTACLES[text.model_type](text)):
         return obstacle

@@ -43,6 +43,7 @@ from packtrain.models.hf.tokenizer import load_tokenizer, replace_template
 from packtrain.models.hf.tokenizer_files import inherit, is_rewritten, patch_added_tokens, patch_class, patch_template
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.names import forget_unused, match_names
+from packtrain.models.quantisation import stored_format
 from packtrain.storage.files import read_json
 from packtrain.storage.tensor_files import TensorFiles
 
@@ -88,14 +89,27 @@ class ModelSpec:
         return Capabilities() if self.runs_own_code else fallback_capabilities(self.config, router_coefficient)
 
     def is_four_bit(self, options: EngineOptions) -> bool:
-        """Whether it is stored or loaded in 4 bits. Refuses other quantised formats, which have no sound gradient."""
-        stored = getattr(self.config, "quantization_config", None)
-        if stored is not None and not (isinstance(stored, dict) and stored.get("load_in_4bit")):
+        """Whether it is stored or loaded in bitsandbytes' 4 bits. Refuses a format that cannot be read."""
+        self.check_format()
+        return stored_format(self.config) == "bitsandbytes" or loads_in_four_bits(options, self.adapter)
+
+    @property
+    def has_mxfp4_experts(self) -> bool:
+        """Whether its files hold the experts in MXFP4. They stay so wherever they are frozen."""
+        return stored_format(self.config) == "mxfp4"
+
+    def check_format(self) -> None:
+        stored, remedy = stored_format(self.config), "Give the unquantised model; --load-in-4bit makes it small."
+        if stored == "unknown":
             raise UsageError(
-                f"{self.base} has a quantization_config other than bitsandbytes' 4 bits, and cannot be trained or "
-                "scored. Give the unquantised model; --load-in-4bit makes it small."
+                f"{self.base} has a quantization_config other than FP8 with block scales, gpt-oss's MXFP4 and "
+                f"bitsandbytes' 4 bits, and cannot be read. {remedy}"
             )
-        return stored is not None or loads_in_four_bits(options, self.adapter)
+        if stored in ("mxfp4", "fp8") and self.why_fallback is not None:
+            raise UsageError(
+                f"{self.base} has a quantization_config for {stored.upper()}, which only packtrain's own decoder "
+                f"reads, and it has {self.why_fallback}, which that lacks. {remedy}"
+            )
 
     def check_trainable(self, options: EngineOptions) -> None:
         if self.is_four_bit(options) and self.adapter is None and options.lora_r is None:
