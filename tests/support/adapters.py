@@ -17,14 +17,25 @@ def load(folder, dtype=torch.float32):
     return model
 
 
+def under_our_names(model, tensors):
+    """A PEFT model's parameters or gradients, by name, with packtrain's names and its shapes for LoRA on experts."""
+    renamed = {}
+    for name, tensor in tensors.items():
+        path, _, kind = name.partition(".lora_")
+        if kind and getattr(wrapper := model.get_submodule(path), "num_experts", 1) > 1:
+            name = f"{path.removesuffix('.base_layer')}.{wrapper.parameter_name}.lora_{kind}"
+            experts = wrapper.num_experts
+            is_down = kind.startswith("A")
+            tensor = tensor.unflatten(0, (experts, -1)) if is_down else tensor.unflatten(1, (-1, experts)).movedim(2, 0)
+        plain = name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
+        renamed[plain] = tensor
+    return renamed
+
+
 def loss_and_gradients(model, examples):
     """Under packtrain's names."""
     loss, gradients = oracle.loss_and_gradients(model, examples)
-
-    def plain(name):
-        return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
-
-    return loss, {plain(name): gradient for name, gradient in gradients.items()}
+    return loss, under_our_names(model, gradients)
 
 
 def trained(base, folder, examples=None, **options):

@@ -88,7 +88,7 @@ class LoraOptions(SeedOptions):
     lora_dropout: float | None = Field(None, ge=0, lt=1)
     """dropout on the adapter's inputs (default: 0, or a stored adapter's)"""
     lora_target_modules: Names = []
-    """the layers to adapt, by name suffix, as in q_proj,v_proj (default: every linear layer but the head)"""
+    """the layers to adapt, by name suffix, as in q_proj,v_proj (default: all but the head and routers)"""
     lora_modules_to_save: Names = []
     """modules to train in full and store in the adapter, as in embed_tokens,lm_head"""
 

@@ -4,7 +4,7 @@ The files are dealt out to the ranks. Each receives its files' pieces through ho
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,16 +34,17 @@ class Assembly:
         *,
         shard: bool = True,
         layout: FileLayout | None = None,
+        conversions: Iterable[Conversion] = (),
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         """Agrees with the other ranks on who gives and who writes what.
 
-        The tensors are stored under their own names, unless there is a `layout`.
+        The tensors are stored under their own names, unless there is a `layout` or a conversion for them.
         """
         self._stem, self._metadata = stem, metadata
         self._held: dict[str, dict[tuple[int, int], _Held]] = {}
         self._counts = [0] * ranks.size  # of the pieces that each rank gives
-        conversions = list(layout.conversions) if layout else []
+        conversions = list(layout.conversions if layout else conversions)
         needed = {name for conversion in conversions for name in conversion.names}
         # The values that this rank gives. Where several ranks hold the same piece, the first gives it.
         self.tensors = self._offer([piece for piece in pieces if not layout or piece.name in needed], ranks)

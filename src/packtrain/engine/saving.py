@@ -19,6 +19,7 @@ from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.reading import CONFIG, TOKENIZER_FILES
 from packtrain.models.loading import Loaded
 from packtrain.models.peft.adapter import Adapter
+from packtrain.models.peft.experts import conversions_for_peft
 from packtrain.models.peft.files import ADAPTER_CONFIG, ADAPTER_STEM
 from packtrain.storage.manifest import is_weights, read_manifest
 from packtrain.storage.run_layout import METHOD_STATE
@@ -117,7 +118,9 @@ def _weights(loaded: Loaded, ranks: Ranks) -> Assembly:
     model, adapter = loaded
     if adapter is not None:
         pieces = list(_adapter_pieces(model, adapter))
-        return Assembly(ADAPTER_STEM, pieces, ranks, shard=False, metadata=adapter.record.as_metadata())
+        conversions = conversions_for_peft(adapter.ranks)
+        metadata = adapter.record.as_metadata() | adapter.config.metadata
+        return Assembly(ADAPTER_STEM, pieces, ranks, shard=False, conversions=conversions, metadata=metadata)
     pieces = [*(held.piece for held in held_by(model)), *starmap(Piece.whole, model.stored_buffers().items())]
     if model.file_layout is not None:
         model.file_layout.leave_files(keep=ranks.is_first)
@@ -125,6 +128,9 @@ def _weights(loaded: Loaded, ranks: Ranks) -> Assembly:
 
 
 def _adapter_pieces(model: CausalModel, adapter: Adapter) -> Iterator[Piece]:
+    for name, buffer in model.stored_buffers().items():
+        if adapter.holds(name):
+            yield Piece.whole(adapter.key_of(name), buffer)
     slices = {each.name: each for each in (*model.base_slices(), *model.named_slices())}
     wanted = (each for name, each in slices.items() if adapter.holds(name) or name in adapter.token_ids)
     for piece, _, _ in held_by(model, wanted):

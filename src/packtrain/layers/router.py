@@ -22,6 +22,7 @@ class RouterSpec:
     groups: int = 1  # of neighbouring experts
     top_groups: int = 1  # in which a token may choose: those whose two best experts score highest
     name: str = "gate"
+    is_linear_module: bool = False  # in transformers, which decides how an adapter names it
 
 
 class Routing(NamedTuple):

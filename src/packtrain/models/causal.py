@@ -13,8 +13,9 @@ from packtrain.batch import Batch, Example
 from packtrain.config.engine import Recompute
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.heads import Outputs
-from packtrain.layers.linear import LinearBase
+from packtrain.layers.linear import LinearBase, UnroundedLinear
 from packtrain.layers.lora import Lora, Noise
+from packtrain.layers.router import Router
 from packtrain.layers.splits import Split
 from packtrain.models.capabilities import Capabilities
 from packtrain.models.hf.file_layout import FileLayout
@@ -33,8 +34,18 @@ class Site(NamedTuple):
     holder: nn.Module
     inputs: int
     columns: slice  # of the holder's outputs
-    is_offered: bool = True  # to a new adapter; a vision tower's layers are not
+    is_offered: bool = True  # to a new adapter; a vision tower's layers are not, and routers only by name
     experts: int = 0  # how many layers it stands for, if it is a stack of experts
+
+    @property
+    def is_router(self) -> bool:
+        """Whether it weighs the routed experts or a shared one."""
+        return isinstance(self.holder, UnroundedLinear)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether transformers holds its weight as a parameter outside any linear module."""
+        return self.experts > 0 or (isinstance(self.holder, Router) and not self.holder.spec.is_linear_module)
 
 
 def use_fp8(module: nn.Module) -> None:

@@ -23,7 +23,7 @@ from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.weights import load_decoder
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
-from packtrain.models.peft.record import BaseRecord
+from packtrain.models.peft.record import EXPERTS_IN_4_BITS, LINEARS_IN_4_BITS, BaseRecord
 from packtrain.models.router_settings import router_coefficient
 
 if TYPE_CHECKING:
@@ -98,7 +98,9 @@ def load(
     if adapter is not None:
         adapter.train_tokens(source.added.trained, markers)
         precision = "fp8" if options.fp8 else str(like.dtype).removeprefix("torch.")
-        adapter.record = BaseRecord(source.base_fingerprint, source.commit, "4bit" if four_bit else precision)
+        if four_bit:
+            precision = EXPERTS_IN_4_BITS if any(site.experts for site in model.sites().values()) else LINEARS_IN_4_BITS
+        adapter.record = BaseRecord(source.base_fingerprint, source.commit, precision)
         model.file_layout = None
     if not isinstance(model, Decoder):
         model.drop_towers()

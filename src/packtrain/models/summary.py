@@ -26,8 +26,8 @@ from packtrain.models.decoder import Decoder
 from packtrain.models.fallback.outline import end_names, outline_of, per_layer_tables, sites_of, towers
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.hf.pretrained import ModelSpec
-from packtrain.models.peft.adapter import layers_for_lora, saved_whole
 from packtrain.models.peft.files import is_within
+from packtrain.models.peft.targets import layers_for_lora, saved_whole
 from packtrain.ops.attention.paged import PAGE
 from packtrain.ops.head_plan import Sizes
 

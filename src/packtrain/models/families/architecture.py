@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from packtrain.layers.block import UNNAMED, LayerSpec
 from packtrain.layers.entry import EntrySpec, Table
 from packtrain.layers.linear import Linear
+from packtrain.layers.moe import MoeSpec
 from packtrain.models.costs import sublayers_of
 
 
@@ -31,6 +32,10 @@ class Architecture:
     def tables(self) -> tuple[Table, ...]:
         return () if self.entry is None else self.entry.tables
 
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(branch.sublayer, MoeSpec) for layer in self.layers for branch in layer.branches)
+
     def stored_path(self, path: str) -> str:
         """The name in transformers of what has that path in the decoder."""
         named = (part for part in path.split(".") if not part.startswith(UNNAMED) and part != "entry")
@@ -44,8 +49,10 @@ class Architecture:
     def keys_by_name(self, keys: Iterable[str]) -> dict[str, str]:
         return {name: key for key in keys if (name := self.name_of(key)) is not None}
 
-    def obstacle_in(self, adapter: Collection[str]) -> str | None:
-        """What keeps a stored adapter off the decoder, given the names of its tensors."""
+    def obstacle_in(self, adapter: Collection[str], *, rounds_only_linears: bool) -> str | None:
+        """What keeps a stored adapter off the decoder, given the names of its tensors and how its base was rounded."""
+        if rounds_only_linears and self.has_experts:
+            return "an adapter that was trained in 4 bits with unrounded experts"
         if None in map(self.name_of, adapter):
             return "an adapter on its vision tower"
         for index, layer in enumerate(self.layers):

@@ -80,7 +80,7 @@ def _feed_forward(config: Any, mlp: MlpSpec, norm: NormSpec) -> Branch:
     """The unified model has no experts, whatever its file says."""
     if not (hasattr(type(config), "enable_moe_block") and config.enable_moe_block):
         return Branch("mlp", mlp, *BOTH_NORMS[2:])
-    router = RouterSpec(config.num_experts, config.top_k_experts, name="proj")
+    router = RouterSpec(config.num_experts, config.top_k_experts, name="proj", is_linear_module=True)
     experts = ExpertsSpec(config.moe_intermediate_size, mlp.activation)
     return Branch(f"{UNNAMED}_moe", ParallelMoeSpec(mlp.hidden, router, experts, mlp, norm=norm), None, BOTH_NORMS[3])
 

@@ -41,8 +41,10 @@ from packtrain.models.hf.reading import (
 )
 from packtrain.models.hf.tokenizer import load_tokenizer, replace_template
 from packtrain.models.hf.tokenizer_files import inherit, is_rewritten, patch_added_tokens, patch_class, patch_template
+from packtrain.models.peft.experts import read_experts
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.names import forget_unused, match_names
+from packtrain.models.peft.record import LINEARS_IN_4_BITS
 from packtrain.models.quantisation import stored_format
 from packtrain.storage.files import read_json
 from packtrain.storage.tensor_files import TensorFiles
@@ -71,6 +73,7 @@ class ModelSpec:
         if adapter is not None:
             if not runs_own_code and unimplemented_setting(config) is None:
                 forget_unused(adapter, architecture_of(config).unused)
+            read_experts(adapter, config, runs_own_code=runs_own_code)
             match_names(adapter, config, runs_own_code=runs_own_code)
         return ModelSpec(config, name, base, adapter, runs_own_code, commit)
 
@@ -79,7 +82,8 @@ class ModelSpec:
         """What keeps the model off our own decoder, if anything."""
         reason = "code of its own" if self.runs_own_code else unimplemented_setting(self.config)
         if reason is None and self.adapter is not None:
-            return architecture_of(self.config).obstacle_in(self.adapter)
+            rounds_only_linears = self.adapter.record.base_precision == LINEARS_IN_4_BITS
+            return architecture_of(self.config).obstacle_in(self.adapter, rounds_only_linears=rounds_only_linears)
         return reason
 
     def capabilities(self, router_coefficient: float | None = None) -> Capabilities:

@@ -1,9 +1,10 @@
 """Turns a loaded model into one that trains a LoRA adapter, either new or stored."""
 
+import logging
 import math
 import zlib
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,10 +17,20 @@ from packtrain.config.engine import DEFAULT_LORA_ALPHA, LoraOptions
 from packtrain.errors import UsageError, quoted
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.lora import Lora, Target
-from packtrain.models.causal import CausalModel, Site
-from packtrain.models.fallback.outline import is_multimodal
-from packtrain.models.peft.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, ends_with, is_within, key_of
+from packtrain.models.causal import CausalModel
+from packtrain.models.peft.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, is_within, key_of
 from packtrain.models.peft.record import BaseRecord
+from packtrain.models.peft.targets import (
+    asks_for_experts,
+    could_have_chosen,
+    fused_experts,
+    layers_for_lora,
+    saved_names,
+    saved_whole,
+    target_settings,
+)
+
+logger = logging.getLogger(__name__)
 
 
 class Adapter:
@@ -37,6 +48,7 @@ class Adapter:
         self._whole = saved_whole(sites, parameters, config.modules_to_save or (), model.end_weights)
         for name in self._whole:
             parameters[name].requires_grad_(name not in model.constants)
+        self._whole.update(filter(config.saves, model.stored_buffers()))  # PEFT loads a saved module's with it
 
         targets: dict[nn.Module, list[Target]] = {}
         for name, site in sites.items():
@@ -60,13 +72,19 @@ class Adapter:
             lora_alpha=_plain(options.lora_alpha or DEFAULT_LORA_ALPHA),
             lora_dropout=options.lora_dropout or 0.0,
             use_rslora=options.use_rslora,
-            modules_to_save=_saved_names(model, options.lora_modules_to_save) or None,
+            modules_to_save=saved_names(model, options.lora_modules_to_save) or None,
         )
         sites = model.sites()
+        if (frozen := [name for name in fused_experts(model) if name not in sites]) and not config.saves(frozen[0]):
+            logger.warning(
+                "The experts get no LoRA and stay frozen, since this model runs on transformers' layers. To train "
+                "them in full, add --lora-modules-to-save %s.",
+                frozen[0].split(".")[-2],
+            )
         chosen = layers_for_lora(sites, model.base_parameters(), (model.embedding_name, model.head_name), options)
         config.ensure_weight_tying = model.is_tied and any(map(config.saves, model.end_weights))
         extra = {"fan_in_fan_out": isinstance(sites[chosen[0]].holder, Conv1D)}
-        config = config.model_copy(update={"target_modules": _shortest_names(model, chosen)} | extra)
+        config = config.model_copy(update=target_settings(model, chosen) | extra)
         adapter = cls(model, config, dict.fromkeys(chosen, options.lora_r), like)
         for name, parameter, rows in model.named_slices():
             if name.endswith(DOWN):  # A as PEFT initialises it; B is zero
@@ -86,10 +104,16 @@ class Adapter:
         stored.check_against(
             sites, model.base_parameters().keys() - model.constants, (model.embedding_name, model.head_name)
         )
-        if options.lora_target_modules and set(_chosen(sites, options.lora_target_modules)) != stored.ranks.keys():
-            raise _fixed("lora_target_modules", stored, stored.config.target_modules)
+        endings, saved = options.lora_target_modules, stored.config.modules_to_save or ()
+        if endings and not could_have_chosen(sites, endings, saved, stored.ranks):
+            targets = [stored.config.target_modules, stored.config.target_parameters]
+            raise _fixed("lora_target_modules", stored, targets if targets[1] else targets[0])
         dropout = stored.config.lora_dropout if options.lora_dropout is None else options.lora_dropout
-        changes = {"base_model_name_or_path": base, "lora_dropout": dropout}
+        changes: dict[str, Any] = {"base_model_name_or_path": base, "lora_dropout": dropout}
+        if (experts := fused_experts(model)) and not stored.config.target_parameters:
+            changes |= target_settings(model, stored.ranks)  # or PEFT might extend them to the experts
+            if asks_for_experts(sites, endings) and not stored.config.saves(experts[0]):
+                logger.warning("%s keeps its targets, so the experts get no LoRA.", stored.name)
         adapter = cls(model, stored.config_for(*model.end_weights).model_copy(update=changes), stored.ranks, like)
         adapter._whole.update(stored.whole)
         tensors, by_token, replaced = adapter._tensors(), model.vocabulary_parameters(), []
@@ -132,7 +156,8 @@ class Adapter:
 
     def _tensors(self) -> dict[str, Tensor]:
         slices = (*self._model.base_slices(), *self._model.named_slices())
-        return {name: torch.atleast_1d(parameter.detach())[rows] for name, parameter, rows in slices}
+        parameters = {name: torch.atleast_1d(parameter.detach())[rows] for name, parameter, rows in slices}
+        return parameters | self._model.stored_buffers()
 
     def holds(self, name: str) -> bool:
         """Whether the adapter's file stores the whole tensor of that name."""
@@ -170,7 +195,7 @@ def check_options(options: LoraOptions, stored: StoredAdapter | None) -> None:
 
 
 def _abbreviates(endings: Sequence[str], modules: Sequence[str]) -> bool:
-    """Whether `_saved_names` could have made the `modules` from the `endings`."""
+    """Whether `saved_names` could have made the `modules` from the `endings`."""
     matches = [[is_within(f"{module}.", [ending]) for ending in endings] for module in modules]
     return all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
 
@@ -184,78 +209,3 @@ def _fixed(option: str, stored: StoredAdapter, value: object) -> UsageError:
 
 def _plain(number: float) -> float:
     return int(number) if number == int(number) else number
-
-
-def _last_parts(names: Iterable[str]) -> list[str]:
-    return sorted({name.rpartition(".")[2] for name in names})
-
-
-def layers_for_lora(
-    sites: Mapping[str, Site], parameters: Mapping[str, Tensor], ends: tuple[str, str], options: LoraOptions
-) -> list[str]:
-    """The names of the layers on which a new adapter puts LoRA. `ends` are the embeddings and the head."""
-    names, saved = [*parameters, *(f"{name}.weight" for name in sites)], options.lora_modules_to_save
-    for ending in saved:
-        if not any(is_within(name, [ending]) for name in names):
-            known = _last_parts(name.rpartition(".")[0] for name in names)
-            raise UsageError(f"--lora-modules-to-save: the model has no {ending}. Choose among {', '.join(known)}.")
-    embeddings, head = ends
-    is_tied = parameters[f"{embeddings}.weight"] is parameters.get(f"{head}.weight")
-    if is_tied and f"{head}.bias" in parameters and any(is_within(f"{end}.", saved) for end in ends):
-        raise UsageError(
-            "--lora-modules-to-save: PEFT would load this model's tied head without its bias. Leave out the "
-            "embeddings and the head; --add-tokens trains its rows without them."
-        )
-    if chosen := [name for name in _chosen(sites, options.lora_target_modules) if not is_within(f"{name}.", saved)]:
-        return chosen
-    raise UsageError("No layer is left for LoRA. Change --lora-target-modules or --lora-modules-to-save.")
-
-
-def saved_whole(
-    layers: Iterable[str], parameters: Mapping[str, Tensor], modules: Sequence[str], ends: Iterable[str]
-) -> set[str]:
-    """The parameters in the `modules` to save. Only the embeddings and the head (`ends`) may be tied to one."""
-    floats = {name for name, parameter in parameters.items() if parameter.is_floating_point()}
-    if quantised := [name for name in layers if is_within(f"{name}.", modules) and f"{name}.weight" not in floats]:
-        raise UsageError(f"{quantised[0]} is in 4 bits, and cannot be a module to save. Put LoRA on it instead.")
-    saved = {parameter for name, parameter in parameters.items() if is_within(name, modules)}
-    whole = {name for name, parameter in parameters.items() if parameter in saved}
-    if fused := {name for name in whole if not is_within(name, modules)} - set(ends):
-        raise UsageError(f"{min(fused)} shares a matmul with a module to save. Save both, or put LoRA on them.")
-    return whole
-
-
-def _chosen(sites: Mapping[str, Site], endings: Sequence[str]) -> list[str]:
-    used = [name for name, site in sites.items() if site.is_offered]
-    if not endings or "all-linear" in endings:
-        return used
-    for ending in endings:
-        if not any(ends_with(name, ending) for name in used):
-            raise UsageError(
-                f"--lora-target-modules: {ending} is not a layer that can take LoRA. Choose among "
-                f"{', '.join(_last_parts(used))}. To train the embeddings or the head, use --lora-modules-to-save."
-            )
-    return [name for name in used if any(ends_with(name, ending) for ending in endings)]
-
-
-def _modules_in(paths: Iterable[str]) -> set[str]:
-    return {".".join(path.split(".")[:stop]) for path in paths for stop in range(1, path.count(".") + 2)}
-
-
-def _saved_names(model: CausalModel, endings: Sequence[str]) -> list[str]:
-    """Chooses `modules_to_save`: full names where PEFT would also match a vision tower's modules, or a nested one."""
-    matched = {name for name in _modules_in(model.base_parameters()) if any(ends_with(name, each) for each in endings)}
-    outermost = sorted(name for name in matched if not is_within(name, endings))
-    if len(outermost) == len(matched) and not is_multimodal(model.config):
-        return list(endings)
-    ends = model.embedding_name, model.head_name  # PEFT ties these only under their short names
-    return [name.rpartition(".")[2] if name in ends else name for name in outermost]
-
-
-def _shortest_names(model: CausalModel, chosen: Sequence[str]) -> list[str]:
-    """Chooses `target_modules`. PEFT matches by suffix, so short names serve only if they match no other module."""
-    if is_multimodal(model.config):  # short names would match its towers, or a class of its text part alone
-        return list(chosen)
-    short = _last_parts(chosen)
-    modules = _modules_in([*model.base_parameters(), *model.sites()])
-    return short if {name for name in modules if name.rpartition(".")[2] in short} == set(chosen) else list(chosen)

@@ -2,22 +2,27 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import permutations
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor
 
 from packtrain.config.engine import FourBitOptions
 from packtrain.errors import UsageError, quoted
+from packtrain.models.causal import Site
 from packtrain.models.hf.hub import commit_of, config_file, fetch, fetch_weights
-from packtrain.models.peft.record import BaseRecord
+from packtrain.models.peft.record import DROPOUT, FOUR_BITS, BaseRecord, metadata_of
 from packtrain.storage.files import read_json, write_json
 from packtrain.storage.tensor_files import TensorFiles
 
 ADAPTER_CONFIG, ADAPTER_STEM = "adapter_config.json", "adapter_model"
 DOWN, UP, ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+STACKS = "gate_up_proj", "down_proj"  # the parameters of a module `experts`, in the order in which PEFT wraps them
+EXPERTS_VERSION = "0.19.1"  # the first PEFT that stores LoRA on experts as packtrain does
 _PREFIX = "base_model.model."
 # Settings that only choose the layers or their initial values, both of which the stored tensors show.
 _SPENT = {
@@ -47,16 +52,28 @@ class AdapterConfig(BaseModel):
     bias: Literal["none"] = "none"
     init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal", "nora"] = True  # others do more
     target_modules: list[str] | str | None = None
+    target_parameters: list[str] | None = None  # for weights that are in no linear module: experts, most routers
     modules_to_save: list[str] | None = None
     ensure_weight_tying: bool = False
     trainable_token_indices: TokenIds | dict[str, TokenIds] | None = None
 
+    def targets_weight_of(self, module: str) -> bool:
+        return _matches(weight_of(module), self.target_parameters)
+
+    def pattern_key(self, module: str) -> str:
+        """The name that PEFT matches with `alpha_pattern` and `rank_pattern`."""
+        return weight_of(module) if self.targets_weight_of(module) else module
+
     def alpha(self, module: str) -> float:
-        alphas = (alpha for key, alpha in self.alpha_pattern.items() if re.match(rf"(.*\.)?({key.pattern})$", module))
+        name = self.pattern_key(module)
+        alphas = (alpha for key, alpha in self.alpha_pattern.items() if re.match(rf"(.*\.)?({key.pattern})$", name))
         return next(alphas, self.lora_alpha)
 
+    def divisor(self, rank: int) -> float:
+        return math.sqrt(rank) if self.use_rslora else rank
+
     def scale(self, module: str, rank: int) -> float:
-        return self.alpha(module) / (math.sqrt(rank) if self.use_rslora else rank)
+        return self.alpha(module) / self.divisor(rank)
 
     def saves(self, parameter: str) -> bool:
         return is_within(parameter, self.modules_to_save or ())
@@ -65,8 +82,18 @@ class AdapterConfig(BaseModel):
         """Whether PEFT unties the embeddings and the head. It does by training a copy of a module to save."""
         return not self.ensure_weight_tying and (self.saves(embeddings) or self.saves(head))
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What the header of the tensors' file keeps: PEFT refuses dropout beside `target_parameters`."""
+        return {DROPOUT: repr(self.lora_dropout)} if self.target_parameters and self.lora_dropout else {}
+
     def write(self, folder: Path) -> None:
-        write_json(folder / ADAPTER_CONFIG, self.model_dump(mode="json") | {"inference_mode": True})
+        settings = self.model_dump(mode="json") | {"inference_mode": True}
+        if self.target_parameters:
+            settings |= {"lora_dropout": 0.0, "peft_version": EXPERTS_VERSION}
+        else:
+            del settings["target_parameters"]  # which older releases of PEFT do not know
+        write_json(folder / ADAPTER_CONFIG, settings)
 
 
 class _Targets(BaseModel):
@@ -97,7 +124,11 @@ class _Targets(BaseModel):
 
 
 class StoredAdapter(TensorFiles):
-    """An adapter's config and tensors. The tensors are named as in the model, without PEFT's wrappers."""
+    """An adapter's config and tensors. The tensors are named as in the model, without PEFT's wrappers.
+
+    PEFT stores the LoRA of a stack of experts under the name of their module, `experts`. If both stacks have LoRA, it
+    wraps that module twice, and the first stack's is under `experts.base_layer`.
+    """
 
     def __init__(self, name: str) -> None:
         path = fetch(name, ADAPTER_CONFIG)
@@ -107,10 +138,12 @@ class StoredAdapter(TensorFiles):
         self.folder = fetch_weights(name, self.commit, ADAPTER_STEM)
         super().__init__(self.folder, ADAPTER_STEM)
         self.places = {
-            key.removeprefix(_PREFIX).replace(".token_adapter.base_layer.", ".").replace(".base_layer.", "."): place
+            re.sub(r"(\.token_adapter)?\.base_layer(?=\.\w+$)", "", key.removeprefix(_PREFIX)): place
             for key, place in self.places.items()
             if not re.search(r"\.(original_module|modules_to_save)\.", key)  # second copies
         }
+        self._name_stacks()
+        self._shown: dict[str, Callable[[], Tensor]] = {}  # by their keys in the file, the tensors that are converted
         self.ranks = {name.removesuffix(DOWN): self._rank(name) for name in self if name.endswith(DOWN)}
         self.token_ids = {name.removesuffix(ROWS): self._ids(name) for name in self if name.endswith(ROWS)}
         paired = {module + suffix for module in self.ranks for suffix in (DOWN, UP)}
@@ -119,8 +152,38 @@ class StoredAdapter(TensorFiles):
             raise self.error(f"it has {stray}, and packtrain puts LoRA only on linear layers")
         if not self.ranks:
             raise self.error("it has no LoRA on a linear layer")
-        self.record = BaseRecord.read(next(iter(self.places.values())).path, self.folder)
+        metadata = metadata_of(next(iter(self.places.values())).path)
+        self.record = BaseRecord.read(metadata, self.folder)
+        if DROPOUT in metadata and not self.config.lora_dropout:
+            if not re.fullmatch(r"0\.\d+|\d(\.\d+)?e-\d+", metadata[DROPOUT]):
+                raise self.error(f"its header gives {quoted(metadata[DROPOUT])} as the dropout")
+            self.config.lora_dropout = float(metadata[DROPOUT])
         self._new_names: Mapping[str, str] = {}
+
+    def _name_stacks(self) -> None:
+        for owner in [name.removesuffix(DOWN) for name in self if name.endswith(f".experts{DOWN}")]:
+            stacks = [f"{owner}.{each}" for each in STACKS if self.config.targets_weight_of(f"{owner}.{each}")]
+            for depth, stack in enumerate(reversed(stacks)):
+                for kind in (DOWN, UP):
+                    if place := self.places.pop(owner + ".base_layer" * depth + kind, None):
+                        self.places[stack + kind] = place
+
+    def show(
+        self,
+        module: str,
+        places: Sequence[Any],
+        shapes: Sequence[tuple[int, ...]],
+        read: Callable[[], Sequence[Tensor]],
+    ) -> None:
+        """Shows what `read` returns as the A and B of a stack of experts, instead of the tensors at two `places`."""
+        for index, (kind, place, shape) in enumerate(zip((DOWN, UP), places, shapes, strict=True)):
+            self.places[module + kind] = place._replace(shape=shape)
+            self._shown[place.name] = partial(lambda index: read()[index], index)
+        self.ranks[module] = shapes[0][1]
+
+    def __getitem__(self, name: str) -> Tensor:
+        read = self._shown.get(self.places[name].name)
+        return super().__getitem__(name) if read is None else read()
 
     def rename(self, modules: Mapping[str, str], saved: list[str]) -> None:
         """Renames the adapter for another model class. `modules` maps old names to new; `saved` are those to save.
@@ -128,20 +191,33 @@ class StoredAdapter(TensorFiles):
         The settings then name each module in full, since a short name might also match a vision tower there.
         """
         config, self._new_names = self.config, modules
-        alphas = {re.compile(modules[name]): config.alpha(name) for name in self.ranks}
-        self.ranks = {modules[name]: rank for name, rank in self.ranks.items()}
+        alphas = {self.new_name(name): config.alpha(name) for name in self.ranks}
+        bare = [self.new_name(name) for name in self.ranks if config.targets_weight_of(name)]
+        self.ranks = {self.new_name(name): rank for name, rank in self.ranks.items()}
         self.token_ids = {self.new_name(name): ids for name, ids in self.token_ids.items()}
         self.whole = [self.new_name(name) for name in self.whole]
         self.rename_tensors(self)
-        self._targets = _Targets(target_modules=list(self.ranks))
+        self.config = config.model_copy(update={"modules_to_save": saved or None})
+        self.restate(alphas, bare)
+
+    def restate(self, alphas: Mapping[str, float], bare: Collection[str]) -> None:
+        """Makes the settings name each layer in full. PEFT is to reach the `bare` ones by their parameters."""
+        modules = [name for name in self.ranks if name not in bare]
+        self._targets = _Targets(target_modules=modules)
         settings = {
             **dict.fromkeys(("auto_mapping", "exclude_modules", "layers_pattern", "layers_to_transform")),
-            "target_modules": list(self.ranks),
-            "modules_to_save": saved or None,
-            "alpha_pattern": {pattern: alpha for pattern, alpha in alphas.items() if alpha != config.lora_alpha},
-            "rank_pattern": {name: rank for name, rank in self.ranks.items() if rank != config.r},
+            "target_modules": modules,
+            "target_parameters": list(map(weight_of, bare)) or None,
         }
-        self.config = config.model_copy(update=settings)
+        config = self.config.model_copy(update=settings)
+        keys = {name: config.pattern_key(name) for name in self.ranks}
+        patterns = {
+            "alpha_pattern": {
+                re.compile(keys[name]): alphas[name] for name in keys if alphas[name] != config.lora_alpha
+            },
+            "rank_pattern": {keys[name]: rank for name, rank in self.ranks.items() if rank != config.r},
+        }
+        self.config = config.model_copy(update=patterns)
 
     def forget(self, modules: Iterable[str]) -> None:
         """Leaves out what it holds of `modules` that the model lacks, as PEFT does."""
@@ -163,15 +239,20 @@ class StoredAdapter(TensorFiles):
             module = module.rpartition(".")[0]
         return self._new_names.get(module, "") + name.removeprefix(module)
 
-    def check_against(self, layers: Iterable[str], parameters: Iterable[str], ends: Sequence[str]) -> None:
+    def check_against(self, sites: Mapping[str, Site], parameters: Iterable[str], ends: Sequence[str]) -> None:
         """Checks that the file holds what its config targets in this model. `ends` are the embeddings and the head.
 
         PEFT writes no other kind of file. It would start a missing LoRA anew, and ignore one that is not named.
         """
         lacking = {name for name in parameters if self.config.saves(name)} - self.keys()
-        for module in (*layers, *ends) if self.config.target_modules else ():
-            is_target = self._targets.include(module, is_end=module in ends) and not self.config.saves(f"{module}.")
-            if is_target and module not in self.ranks:
+        config = self.config
+        for module in (*sites, *ends) if config.target_modules or config.target_parameters else ():
+            by_weight = config.targets_weight_of(module)
+            by_name = self._targets.include(module, is_end=module in ends) and not config.saves(f"{module}.")
+            is_target = by_weight or (by_name and not is_stack(module))
+            # Whether a module's name reaches a router depends on the releases of PEFT and transformers.
+            is_optional = not by_weight and module in sites and sites[module].is_bare
+            if is_target and not is_optional and module not in self.ranks:
                 lacking.add(module + DOWN)
             elif module in self.ranks and not is_target:
                 raise UsageError(
@@ -231,7 +312,16 @@ def loads_in_four_bits(options: FourBitOptions, adapter: StoredAdapter | None) -
     """By default an adapter runs on the base as it was trained, since it has learnt to make up for the rounding."""
     if options.load_in_4bit is not None:
         return options.load_in_4bit
-    return adapter is not None and adapter.record.base_precision == "4bit"
+    return adapter is not None and adapter.record.base_precision in FOUR_BITS
+
+
+def is_stack(module: str) -> bool:
+    """Whether that layer is a stack of experts, which is a parameter in transformers."""
+    return module.endswith(tuple(f".experts.{each}" for each in STACKS))
+
+
+def weight_of(module: str) -> str:
+    return module if is_stack(module) else f"{module}.weight"
 
 
 def ends_with(module: str, ending: str) -> bool:

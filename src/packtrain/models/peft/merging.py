@@ -1,6 +1,8 @@
 """Merges an adapter into its base model's tensors, lazily and a few rows at a time."""
 
 import copy
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -8,9 +10,12 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from packtrain.models.fallback.outline import end_names, keys_in_files, outline_of, per_layer_tables, sites_of
+from packtrain.models.families import architecture_of
 from packtrain.models.hf.file_layout import is_token_table
+from packtrain.models.hf.model_tensors import ModelTensors, Stack
 from packtrain.models.hf.pretrained import Pretrained
-from packtrain.models.peft.files import DOWN, ROWS, UP, StoredAdapter
+from packtrain.models.peft.experts import decoder_sites
+from packtrain.models.peft.files import DOWN, ROWS, UP, StoredAdapter, weight_of
 from packtrain.storage.tensor_files import Chunked, TensorFiles
 
 
@@ -22,10 +27,17 @@ def merged(source: Pretrained, files: TensorFiles) -> tuple[dict[str, Chunked], 
     keys = keys_in_files(outline, files)
     stored_tensors = {key: files.chunked(key) for key in files}
     base = {name: stored_tensors[key] for name, key in keys.items()}
+    sites = sites_of(outline)
+    stacks: dict[str, Stack] = {}  # the experts that the adapter changes, if the files hold them one by one
+    if native := decoder_sites(config, runs_own_code=source.runs_own_code):
+        sites |= {name: site for name, site in native.items() if site.is_bare}
+        tensors = ModelTensors(files, architecture_of(config))
+        stacks = {name: stack for name, stack in tensors.stacks.items() if name in adapter.ranks or name in adapter}
+        base |= {name: tensors.chunked(name) for name in stacks}
     embedding_name, head_name = end_names(outline)
     embeddings, head, bias = f"{embedding_name}.weight", f"{head_name}.weight", f"{head_name}.bias"
     parameters = (name for name, _ in outline.named_parameters(remove_duplicate=False))
-    adapter.check_against(sites_of(outline), parameters, (embedding_name, head_name))
+    adapter.check_against(sites, parameters, (embedding_name, head_name))
 
     stored_ends = [keys[name] for name in (embeddings, head) if name in keys]
     config_ties = outline.get_input_embeddings().weight is getattr(outline.get_output_embeddings(), "weight", None)
@@ -39,7 +51,7 @@ def merged(source: Pretrained, files: TensorFiles) -> tuple[dict[str, Chunked], 
             keys = {embeddings: embeddings, head: f"language_model.{head}" if is_nested else head} | keys
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
 
-    for name in (*adapter.whole, *(f"{module}.weight" for module in (*adapter.ranks, *adapter.token_ids))):
+    for name in (*adapter.whole, *map(weight_of, (*adapter.ranks, *adapter.token_ids))):
         if name not in base:
             raise adapter.error(f"the base model's files have no tensor that is just {name}")
     by_token = {embeddings, head, bias, *per_layer_tables(outline)}
@@ -61,12 +73,23 @@ def merged(source: Pretrained, files: TensorFiles) -> tuple[dict[str, Chunked], 
             base[name] = _resized(base[name], source.vocabulary, padding)
     for module in adapter.token_ids:
         base[f"{module}.weight"] = _with_rows(base[f"{module}.weight"], adapter, module)
+    read = lru_cache(maxsize=4)(adapter.__getitem__)  # the files may alternate between a block's two stacks
     for module in adapter.ranks:
-        transposed = isinstance(outline.get_submodule(module), Conv1D)
-        base[f"{module}.weight"] = _with_lora(base[f"{module}.weight"], adapter, module, transposed=transposed)
+        holder, name = sites[module].holder if module in sites else None, weight_of(module)
+        transposed = isinstance(holder, Conv1D) or getattr(holder, "is_transposed", False)
+        base[name] = _with_lora(base[name], adapter, read, module, transposed=transposed)
+    for name, stack in stacks.items():
+        for expert, parts in enumerate(stack):
+            for index, key in enumerate(parts):
+                rows = partial(_rows_of_expert, base[name], expert, index, len(parts))
+                stored_tensors[key] = stored_tensors[key]._replace(rows=rows)
     if stays_tied:
         base[head] = base[embeddings]
     return stored_tensors | {key: base[name] for name, key in keys.items()}, config
+
+
+def _rows_of_expert(stack: Chunked, expert: int, part: int, parts: int, span: slice) -> Tensor:
+    return stack.rows(slice(expert, expert + 1))[0].chunk(parts)[part][span]
 
 
 def _resized(tensor: Chunked, height: int, padding: float) -> Chunked:
@@ -92,15 +115,20 @@ def _with_rows(tensor: Chunked, adapter: StoredAdapter, module: str) -> Chunked:
     return tensor._replace(rows=rows)
 
 
-def _with_lora(tensor: Chunked, adapter: StoredAdapter, module: str, *, transposed: bool) -> Chunked:
+def _with_lora(
+    tensor: Chunked, adapter: StoredAdapter, read: Callable[[str], Tensor], module: str, *, transposed: bool
+) -> Chunked:
     scale = adapter.config.scale(module, adapter.ranks[module])
-    shape = adapter.places[module + UP].shape[0], adapter.places[module + DOWN].shape[1]
-    if (shape[::-1] if transposed else shape) != tensor.shape:
+    *experts, outputs, _ = adapter.places[module + UP].shape
+    shape = outputs, adapter.places[module + DOWN].shape[-1]
+    if (*experts, *(shape[::-1] if transposed else shape)) != tensor.shape:
         raise adapter.error(f"its LoRA on {module} has another shape than that layer")
 
     def rows(span: slice) -> Tensor:
-        up, down = adapter[module + UP], adapter[module + DOWN]
-        left, right = (down.T, up.T) if transposed else (up, down)
+        up, down = read(module + UP), read(module + DOWN)
+        left, right = (down.mT, up.mT) if transposed else (up, down)
+        if experts:
+            return torch.baddbmm(tensor.rows(span).float(), left[span].float(), right[span].float(), alpha=scale)
         return torch.addmm(tensor.rows(span).float(), left[span].float(), right.float(), alpha=scale)
 
     return tensor._replace(rows=rows)

@@ -10,7 +10,8 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from packtrain.models.fallback.outline import KeyReader, end_names, outline_of, sites_of
-from packtrain.models.peft.files import StoredAdapter, ends_with
+from packtrain.models.peft.experts import decoder_sites
+from packtrain.models.peft.files import StoredAdapter, ends_with, weight_of
 
 # For each of those classes, the prefix of the text model's modules, and the name of the head.
 _HEADS = {"model.language_model.": "lm_head", "language_model.model.": "language_model.lm_head", "model.": "lm_head"}
@@ -27,7 +28,8 @@ def match_names(adapter: StoredAdapter, config: PreTrainedConfig, *, runs_own_co
         return
     outline = outline_of(config, runs_own_code=runs_own_code)
     modules = dict(outline.named_modules(remove_duplicate=False))
-    if adapter.ranks.keys() <= modules.keys():
+    owners = {weight_of(name).rpartition(".")[0] for name in adapter.ranks}
+    if owners <= modules.keys():
         return
     prefix = next((each for each in _HEADS if any(name.startswith(each) for name in adapter.ranks)), None)
     if prefix is None:
@@ -39,12 +41,13 @@ def match_names(adapter: StoredAdapter, config: PreTrainedConfig, *, runs_own_co
     known = {prefix + name.removeprefix(text): name for name in modules if name.startswith(text) and name != head}
     known[_HEADS[prefix]] = head
     old_names = {name: old for old, name in known.items()}
-    stored = {*adapter.ranks, *adapter.token_ids, *(name.rpartition(".")[0] for name in adapter.whole)}
+    stored = {*owners, *adapter.token_ids, *(name.rpartition(".")[0] for name in adapter.whole)}
     others = _in_towers(outline, stored - known.keys())
-    if not adapter.ranks.keys() <= known.keys() | others.keys():
+    if not owners <= known.keys() | others.keys():
         return  # it belongs to another model, and is refused under its own names
 
-    layers = [old_names[name] for name in sites_of(outline) if name in old_names]
+    sites = sites_of(outline) | decoder_sites(config, runs_own_code=runs_own_code)
+    layers = {prefix + name.removeprefix(text): site for name, site in sites.items() if name.startswith(text)}
     owned = ((old, modules[name].named_parameters(recurse=False)) for old, name in known.items())
     parameters = [f"{old}.{kind}" for old, own in owned for kind, _ in own]
     adapter.check_against(layers, parameters, (old_names[embeddings], old_names[head]))
