@@ -21,12 +21,13 @@ def lines_from(script, *arguments):
 
 
 def test_changing_batches_compile_nothing_after_the_first_step():
-    full, lora, gemma, qwen = lines_from("compile_steps")
+    full, lora, gemma, qwen, mixture = lines_from("compile_steps")
     assert "_attend" in full[0]
     assert "_low_rank_partials" in lora[0]
     assert "_norm_and_rotate" in gemma[0]
     assert "_scan_states" in qwen[0]
-    assert full[1:] == lora[1:] == gemma[1:] == qwen[1:] == [[]] * 8
+    assert "_grouped_weight_grad" in mixture[0]
+    assert full[1:] == lora[1:] == gemma[1:] == qwen[1:] == mixture[1:] == [[]] * 8
 
 
 @pytest.mark.parametrize(

@@ -15,16 +15,21 @@ from packtrain import linear_cross_entropy, token_logprobs
 from packtrain.batch import Layout, Segment
 from packtrain.layers.context import Context, Decode, LayerCache, Prefill
 from packtrain.layers.delta import DeltaNetSpec
+from packtrain.layers.experts import Experts, ExpertsSpec
 from packtrain.layers.four_bit import FourBitWeight
+from packtrain.layers.grouped_linear import ExpertLora
+from packtrain.layers.lora import Target
 from packtrain.layers.norm import NormSpec
 from packtrain.layers.tape import Tape
 from packtrain.ops import backend, fp8
+from packtrain.ops.accumulate import Accumulator, attach_accumulator
 from packtrain.ops.adamw import Coefficients, State, TensorSlice, adamw
 from packtrain.ops.attention import packed_attention
 from packtrain.ops.attention.contract import QKV, AttentionParams
 from packtrain.ops.attention.paged import Paged
 from packtrain.ops.conv import ConvPlan, gated_conv
 from packtrain.ops.delta.contract import DeltaSizes
+from packtrain.ops.expert_gate import ClampedGate
 from packtrain.ops.gate import apply_gate
 from packtrain.ops.gated import gated, gated_backward_, matmul_through_gate_
 from packtrain.ops.matmul import LowRank, fp8_matmul, matmul, up_backward
@@ -101,6 +106,34 @@ def launch_delta_net():
             layer.taped_forward(fp8.Operand(inputs), context, Tape(records=False))
 
 
+def launch_experts():
+    """At Qwen3-30B-A3B's and gpt-oss's widths: in full, with LoRA, in FP8, and a decoding step."""
+
+    def step(tokens, hidden, spec, rank=0, in_fp8=False):
+        experts, tape = Experts(8, hidden, spec).bfloat16().requires_grad_(not rank), Tape(records=tokens > 1)
+        for linear in (experts.gate_up_proj, experts.down_proj):
+            if rank:
+                linear.lora = ExpertLora(
+                    8, linear.inputs, Target("", slice(0, linear.outputs), rank, 2.0), linear.weight
+                )
+            elif tokens > 1:
+                attach_accumulator(linear.weight, Accumulator(torch.empty(linear.weight.shape)))
+            if in_fp8:
+                linear.use_fp8()
+        inputs, chosen = torch.zeros(tokens, hidden, dtype=torch.bfloat16), torch.zeros(tokens, 4, dtype=torch.int64)
+        with torch.no_grad():
+            experts.taped_forward(inputs, chosen, chosen.float(), tape)
+            if tape.records:
+                experts.taped_backward(inputs, tape)
+
+    qwen, gpt_oss = ExpertsSpec(768), ExpertsSpec(2880, ClampedGate(1.702, 7.0), bias=True, is_transposed=True)
+    step(64, 2048, qwen)
+    step(64, 2880, gpt_oss, rank=64)
+    step(1, 2048, qwen, rank=16)
+    if backend.gpu_properties(None).generation == 9:
+        step(64, 2048, qwen, rank=16, in_fp8=True)
+
+
 def launch_everything():
     def zeros(*shape):
         return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
@@ -146,6 +179,7 @@ if __name__ == "__main__":
     launch_everything()
     launch_decoding()
     launch_delta_net()
+    launch_experts()
     for each in kernels.values():
         ptx = each.asm["ptx"]
         instructions = {"mma": "mma.sync" in ptx, "wgmma": "wgmma" in ptx, "tcgen05": "tcgen05.mma" in ptx}
