@@ -72,7 +72,10 @@ def _command(method: str, training: Mapping[str, Any], memory_config: Mapping[st
 
 def _lines(options: TrainingOptions, report: Mapping[str, Any]) -> Iterator[str]:
     gpus = f"{report['gpus']} x {report['gpu']}" if report["gpus"] > 1 else report["gpu"]
-    yield f"{options.model}: {report['parameters']:,} parameters, {report['trained_parameters']:,} trained, on {gpus}"
+    parameters = f"{report['parameters']:,} parameters"
+    if report["active_parameters"] < report["parameters"]:
+        parameters += f", {report['active_parameters']:,} active for a token"
+    yield f"{options.model}: {parameters}, {report['trained_parameters']:,} trained, on {gpus}"
     if options.data is None:
         yield f"Without --data, every row is taken to have --max-length, {report['max_length']:,} tokens."
     if options.plan_note:

@@ -59,7 +59,14 @@ def fallback_capabilities(config: PreTrainedConfig, router_coefficient: float | 
     longest = fixed_up_to(text) or sys.maxsize
     is_unpacked = not {config.model_type, text.model_type}.isdisjoint(_UNPACKED_TYPES.split())
     has_other_layers = not _PLAIN_LAYERS.issuperset(getattr(text, "layer_types", None) or ())
-    has_coefficient = any("aux_loss" in name and value for name, value in vars(text).items())
-    router_is_on = has_coefficient and getattr(text, "output_router_logits", False)
-    has_router_loss = router_is_on if router_coefficient is None else router_coefficient > 0
-    return Capabilities(0 if is_unpacked or has_other_layers or has_router_loss else longest)
+    return Capabilities(
+        0 if is_unpacked or has_other_layers or router_loss_is_on(text, router_coefficient) else longest
+    )
+
+
+def router_loss_is_on(text_config: PreTrainedConfig, option: float | None) -> bool:
+    """`option` is --router-aux-loss-coef."""
+    if option is not None:
+        return option > 0
+    has_coefficient = any("aux_loss" in name and value for name, value in vars(text_config).items())
+    return has_coefficient and getattr(text_config, "output_router_logits", False)

@@ -5,13 +5,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from packtrain.batch import Layout, Segment
 from packtrain.config.engine import Recompute
 from packtrain.layers.block import Block, LayerSpec, Stage
 from packtrain.layers.context import Context
 from packtrain.layers.entry import EntrySpec
+from packtrain.layers.linear import LinearBase
+from packtrain.layers.moe import MoeBase
 from packtrain.layers.rotary import rotaries_of
 from packtrain.layers.sublayer import Sublayer
 
@@ -99,6 +101,19 @@ def _traced(stage: Stage, inputs: Tensor, context: Context) -> tuple[list[float]
 def recomputed_share(spec: LayerSpec) -> float:
     """The share of a block's matmuls that activation checkpointing repeats. It may be able to skip the last."""
     sublayers = sublayers_of(spec)
-    sizes = [linear.weight.numel() for sublayer in sublayers for linear in sublayer.linears]
+    sizes = {
+        linear: top_k * linear.inputs * linear.outputs
+        for sublayer in sublayers
+        for linear, top_k in top_k_by_linear(sublayer).items()
+    }
     skips_last = spec.branches[-1].post_norm is None and type(sublayers[-1]).refill_tape is not Sublayer.refill_tape
-    return 1 - sizes[-1] / sum(sizes) if skips_last else 1
+    return 1 - sizes[sublayers[-1].handwritten_linears[-1]] / sum(sizes.values()) if skips_last else 1
+
+
+def top_k_by_linear(module: nn.Module) -> dict[Any, int]:
+    """For each linear layer in it, how many rows it multiplies for a token."""
+    top_k: dict[Any, int] = {each: 1 for each in module.modules() if isinstance(each, LinearBase)}
+    for each in module.modules():
+        if isinstance(each, MoeBase):
+            top_k |= dict.fromkeys(each.handwritten_linears, each.spec.router.top_k)
+    return top_k

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -15,13 +15,13 @@ from torch import nn
 from packtrain.config.engine import EngineOptions, LoraOptions, Recompute
 from packtrain.errors import UsageError, first_line
 from packtrain.layers.block import LayerSpec
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import LinearBase
 from packtrain.layers.sublayer import CountPairs, Sublayer
 from packtrain.models.added_tokens import AddedTokens
 from packtrain.models.cache_layout import CacheLayout
-from packtrain.models.capabilities import Capabilities
+from packtrain.models.capabilities import Capabilities, router_loss_is_on
 from packtrain.models.causal import Site
-from packtrain.models.costs import BlockBytes, block_bytes, entry_bytes, recomputed_share, sublayers_of
+from packtrain.models.costs import BlockBytes, block_bytes, entry_bytes, recomputed_share, sublayers_of, top_k_by_linear
 from packtrain.models.decoder import Decoder
 from packtrain.models.fallback.outline import end_names, outline_of, per_layer_tables, sites_of, towers
 from packtrain.models.families.architecture import Architecture
@@ -33,7 +33,7 @@ from packtrain.ops.head_plan import Sizes
 
 
 class Matmul(NamedTuple):
-    """One of the blocks' matmuls."""
+    """One of the blocks' matmuls. That of a stack of experts is one grouped matmul, with the widths of each."""
 
     inputs: int
     outputs: int
@@ -41,8 +41,10 @@ class Matmul(NamedTuple):
     rank: int = 0  # the sum over its LoRAs
     lora_parameters: int = 0
     parts: int = 1  # how many of Hugging Face's layers it joins
-    use: float = 1  # the share of the tokens that pass through it; less for an expert
-    is_linear: bool = True  # fused experts are not, and stay out of LoRA and 4 bits
+    experts: int = 1
+    top_k: int = 1  # the experts that a token passes through
+    is_offered: bool = True  # to a new adapter and to rounding; routers and the fallback's experts are not
+    is_mxfp4: bool = False  # in the files, and in memory while it is frozen
     stays_whole: bool = False  # on each tensor rank
 
     def copies(self, tensor_ranks: int) -> int:
@@ -51,7 +53,11 @@ class Matmul(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.inputs * self.outputs
+        return self.experts * self.inputs * self.outputs
+
+    def share_used_by(self, tokens: float) -> float:
+        """The expected share of its weights that so many tokens read, if all experts are equally likely."""
+        return float(1 - (1 - self.top_k / self.experts) ** tokens)
 
     @property
     def trained(self) -> int:
@@ -60,11 +66,11 @@ class Matmul(NamedTuple):
     @property
     def traffic(self) -> int:
         """The elements that it reads and writes for each token."""
-        return self.inputs + self.outputs
+        return self.top_k * (self.inputs + self.outputs)
 
     def with_lora(self, rank: int) -> "Matmul":
-        rank *= self.is_linear
-        size = rank * (self.parts * self.inputs + self.outputs)
+        rank *= self.is_offered
+        size = self.experts * rank * (self.parts * self.inputs + self.outputs)
         return self._replace(is_trained=False, rank=rank * self.parts, lora_parameters=size)
 
 
@@ -97,6 +103,7 @@ class ModelSummary:
     token_rows: frozenset[int] = frozenset()  # of the embeddings and the head, trained even if the rest is not
     per_layer: PerLayerTables = PerLayerTables()  # noqa: RUF009  it is immutable
     constants: int = 0  # stored with the parameters, and never trained
+    router_sums: int = 0  # the columns that the router's loss adds to the residual
 
     @classmethod
     def of(cls, spec: ModelSpec, options: EngineOptions) -> Self:
@@ -115,16 +122,7 @@ class ModelSummary:
         def is_trained(module: str) -> bool:
             return not ranks or is_within(f"{module}.", saved)
 
-        layers: dict[nn.Module, Matmul] = {}
-        for name, (holder, inputs, columns, is_offered, _) in sites.items():
-            if not is_offered:
-                continue
-            before, width = layers.get(holder, Matmul(inputs, 0, False, parts=0)), columns.stop - columns.start
-            rank = 0 if is_trained(name) else ranks.get(name, 0)
-            lora = before.rank + rank, before.lora_parameters + rank * (inputs + width)
-            layers[holder] = Matmul(inputs, before.outputs + width, is_trained(name), *lora, before.parts + 1)
-        for holder in _whole_linears(model):
-            layers[holder] = layers[holder]._replace(stays_whole=True)
+        layers = _matmuls(model, sites, ranks, is_trained, has_mxfp4_experts=getattr(spec, "has_mxfp4_experts", False))
         token_ids = adapter.token_ids if adapter else {}
         per_layer = PerLayerTables(
             sum(parameters[name].shape[1] for name in tables),
@@ -134,7 +132,7 @@ class ModelSummary:
         text: Any = config.get_text_config()
         table = parameters[f"{embeddings}.weight"]
         is_tied = parameters.get(f"{head}.weight") is table
-        if not (table.numel() and all(layer.size for layer in layers.values())):
+        if not (table.numel() and all(layer.size for layer in layers)):
             raise UsageError(f"{config.name_or_path} has a layer of size 0. Check its config.json.")
         trains_ends = is_trained(embeddings), is_trained(head)
         return cls(
@@ -142,7 +140,7 @@ class ModelSummary:
             table.shape[-1],
             text.vocab_size,
             getattr(text, "num_hidden_layers", None) or 1,
-            Counter(layers.values()) + _experts(model, text, is_trained=not ranks),
+            layers + _fallback_experts(model, text, is_trained=not ranks),
             is_tied,
             *((any(trains_ends),) * 2 if is_tied else trains_ends),
             is_adapter=bool(ranks),
@@ -152,6 +150,7 @@ class ModelSummary:
             token_rows=frozenset(chain(*token_ids.values())),
             per_layer=per_layer,
             constants=sum(parameters[name].numel() for name in constants),
+            router_sums=_router_sums(model, layers, options),
         )
 
     @classmethod
@@ -190,6 +189,18 @@ class ModelSummary:
     @property
     def in_matmuls(self) -> int:
         return sum(layer.size * count for layer, count in self.matmuls.items())
+
+    @property
+    def mixtures(self) -> int:
+        """The layers with experts, each of which has two grouped matmuls."""
+        return sum(count for each, count in self.matmuls.items() if each.experts > 1) // 2
+
+    @property
+    def active(self) -> int:
+        """The parameters that one token uses, which are all but the experts that it did not choose."""
+        return self.parameters - sum(
+            round(each.size * (1 - each.share_used_by(1))) * n for each, n in self.matmuls.items()
+        )
 
     @property
     def small(self) -> int:
@@ -256,7 +267,7 @@ class ModelSummary:
             found = {each: block_bytes(each.split(tensor_ranks), recompute, itemsize) for each in self._layer_counts}
             return [found[layer] for layer in self.architecture.layers]
         # An eager block saves each matmul's inputs, and about two tensors the size of its outputs.
-        widths = sum((each.inputs + 2 * each.outputs) * each.use * count for each, count in self.matmuls.items())
+        widths = sum((each.inputs + 2 * each.outputs) * each.top_k * count for each, count in self.matmuls.items())
         saved = widths / self.blocks * itemsize
         return [BlockBytes(self.residual_bytes(itemsize) if recompute == "blocks" else saved, saved / 2)] * self.blocks
 
@@ -280,7 +291,7 @@ class ModelSummary:
     def flops(self, tokens: int, scored: int, pairs: CountPairs) -> float:
         """What a step cannot avoid. A trained weight is in three matmuls, and a frozen one in two."""
         blocks = sum(
-            ((2 + layer.is_trained) * layer.size + 3 * layer.lora_parameters) * layer.use * count
+            ((2 + layer.is_trained) * layer.size + 3 * layer.lora_parameters) * layer.top_k // layer.experts * count
             for layer, count in self.matmuls.items()
         )
         head = (2 + self.trains_head) * self.table
@@ -316,21 +327,67 @@ def _skeleton(spec: ModelSpec) -> _Skeleton:
     return _Skeleton(outline, sites, parameters, end_names(outline), per_layer_tables(outline))
 
 
-def _whole_linears(model: nn.Module) -> list[Linear]:
+def _matmuls(
+    model: nn.Module,
+    sites: Mapping[str, Site],
+    ranks: Mapping[str, int],
+    is_trained: Callable[[str], bool],
+    *,
+    has_mxfp4_experts: bool,
+) -> Counter[Matmul]:
+    """Joins the sites that share a matmul. `ranks` are LoRA's, by the site's name."""
+    names: dict[nn.Module, list[str]] = {}
+    for name, site in sites.items():
+        if site.is_offered or isinstance(model, Decoder):  # the fallback's others are in towers, which never run
+            names.setdefault(site.holder, []).append(name)
+    top_k, whole = top_k_by_linear(model), _whole_linears(model)
+
+    def joined(holder: nn.Module, names: list[str]) -> Matmul:
+        first = sites[names[0]]
+        widths = {name: sites[name].columns.stop - sites[name].columns.start for name in names}
+        lora = {name: ranks.get(name, 0) for name in names if not is_trained(name)}
+        experts = first.experts or 1
+        return Matmul(
+            first.inputs,
+            sum(widths.values()),
+            is_trained(names[-1]),
+            rank=sum(lora.values()),
+            lora_parameters=experts * sum(rank * (first.inputs + widths[name]) for name, rank in lora.items()),
+            parts=len(names),
+            experts=experts,
+            top_k=top_k.get(holder, 1),
+            is_offered=first.is_offered,
+            is_mxfp4=has_mxfp4_experts and first.experts > 0,
+            stays_whole=holder in whole,
+        )
+
+    return Counter(joined(holder, some) for holder, some in names.items())
+
+
+def _whole_linears(model: nn.Module) -> set[nn.Module]:
     """Those that tensor parallelism does not split."""
     if not isinstance(model, Decoder):
-        return []
+        return set()
     split = {linear for each in model.sublayers if not each.spec.stays_whole for linear in each.linears}
-    return [each for each in model.modules() if isinstance(each, Linear) and each not in split]
+    return {each for each in model.modules() if isinstance(each, LinearBase)} - split
 
 
-def _experts(model: nn.Module, config: Any, *, is_trained: bool) -> Counter[Matmul]:
+def _fallback_experts(model: nn.Module, config: Any, *, is_trained: bool) -> Counter[Matmul]:
     """transformers holds a block's experts in tensors of [experts, outputs, inputs]."""
     layers: Counter[Matmul] = Counter()
+    if isinstance(model, Decoder):
+        return layers
     for name, parameter in model.named_parameters():
         if parameter.ndim == 3 and "expert" in name:
             experts, outputs, inputs = parameter.shape
             chosen = getattr(config, "num_experts_per_tok", None)
-            use = chosen / experts if isinstance(chosen, int) else 1
-            layers[Matmul(inputs, outputs, is_trained, use=use, is_linear=False)] += experts
+            top_k = min(chosen, experts) if isinstance(chosen, int) else experts
+            layers[Matmul(inputs, outputs, is_trained, experts=experts, top_k=top_k, is_offered=False)] += 1
     return layers
+
+
+def _router_sums(model: nn.Module, matmuls: Iterable[Matmul], options: EngineOptions) -> int:
+    if not (isinstance(model, Decoder) and model.architecture.has_router_loss):
+        return 0
+    is_on = router_loss_is_on(model.config.get_text_config(), options.router_aux_loss_coef)
+    return 2 * max(each.experts for each in matmuls) * is_on

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from packtrain.distributed.pipeline import micro_batch_limit
 from packtrain.models.costs import BlockBytes
-from packtrain.models.splitting import blocks_of
+from packtrain.models.summary import Matmul
 from packtrain.ops.head_plan import TAKES_ALL_FROM, cheapest_plan, sums_in_own_type
 from packtrain.planner.task import MemoryConfig, Task
 from packtrain.planner.workspace import worst_batch
@@ -34,11 +34,9 @@ class _Gathered(NamedTuple):
 
 
 def footprint(task: Task, memory_config: MemoryConfig, sampler_bytes: int = 0) -> Parts:
-    summary, stages = task.summary, task.mesh.stages
-    head = summary.table * summary.blocks / max(summary.in_matmuls, 1)
+    stages = task.mesh.stages
     moments = [_loading(task, memory_config)]
-    for number in range(stages):
-        blocks = blocks_of(summary.blocks, head, number, stages)
+    for number, blocks in enumerate(task.stage_blocks):
         stage = _Stage(blocks, number == 0, number + 1 == stages, stages - number)
         moments += _Rank(task, memory_config, stage).moments(sampler_bytes)
     return {name: round(size) for name, size in max(moments, key=lambda parts: sum(parts.values())).items() if size}
@@ -54,12 +52,8 @@ def _state(task: Task, stage: _Stage) -> dict[str, float]:
     summary, itemsize, share = task.summary, task.itemsize, len(stage.blocks) / task.summary.blocks
     embeddings, head = stage.is_first, stage.is_last and not (summary.is_tied and stage.is_first)
     held = task.matmuls_on_tensor_ranks
-    matmuls = sum(
-        (matmul.size * task.stored_bytes(matmul) + matmul.lora_parameters * itemsize) * count
-        for matmul, count in held.items()
-    )
     tables = (embeddings + head) * summary.table + embeddings * summary.per_layer_table
-    weights = share * (matmuls + summary.small * itemsize) + tables * itemsize
+    weights = share * (task.matmul_bytes + summary.small * itemsize) + tables * itemsize
     repeated = sum(matmul.trained * count for matmul, count in (held - summary.matmuls).items())
     trained = share * (summary.trained_in_blocks + repeated) + embeddings * summary.trained_in_per_layer_table
     trained += (embeddings * summary.trains_embeddings + head * summary.trains_head) * summary.table
@@ -90,7 +84,8 @@ class _Rank:
         summary, itemsize, tensor = task.summary, task.itemsize, task.mesh.tensor
         self._per_residual = summary.residual_bytes(itemsize)
         recomputes = memory_config.recompute == "blocks"
-        per_lora = sum(each.rank * count for each, count in summary.matmuls.items()) / summary.blocks * itemsize
+        ranks = sum(each.top_k * each.rank * count for each, count in summary.matmuls.items())
+        per_lora = ranks / summary.blocks * itemsize
         if task.fp8 and per_lora:  # measured: holes that half-size temporaries leave
             per_lora += 0.6 * self._per_residual
         kept = summary.block_bytes(memory_config.recompute, itemsize, tensor)
@@ -160,9 +155,15 @@ class _Rank:
     def _unpacked_weights(self) -> float:
         """A weight in 4 bits is unpacked for each use, and one in FP8 is rounded or transposed."""
         task = self._task
-        copies = task.itemsize if task.summary.is_four_bit else task.fp8
-        sizes = (matmul.size * matmul.copies(task.mesh.tensor) for matmul in task.summary.matmuls)
-        return copies * max(sizes, default=0) / task.mesh.tensor
+
+        def for_a_weight(matmul: Matmul) -> int:
+            if task.in_four_bits(matmul):
+                return task.itemsize
+            # Trained experts are scaled in their own type, and rounded from there.
+            return task.in_fp8(matmul) * (1 + task.itemsize * (matmul.is_trained and matmul.experts > 1))
+
+        sizes = (for_a_weight(each) * each.size * each.copies(task.mesh.tensor) for each in task.summary.matmuls)
+        return max(sizes, default=0) / task.mesh.tensor
 
     def _per_transient(self, block: BlockBytes) -> float:
         """FP8 makes a rounded copy, and the reference implementations make a new tensor for each operation."""
@@ -208,11 +209,10 @@ class _Rank:
         task, summary, stage, mesh = self._task, self._task.summary, self._stage, self._task.mesh
         if mesh.shards == 1:
             return _Gathered()
-        matmuls = task.matmuls_on_tensor_ranks
         table = summary.table * task.itemsize / mesh.tensor
-        stored = sum(each.size * task.stored_bytes(each) * count for each, count in matmuls.items())
-        block = stored / summary.blocks / mesh.tensor
-        sizes = sorted((each.size for each in summary.matmuls.elements() if each.is_trained), reverse=True)
+        block = task.matmul_bytes / summary.blocks / mesh.tensor
+        trained = (each.size * each.copies(mesh.tensor) for each in summary.matmuls.elements() if each.is_trained)
+        sizes = sorted(trained, reverse=True)
         reducing = 4 * (1 + 1 / mesh.shards)  # bytes for a weight's whole gradient in fp32, and this rank's part
         under_way = reducing * sum(sizes[:: summary.blocks][:2]) / mesh.tensor
         embeddings, head = table * stage.is_first, table * stage.is_last

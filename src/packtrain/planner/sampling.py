@@ -4,12 +4,13 @@ import math
 
 from packtrain.data.workload import Sampling
 from packtrain.models.cache_layout import most_pages
+from packtrain.models.summary import Matmul
 from packtrain.ops.attention.paged import PAGE
 from packtrain.planner.task import Task
 
 _MEMORY, _ARITHMETIC = 0.8, 0.5  # shares of the GPU's peaks
 _KERNEL_SECONDS, _LAUNCH_SECONDS = 2.5e-6, 25e-6  # for each of a step's kernels, in a graph and outside one
-_KERNELS_IN_A_BLOCK, _KERNELS_FOR_LORA = 10, 5
+_KERNELS_IN_A_BLOCK, _KERNELS_FOR_LORA, _KERNELS_FOR_ROUTING = 10, 5, 12
 
 
 class SamplingCosts:
@@ -55,17 +56,24 @@ class SamplingCosts:
         fitting = round((cache_bytes - self._layout.slot_bytes) / self._sequence_bytes)  # padding rows have a slot
         at_once = max(min(self._sequences, sampling.most_sequences, fitting), 1)
         matmuls = summary.matmuls.items()
-        # Weights in 4 bits are unpacked for each step, and trained ones rounded to FP8.
-        unpacked = 2 * task.itemsize * summary.is_four_bit + 2 * (task.fp8 and not summary.is_adapter)
-        weights = sum(each.size * count * (task.stored_bytes(each) + unpacked) for each, count in matmuls)
+        weights = sum(self._weight_bytes(each, at_once) * count for each, count in matmuls)
         cached = at_once * self._layout.step_bytes(self._prompt + self._written / 2)
         moved = weights + summary.table * task.itemsize + cached
         flops = task.peak_flops * _ARITHMETIC
-        multiplied = summary.parameters - summary.per_layer_table
+        multiplied = summary.active - summary.per_layer_table
         on_gpu = max(moved / (1e9 * task.gpu.gigabytes_per_second * _MEMORY), 2 * at_once * multiplied / flops)
         kernels = (
             _KERNELS_IN_A_BLOCK * summary.blocks * (1 if summary.capabilities.exact_plan and task.has_fast_path else 5)
         )
         kernels += sum(_KERNELS_FOR_LORA * count for each, count in matmuls if each.rank)
+        kernels += _KERNELS_FOR_ROUTING * summary.mixtures
         step = on_gpu + kernels * _KERNEL_SECONDS if replays else max(on_gpu, kernels * _LAUNCH_SECONDS)
         return step * self._written * math.ceil(self._sequences / at_once) / sampling.iterations
+
+    def _weight_bytes(self, matmul: Matmul, sequences: int) -> float:
+        """What a decoding step moves. It reads, and unpacks from 4 bits, only the experts that are chosen."""
+        task = self._task
+        if task.in_fp8(matmul) and matmul.is_trained:  # all of it is rounded for each step
+            return matmul.size * (task.itemsize + 1 + matmul.share_used_by(sequences))
+        unpacked = 2 * task.itemsize * task.in_four_bits(matmul)
+        return matmul.size * matmul.share_used_by(sequences) * (task.stored_bytes(matmul) + unpacked)

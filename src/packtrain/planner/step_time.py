@@ -8,6 +8,7 @@ from packtrain.batch import Example
 from packtrain.data.packing import pack
 from packtrain.data.workload import BatchWorkload
 from packtrain.distributed.pipeline import micro_batch_limit
+from packtrain.models.summary import Matmul
 from packtrain.ops.head_plan import cheapest_plan
 from packtrain.planner.task import MemoryConfig, Task
 
@@ -18,6 +19,7 @@ _KERNEL_SECONDS = 5e-6  # to fill the GPU and drain it recomputes
 _LAUNCH_SECONDS = 90e-6  # of the host, for a kernel outside a graph
 _SHARDED_BLOCK_SECONDS = 6e-3  # of the host, for FSDP2's hooks around a block's two passes
 _STEP_SECONDS = 1e-3
+_ROUTING_KERNELS = 24  # to choose a layer's experts, to sort its rows, and for the backward pass of that
 _MOST_BALANCED = 2048  # examples in a step; balancing costs their number times that of the ranks
 _PASSES = {"nothing": 2.25, "cheap": 3.0, "blocks": 4.0}  # over a matmul's inputs and outputs, by other kernels
 _EAGER_PASSES = 6  # over memory, for each that a fused kernel makes
@@ -35,9 +37,11 @@ class StepTimeModel:
         task, total = self._task, 0.0
         steps, stages = self._micro_batches(memory_config.micro_batch_tokens), task.mesh.stages
         blocks, budget = self._blocks(memory_config._replace(head_scratch_mib=None)), task.scratch_bytes(memory_config)
+        shares = [len(each) / task.summary.blocks for each in task.stage_blocks]
         for works, in_blocks in zip(steps, blocks, strict=True):
             heads = sum(self._head(work.scored, budget) for work in works)
-            on_gpu = (in_blocks + heads) / stages * (1 + (stages - 1) / max(len(works), stages))
+            slowest = max(in_blocks * max(shares), in_blocks * shares[-1] + heads)
+            on_gpu = slowest * (1 + (stages - 1) / max(len(works), stages))
             total += max(on_gpu, len(works) * max(self._host_seconds(memory_config), self._gathering_seconds()))
         if sampling := task.workload.sampling:  # a pass with no gradient is a third of a step, once for each batch
             total *= 1 + (sampling.scores_reference + (sampling.iterations > 1)) / (3 * sampling.iterations)
@@ -89,16 +93,25 @@ class StepTimeModel:
         mixing = summary.mixing_flops(work.pairs, task.mesh.tensor)
         costs: dict[str, float] = defaultdict(float, attention=(3 + recomputes) * mixing)
         for matmul, count in task.matmuls_on_tensor_ranks.items():
-            rows, size = tokens * matmul.use * count, matmul.size
-            costs["fp8 matmuls" if task.fp8 else "matmuls"] += 2 * rows * size * (forwards + 1)
+            rows, size, in_fp8 = tokens * matmul.share_used_by(1) * count, matmul.size, task.in_fp8(matmul)
+            costs["fp8 matmuls" if in_fp8 else "matmuls"] += 2 * rows * size * (forwards + 1)
             costs["matmuls"] += 2 * rows * (size * matmul.is_trained + matmul.lora_parameters * (forwards + 2))
-            extra = 0.5 * task.fp8 + (matmul.rank > 0) * (2 + recomputes)
-            costs["bytes"] += rows * matmul.traffic * itemsize * (passes + extra) / 2
+            extra = 0.5 * in_fp8 + (matmul.rank > 0) * (2 + recomputes)
+            costs["bytes"] += tokens * count * matmul.traffic * itemsize * (passes + extra) / 2
             costs["bytes"] += count * size * 4 * matmul.is_trained * (not is_first)
-            if summary.is_four_bit or task.fp8:
-                uses = forwards + 1 if summary.is_four_bit or matmul.is_trained else 1
-                costs["bytes"] += count * size * uses * (task.stored_bytes(matmul) + (1 if task.fp8 else itemsize))
+            if in_fp8 or task.in_four_bits(matmul):
+                uses = 1 if in_fp8 and not matmul.is_trained else forwards + 1
+                costs["bytes"] += count * size * uses * (task.stored_bytes(matmul) + (1 if in_fp8 else itemsize))
+            if matmul.experts > 1:
+                costs["bytes"] += count * self._experts_bytes(matmul, tokens, forwards)
         return costs
+
+    def _experts_bytes(self, matmul: Matmul, tokens: int, forwards: float) -> float:
+        """An expert has too few rows to hide the traffic of its weights, which each micro-batch pays anew."""
+        task = self._task
+        weights = matmul.size * (1 if task.in_fp8(matmul) else task.itemsize) + matmul.lora_parameters * task.itemsize
+        gradients = 4 * (matmul.trained + matmul.lora_parameters)  # LoRA's sums are always read too
+        return matmul.share_used_by(tokens) * weights * (forwards + 1) + gradients
 
     def _host_seconds(self, memory_config: MemoryConfig) -> float:
         """The CPU time to launch one micro-batch."""
@@ -112,12 +125,12 @@ class StepTimeModel:
         """About how many kernels one micro-batch launches."""
         summary, recomputes = self._task.summary, memory_config.recompute == "blocks"
         matmuls = summary.matmuls.items()
-        each = (
-            (6 + 2 * matmul.is_trained + 4 * (matmul.rank > 0) + 2 * self._task.fp8) * n
-            for matmul, n in matmuls
-            if matmul.is_linear
+        each = ((6 + 2 * matmul.is_trained + 4 * (matmul.rank > 0) + 2 * self._task.fp8) * n for matmul, n in matmuls)
+        return (
+            (sum(each) + _ROUTING_KERNELS * summary.mixtures)
+            * (1 + recomputes / 3)
+            * (1 if summary.capabilities.exact_plan else 2)
         )
-        return sum(each) * (1 + recomputes / 3) * (1 if summary.capabilities.exact_plan else 2)
 
     def _head_seconds(self, rows: int, budget: int) -> float:
         task = self._task

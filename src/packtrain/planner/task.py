@@ -9,6 +9,7 @@ from packtrain.config.engine import Recompute
 from packtrain.data.workload import BatchWorkload, Workload
 from packtrain.distributed.mesh import MeshShape
 from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE
+from packtrain.models.splitting import blocks_of
 from packtrain.models.summary import Matmul, ModelSummary
 from packtrain.ops.head import usual_scratch_bytes
 from packtrain.ops.head_plan import Sizes
@@ -74,11 +75,35 @@ class Task(NamedTuple):
         """What the tensor ranks hold and compute together. A matmul that stays whole counts for each."""
         return Counter({each: count * each.copies(self.mesh.tensor) for each, count in self.summary.matmuls.items()})
 
+    @property
+    def matmul_bytes(self) -> float:
+        """Their weights and LoRA's, on all tensor ranks together."""
+        return sum(
+            (matmul.size * self.stored_bytes(matmul) + matmul.lora_parameters * self.itemsize) * count
+            for matmul, count in self.matmuls_on_tensor_ranks.items()
+        )
+
     def stored_bytes(self, matmul: Matmul) -> float:
         """The bytes of one of its weights."""
-        if self.summary.is_four_bit and matmul.is_linear:
+        if matmul.is_mxfp4 and not matmul.is_trained:
+            return 1 / 2 + 1 / 32
+        if self.in_four_bits(matmul):
             return 1 / 2 + 1 / 64 + 4 / (64 * 256)  # with two levels of scales
-        return 1 if self.fp8 and not matmul.is_trained else self.itemsize
+        return 1 if self.in_fp8(matmul) and not matmul.is_trained else self.itemsize
+
+    def in_four_bits(self, matmul: Matmul) -> bool:
+        """Whether its weight is held in NF4 or MXFP4, and unpacked for each use."""
+        return (self.summary.is_four_bit and matmul.is_offered) or (matmul.is_mxfp4 and not matmul.is_trained)
+
+    def in_fp8(self, matmul: Matmul) -> bool:
+        return self.fp8 and matmul.is_offered and not self.in_four_bits(matmul)
+
+    @property
+    def stage_blocks(self) -> list[range]:
+        """The blocks of each pipeline stage."""
+        summary, stages = self.summary, self.mesh.stages
+        head = summary.table * summary.blocks / max(summary.in_matmuls, 1)
+        return [blocks_of(summary.blocks, head, number, stages) for number in range(stages)]
 
     def mfu(self, works: Iterable[BatchWorkload], seconds: float) -> float | None:
         """Model FLOPs as a share of all ranks' bf16 peak, also with FP8. Recomputation does not count."""

@@ -79,6 +79,7 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         "available_bytes": room,
         "parts": best.parts,
         "parameters": summary.parameters,
+        "active_parameters": summary.active,
         "trained_parameters": summary.trained,
         "gpu": gpu.name,
         "gpus": mesh.size,

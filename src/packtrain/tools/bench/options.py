@@ -24,9 +24,21 @@ _STRATEGY_KEYS = {"gradient_checkpointing"}.union(*STRATEGIES.values())
 class TimedOptions(ComputeOptions, SpeedOptions, FourBitOptions, JsonOptions):
     """workload"""
 
-    workload: Literal["auto", "notebook", "lora8b", "lfm2", "hybrid", "hybrid4b", "gemma4", "long", "short", "tiny"] = (
-        "auto"
-    )
+    workload: Literal[
+        "auto",
+        "notebook",
+        "lora8b",
+        "lfm2",
+        "hybrid",
+        "hybrid4b",
+        "gemma4",
+        "moe",
+        "moe-full",
+        "gpt-oss",
+        "long",
+        "short",
+        "tiny",
+    ] = "auto"
     """the model's shape and the step's size; auto is notebook on a GPU, and tiny on the CPU"""
     model: Name | None = None
     """take the shape from this model's config.json instead; its weights are not read"""

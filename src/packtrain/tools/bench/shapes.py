@@ -73,3 +73,23 @@ GEMMA4_E2B = _shape(262_144, 1536, 35, 8, 256) | {
     "vocab_size_per_layer_input": 262_144,
     "final_logit_softcapping": 30.0,
 }
+
+QWEN3_30B_A3B = _shape(151_936, 2048, 48, 32, 128) | {
+    "model_type": "qwen3_moe",
+    "tie_word_embeddings": False,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+
+GPT_OSS_20B = _shape(201_088, 2880, 24, 64, 64) | {
+    "model_type": "gpt_oss",
+    "tie_word_embeddings": False,
+    "intermediate_size": 2880,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+}

@@ -73,6 +73,7 @@ _SEVEN_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_p
 _WITH_DELTA_NET = (*_SEVEN_PROJECTIONS, "in_proj_qkv", "in_proj_z", "out_proj")
 
 _HYBRID = Benchmark(shapes.QWEN3_5_SMALL, tokens=8192, steps=16, median_length=400, equal_length=512)
+_MOE = replace(_HYBRID, shape=shapes.QWEN3_30B_A3B | {"num_hidden_layers": 12}, steps=8, lora_r=16)
 
 WORKLOADS = {
     "notebook": Benchmark(shapes.NOTEBOOK, tokens=8192, steps=24, median_length=400, equal_length=512),
@@ -83,6 +84,9 @@ WORKLOADS = {
     "hybrid": _HYBRID,
     "hybrid4b": replace(_HYBRID, shape=shapes.QWEN3_5_4B, steps=8, lora_r=16, lora_targets=_WITH_DELTA_NET),
     "gemma4": replace(_HYBRID, shape=shapes.GEMMA4_E2B, steps=8, lora_r=16, lora_targets=_SEVEN_PROJECTIONS),
+    "moe": _MOE,
+    "moe-full": replace(_MOE, shape=_MOE.shape | {"num_hidden_layers": 6}, lora_r=None),
+    "gpt-oss": replace(_MOE, shape=shapes.GPT_OSS_20B | {"num_hidden_layers": 12}),
     "long": Benchmark(shapes.NOTEBOOK, tokens=32_768, steps=3, median_length=None, equal_length=32_768, passes=1),
     "short": Benchmark(shapes.NOTEBOOK, tokens=1024, steps=48, median_length=400, equal_length=512),
     "tiny": Benchmark(shapes.TINY, tokens=512, steps=4, median_length=50, equal_length=64, generated=(8, 8)),
