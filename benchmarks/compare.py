@@ -26,6 +26,7 @@ _FIGURES = {  # a result's key: its unit and its format
     "peak_reserved_bytes": (2**30, "{:.2f} reserved"),
     "share_of_peak": (1, "{:.1%} of peak"),
     "trained_parameters": (1, "{:,.0f} trained"),
+    "expert_imbalance": (1, "busiest expert {:.2f} x the mean"),
     "first_step_seconds": (1, "first step {:.1f} s"),
     "reference_seconds": (1, "reference {:.2f} s"),
     "cold_pairs_per_second": (1, "cold {:.1f} pairs/s"),

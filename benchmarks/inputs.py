@@ -4,9 +4,8 @@ import json
 import random
 from pathlib import Path
 
-import torch
 import transformers
-from setting import DEVICE, JOB, PAIRS_IN_A_STEP, WORKLOAD
+from setting import JOB, PAIRS_IN_A_STEP, WORKLOAD, peers_model
 from turns import send
 
 ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
@@ -59,9 +58,7 @@ def main():
         (folder / "prompts.json").write_text(json.dumps(rows[:88]))
     if JOB["pairs"]:
         write_pairs(folder / "pairs.json", tokenizer)
-    with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder / "model")
+    peers_model(config).save_pretrained(folder / "model")
     send({})
 
 

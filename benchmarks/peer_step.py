@@ -16,8 +16,9 @@ if read_job()["rows"][0]["name"].startswith("unsloth"):
 
 import torch
 import transformers
+from peer_experts import EXPERT_PARAMETERS, compile_experts_apart, expert_imbalance
 from plan import EQUAL
-from setting import DEVICE, JOB, ON_GPU, WORKLOAD, serve
+from setting import DEVICE, JOB, ON_GPU, WORKLOAD, peers_model, serve
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
@@ -30,6 +31,7 @@ FAMILY = WORKLOAD.shape["model_type"]
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 if FAMILY == "lfm2":
     TARGETS = ["q_proj", "k_proj", "v_proj", "in_proj", "out_proj", "w1", "w2", "w3"]
+HAS_EXPERTS = FAMILY in ("qwen3_moe", "gpt_oss")
 LORA = {"r": WORKLOAD.lora_r, "target_modules": list(WORKLOAD.lora_targets) or TARGETS}
 
 
@@ -61,6 +63,12 @@ def padding_free_batch(rows):
     }
 
 
+def attention_for_trl():
+    if FAMILY == "gpt_oss":
+        return "flex_attention" if ON_GPU and "flex" in VARIANT else "eager"
+    return "padding_free" if ON_GPU and not (IS_ONE_DOCUMENT or HAS_EQUAL_ROWS) else "sdpa"
+
+
 def trl_peer(layers):
     from trl.trainer.utils import add_fused_lm_head
 
@@ -70,19 +78,18 @@ def trl_peer(layers):
         apply = getattr(liger, f"apply_liger_kernel_to_{FAMILY}")
         apply(fused_linear_cross_entropy=False)  # TRL's head is the faster
     transformers.AttentionInterface.register("padding_free", padding_free_attention)
-    is_ragged = not (IS_ONE_DOCUMENT or HAS_EQUAL_ROWS)
-    options = {"attn_implementation": "padding_free" if ON_GPU and is_ragged else "sdpa"}
-    with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(
-            WORKLOAD.config(), dtype=torch.bfloat16, **options
-        ).train()
+    options = {"experts_implementation": "grouped_mm"} if HAS_EXPERTS else {}
+    model = peers_model(WORKLOAD.config(), attn_implementation=attention_for_trl(), **options).train()
     add_fused_lm_head(model)
     blocks = model.model.layers
     if WORKLOAD.lora_r:
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(**LORA), autocast_adapter_dtype=False)  # bf16 is faster
-    if layers == "compile":
+        lora = peft.LoraConfig(**LORA, target_parameters=EXPERT_PARAMETERS if HAS_EXPERTS else None)
+        model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)  # bf16 is faster
+    if "compile" in layers:
+        if HAS_EXPERTS and WORKLOAD.lora_r:
+            compile_experts_apart(blocks)
         torch._dynamo.config.fail_on_recompile_limit_hit = True  # falling back to eager would flatter packtrain
         torch._dynamo.config.recompile_limit = 64  # each kind of block is compiled apart
         for block in blocks:
@@ -95,7 +102,9 @@ def unsloth_peer(checkpointing):
     folder, longest = str(Path(JOB["inputs"], "model")), max(4096, WORKLOAD.equal_length)
     recompute = {"use_gradient_checkpointing": "unsloth" if checkpointing else False}
     options = {"dtype": torch.bfloat16, "load_in_4bit": False, "full_finetuning": not WORKLOAD.lora_r}
-    loader = unsloth.FastModel if FAMILY in ("qwen3_5_text", "gemma4_text") else unsloth.FastLanguageModel
+    loader = (
+        unsloth.FastModel if HAS_EXPERTS or FAMILY in ("qwen3_5_text", "gemma4_text") else unsloth.FastLanguageModel
+    )
     model, _ = loader.from_pretrained(folder, max_seq_length=longest, **options, **recompute)
     if WORKLOAD.lora_r:
         model = loader.get_peft_model(model, **LORA, **recompute)
@@ -107,7 +116,7 @@ def import_ahead():
     """What would otherwise be imported on the GPU's time."""
     family = FAMILY.removesuffix("_text")
     modules = {"trl.trainer.utils": LIBRARY == "trl", "peft": WORKLOAD.lora_r}
-    modules |= {"torch._inductor.compile_fx": VARIANT == "compile", "liger_kernel.transformers": VARIANT == "liger"}
+    modules |= {"torch._inductor.compile_fx": "compile" in VARIANT, "liger_kernel.transformers": VARIANT == "liger"}
     modules |= {f"transformers.models.{family}.modeling_{family}": LIBRARY == "trl"}
     for module, is_needed in modules.items():
         if is_needed:
@@ -131,6 +140,8 @@ def measure(_):
     fastest_first = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     with sdpa_kernel(fastest_first, set_priority=True) if IS_ONE_DOCUMENT else nullcontext():
         result = time_steps(step, batches, DEVICE, WORKLOAD.passes)
+    if HAS_EXPERTS and LIBRARY == "trl":
+        result["expert_imbalance"] = expert_imbalance(model, batches[0])
     return result | {"trained_parameters": sum(each.numel() for each in trained)}
 
 

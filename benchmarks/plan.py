@@ -30,12 +30,20 @@ _STEPS = {CHANGING: [*_OWN, "trl+compile", "trl+liger"], EQUAL: [*_OWN, "unsloth
 _UNPACKED_PEERS = {EQUAL: [*_OWN, "unsloth", "trl+compile"], CHANGING: _OWN}
 _LOSSES = [*(f"packtrain+{budget}" for budget in SCRATCH_BUDGETS_MIB), "torch.compile", "trl", "liger", "cce", "eager"]
 
+
+def _mixture(name):
+    """sdpa has no sinks, so gpt-oss has eager attention or flex attention."""
+    others = ["trl+compile+flex"] if name == "gpt-oss" else []
+    return {EQUAL: [*_OWN, "unsloth", "trl+compile", *others, "trl"], CHANGING: _OWN}
+
+
 COMPARISONS = {
     "notebook": Comparison("step", "notebook", _STEPS),
     "lora8b": Comparison("step", "lora8b", _STEPS),
     "lfm2": Comparison("step", "lfm2", {CHANGING: [*_OWN, "trl+compile"], EQUAL: [*_OWN, "unsloth"]}),
     # From cold caches, a peer compiles and autotunes these for minutes.
     **{name: Comparison("step", name, _UNPACKED_PEERS, patience=600) for name in ("hybrid", "hybrid4b", "gemma4")},
+    **{name: Comparison("step", name, _mixture(name), patience=600) for name in ("moe", "moe-full", "gpt-oss")},
     "lora8b-recomputed": Comparison(
         "step",
         "lora8b",
@@ -56,7 +64,7 @@ COMPARISONS = {
     "loss": Comparison("loss", "notebook", dict.fromkeys(LOSS_SHAPES, _LOSSES)),
 }
 # Each is a slower form of another peer in its comparison, so it runs only when asked for by name.
-ON_REQUEST = {("step", "trl+liger"), ("dpo", "trl+liger+grouped"), ("grpo", "trl+flash+continuous")}
+ON_REQUEST = {("step", "trl"), ("step", "trl+liger"), ("dpo", "trl+liger+grouped"), ("grpo", "trl+flash+continuous")}
 
 
 def is_own(name):

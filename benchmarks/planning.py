@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from packtrain.methods.dpo.data import Preference
 from packtrain.methods.dpo.objective import Statistics, preference_objective
 from packtrain.methods.dpo.options import PreferenceOptions
 from packtrain.planner.gpu_memory import empty_cache
+from packtrain.tools.bench import shapes
 from packtrain.tools.bench.step import Steps, random_engine
 from packtrain.tools.bench.timing import time_steps
 from packtrain.tools.bench.workloads import WORKLOADS, Benchmark
@@ -32,6 +32,19 @@ def shape(kind, vocabulary, hidden, intermediate, blocks, heads, num_kv_heads, h
     return {"model_type": kind, "tie_word_embeddings": tied, **sizes, **counts}
 
 
+MIXTURES = ("moe", "moe-full", "gpt-oss")
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+QWEN3_5_35B_A3B = shapes.QWEN3_5_4B | {
+    "model_type": "qwen3_5_moe_text",
+    "tie_word_embeddings": False,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 SHAPES = {
     "Qwen3 0.6B": WORKLOADS["notebook"].shape,
     "Llama 8B": WORKLOADS["lora8b"].shape,
@@ -52,8 +65,12 @@ SHAPES = {
     "Qwen3.5 0.8B": WORKLOADS["hybrid"].shape,
     "Qwen3.5 4B": WORKLOADS["hybrid4b"].shape,
     "Gemma4 E2B": WORKLOADS["gemma4"].shape,
+    **{name: WORKLOADS[name].shape for name in MIXTURES},
+    "Qwen3 30B-A3B": shapes.QWEN3_30B_A3B,
+    "gpt-oss 20B": shapes.GPT_OSS_20B | MXFP4,
+    "Qwen3.5 35B-A3B": QWEN3_5_35B_A3B,
     "tiny": WORKLOADS["tiny"].shape,
-    **{f"tiny {name}": shrunk(WORKLOADS[name]).shape for name in ("hybrid", "gemma4")},
+    **{f"tiny {name}": shrunk(WORKLOADS[name]).shape for name in ("hybrid", "gemma4", "moe")},
 }
 LORA, QLORA = {"lora_r": 16}, {"lora_r": 16, "load_in_4bit": True}
 
@@ -123,17 +140,33 @@ def variations(model, name):
     ]
 
 
+def mixture(name):
+    """LoRA is on every linear layer already, and the router's loss is one more part."""
+    jobs = variations(name, name)
+    del jobs[4]
+    return [*jobs, Job(name, "sft", 8192, 400, jobs[0].options | {"router_aux_loss_coef": 0.001})]
+
+
+# Whole models on GPUs of 24, 16 and 80 GB: what CUDA leaves of an L4, an RTX 4080 and an H100.
+CAPPED = [
+    Job("Qwen3 30B-A3B", "sft", 16_384, 2048, {"lora_r": 8, "load_in_4bit": True}, gib=21.8),
+    Job("gpt-oss 20B", "sft", 16_384, 2048, {"lora_r": 8, "load_in_4bit": True}, gib=15.3),
+    Job("Qwen3.5 35B-A3B", "sft", 16_384, 2048, {"lora_r": 8}, gib=79),
+]
 SETS = {
     "fitted": FITTED,
     "held-out": HELD_OUT,
     "hybrid": variations("Qwen3.5 0.8B", "hybrid"),
     "hybrid4b": variations("Qwen3.5 4B", "hybrid4b"),
     "gemma4": variations("Gemma4 E2B", "gemma4"),
+    **{name: mixture(name) for name in MIXTURES},
+    "capped": CAPPED,
     "tiny": [
         Job("tiny", "sft", 512, 50, {}),
         Job("tiny", "dpo", 512, 50, {}),
         Job("tiny hybrid", "dpo", 512, 50, {}),
         Job("tiny gemma4", "dpo", 512, 50, LORA | {"lora_targets": WORKLOADS["gemma4"].lora_targets}),
+        Job("tiny moe", "dpo", 512, 50, LORA | {"router_aux_loss_coef": 0.001}),
     ],
 }
 
@@ -160,20 +193,23 @@ def limit_card(device, size):
         torch.cuda.set_per_process_memory_fraction(share, device)
 
 
-def measure(job, steps):
-    device, options = default_device(), dict(job.options)
-    limit_card(device, np.inf)
-    empty_cache(device)
+def benchmark_of(job, steps, blocks=None):
+    """Returns it with the engine's other options."""
+    options, shape = dict(job.options), SHAPES[job.model] | ({"num_hidden_layers": blocks} if blocks else {})
     lora = options.pop("lora_r", None), options.pop("lora_targets", ())
-    workload = Benchmark(SHAPES[job.model], job.tokens, steps, job.row, job.row, *lora)
-    workload = replace(workload, median_length=None) if job.row > 1024 else workload
+    return Benchmark(shape, job.tokens, steps, None if job.row > 1024 else job.row, job.row, *lora), options
+
+
+def measure(job, steps):
+    device, (workload, options) = default_device(), benchmark_of(job, steps)
+    empty_cache(device)
+    limit_card(device, 2**30 * (job.gib or np.inf))
     engine, loss_batches = random_engine(workload, **options), list(loss_batches_of(job, workload))
     workload = partial(Workload.of_steps, [each.examples for each in loss_batches], per_token=job.method == "sft")
     empty_cache(device)
-    limit_card(device, 2**30 * (job.gib or np.inf))
     autoconfig = AutoConfigurator(engine, workload)
     estimate = autoconfig.choose() or autoconfig.planner.estimate(engine.memory_config)
-    limit_card(device, estimate.needed_bytes)
+    limit_card(device, min(estimate.needed_bytes, 2**30 * (job.gib or np.inf)))
     result = time_steps(Steps(engine, loss_batches), range(steps), device)
     planned = {"planned_bytes": estimate.peak_bytes, "planned_milliseconds": 1000 * estimate.step_seconds}
     return job._asdict() | planned | result | engine.memory_config._asdict()

@@ -3,6 +3,7 @@
 import sys
 
 import torch
+import transformers
 import turns
 from shrunk import shrunk
 
@@ -23,6 +24,15 @@ elif not ON_GPU:
 def length_reward(completions, **_):
     """Random weights solve nothing, and this still gives every group a gradient."""
     return [float(len(each[0]["content"])) for each in completions]
+
+
+def peers_model(config, **options):
+    """The same random weights for every peer, so that a mixture routes alike in each."""
+    torch.manual_seed(0)
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
+    WORKLOAD.spread_tokens(model.get_input_embeddings().weight)
+    return model
 
 
 def serve(measure):

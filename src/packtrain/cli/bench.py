@@ -27,6 +27,8 @@ _KERNEL_COLUMNS = [
     ("microseconds", "microseconds", 1, "{:,.0f}"),
     ("twin_microseconds", "reference's microseconds", 1, "{:,.0f}"),
     ("speedup", "speed", 1, "{:.2f}x"),
+    ("teraflops", "TFLOP/s", 1, "{:,.0f}"),
+    ("torch_teraflops", "torch._grouped_mm's", 1, "{:,.0f}"),
 ]
 _GENERATION_COLUMNS = [
     ("milliseconds", "ms a step", 1, "{:.2f}"),
@@ -97,5 +99,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         width = max(20, *map(len, rows))
         yield "\n" + title.ljust(width) + "".join(cell(heading, heading) for _, heading, _, _ in shown)
         for name, row in rows.items():
-            cells = (cell(form.format(row[key] / unit), heading) for key, heading, unit, form in shown)
-            yield name.ljust(width) + (f"  {row['skipped']}" if "skipped" in row else "".join(cells))
+            cells = (
+                cell(form.format(row[key] / unit) if key in row else "", heading) for key, heading, unit, form in shown
+            )
+            yield name.ljust(width) + (f"  {row['skipped']}" if "skipped" in row else "".join(cells).rstrip())

@@ -122,7 +122,7 @@ class ModelSummary:
         def is_trained(module: str) -> bool:
             return not ranks or is_within(f"{module}.", saved)
 
-        layers = _matmuls(model, sites, ranks, is_trained, has_mxfp4_experts=getattr(spec, "has_mxfp4_experts", False))
+        layers = _matmuls(model, sites, ranks, is_trained, has_mxfp4_experts=spec.has_mxfp4_experts)
         token_ids = adapter.token_ids if adapter else {}
         per_layer = PerLayerTables(
             sum(parameters[name].shape[1] for name in tables),

@@ -43,6 +43,9 @@ def on_gpu(*events, steps=1):
     [
         ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "products"),
         ("void cublasLt::splitKreduce_kernel<32, 16, int, float>", "products"),
+        ("_grouped_matmul", "grouped matmuls"),
+        ("_grouped_weight_grad", "grouped matmuls"),
+        ("_expert_gate_backward", "other kernels"),
         ("_low_rank_down", "products"),
         ("_matmul_through_gate", "products"),
         (FLASH, "attention"),

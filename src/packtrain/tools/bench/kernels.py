@@ -1,9 +1,10 @@
 """Each kernel beside its plain-torch reference, at the sizes that it has in one block of a workload."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from packtrain.layers.delta import DeltaNetSpec
 from packtrain.layers.four_bit import FourBitWeight
 from packtrain.layers.gated_attention import GatedAttentionSpec
 from packtrain.layers.mlp import MlpSpec
+from packtrain.layers.moe import MoeSpec
 from packtrain.layers.per_layer_inputs import PerLayerGateSpec
 from packtrain.layers.shared_kv_attention import SharedKvAttentionSpec
 from packtrain.models.families import architecture_of
@@ -34,6 +36,7 @@ from packtrain.ops.sampling import SamplingTensors, sample, top_k
 from packtrain.ops.sinks import add_sinks_grad, apply_sinks_
 from packtrain.ops.tiles import Logits
 from packtrain.tools.bench.delta_kernels import delta_net_calls
+from packtrain.tools.bench.expert_kernels import GroupedCall, expert_calls
 from packtrain.tools.bench.timing import Calls, lone_milliseconds
 from packtrain.tools.bench.workloads import Benchmark
 
@@ -45,16 +48,22 @@ _RANK, _SEQUENCES, _TOP_K = 16, 64, 64
 def bench_kernels(workload: Benchmark, like: Tensor, *, equal: bool) -> dict[str, dict[str, Any]]:
     """Times each kernel and its reference implementation, or only the latter where Triton is not used."""
     block = _Block(workload, like, equal)
+    rows: dict[str, dict[str, Any]] = defaultdict(dict)
 
-    def times() -> dict[str, float]:
-        return {name: 1000 * lone_milliseconds(call, like.device) for name, call in block.calls()}
+    def microseconds(call: Callable[[], object]) -> float:
+        return 1000 * lone_milliseconds(call, like.device)
 
-    kernels = times() if backend.uses_triton(like) else {}
     with backend.reference_only():
-        rows: dict[str, dict[str, Any]] = {name: {"twin_microseconds": time} for name, time in times().items()}
-    for name, time in kernels.items():
+        for name, call in block.calls():
+            rows[name]["twin_microseconds"] = microseconds(call)
+    for name, call in block.calls() if backend.uses_triton(like) else ():
+        time = microseconds(call)
         rows[name] |= {"microseconds": time, "speedup": rows[name]["twin_microseconds"] / time}
-    return rows
+        if isinstance(call, GroupedCall):
+            rows[name]["teraflops"] = call.flops / time / 1e6
+            if call.with_torch is not None and backend.uses_hopper_kernels(like):
+                rows[name]["torch_teraflops"] = call.flops / microseconds(call.with_torch) / 1e6
+    return dict(rows)
 
 
 class _Block:
@@ -68,7 +77,9 @@ class _Block:
         layers = architecture_of(config).layers
         self.eps = layers[0].norm.eps
         self.specs = [branch.sublayer for layer in layers for branch in layer.branches]
-        self.mlp = next(each for each in self.specs if isinstance(each, MlpSpec))
+        self.moe = self._first(MoeSpec)
+        # A model with only experts has the dense kernels timed at the width of one expert.
+        self.mlp = self._first(MlpSpec) or MlpSpec(layers[0].hidden, cast(MoeSpec, self.moe).experts.width)
         self.attentions: dict[str, AttentionSpec] = {}  # one for each head size, by what it adds to a row's name
         for spec in self.specs:
             if isinstance(spec, AttentionSpec) and all(
@@ -78,7 +89,8 @@ class _Block:
 
     def calls(self) -> Calls:
         mixers = self._rotary, self._attention, self._output_gates, self._delta_net
-        for group in (self._norm, *mixers, self._gated, self._lora, self._weights, self._head, self._decoding):
+        feed_forwards = self._gated, self._experts
+        for group in (self._norm, *mixers, *feed_forwards, self._lora, self._weights, self._head, self._decoding):
             yield from group()
 
     def _first(self, kind: type[Spec]) -> Spec | None:
@@ -160,6 +172,10 @@ class _Block:
         yield "gate, backward", partial(gated_backward_, gate_up, activated, activation, recompute=True)
         factors = self._normal(self.tokens, self.mlp.hidden), self._normal(self.mlp.hidden, width)
         yield "matmul and gate, backward", partial(matmul_through_gate_, gate_up, *factors, activation, recompute=True)
+
+    def _experts(self) -> Calls:
+        if self.moe is not None:
+            yield from expert_calls(self.moe, self.tokens, _RANK, self.like)
 
     def _lora(self) -> Calls:
         depth, width = self.mlp.hidden, 2 * self.mlp.intermediate

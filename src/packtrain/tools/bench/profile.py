@@ -24,13 +24,14 @@ Batches = Sequence[Sequence[Example]]
 Event = Mapping[str, Any]  # times are in microseconds
 
 MEASURED = "measured steps"  # the annotation around what counts
-KINDS = ("products", "attention", "delta rule", "convolution", "other kernels", "head", "optimizer")
+KINDS = ("products", "grouped matmuls", "attention", "delta rule", "convolution", "other kernels", "head", "optimizer")
 
 _PHASES = {"batch", "forward", "head", "backward", "optimizer"}
 _KIND_BY_NAME = {  # attention is first, since its kernels' names hold CUTLASS's types
     "attention": re.compile(r"flash|cudnn|sdpa|fmha|scaled_dot_product|^_attend|^_join_parts", re.IGNORECASE),
     "delta rule": re.compile(r"^_(invert_chunks|scan_state|pair_gradients|query_key_gradients|delta_step)"),
     "convolution": re.compile(r"^_(conv_|activate_backward)"),
+    "grouped matmuls": re.compile(r"^_grouped_(matmul|weight_grad)"),
     "products": re.compile(
         r"nvjet|gemm|gemv|cutlass|xmma|splitk|^_matmul|^_low_rank|^aten::(b?mm|addmm|matmul|linear)", re.IGNORECASE
     ),

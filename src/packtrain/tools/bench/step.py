@@ -46,6 +46,8 @@ def random_engine(
             raise UsageError("--load-in-4bit needs a workload with LoRA. Add --workload lora8b.")
         require_bitsandbytes()
     model = random_decoder(workload.config(), like, four_bit=bool(chosen.load_in_4bit))
+    model.use_router_loss(chosen.router_aux_loss_coef or 0)
+    workload.spread_tokens(model.embed_tokens.weight)
     if workload.lora_r is not None:
         Adapter.new(model, "random weights", LoraOptions(**lora), like)
     return Engine(model, ranks=ranks, parsed=chosen)
@@ -57,11 +59,13 @@ class Steps:
     def __init__(self, engine: Engine, loss_batches: Sequence[LossBatch]) -> None:
         self._engine, self._loss_batches = engine, loss_batches
         self._ahead: dict[int, Packed] = {}
+        self.metrics: dict[str, float] = {}  # the last step's
 
     def __call__(self, number: int) -> None:
         examples, objective, *_ = self._loss_batches[number]
         self._engine.forward_backward(self._ahead.pop(number, examples), objective)
-        if "skipped" in self._engine.step(meanwhile=partial(self._pack, (number + 1) % len(self._loss_batches))):
+        self.metrics = self._engine.step(meanwhile=partial(self._pack, (number + 1) % len(self._loss_batches)))
+        if "skipped" in self.metrics:
             raise RuntimeError("A benchmark step was not finite, so its time would mean nothing.")
 
     def _pack(self, number: int) -> None:
@@ -84,6 +88,7 @@ def time_engine(engine: Engine, batches: Sequence[Sequence[Example]], passes: in
         "tokens_per_second": sum(each.tokens for each in counts) / seconds,
         "share_of_peak": autoconfig.planner.task.mfu(counts, seconds),
         "trained_parameters": sum(each.numel() for each in engine.model.parameters() if each.requires_grad),
+        **{key: value for key, value in steps.metrics.items() if key == "expert_imbalance"},
         "planned_bytes": estimate and estimate.peak_bytes,
         "planned_milliseconds": estimate and 1000 * estimate.step_seconds,
         **engine.memory_config._asdict(),

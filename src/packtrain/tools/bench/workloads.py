@@ -6,14 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from packtrain.batch import Example
 from packtrain.errors import UsageError, first_line, quoted
-from packtrain.models.families import FAMILIES, unimplemented_setting
+from packtrain.layers.moe import MoeSpec
+from packtrain.models.families import FAMILIES, architecture_of, unimplemented_setting
 from packtrain.models.hf.hub import config_file
 from packtrain.storage.files import read_json
 from packtrain.tools.bench import shapes
+
+_EMBEDDING_GAIN = 256
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,15 @@ class Benchmark:
 
     def config(self) -> PreTrainedConfig:
         return AutoConfig.for_model(**copy.deepcopy(self.shape))  # it writes into nested settings
+
+    def spread_tokens(self, embeddings: Tensor) -> None:
+        """Enlarges a mixture's random embeddings, so that its routers spread the tokens about evenly.
+
+        Otherwise attention's mean over a document outweighs them, and all of its tokens choose the same experts.
+        """
+        layers = architecture_of(self.config()).layers
+        if any(isinstance(branch.sublayer, MoeSpec) for layer in layers for branch in layer.branches):
+            embeddings.detach().mul_(_EMBEDDING_GAIN)
 
     def shaped_like(self, model: str) -> Self:
         """The same steps, for the model of that name or folder."""
