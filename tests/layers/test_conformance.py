@@ -1,6 +1,7 @@
 """What every sublayer must satisfy. A new one is tested here as soon as a family uses it."""
 
 from functools import cache
+from itertools import cycle
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from packtrain import Engine, Example, Sampler, UsageError
 from packtrain.data.packing import Tree, collate
 from packtrain.distributed.mesh import MeshShape
+from packtrain.layers.router import Router
 from packtrain.layers.sublayer import Sublayer
 from packtrain.layers.tape import Tape
 from packtrain.models.hf.pretrained import ModelSpec
@@ -191,11 +193,19 @@ def test_layers_that_share_a_result_are_refused_a_pipeline(name):
         check_splits(tiny.config("llama"), "it", 1, 2)
 
 
+def padded_like(rows, other):
+    return torch.cat([rows, rows[:1].expand(len(other) - len(rows), -1)])
+
+
 @pytest.mark.gpu
-def test_the_fused_kernels_equal_the_references_in_fp32(engine_with):
-    fused, expected = (
-        oracle.engine_loss_and_gradients(engine_with(dtype=each), EXAMPLES) for each in ("bfloat16", "float32")
-    )
+def test_the_fused_kernels_equal_the_references_in_fp32(engine_with, monkeypatch):
+    """Rounding flips a router's near-ties, so the pass in bf16 takes the experts that fp32 chose."""
+    chosen, choose = [], Router._choose
+    monkeypatch.setattr(Router, "_choose", lambda *given: chosen.append(choose(*given)) or chosen[-1])
+    expected = oracle.engine_loss_and_gradients(engine_with(dtype="float32"), EXAMPLES)
+    turns = cycle(chosen)  # the kernels' warm-up is a pass too
+    monkeypatch.setattr(Router, "_choose", lambda _, scores: padded_like(next(turns), scores))
+    fused = oracle.engine_loss_and_gradients(engine_with(dtype="bfloat16"), EXAMPLES)
     oracle.assert_same_step(fused, expected, 2 * ROUNDING)
 
 

@@ -37,7 +37,7 @@ SETTINGS = {
     "phi3": {"partial_rotary_factor": 0.75},
     **{family: WINDOW | {"global_head_dim": 64} for family in FAMILIES if family.startswith("gemma4")},
     "gemma4": WINDOW | tiny.GEMMA_4_EXPERTS | EXPERT_SIZES | {"global_head_dim": 64},
-    "gpt_oss": WINDOW,
+    "gpt_oss": WINDOW | {"num_attention_heads": 16},  # a sink's gradient is one sum, which may nearly cancel
     **dict.fromkeys(("qwen3_moe", "qwen3_5_moe_text", "glm4_moe"), EXPERT_SIZES),
 }
 
@@ -176,7 +176,7 @@ def cases():
     """By name, a model of three layers with one branch each."""
     found = {}
     for family in FAMILIES:
-        architecture = architecture_of(tiny.config(family, **SIZES, **SETTINGS.get(family, {})))
+        architecture = architecture_of(tiny.config(family, **SIZES | SETTINGS.get(family, {})))
         for layer in architecture.layers:
             for branch in layer.branches:
                 if not branch.sublayer.writes:  # which is part of its reader's case
