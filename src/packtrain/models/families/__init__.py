@@ -65,6 +65,8 @@ _OBSTACLES: dict[str, Callable[[Any], str | None]] = {
     "qwen3_5_text": qwen3_5.obstacle,
     "qwen3_5_moe_text": qwen3_5.obstacle,
 }
+# With 0 for one of these, transformers builds matrices without elements, which the kernels do not take.
+_EXPERT_WIDTHS = "moe_intermediate_size", "n_shared_experts", "shared_expert_intermediate_size"
 
 
 def architecture_of(config: Any) -> Architecture:
@@ -80,6 +82,8 @@ def unimplemented_setting(config: Any) -> str | None:
     text = config.get_text_config()
     if text.model_type in _OBSTACLES and (obstacle := _OBSTACLES[text.model_type](text)):
         return obstacle
+    if empty := next((key for key in _EXPERT_WIDTHS if hasattr(type(text), key) and getattr(text, key) == 0), None):
+        return f"{empty} 0"
     supported: Any = (
         {activation_key(text): tuple(ACTIVATIONS)} | _USUALLY_SUPPORTED | _SUPPORTED.get(text.model_type, {})
     )

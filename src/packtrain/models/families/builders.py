@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from packtrain.errors import UsageError
 from packtrain.layers.attention import AttentionSpec
 from packtrain.layers.block import Branch, LayerSpec
 from packtrain.layers.mlp import MlpSpec
 from packtrain.layers.norm import NormSpec
 from packtrain.layers.rotary import SHARED_ROTATION, Rotary
+from packtrain.layers.router import RouterSpec
 from packtrain.layers.sublayer import SublayerSpec
 from packtrain.ops.attention.contract import AttentionParams
 from packtrain.ops.gated import Activation
@@ -57,6 +59,19 @@ def attention_specs(
 
 def mlp_spec(config: Any, **settings: Any) -> MlpSpec:
     return MlpSpec(config.hidden_size, config.intermediate_size, activation_of(config), **settings)
+
+
+def router_spec(config: Any, experts_key: str, top_k_key: str = "num_experts_per_tok", **settings: Any) -> RouterSpec:
+    experts, top_k = getattr(config, experts_key), getattr(config, top_k_key)
+    if not 0 < (top_k or 0) <= (experts or 0):
+        raise impossible(config, "A token must choose from one to all of the experts", top_k_key, experts_key)
+    return RouterSpec(experts, top_k, **settings)
+
+
+def impossible(config: Any, rule: str, *keys: str) -> UsageError:
+    """For settings that describe no model, so that the fallback is no remedy."""
+    stated = ", ".join(f"{key} {getattr(config, key)}" for key in keys)
+    return UsageError(f"The model's config.json has {stated}. {rule}. Correct it, or restore it from a copy.")
 
 
 def stack(

@@ -10,10 +10,9 @@ from packtrain.layers.norm import NormSpec
 from packtrain.layers.parallel_moe import ParallelMoeSpec
 from packtrain.layers.per_layer_inputs import PerLayerGateSpec, PerLayerInputsSpec
 from packtrain.layers.rotary import Rotary
-from packtrain.layers.router import RouterSpec
 from packtrain.layers.shared_kv_attention import SharedKvAttentionSpec
 from packtrain.models.families.architecture import Architecture
-from packtrain.models.families.builders import BOTH_NORMS, attention_biases, mlp_spec
+from packtrain.models.families.builders import BOTH_NORMS, attention_biases, mlp_spec, router_spec
 from packtrain.ops.attention.contract import AttentionParams
 
 SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -80,7 +79,7 @@ def _feed_forward(config: Any, mlp: MlpSpec, norm: NormSpec) -> Branch:
     """The unified model has no experts, whatever its file says."""
     if not (hasattr(type(config), "enable_moe_block") and config.enable_moe_block):
         return Branch("mlp", mlp, *BOTH_NORMS[2:])
-    router = RouterSpec(config.num_experts, config.top_k_experts, name="proj", is_linear_module=True)
+    router = router_spec(config, "num_experts", "top_k_experts", name="proj", is_linear_module=True)
     experts = ExpertsSpec(config.moe_intermediate_size, mlp.activation)
     return Branch(f"{UNNAMED}_moe", ParallelMoeSpec(mlp.hidden, router, experts, mlp, norm=norm), None, BOTH_NORMS[3])
 

@@ -9,10 +9,9 @@ from packtrain.layers.gated_attention import GatedAttentionSpec
 from packtrain.layers.mlp import MlpSpec
 from packtrain.layers.moe import MoeSpec
 from packtrain.layers.norm import NormSpec
-from packtrain.layers.router import RouterSpec
 from packtrain.models.fallback.outline import is_multimodal
 from packtrain.models.families.architecture import Architecture
-from packtrain.models.families.builders import attention_biases, attention_specs, mlp_spec
+from packtrain.models.families.builders import attention_biases, attention_specs, mlp_spec, router_spec
 from packtrain.ops.delta.contract import DeltaSizes
 
 SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -58,7 +57,7 @@ def qwen3_5_text(config: Any, prefix: str = "model") -> Architecture:
 
 
 def _moe_spec(config: Any) -> MoeSpec:
-    router, hidden = RouterSpec(config.num_experts, config.num_experts_per_tok), config.hidden_size
+    router, hidden = router_spec(config, "num_experts"), config.hidden_size
     shared = MlpSpec(hidden, config.shared_expert_intermediate_size)
     return MoeSpec(hidden, router, ExpertsSpec(config.moe_intermediate_size), shared, gates_shared=True)
 

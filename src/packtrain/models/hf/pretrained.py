@@ -70,9 +70,11 @@ class ModelSpec:
         adapter = StoredAdapter(name) if fetch(name, ADAPTER_CONFIG) else None
         base = adapter.find_base() if adapter else name
         config, runs_own_code, commit = load_config(base, trust_remote_code)
+        is_native = not runs_own_code and unimplemented_setting(config) is None
+        architecture = architecture_of(config) if is_native else None  # which refuses settings that cannot work
         if adapter is not None:
-            if not runs_own_code and unimplemented_setting(config) is None:
-                forget_unused(adapter, architecture_of(config).unused)
+            if architecture is not None:
+                forget_unused(adapter, architecture.unused)
             read_experts(adapter, config, runs_own_code=runs_own_code)
             match_names(adapter, config, runs_own_code=runs_own_code)
         return ModelSpec(config, name, base, adapter, runs_own_code, commit)
