@@ -31,6 +31,7 @@ class AdamW:
         self.updates = 0
         self._options = options
         self._groups: list[_Group] = []
+        self._exact_masters: set[str] = set()  # the names of those that the model's files hold in fp32
         # A fallback model may keep a few tensors in fp32. Their sums come first, so their state can stop there.
         for dtype in dict.fromkeys(tensor_slice.weights.dtype for tensor_slice in gradients.slices):
             slices = [tensor_slice for tensor_slice in gradients.slices if tensor_slice.weights.dtype == dtype]
@@ -51,6 +52,8 @@ class AdamW:
                 if state.master is not None and tensor_slice.name in stored:
                     piece = _piece(tensor_slice, tensor_slice.name, state.master)
                     digits = piece.within(stored[tensor_slice.name]).to(piece.values.device)
+                    if digits.dtype == torch.float32:
+                        self._exact_masters.add(f"{tensor_slice.name}.master")
                     held = piece.values[: len(digits)]  # an added token's row is not there, or was started anew
                     held.copy_(torch.where(digits.to(tensor_slice.weights.dtype) == held, digits, held))
 
@@ -93,6 +96,8 @@ class AdamW:
     def load(self, stored: Mapping[str, Tensor], updates: int, place: str) -> None:
         for piece in self.pieces():
             tensor = stored.get(piece.name)
+            if tensor is None and piece.name in self._exact_masters:
+                continue  # the fallback trained this weight in fp32, as it does GLM's routers, so it had no master
             if tensor is None or torch.atleast_1d(tensor).shape != (piece.shape or (1,)):
                 raise UsageError(f"{place} has no fitting {piece.name}. Restore it from a copy.")
             piece.values.copy_(piece.within(tensor))
