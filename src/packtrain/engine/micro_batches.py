@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from packtrain.batch import Batch, Example
+from packtrain.batch import Batch, Example, sent
 from packtrain.data.packing import Tree, collate, pack
 from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.pipeline import micro_batch_limit
@@ -43,8 +43,8 @@ class Packed:
         if outputs.fused_loss is not None:
             sums["loss"] = outputs.fused_loss
         if outputs.auxiliary is not None:
-            counts = self._sequence_counts.to(outputs.auxiliary)[batch.scored.sequence_ids]
-            sums["auxiliary_loss"] = outputs.auxiliary @ counts
+            counts = sent(self._sequence_counts, outputs.auxiliary.device)[batch.scored.sequence_ids]
+            sums["auxiliary_loss"] = outputs.auxiliary @ counts.to(outputs.auxiliary.dtype)
             sums["loss"] = sums["loss"] + sums["auxiliary_loss"]
         return sums
 
