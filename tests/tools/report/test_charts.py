@@ -58,6 +58,16 @@ def test_a_spike_does_not_flatten_the_rest():
     assert heights[0] - heights[1] > 5
 
 
+def test_the_experts_load_has_a_section_only_in_a_run_that_logs_it(tmp_path, report, tab):
+    tab.open(report(write_run(tmp_path / "dense", steps(9))))
+    assert "Experts" not in tab.texts("h2")
+    tab.open(report(write_run(tmp_path / "sparse", steps(9, expert_imbalance=2.75, idle_experts=0.125))))
+    assert "Method" not in tab.texts("h2")
+    (section,) = (text for text in tab.texts("section") if text.startswith("Experts"))
+    assert "2.75" in section
+    assert "12.5%" in section
+
+
 def test_the_page_does_not_grow_with_the_run(tmp_path, report):
     def size_at(count):
         events = [{"kind": ("checkpoint", "skip")[step % 2], "step": step} for step in range(0, count, 5)]

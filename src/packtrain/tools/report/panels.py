@@ -34,6 +34,10 @@ _TRAINING = [
     Panel("Gradient norm", {"grad_norm": ""}),
     Panel("Learning rate", {"learning_rate": ""}, from_zero=True),
 ]
+_EXPERTS = [
+    Panel("Busiest expert's tokens over the mean", {"expert_imbalance": ""}, from_zero=True),
+    Panel("Experts without a token", {"idle_experts": ""}, SHARE, from_zero=True),
+]
 _LENGTHS = {f"completions/{name}_length": name for name in ("mean", "max", "min")}
 _CLIPPED = {"clip_ratio/region_mean": "all", "clip_ratio/high_mean": "high", "clip_ratio/low_mean": "low"}
 _SAMPLING = [
@@ -60,8 +64,15 @@ _MEMORY = [
 
 def sections(metrics: Collection[str]) -> dict[str, list[Panel]]:
     """The panels of each section. A metric that has no panel here gets one under "Method"."""
-    known = _NOT_DRAWN.union(*(panel.labels for panel in _TRAINING + _SAMPLING + _SPEED + _MEMORY))
+    known = _NOT_DRAWN.union(*(panel.labels for panel in _TRAINING + _EXPERTS + _SAMPLING + _SPEED + _MEMORY))
     names = sorted({metric.removeprefix("eval_") for metric in metrics if metric not in known})
     names.sort(key=lambda name: (not name.startswith("reward"), name.endswith("std")))
     method = [_with_evaluation(name, name) for name in names]
-    return {"Training": _TRAINING, "Method": method, "Sampling": _SAMPLING, "Speed": _SPEED, "Memory": _MEMORY}
+    return {
+        "Training": _TRAINING,
+        "Method": method,
+        "Experts": _EXPERTS,
+        "Sampling": _SAMPLING,
+        "Speed": _SPEED,
+        "Memory": _MEMORY,
+    }
