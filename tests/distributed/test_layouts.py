@@ -8,7 +8,7 @@ import torch
 from packtrain.distributed.mesh import MeshShape
 from packtrain.ops import backend
 from packtrain.storage.tensor_files import TensorFiles
-from tests.support import adapters, oracle, ranks, shrinking, tiny, workers
+from tests.support import adapters, mixtures, oracle, ranks, shrinking, tiny, workers
 
 # The large epsilon keeps rounding noise in a near-zero gradient from becoming a whole update.
 OPTIONS = {
@@ -46,21 +46,42 @@ WITH_SIDES = {  # which a pipeline refuses
     "per-layer inputs, lora, new tokens": ("gemma4_text", GEMMA_E, LORA | {"add_tokens": True}),
     "per-layer inputs, lora, frozen table": ("gemma4_text", GEMMA_E, LORA),
 }
+MIXTURES = {  # with odd numbers of experts
+    "experts with biases": ("gpt_oss", mixtures.settings("gpt_oss"), {}),
+    "experts after dense layers": (  # which are all that a first stage has
+        "qwen3_moe",
+        mixtures.settings("qwen3_moe") | {"mlp_only_layers": [0, 1]},
+        {"recompute": "blocks"},
+    ),
+    "experts in groups": ("glm4_moe", {"n_routed_experts": 9, "n_group": 3}, {}),
+    "experts beside an mlp": (
+        "gemma4_text",
+        GEMMA_DENSE | tiny.GEMMA_4_EXPERTS | {"num_global_key_value_heads": 2},
+        {},
+    ),
+}
 OTHERS = {
     "fp8": ("llama", {"intermediate_size": 64, "num_attention_heads": 2, "head_dim": 16}, LORA | {"fp8": True}),
     "masters": ("phi3", {}, {"dtype": "bfloat16", "master_weights": True, "learning_rate": 0}),
     "fallback": ("gpt2", None, {"recompute": "blocks"}),
     "fallback with lora": ("gpt_neox", None, LORA),
-    "experts": ("mixtral", None, {"router_aux_loss_coef": 0.1}),
+    "fallback with experts": ("olmoe", None, {"router_aux_loss_coef": 0.1}),
     "unpacked, with weights that one token does not reach": ("rwkv", None, {}),
     "unpacked": ("mamba", None, {}),
 }
 CASES = [
-    *((mesh, name) for mesh in (MeshShape(shards=2), MeshShape(tensor=2), MeshShape(stages=2)) for name in NATIVE),
+    *(
+        (mesh, name)
+        for mesh in (MeshShape(shards=2), MeshShape(tensor=2), MeshShape(stages=2))
+        for name in NATIVE | MIXTURES
+    ),
     *((mesh, name) for mesh in (MeshShape(shards=2), MeshShape(tensor=2)) for name in WITH_SIDES),
     (MeshShape(shards=2, tensor=2), "per-layer inputs"),
     *((MeshShape(shards=2), name) for name in OTHERS),
     (MeshShape(tensor=2), "masters"),
+    (MeshShape(replicas=2), "experts with biases"),
+    (MeshShape(stages=4), "experts after dense layers"),
+    (MeshShape(1, 2, 2, 1), "experts after dense layers"),
     (MeshShape(tensor=2), "fp8"),
     (MeshShape(stages=2), "fp8"),
     *((MeshShape(replicas=2), name) for name in ("tied", "lora, new tied tokens", "fallback", "unpacked")),
@@ -87,7 +108,7 @@ def results(tmp_path_factory):
 
     @cache
     def job(name):
-        family, sizes, options = (NATIVE | WITH_SIDES | OTHERS)[name]
+        family, sizes, options = (NATIVE | MIXTURES | WITH_SIDES | OTHERS)[name]
         model, options = root / name, OPTIONS | options
         if sizes is None:
             shrinking.save_model(model, family)

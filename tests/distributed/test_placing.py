@@ -87,11 +87,14 @@ def test_a_full_disk_on_one_rank_fails_the_save_on_all_and_the_next_one_works(mo
     [
         ("llama", torch.float32, MeshShape(shards=4)),
         ("llama", torch.float32, MeshShape(stages=2, tensor=2)),
+        ("mixtral", torch.float32, MeshShape(shards=4)),
         ("cohere", torch.bfloat16, MeshShape(shards=4)),
     ],
 )
 def test_no_rank_holds_the_whole_model_while_loading_or_saving(tmp_path, family, stored, mesh):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 20}
+    if family == "mixtral":
+        sizes |= {"intermediate_size": 256, "num_local_experts": 7}
     tiny.save_model(tmp_path / "small", family)
     tiny.model(family, **sizes).to(stored).save_pretrained(tmp_path / "large")
     tiny.tokenizer().save_pretrained(tmp_path / "large")

@@ -24,7 +24,7 @@ from packtrain.engine.policy import WeightsHook
 from packtrain.engine.shared_weights import gate, sockets
 from packtrain.launch.signals import StopRequest
 from packtrain.ops import backend
-from tests.support import tiny
+from tests.support import mixtures, tiny
 from tests.support.live import Other, digest, take_step
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's weights cannot be attached in one process")
@@ -105,6 +105,18 @@ def test_a_second_process_scores_as_the_trainer_does_after_each_step(other, path
         assert other("logprobs", rows) == pytest.approx(torch.cat(trainer.logprobs(rows)).tolist(), abs=1e-4)
         seen.add(digest(alone))
     assert len(seen) == 2
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "gpt_oss", "gemma4_text"])
+def test_a_mixture_of_experts_is_shared_too(other, path, family):
+    options = {"learning_rate": 1e-2, "dtype": "bfloat16", "master_weights": True}
+    trainer = Engine(mixtures.save_model(path.parent / "model", family), share_weights=path, **options)
+    trainer.prepare()
+    other("attach", path)
+    take_step(trainer)
+    rows = tiny.chats(2)
+    assert other("look") == (1, digest(trainer))
+    assert other("logprobs", rows) == pytest.approx(torch.cat(trainer.logprobs(rows)).tolist(), abs=1e-4)
 
 
 def test_the_memory_is_the_trainers_own(trainer, reader):

@@ -93,8 +93,9 @@ def test_grpo_counts_the_prompt_for_each_completion(tmp_path):
         ("granitemoehybrid", {"layer_types": ["full_attention"] * 3}, None),
         ("granitemoehybrid", {}, None),
         ("mixtral", {}, None),
-        ("mixtral", {}, 0),
-        ("mixtral", {"output_router_logits": False}, 0.1),
+        ("olmoe", {}, None),
+        ("olmoe", {}, 0),
+        ("olmoe", {"output_router_logits": False}, 0.1),
     ],
 )
 def test_the_config_foretells_the_checks_on_loading(tmp_path, model_type, overrides, coefficient):

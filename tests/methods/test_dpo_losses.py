@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 
 from packtrain.models.decoder import Decoder
-from tests.support import adapters, oracle, preferences, shrinking, tiny
+from tests.support import adapters, mixtures, oracle, preferences, shrinking, tiny
 from tests.support.preferences import first_step, side
 
 ROWS = preferences.pairs(5)
@@ -135,6 +135,27 @@ def test_smoothed_dpo_equals_the_formula_for_any_model_and_micro_batch(tmp_path,
         options = {"ref_model": reference, "label_smoothing": 0.15, "micro_batch_tokens": tokens}
         metrics, gradients = first_step(monkeypatch, base, ROWS, tmp_path / str(tokens), **options)
         oracle.assert_same_step((metrics["loss"], gradients), expected)
+
+
+@pytest.mark.parametrize("family", mixtures.FAMILIES)
+def test_a_mixture_of_experts_takes_trls_step_plus_each_sequences_router_loss(tmp_path, monkeypatch, family):
+    base = mixtures.save_model(tmp_path / "base", family)
+    reference = preferences.nudged(base, tmp_path / "reference")
+    trainer = trl_trainer("DPO", base, reference, ROWS, tmp_path, router_aux_loss_coef=0.0)  # TRL's is a batch's
+    model, batch = trainer.model.train(), trainer.data_collator(list(trainer.train_dataset))
+
+    def router_loss(row):
+        sides = [preferences.tokenised(row["prompt"], row[column]) for column in ("chosen", "rejected")]
+        return sum(oracle.added_loss(model, ids) * scored for ids, scored in sides) / sum(each for _, each in sides)
+
+    for is_on in {False, family in mixtures.WITH_ROUTER_LOSS}:
+        model.zero_grad()
+        added = sum(map(router_loss, ROWS)) / len(ROWS) if is_on else torch.zeros(())
+        expected = gradients_of(model, trainer.compute_loss(model, batch) + added)
+        options = {"ref_model": reference, "micro_batch_tokens": 150, "router_aux_loss_coef": None if is_on else 0}
+        metrics, gradients = first_step(monkeypatch, base, ROWS, tmp_path / str(is_on), **options)
+        oracle.assert_same_step((metrics["loss"], gradients), expected)
+        assert metrics.get("auxiliary_loss", 0) == pytest.approx(added.item(), rel=1e-4)
 
 
 def test_a_starting_adapter_is_trained_further_and_is_the_reference(model_folder, tmp_path, monkeypatch):

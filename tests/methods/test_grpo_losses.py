@@ -12,7 +12,7 @@ import trl
 import packtrain
 from packtrain import Engine, Sampler
 from packtrain.engine.optimizer import AdamW
-from tests.support import oracle, tiny
+from tests.support import mixtures, oracle, tiny
 from tests.support.runs import metrics_of
 
 ROWS = [{"prompt": "the red boat", "level": 1}, {"prompt": "a quiet harbour at dawn", "level": 3}]
@@ -88,6 +88,15 @@ def run_trl(folder, output, options, batches, sampled=None):
             known = sampled.pop(0) if self.use_vllm else None
             return completions, known and [known[tuple(ids)].pop(0) for ids in completions], None
 
+        def _compute_loss(self, model, inputs):
+            """TRL's own router loss is that of a padded batch. Here each sequence has one, weighted as in `dapo`."""
+            ids, mask = (
+                torch.cat([inputs[f"prompt_{key}"], inputs[f"completion_{key}"]], 1) for key in ("ids", "mask")
+            )
+            shares = inputs["completion_mask"].sum(1) / inputs["completion_mask"].sum()
+            added = [oracle.added_loss(model, row[real > 0].tolist()) for row, real in zip(ids, mask, strict=True)]
+            return super()._compute_loss(model, inputs) + sum(map(torch.mul, shares, added))
+
     class Noting(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):
             gradients.append(
@@ -95,6 +104,7 @@ def run_trl(folder, output, options, batches, sampled=None):
             )
 
     settings = {"per_device_train_batch_size": 8, "logging_steps": 1, "model_init_kwargs": None}
+    settings |= {"router_aux_loss_coef": 0.0}
     arguments = trl.GRPOConfig(str(output), **settings, **PLAIN, **SHARED, **options)
     data = datasets.Dataset.from_list(ROWS)
     trainer = Replaying(model, [evenness, opening], arguments, data, processing_class=tokenizer, callbacks=[Noting])
@@ -174,12 +184,18 @@ FAMILIES = {
     "qwen3_5_text": {"num_hidden_layers": 3},
     "lfm2": {"num_hidden_layers": 3},
 }
+MODELS = {
+    **{family: (family, settings) for family, settings in FAMILIES.items()},
+    **{f"{family}, experts": (family, settings) for family, settings in mixtures.FAMILIES.items()},
+    **{f"{family}, router loss": (family, mixtures.settings(family)) for family in mixtures.WITH_ROUTER_LOSS},
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_other_families_take_trls_steps(tmp_path, monkeypatch, family):
-    folder, options = tiny.save_model(tmp_path / "model", family, **FAMILIES[family]), {"num_iterations": 2}
+@pytest.mark.parametrize("name", MODELS)
+def test_other_families_take_trls_steps(tmp_path, monkeypatch, name):
+    (family, settings), options = MODELS[name], {"num_iterations": 2}
+    folder = tiny.save_model(tmp_path / "model", family, **settings)
     transformers.GenerationConfig(eos_token_id=ENDS, pad_token_id=2).save_pretrained(folder)
     batches, our_gradients = run_ours(folder, tmp_path / "ours", options, monkeypatch)
     history, gradients = run_trl(folder, tmp_path / "trl", options, batches)

@@ -18,7 +18,7 @@ from tests.survey import examples
 PACKED = [
     *("gpt2", "cohere", "cohere2", "starcoder2", "olmo", "gpt_neox", "phi", "opt", "glm4"),
     *("gptj", "falcon"),
-    *("mixtral", "qwen3_moe", "olmoe", "gpt_oss", "deepseek_v3"),
+    *("qwen2_moe", "olmoe", "granite_swa", "deepseek_v3"),
 ]
 ALONE = ["bloom", "mpt", "mamba", "lfm2_moe", "jamba", "qwen3_next", "bamba"]
 
@@ -46,7 +46,8 @@ def test_a_step_equals_transformers(tmp_path, caplog, model_type):
     [
         ("llama", {"hidden_act": "gelu"}),
         ("gemma2", {"hidden_activation": "relu"}),
-        ("gemma4_text", published.GEMMA_4_EXPERTS | tiny.GEMMA_4_DENSE),
+        ("gpt_oss", {"hidden_act": "gelu"}),
+        ("glm4_moe", {"n_shared_experts": 0}),
     ],
 )
 def test_a_setting_that_the_decoder_lacks_goes_to_the_fallback(tmp_path, caplog, family, setting):
@@ -89,11 +90,11 @@ def test_a_model_that_sees_ahead_is_refused(tmp_path):
 
 def test_a_router_loss_is_included_or_its_absence_is_said(tmp_path, caplog, chats_file):
     settings = {"router_aux_loss_coef": 0.5}
-    off = shrinking.save_model(tmp_path / "off", "mixtral", output_router_logits=False, **settings)
+    off = shrinking.save_model(tmp_path / "off", "olmoe", output_router_logits=False, **settings)
     assert_exact(off)
     assert "--router-aux-loss-coef 0.5 turns it on" in caplog.text
 
-    on = shrinking.save_model(tmp_path / "on", "mixtral", **settings)
+    on = shrinking.save_model(tmp_path / "on", "olmoe", **settings)
     actual = oracle.engine_loss_and_gradients(Engine(off, dtype="float32", **settings), examples())
     oracle.assert_same_step(actual, oracle.loss_and_gradients(oracle.load(on), examples()))
     assert packtrain.sft(on, chats_file, tmp_path / "run", max_steps=1)["auxiliary_loss"] > 0.5
@@ -101,7 +102,7 @@ def test_a_router_loss_is_included_or_its_absence_is_said(tmp_path, caplog, chat
         Engine(shrinking.save_model(tmp_path / "dense", "olmo"), **settings).prepare()
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "jamba"])
+@pytest.mark.parametrize("model_type", ["gpt2", "olmoe", "jamba"])
 def test_a_run_learns_resumes_exactly_and_loads_in_transformers(tmp_path, chats_file, model_type):
     base = shrinking.save_model(tmp_path / "base", model_type)
     options = {"learning_rate": 3e-3, "lr_scheduler_type": "constant", "dtype": "float32", "batch_size": 4}

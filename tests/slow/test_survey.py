@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 # What CI surveys: types with each verdict, among them mixtures of experts, recurrent layers and parts of larger models.
 SAMPLE = {
     *("gemma3_text", "phi3", "smollm3"),
-    *("bert", "cohere2", "deepseek_v3", "gemma3", "gemma4_text", "gpt_oss", "olmo2", "opt", "qwen3_moe", "whisper"),
+    *("bert", "cohere2", "deepseek_v3", "gemma3", "gemma4_text", "gpt_oss", "olmo2", "olmoe", "opt", "whisper"),
     *("bamba", "bart", "bloom", "falcon", "lfm2", "llama4_text", "mamba2", "qwen3_5_text", "roberta", "rwkv"),
     *("cpmant", "megatron-bert", "xlnet"),
     "reformer",

@@ -5,7 +5,8 @@ from transformers import AutoModelForCausalLM
 
 
 def load(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    experts = {"experts_implementation": "eager"} if dtype == torch.float64 else {}  # the grouped matmul lacks fp64
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **experts)
 
 
 def token_logprobs(model, tokens):

@@ -44,13 +44,13 @@ _MIXTURES = {
     "qwen3_5_moe_text": _ROUTED | DELTA_NET | {"num_experts": 7, "shared_expert_intermediate_size": 28},
     "mixtral": {"num_local_experts": 5},
     "glm4_moe": _ROUTED | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5},
-    # The limit is low, so that the clamps take effect.
+    # The limit is low, so that the clamps take effect. transformers 5.17 has 7 whatever the config says.
     "gpt_oss": {
         "num_local_experts": 7,
         "num_experts_per_tok": 3,
         "head_dim": 16,
         "sliding_window": 6,
-        "swiglu_limit": 1.5,
+        "swiglu_limit": 1.5 if hasattr(transformers.GptOssConfig, "swiglu_limit") else 7.0,
     },
 }
 _GEMMA_4_SIZES = {"head_dim": 16, "global_head_dim": 24, "sliding_window": 6, "final_logit_softcapping": 7.0}

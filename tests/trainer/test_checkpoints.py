@@ -137,7 +137,8 @@ def test_export_takes_the_newest_good_checkpoint(job, tmp_path):
         ("llama", {"attention_dropout": 0.3}, {"lora_r": 4, "lora_dropout": 0.3, "dtype": "bfloat16"}),
         ("gpt2", {"resid_pdrop": 0.3}, {"dtype": "bfloat16"}),
         ("gpt2", {}, {"lora_r": 4, "lora_dropout": 0.3}),
-        ("mixtral", {"router_jitter_noise": 0.3, "num_local_experts": 4}, {}),
+        ("mixtral", {"router_jitter_noise": 0.3}, {}),
+        ("phimoe", {"input_jitter_noise": 0.3, "num_local_experts": 4}, {}),
     ],
 )
 def test_no_generator_needs_to_be_stored(job, tmp_path, family, config, options):

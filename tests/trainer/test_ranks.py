@@ -20,7 +20,7 @@ from packtrain.storage import tensor_files
 from packtrain.trainer.checkpoint import host_copy
 from packtrain.trainer.logging.metrics import MetricsFile
 from packtrain.trainer.state import RunState
-from tests.support import preferences, tiny
+from tests.support import mixtures, preferences, published, tiny
 from tests.support.faults import full_disk, on_call
 from tests.support.ranks import spawn
 from tests.support.runs import metrics_of
@@ -28,7 +28,7 @@ from tests.support.s3 import serving
 
 pytestmark = pytest.mark.slow
 
-METHODS = {"sft": sft, "dpo": dpo}
+METHODS = {"sft": sft, "dpo": dpo, "experts": sft}
 
 
 def stopped_by_rank_1(patch, rank):
@@ -93,6 +93,7 @@ def runs(tmp_path_factory, model_folder):
     common = {"model": model_folder, "batch_size": 6, "num_train_epochs": 2, "learning_rate": 1e-3, "save_steps": 3}
     common |= {"adam_epsilon": 1e-4, "micro_batch_tokens": 80}  # Adam would magnify the rounding of tiny gradients
     jobs = {name: common | {"data": tiny.write_jsonl(folder / f"{name}.jsonl", rows[name])} for name in rows}
+    jobs["experts"] = jobs["sft"] | {"model": mixtures.save_model(folder / "mixtral", "mixtral")}
     for method, job in jobs.items():
         METHODS[method](**job, output_dir=folder / f"unbroken {method}")
 
@@ -104,6 +105,10 @@ def runs(tmp_path_factory, model_folder):
         cases = case("sharded", stopped_by_rank_1) | case("tensor", stopped_by_rank_1, tensor_parallel=2)
         cases |= case("pipeline", stopped_by_rank_1, pipeline_parallel=2) | case("pairs", stopped_by_rank_1, "dpo")
         cases |= case("replicated", stopped_by_rank_1, sharding="replicated")
+        cases |= case("experts", stopped_by_rank_1, "experts")
+        cases |= case(
+            "experts resumed", None, "experts", output_dir=folder / "experts", resume=True, pipeline_parallel=2
+        )
         cases |= case("clock", clock_of_rank_1) | case("disk", disk_of_rank_1) | case("metrics", metrics_of_rank_0)
         cases |= case("memory", memory_of_rank_1) | case("apart", in_own_folder, output_dir="run")
         cases |= case("s3", stopped_by_rank_1, **on_s3) | case("s3 resumed", None, **on_s3, resume=True)
@@ -147,6 +152,12 @@ def test_three_ranks_resume_and_agree_on_damage_that_one_of_them_finds(runs, tmp
     assert (damaged / "damaged-checkpoint-5").is_dir()
     for run in (whole, damaged):
         assert_as_unbroken(run, runs.folder / "unbroken sft")
+
+
+def test_sharded_experts_resume_in_a_pipeline_and_keep_their_names(runs):
+    assert runs.outcomes["experts"].startswith("Interrupted: Step 5 is saved")
+    assert_as_unbroken(runs.folder / "experts", runs.folder / "unbroken experts")
+    assert weights_in(runs.folder / "experts").keys() == published.tensors_in(runs.folder / "mixtral").keys()
 
 
 def test_all_save_when_the_clock_of_one_says_so(runs):
