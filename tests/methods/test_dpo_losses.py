@@ -29,11 +29,11 @@ def gradients_of(model, loss):
     return loss.item(), {name.removeprefix("base_model.model.").replace(".default", ""): each for name, each in named}
 
 
-def trl_trainer(method, folder, reference, rows, scratch, **settings):
+def trl_trainer(method, folder, reference, rows, scratch, load=oracle.load, **settings):
     settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
     arguments = getattr(trl, f"{method}Config")(str(scratch), **settings)
     data = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tiny.tokenizer()}
-    return getattr(trl, f"{method}Trainer")(oracle.load(folder), oracle.load(reference), args=arguments, **data)
+    return getattr(trl, f"{method}Trainer")(load(folder), oracle.load(reference), args=arguments, **data)
 
 
 def assert_equals_trl(ours, trainer, batch, names):

@@ -77,9 +77,9 @@ def run_ours(folder, output, options, monkeypatch):
     return batches, gradients
 
 
-def run_trl(folder, output, options, batches, sampled=None):
+def run_trl(folder, output, options, batches, sampled=None, load=oracle.load):
     """With `sampled`, each batch's log-probabilities by completion, TRL takes the completions for vLLM's."""
-    tokenizer, model, gradients = tiny.tokenizer(), oracle.load(folder), []
+    tokenizer, model, gradients = tiny.tokenizer(), load(folder), []
 
     class Replaying(trl.GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *_, **__):

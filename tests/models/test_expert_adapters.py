@@ -14,20 +14,12 @@ from packtrain import Engine, UsageError
 from packtrain.cli.main import main
 from tests.models.test_adapters import assert_is_refused_everywhere, edit_config, merged
 from tests.support import adapters, oracle, published, shrinking, tiny
+from tests.support.adapters import MIXTURES
 from tests.support.runs import repeatable_metrics_of
 
 # PEFT warns when it starts a LoRA anew that the file lacks, and when it ignores a setting.
 pytestmark = [pytest.mark.filterwarnings("error:Found .* adapter keys"), pytest.mark.filterwarnings("error:::peft")]
 
-MIXTURES = {
-    "qwen3_moe": {"num_hidden_layers": 3, "mlp_only_layers": [1]},
-    "qwen3_5_moe_text": tiny.CALM_DELTA_NET,
-    "mixtral": {},
-    "glm4_moe": {},
-    "gpt_oss": {},
-    "gemma4_text": tiny.GEMMA_4_EXPERTS
-    | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
-}
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 EXAMPLES = [*tiny.documents([2, 21]), tiny.tree(5, [4, 7])]
 WEIGHTS = "adapter_model.safetensors"

@@ -8,6 +8,16 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from packtrain import Engine
 from tests.support import oracle, tiny
 
+MIXTURES = {  # each native family with experts, and the settings of a tiny one
+    "qwen3_moe": {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_5_moe_text": tiny.CALM_DELTA_NET,
+    "mixtral": {},
+    "glm4_moe": {},
+    "gpt_oss": {},
+    "gemma4_text": tiny.GEMMA_4_EXPERTS
+    | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+}
+
 
 def load(folder, dtype=torch.float32):
     options = {"dtype": dtype, "attn_implementation": "eager", "is_trainable": True}

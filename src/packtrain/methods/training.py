@@ -6,6 +6,7 @@ import os
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
@@ -122,7 +123,10 @@ class Training(Generic[AnyOptions]):
 
     def frozen_policy(self, model: ModelSource, **changes: Any) -> Policy:
         """A second model on the run's ranks, such as a reference, with the run's options but for `changes`."""
-        return Policy(model, narrowed(self.options, EngineOptions, chat_template=None, **changes), self.ranks)
+        policy = Policy(model, narrowed(self.options, EngineOptions, chat_template=None, **changes), self.ranks)
+        if self.engine.pretrained.rounds_only_linears and policy.pretrained.adapter is None:  # rounded as the policy is
+            policy.pretrained = replace(policy.pretrained, rounds_only_linears=policy.options.load_in_4bit is True)
+        return policy
 
     def _read_data(self) -> None:
         """Opens the model, without its weights, and tokenises the data."""

@@ -49,10 +49,8 @@ class Architecture:
     def keys_by_name(self, keys: Iterable[str]) -> dict[str, str]:
         return {name: key for key in keys if (name := self.name_of(key)) is not None}
 
-    def obstacle_in(self, adapter: Collection[str], *, rounds_only_linears: bool) -> str | None:
-        """What keeps a stored adapter off the decoder, given the names of its tensors and how its base was rounded."""
-        if rounds_only_linears and self.has_experts:
-            return "an adapter that was trained in 4 bits with unrounded experts"
+    def obstacle_in(self, adapter: Collection[str]) -> str | None:
+        """What keeps a stored adapter off the decoder, given the names of its tensors."""
         if None in map(self.name_of, adapter):
             return "an adapter on its vision tower"
         for index, layer in enumerate(self.layers):

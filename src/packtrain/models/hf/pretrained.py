@@ -64,6 +64,7 @@ class ModelSpec:
     adapter: StoredAdapter | None = None
     runs_own_code: bool = False
     commit: str | None = None  # of `base`, if that is on Hugging Face
+    rounds_only_linears: bool = False  # and no experts, as when its adapter was trained in 4 bits
 
     @staticmethod
     def named(name: str, trust_remote_code: bool = False) -> "ModelSpec":
@@ -77,15 +78,17 @@ class ModelSpec:
                 forget_unused(adapter, architecture.unused)
             read_experts(adapter, config, runs_own_code=runs_own_code)
             match_names(adapter, config, runs_own_code=runs_own_code)
-        return ModelSpec(config, name, base, adapter, runs_own_code, commit)
+        rounds_only_linears = adapter is not None and adapter.record.base_precision == LINEARS_IN_4_BITS
+        return ModelSpec(config, name, base, adapter, runs_own_code, commit, rounds_only_linears)
 
     @cached_property
     def why_fallback(self) -> str | None:
         """What keeps the model off our own decoder, if anything."""
         reason = "code of its own" if self.runs_own_code else unimplemented_setting(self.config)
+        if reason is None and self.rounds_only_linears and architecture_of(self.config).has_experts:
+            return "an adapter that was trained in 4 bits with unrounded experts"
         if reason is None and self.adapter is not None:
-            rounds_only_linears = self.adapter.record.base_precision == LINEARS_IN_4_BITS
-            return architecture_of(self.config).obstacle_in(self.adapter, rounds_only_linears=rounds_only_linears)
+            return architecture_of(self.config).obstacle_in(self.adapter)
         return reason
 
     def capabilities(self, router_coefficient: float | None = None) -> Capabilities:
