@@ -16,6 +16,7 @@ from packtrain.errors import UsageError
 from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
 from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.weights import read_weight
 from packtrain.models.splitting import check_splits, keep_stage, narrow_block, plan_splits, split_vocabulary
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def place(model: CausalModel, ranks: Ranks, like: Tensor, convert: Callable[[nn.
         _place_decoder(cast(Decoder, model), ranks, like, convert)
     else:
         _place_fallback(cast("FallbackModel", model), ranks)
-    model.deferred = {}
+    model.deferred, model.deferred_mxfp4 = {}, {}
     parameters = model.base_parameters()
     model.trained_rows = {parameters[name]: rows for name, rows in trained_rows.items() if name in parameters}
 
@@ -70,7 +71,8 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable
     def own_part(parameter: nn.Parameter) -> nn.Parameter:
         parts = []
         for name, rows in slices.pop(parameter):
-            whole, split = model.deferred[name] if parameter.is_meta else parameter[rows], model.splits.get(name)
+            whole = model.deferred[name].rows(slice(None)) if parameter.is_meta else parameter[rows]
+            split = model.splits.get(name)
             parts += [part.to(like) for part in (split.parts_of(whole) if split else [whole])]
         return nn.Parameter(torch.cat(parts), parameter.requires_grad)
 
@@ -78,6 +80,9 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable
         moved: dict[nn.Parameter, nn.Parameter] = {}  # a tied one stays so
         for module in modules:
             for kind, parameter in list(module.named_parameters(recurse=False)):
+                if parameter.is_meta and not any(name in model.splits for name, _ in slices[parameter]):
+                    read_weight(model, module, slices.pop(parameter), like)
+                    continue
                 if parameter not in moved:
                     moved[parameter] = own_part(parameter)
                 setattr(module, kind, moved[parameter])

@@ -48,6 +48,8 @@ class Engine(Policy):
     An example is an `Example`, or a row in any format that `sft` reads.
     """
 
+    trains = True
+
     def __init__(
         self, model: ModelSource, *, ranks: Ranks | None = None, parsed: EngineOptions | None = None, **options: Any
     ) -> None:

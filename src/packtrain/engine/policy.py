@@ -35,6 +35,7 @@ from packtrain.layers.heads import Outputs
 from packtrain.layers.linear import LinearBase
 from packtrain.models.causal import CausalModel, use_fp8
 from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.weights import read_deferred
 from packtrain.models.loading import Loaded, load, resolve_four_bits
 from packtrain.models.peft.adapter import check_options
 from packtrain.ops import backend, fp8
@@ -59,6 +60,8 @@ class WeightsHook:
 
 class Policy:
     """Weights are loaded on first use. With several `ranks`, all make the same calls with the same examples."""
+
+    trains = False
 
     def __init__(self, model: ModelSource, options: EngineOptions, ranks: Ranks | None = None) -> None:
         self.options = options
@@ -161,8 +164,8 @@ class Policy:
     def loaded(self) -> Loaded:
         check_base(self.pretrained, self.options)
         like = torch.empty(0, device=self.device, dtype=self.dtype)
-        markers = self._trained_markers()
-        loaded = load(self.pretrained, self.options, like, defer=self.ranks.split_the_model, markers=markers)
+        markers, on_host = self._trained_markers(), self.ranks.split_the_model
+        loaded = load(self.pretrained, self.options, like, trains=self.trains, on_host=on_host, markers=markers)
         self._place_and_configure(loaded.model)
         return loaded
 
@@ -192,12 +195,12 @@ class Policy:
         return []
 
     def _place_and_configure(self, model: CausalModel) -> None:
-        """Splits a newly loaded model over the ranks, converts it to FP8 if asked, and applies the memory settings."""
-        convert = use_fp8 if self.options.fp8 else lambda _: None
+        """Reads this rank's part of the deferred weights, in FP8 if asked, and applies the memory settings."""
         if self.ranks.split_the_model:
-            place(model, self.ranks, torch.empty(0, device=self.device, dtype=self.dtype), convert)
+            like = torch.empty(0, device=self.device, dtype=self.dtype)
+            place(model, self.ranks, like, use_fp8 if self.options.fp8 else lambda _: None)
         else:
-            convert(model)
+            read_deferred(model, next(model.parameters()), fp8=self.options.fp8)
         if self.options.fp8:
             model.capabilities.require("fp8", "--fp8", "this model")
             linears = (each for each in model.modules() if isinstance(each, LinearBase) and each.is_roundable)

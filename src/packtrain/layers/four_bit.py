@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from packtrain.errors import UsageError
-from packtrain.ops.nf4 import dequantise
+from packtrain.ops import nf4
+from packtrain.ops.grouped import Groups
 
 
 def require_bitsandbytes() -> None:
@@ -41,13 +42,23 @@ class FourBitWeight:
     """Hugging Face's tensors are quantised apart, so they have the values that transformers would give them."""
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
-        from bitsandbytes import functional
-
-        self._parts = [functional.quantize_4bit(part, compress_statistics=True, quant_type="nf4") for part in parts]
+        self._parts = [nf4.quantised(part[None]) for part in parts]
         self._heights, self._inputs, self._dtype = [len(part) for part in parts], parts[0].shape[1], parts[0].dtype
 
     def __call__(self) -> Tensor:
-        weight = self._parts[0][0].new_empty(sum(self._heights), self._inputs, dtype=self._dtype)
-        for (packed, state), rows in zip(self._parts, weight.split(self._heights), strict=True):
-            dequantise(packed, state, rows)
+        weight = self._parts[0].packed.new_empty(sum(self._heights), self._inputs, dtype=self._dtype)
+        for part, rows in zip(self._parts, weight.split(self._heights), strict=True):
+            nf4.dequantise(part, rows[None])
+        return weight
+
+
+class FourBitExperts:
+    """[experts, outputs, inputs]. A call dequantises only the experts that have rows."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._stack, self._shape, self._dtype = nf4.quantised(weight), weight.shape, weight.dtype
+
+    def __call__(self, groups: Groups) -> Tensor:
+        weight = self._stack.packed.new_empty(self._shape, dtype=self._dtype)
+        nf4.dequantise(self._stack, weight, groups)
         return weight

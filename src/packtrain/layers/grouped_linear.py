@@ -1,17 +1,20 @@
 """One linear layer of each of a block's experts, with its LoRA. `ops/grouped.py` explains rows and groups."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from packtrain.layers.four_bit import FourBitExperts
 from packtrain.layers.linear import DeferredWeightGrad, LinearBase
 from packtrain.layers.lora import Target
 from packtrain.layers.tape import Tape
-from packtrain.ops import fp8
+from packtrain.ops import fp8, mxfp4
 from packtrain.ops.grouped import Fp8Scales, Groups, add_weight_grads, grouped_matmul
 from packtrain.ops.matmul import LowRank
+
+_ROUNDED_AT_ONCE = 4  # experts, when a frozen weight goes into FP8; it then needs no second copy of the stack
 
 
 class ExpertLora(nn.Module):
@@ -40,17 +43,32 @@ class GroupedLinear(LinearBase):
         super().__init__(inputs, outputs)
         self.experts, self.reads_tokens, self.is_transposed = experts, reads_tokens, is_transposed
         self.weight = nn.Parameter(torch.empty(experts, *((inputs, outputs) if is_transposed else (outputs, inputs))))
-        # A frozen weight in 4 bits. It gives [experts, outputs, inputs], of which it fills the experts that have rows.
-        self._four_bit: Callable[[Groups], Tensor] | None = None
+        self._four_bit: FourBitExperts | None = None
+        self.value_bytes: nn.Parameter | None = None  # of a frozen weight in MXFP4
         self._uses_fp8 = False
 
     def quantise(self) -> None:
-        raise NotImplementedError
+        self._four_bit = FourBitExperts(self._outputs_first(self.weight.detach()))
+        del self.weight
+
+    def hold_mxfp4(self, values: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
+        """Takes these bytes as its frozen weight. Like `fp8_bytes`, they pose as parameters of the model's `dtype`."""
+        self.value_bytes = nn.Parameter(values.flatten(1).view(dtype), requires_grad=False)
+        self.scale_bytes = nn.Parameter(scales.flatten(1).view(dtype), requires_grad=False)
+        self.is_roundable = False
+        del self.weight
 
     def use_fp8(self) -> None:
+        if self._uses_fp8:
+            return
         self._uses_fp8, self._dtype = True, self.weight.dtype
         if not self.weight.requires_grad:
-            values, self._frozen_scales = self._in_fp8()
+            weight = self._outputs_first(self.weight.detach())
+            values = torch.empty(weight.shape, dtype=fp8.FP8, device=weight.device)
+            self._frozen_scales = weight.new_empty(self.experts, dtype=torch.float32)
+            for first in range(0, self.experts, _ROUNDED_AT_ONCE):
+                some = slice(first, first + _ROUNDED_AT_ONCE)
+                values[some], self._frozen_scales[some] = fp8.quantised_experts(weight[some])
             self.fp8_bytes = nn.Parameter(values.view(self._dtype), requires_grad=False)
             del self.weight
 
@@ -102,11 +120,19 @@ class GroupedLinear(LinearBase):
             left, row_scales = fp8.quantised(left)
             scales = Fp8Scales(row_scales, expert_scales, self._dtype)
         else:
-            weight = self._outputs_first(self.weight) if self._four_bit is None else self._four_bit(groups)
+            weight = self._dense(groups)
         from_tokens = self.reads_tokens != backward
         ends = {"from_tokens": from_tokens, "to_tokens": not from_tokens}
         right = weight if backward else weight.mT
         return grouped_matmul(left, right, groups, **ends, low_rank=low_rank, bias=bias, fp8_scales=scales)
+
+    def _dense(self, groups: Groups) -> Tensor:
+        """[experts, outputs, inputs]. From 4 bits, only the experts that have rows are filled."""
+        if self.value_bytes is not None:
+            weight = self.value_bytes.new_empty(self.experts, self.outputs, self.inputs)
+            mxfp4.dequantise(self.value_bytes.view(torch.uint8), self.scale_bytes.view(torch.uint8), weight, groups)
+            return weight
+        return self._outputs_first(self.weight) if self._four_bit is None else self._four_bit(groups)
 
     def _outputs_first(self, weight: Tensor) -> Tensor:
         return weight.mT if self.is_transposed else weight

@@ -26,7 +26,7 @@ class LinearBase(nn.Module, ABC):
     """What a dense linear layer and the experts' grouped one share."""
 
     weight: nn.Parameter  # deleted once a frozen weight is held in FP8 or 4 bits
-    is_roundable = True  # to FP8 or 4 bits
+    is_roundable = True  # to FP8 or NF4
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -97,6 +97,8 @@ class Linear(LinearBase):
         return self.lora is None and self._four_bit is None and self._unit_scales is None
 
     def use_fp8(self) -> None:
+        if self._unit_scales is not None:
+            return
         self._unit_scales = torch.ones(self.inputs, dtype=torch.float32, device=self.weight.device)
         self._dtype = self.weight.dtype
         if not self.weight.requires_grad:

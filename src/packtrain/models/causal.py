@@ -1,7 +1,7 @@
 """What the engine and the adapters need of a model, be it our decoder or the fallback."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from packtrain.layers.splits import Split
 from packtrain.models.capabilities import Capabilities
 from packtrain.models.hf.file_layout import FileLayout
 from packtrain.ops.head import ChunkLoss
+from packtrain.storage.tensor_files import Chunked
 
 
 class NamedSlice(NamedTuple):
@@ -64,7 +65,8 @@ class CausalModel(nn.Module, ABC):
         super().__init__()
         self.config, self.noise = config, Noise()
         self.trained_rows: dict[nn.Parameter, Tensor] = {}  # of the parameters that are trained only in part
-        self.deferred: Mapping[str, Tensor] = {}  # the values of the parameters that are still on the meta device
+        self.deferred: dict[str, Chunked] = {}  # the values of the parameters that are still on the meta device
+        self.deferred_mxfp4: dict[str, tuple[Chunked, Chunked]] = {}  # for some of them, the bytes of values and scales
         self.file_layout: FileLayout | None = None  # if it was loaded from files, and is saved whole
         self.splits: dict[str, Split] = {}  # by name, the tensors of which this tensor rank holds a part
         self.partial_grads: set[str] = set()  # the whole ones that see only this rank's part of the work

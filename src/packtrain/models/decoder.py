@@ -248,7 +248,7 @@ class Decoder(CausalModel):
 
     def base_slices(self) -> Iterator[NamedSlice]:
         for path, parameter in self.named_parameters(remove_duplicate=False):
-            if not (path.endswith(".fp8_bytes") or ".lora." in path):
+            if not (path.endswith("_bytes") or ".lora." in path):
                 yield from (NamedSlice(name, parameter, rows) for name, rows in self._stored_as(path, parameter))
 
     def stored_buffers(self) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from packtrain.models.families import FAMILIES, architecture_of
 from packtrain.models.hf.hub import fetch
 from packtrain.models.hf.model_tensors import ModelTensors
 from packtrain.models.hf.pretrained import Pretrained
-from packtrain.models.hf.weights import load_decoder
+from packtrain.models.hf.weights import freeze_to_round, load_decoder
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.record import EXPERTS_IN_4_BITS, LINEARS_IN_4_BITS, BaseRecord
@@ -72,14 +72,17 @@ def with_four_bits_resolved(options: TrainingOptions) -> TrainingOptions:
 
 
 def load(
-    source: Pretrained, options: EngineOptions, like: Tensor, *, defer: bool = False, markers: Sequence[int] = ()
+    source: Pretrained, options: EngineOptions, like: Tensor, *, trains: bool, on_host: bool, markers: Sequence[int]
 ) -> Loaded:
-    """Loads the model and its adapter, in `like`'s dtype and on its device, or with `defer` on the host, to be split.
+    """Loads the model and its adapter, in `like`'s dtype and on its device, or else `on_host`, to be split.
 
-    An adapter also trains the rows of the `markers`, from the values that they have.
+    Our decoder's linear layers are deferred (see `hf/weights.py`). An adapter also trains the rows of the `markers`,
+    from the values that they have.
     """
-    device, like = like.device, like.cpu() if defer else like
-    model = _load_base(source, options, like, device, defer)
+    device, like = like.device, like.cpu() if on_host else like
+    model = _load_base(source, options, like, device)
+    if not trains:
+        freeze_to_round(model, fp8=options.fp8)
     base, old = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base, model.vocabulary
     if source.vocabulary != old:
         model.resize_vocabulary(source.vocabulary)
@@ -118,7 +121,7 @@ def _initialise_rows(model: CausalModel, rows: range, *, biases: bool = True) ->
 
 
 def _load_base(
-    source: Pretrained, options: EngineOptions, like: Tensor, device: torch.device, defer: bool
+    source: Pretrained, options: EngineOptions, like: Tensor, device: torch.device
 ) -> "Decoder | FallbackModel":
     config, folder = copy.deepcopy(source.config), source.fetch_weights()
     if (reason := source.why_fallback) is not None:
@@ -132,6 +135,6 @@ def _load_base(
     coefficient = router_coefficient(source.base, text, stated, options.router_aux_loss_coef)
     if key := next((key for key in _NOISE_SETTINGS if getattr(text, key, 0)), None):
         logger.warning("%s sets %s to %s. packtrain uses no dropout.", source.base, key, getattr(text, key))
-    model = load_decoder(folder, config, like, four_bit=bool(options.load_in_4bit), defer=defer)
+    model = load_decoder(folder, config, like, four_bit=bool(options.load_in_4bit), defer=True)
     model.use_router_loss(coefficient)
     return model

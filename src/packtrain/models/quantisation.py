@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 StoredFormat = Literal["plain", "mxfp4", "fp8", "bitsandbytes", "unknown"]
 
-KEY = "quantization_config"
+QUANTISATION = "quantization_config"
 
 
 def stored_format(config: Any) -> StoredFormat:
@@ -31,5 +31,5 @@ def fp8_block(config: Any) -> tuple[int, int]:
 
 
 def _settings(config: Any) -> Any:
-    own = getattr(config, KEY, None)
-    return getattr(config.get_text_config(), KEY, None) if own is None else own
+    own = getattr(config, QUANTISATION, None)
+    return getattr(config.get_text_config(), QUANTISATION, None) if own is None else own

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
@@ -63,8 +65,8 @@ class Chunked(NamedTuple):
         for span in self.spans():
             torch.atleast_1d(target)[span].copy_(self.rows(span))
 
-    def whole(self) -> Tensor:
-        self.copy_into(result := torch.empty(self.shape, dtype=self.dtype))
+    def whole(self, device: torch.device | None = None) -> Tensor:
+        self.copy_into(result := torch.empty(self.shape, dtype=self.dtype, device=device))
         return result
 
 
@@ -109,8 +111,11 @@ def write_index(folder: Path, stem: str, files: Mapping[str, str], total_size: i
 def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor | Chunked], *, shard: bool = True) -> None:
     sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
     files = file_names(stem, sizes, shard=shard)
-    for file in dict.fromkeys(files.values()) or [f"{stem}.safetensors"]:
-        write_file(folder / file, {name: Chunked.of(each) for name, each in tensors.items() if files[name] == file})
+    contents: dict[str, dict[str, Chunked]] = {} if files else {f"{stem}.safetensors": {}}
+    for name, tensor in tensors.items():
+        contents.setdefault(files[name], {})[name] = Chunked.of(tensor)
+    for file, content in contents.items():
+        write_file(folder / file, content)
     write_index(folder, stem, files, sum(sizes.values()))
 
 
@@ -144,6 +149,14 @@ class _Place(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    start: int  # its first byte in the file
+    version: tuple[int, int, int]  # of the file
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    """The size comes first."""
+    status = path.stat()
+    return status.st_size, status.st_ino, status.st_mtime_ns
 
 
 class TensorFiles(Mapping[str, Tensor]):
@@ -157,11 +170,15 @@ class TensorFiles(Mapping[str, Tensor]):
     @staticmethod
     def _places_in(path: Path) -> list[_Place]:
         try:
-            with safe_open(path, "pt") as file:
+            version = _version(path)
+            with safe_open(path, "pt") as file:  # which checks that the tensors fill the file to its end, with no gap
                 parts = {name: file.get_slice(name) for name in file.offset_keys()}
-                return [_Place(path, name, tuple(p.get_shape()), _DTYPES[p.get_dtype()]) for name, p in parts.items()]
+                found = [(name, tuple(part.get_shape()), _DTYPES[part.get_dtype()]) for name, part in parts.items()]
         except (OSError, SafetensorError, KeyError) as error:
             raise UsageError(f"{path} is missing or damaged: {first_line(error)}. Restore it from a copy.") from error
+        sizes = [math.prod(shape) * dtype.itemsize for _, shape, dtype in found]
+        starts = accumulate(sizes, initial=version[0] - sum(sizes))
+        return [_Place(path, *each, start, version) for each, start in zip(found, starts, strict=False)]
 
     def chunked(self, name: str) -> Chunked:
         place = self.places[name]
@@ -179,10 +196,16 @@ class TensorFiles(Mapping[str, Tensor]):
         return checksum_of(*sorted({place.path for place in self.places.values()})).xxh3
 
     def __getitem__(self, name: str) -> Tensor:
+        """A view of the mapped file. `safe_open` would parse the header again, which may list thousands of tensors."""
         place = self.places[name]
-        with safe_open(place.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(place.name)  # a view of the mapping
-        return tensor
+        if _version(place.path) != place.version:  # a save has replaced it
+            place = {each.name: each for each in self._places_in(place.path)}[place.name]
+        size = math.prod(place.shape) * place.dtype.itemsize
+        mapped = torch.from_file(str(place.path), shared=False, size=place.start + size, dtype=torch.uint8)
+        storage = mapped.untyped_storage()[place.start :]
+        if place.start % place.dtype.itemsize:  # other writers need not align it
+            storage = storage.clone()
+        return mapped.new_empty(0, dtype=place.dtype).set_(storage).view(place.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self.places

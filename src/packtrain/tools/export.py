@@ -15,7 +15,8 @@ from packtrain.errors import TrainingError, UsageError, first_line
 from packtrain.models.hf.config import SavedWeights
 from packtrain.models.hf.model_card import write_card
 from packtrain.models.peft.merging import merged
-from packtrain.storage.tensor_files import Chunked, TensorFiles, write_tensors
+from packtrain.models.quantisation import stored_format
+from packtrain.storage.tensor_files import Chunked, write_tensors
 from packtrain.storage.writing import is_vacant, new_folder
 
 
@@ -28,19 +29,20 @@ def export(options: ExportOptions) -> None:
     source = open_model(options.run, EngineOptions(trust_remote_code=options.trust_remote_code))
     origin = Path(source.name)
     settings = settings_beside(origin)
-    if hasattr(source.config, "quantization_config"):
+    source.check_format()
+    if stored_format(source.config) == "bitsandbytes":
         raise UsageError(
             f"{source.base} is quantised, and cannot be merged into or cast. Give the unquantised model instead: for "
             "an adapter, as base_model_name_or_path in its adapter_config.json, with --accept-changed-base."
         )
-    files = TensorFiles(weights := source.fetch_weights(), "model")
+    files = source.weight_files()
     check_base(source, options)
     if source.adapter is None:
         tensors, config = {name: files.chunked(name) for name in files}, source.config
     else:
         tensors, config = merged(source, files)
     if not (floats := [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]):
-        raise UsageError(f"{weights} holds no weights. Restore it from a copy.")
+        raise UsageError(f"{source.fetch_weights()} holds no weights. Restore it from a copy.")
     stored = max(floats, key=lambda tensor: tensor.nbytes).dtype
     precision = source.adapter.record.base_precision if source.adapter else None
     dtype = _dtype(options.dtype, stored, was_fp32="float32" in (settings.get("dtype"), precision))

@@ -15,6 +15,7 @@ from packtrain.engine.device import dtype_name
 from packtrain.engine.policy import Policy
 from packtrain.engine.shared_weights.memory import Memory
 from packtrain.engine.shared_weights.messages import Message
+from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.models.causal import use_fp8
 from packtrain.models.decoder import Decoder
 from packtrain.models.hf.pretrained import Pretrained, config_json, load_config
@@ -22,6 +23,7 @@ from packtrain.models.hf.reading import CONFIG, write_files
 from packtrain.models.loading import Loaded
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.files import AdapterConfig
+from packtrain.ops import mxfp4
 
 INHERITED = {"max_length", "train_on", "long_chats", "seed", "full_determinism"}  # a reader's defaults
 _FileName = Annotated[str, Field(pattern=r"^(\w[\w-]*/)*\w[^/\x00]*$")]  # stays inside its folder
@@ -86,6 +88,9 @@ def rebuild(description: Description, *, trust_remote_code: bool) -> tuple[Loade
     for parameter in model.parameters():  # buffers keep their types
         parameter.data = parameter.data.to(like.dtype)
     adapter = Adapter(model, description.adapter, description.lora_ranks, like) if description.adapter else None
+    for path, module in model.named_modules():
+        if isinstance(module, GroupedLinear) and f"{path}.value_bytes" in description.memory.places:
+            module.hold_mxfp4(*mxfp4.outlines(module.experts, module.outputs, module.inputs), like.dtype)
     if description.fp8:
         use_fp8(model)
     return Loaded(model, adapter), source

@@ -10,10 +10,10 @@ from transformers.core_model_loading import WeightConverter, rename_source_key, 
 
 from packtrain.models.fallback.outline import KeyReader, end_names
 from packtrain.models.hf.file_layout import Conversion, FileLayout
-from packtrain.storage.tensor_files import TensorFiles
+from packtrain.models.hf.weight_files import WeightFiles
 
 
-def file_layout(hf_model: Any, reader: KeyReader, files: TensorFiles) -> FileLayout:
+def file_layout(hf_model: Any, reader: KeyReader, files: WeightFiles) -> FileLayout:
     """How to save `hf_model` in the form of the `files` that it came from. Its frozen tensors are carried over."""
     state = hf_model.state_dict(keep_vars=True)
     held = {name: each for name, each in state.items() if each.requires_grad or not isinstance(each, nn.Parameter)}

@@ -29,11 +29,11 @@ from packtrain.models.fallback.file_layout import file_layout
 from packtrain.models.fallback.host_checks import recurrent_layers_on
 from packtrain.models.fallback.outline import KeyReader, auto_class, end_names, per_layer_tables, sites_of, towers
 from packtrain.models.hf.pretrained import Pretrained, position_limit
+from packtrain.models.hf.weight_files import WeightFiles
 from packtrain.models.hf.weights import mismatch, some_of
 from packtrain.models.router_settings import router_coefficient
 from packtrain.ops.head import ChunkLoss, Head
 from packtrain.ops.profiling import phase
-from packtrain.storage.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
 
@@ -200,7 +200,7 @@ class FallbackModel(CausalModel):
                 for name, _ in list(module.named_buffers(recurse=False)):
                     module.register_buffer(name, None)
 
-    def follow_files(self, files: TensorFiles) -> None:
+    def follow_files(self, files: WeightFiles) -> None:
         """Notes how to save the model in the form of the `files` that it was loaded from."""
         self.file_layout = file_layout(self.hf_model, self._key_reader, files)
 

@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from packtrain.models.fallback.outline import is_multimodal
 from packtrain.models.families import FAMILIES
 from packtrain.models.hf.reading import CONFIG, Files, set_settings, settings_in
+from packtrain.models.quantisation import QUANTISATION
 
 _TIED = "tie_word_embeddings"
 _CHANGED_BY_TRAINING = ("vocab_size", "vocab_size_per_layer_input", _TIED)
@@ -37,6 +38,8 @@ def patch_config(files: Files, base: PreTrainedConfig, weights: SavedWeights) ->
         written[_TIED] = getattr(weights.config, _TIED)
     for part in (written, *(written.get(key) for key in base.sub_configs)):
         _set_dtype(part, weights.dtype)
+        if isinstance(part, dict):
+            part.pop(QUANTISATION, None)  # a result's weights are plain
     # A backbone that was saved alone names a class without a head, or none.
     causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(written.get("model_type", ""))
     if causal_class and written["model_type"] in FAMILIES and "auto_map" not in written and not is_multimodal(base):
@@ -50,7 +53,7 @@ def is_same_model(one: PreTrainedConfig, other: PreTrainedConfig) -> bool:
 
 
 def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
-    passing = (*_CHANGED_BY_TRAINING, "dtype", "architectures", "transformers_version", "_name_or_path")
+    passing = (*_CHANGED_BY_TRAINING, QUANTISATION, "dtype", "architectures", "transformers_version", "_name_or_path")
     kept = {key: value for key, value in settings.items() if key not in passing}
     return {key: _lasting(value) if isinstance(value, dict) else value for key, value in kept.items()}
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.nn import functional
 
-from packtrain.storage.tensor_files import TensorFiles
+from packtrain.models.hf.weight_files import WeightFiles
+from packtrain.storage.tensor_files import Chunked
 
 
 def is_token_table(key: str, shape: Sequence[int], vocabulary: int) -> bool:
@@ -31,19 +32,19 @@ class Conversion:
 class FileLayout:
     """The conversions of the tensors that are trained, and the values of those that are only carried over."""
 
-    def __init__(self, conversions: Iterable[Conversion], files: TensorFiles, carried: Iterable[str]) -> None:
+    def __init__(self, conversions: Iterable[Conversion], files: WeightFiles, carried: Iterable[str]) -> None:
         self.conversions = list(conversions)
-        self.carried = {key: files[key] for key in carried}  # mapped from the files, until `leave_files`
-        self._is_mapped = True
+        self.carried: dict[str, Tensor] = {}  # from `leave_files` on
+        # A mapping outlasts its file. A quantised file is no checkpoint, so it stays, and can be read later.
+        self._in_files = {key: files.dequantised.get(key) or Chunked.of(files[key]) for key in carried}
 
     def grow_vocabulary(self, old: int, new: int) -> None:
         """Gives rows of zeros to the carried tables, whose size must follow the config's."""
-        for key, tensor in self.carried.items():
+        for key, tensor in self._in_files.items():
             if is_token_table(key, tensor.shape, old):
-                self.carried[key] = functional.pad(tensor, (0, 0, 0, new - old))
+                self._in_files[key] = Chunked.of(functional.pad(tensor.whole(), (0, 0, 0, new - old)))
 
     def leave_files(self, *, keep: bool) -> None:
         """Copies the carried tensors into host memory, or forgets them. The files may be a checkpoint's, and go."""
-        if self._is_mapped:
-            self.carried = {key: tensor.clone() for key, tensor in self.carried.items() if keep}
-            self._is_mapped = False
+        self.carried |= {key: tensor.whole() for key, tensor in self._in_files.items() if keep}
+        self._in_files = {}

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -27,19 +28,24 @@ class ModelTensors(Mapping[str, Tensor]):
         found: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
         for name, key in architecture.keys_by_name(files).items():
             if (match := _ONE_EXPERT.fullmatch(name)) and match[3] in architecture.expert_names:
-                found[f"{match[1]}.{'down_proj' if match[3] == down else 'gate_up_proj'}"][int(match[2]), match[3]] = (
-                    key
-                )
+                stack = "down_proj" if match[3] == down else "gate_up_proj"
+                found[f"{match[1]}.{stack}"][int(match[2]), match[3]] = key
             else:
                 self.plain[name] = key
         self.stacks = {name: self._stack(keys, parts_of[name.rpartition(".")[2]]) for name, keys in found.items()}
 
     def _stack(self, keys: Mapping[tuple[int, str], str], parts: Sequence[str]) -> Stack:
-        count, places = max(keys)[0] + 1, [self.files.places[key] for key in keys.values()]
-        first = places[0]
-        if len(keys) != count * len(parts) or len(first.shape) != 2 or any(p.shape != first.shape for p in places):
+        count, first = max(keys)[0] + 1, self.files.places[keys[min(keys)]]
+        for expert, part in product(range(count), parts):
+            place = self.files.places.get(keys.get((expert, part), ""))
+            if place is None:
+                problem = f"expert {expert}'s {part} is missing"
+            elif len(place.shape) != 2 or place.shape != first.shape or not place.dtype.is_floating_point:
+                problem = f"{place.name} is {place.dtype} {list(place.shape)}"
+            else:
+                continue
             raise UsageError(
-                f"{first.path.parent}: some of the experts beside {first.name} are missing, or differ in shape. "
+                f"{first.path.parent}: beside {first.name} of shape {list(first.shape)}, {problem}. "
                 "Restore the weights from a copy."
             )
         return [[keys[expert, part] for part in parts] for expert in range(count)]
@@ -51,7 +57,8 @@ class ModelTensors(Mapping[str, Tensor]):
         (height, width), dtype, _ = self.files.chunked(stack[0][0])
 
         def rows(span: slice) -> Tensor:
-            return torch.stack([torch.cat([self.files[key] for key in keys]) for keys in stack[span]])
+            matrices = [self.files.chunked(key).rows(slice(None)) for keys in stack[span] for key in keys]
+            return torch.cat(matrices).view(-1, height * len(stack[0]), width)
 
         return Chunked((len(stack), height * len(stack[0]), width), dtype, rows)
 

@@ -41,13 +41,13 @@ from packtrain.models.hf.reading import (
 )
 from packtrain.models.hf.tokenizer import load_tokenizer, replace_template
 from packtrain.models.hf.tokenizer_files import inherit, is_rewritten, patch_added_tokens, patch_class, patch_template
+from packtrain.models.hf.weight_files import WeightFiles
 from packtrain.models.peft.experts import read_experts
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.names import forget_unused, match_names
 from packtrain.models.peft.record import LINEARS_IN_4_BITS
 from packtrain.models.quantisation import stored_format
 from packtrain.storage.files import read_json
-from packtrain.storage.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
 
@@ -239,9 +239,9 @@ class Pretrained(ModelSpec):
         """Returns the folder that holds the base model's weights, downloading them if need be."""
         return fetch_weights(self.base, self.commit)
 
-    def weight_files(self) -> TensorFiles:
-        """The base model's tensors, under their keys in its files."""
-        return TensorFiles(self.fetch_weights(), "model")
+    def weight_files(self) -> WeightFiles:
+        """The base model's tensors, under their keys in its files. Those in MXFP4 or FP8 appear dequantised."""
+        return WeightFiles(self.fetch_weights(), self.config)
 
     @cached_property
     def base_fingerprint(self) -> str:

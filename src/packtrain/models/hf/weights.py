@@ -1,7 +1,13 @@
-"""Fills the decoder's fused parameters from Hugging Face's tensors, or at random."""
+"""Fills the decoder's fused parameters from Hugging Face's tensors, or at random.
+
+The linear layers' weights can be *deferred*: they stay on the meta device while an adapter is added and the model is
+split. Each is then read, and at once put into the form in which it is held, so that no copy of the model is ever whole.
+"""
 
 import logging
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,65 +15,61 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from packtrain.errors import UsageError
+from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.layers.linear import LinearBase
+from packtrain.models.causal import CausalModel, use_fp8
 from packtrain.models.decoder import Decoder, untie_config
 from packtrain.models.families import architecture_of
 from packtrain.models.hf.file_layout import Conversion, FileLayout
 from packtrain.models.hf.model_tensors import ModelTensors
-from packtrain.storage.tensor_files import TensorFiles
+from packtrain.models.hf.weight_files import WeightFiles
+from packtrain.models.quantisation import stored_format
+from packtrain.ops import mxfp4
+from packtrain.storage.tensor_files import Chunked
 
 logger = logging.getLogger(__name__)
 
-
-def _outline(config: PreTrainedConfig) -> Decoder:
-    with torch.device("meta"):
-        return Decoder(config)
+Slices = Sequence[tuple[str, slice]]  # a parameter's names, each with its rows
 
 
-@torch.no_grad()
-def _materialise(
-    model: Decoder, fill: Callable[[str, Tensor], object], like: Tensor, four_bit: bool, defer: bool = False
+def random_decoder(
+    config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False, fp8: bool = False, defer: bool = False
 ) -> Decoder:
-    """Allocates and fills the parameters a module at a time, so that only one is held before it is quantised."""
-    slices, is_tied = model.slices_by_parameter(), model.is_tied
-    for module in model.modules():
-        for kind, outline in list(module.named_parameters(recurse=False)):
-            if module is model.head and is_tied:
-                module.weight = model.embed_tokens.weight
-                continue
-            device = "meta" if defer and isinstance(module, LinearBase) and kind == "weight" else like.device
-            setattr(module, kind, nn.Parameter(like.new_empty(outline.shape, device=device), outline.requires_grad))
-            for name, rows in slices[outline]:
-                fill(name, module.get_parameter(kind)[rows])
-        for kind, outline in list(module.named_buffers(recurse=False)):
-            setattr(module, kind, torch.empty_like(outline, device=like.device))
-        if four_bit and isinstance(module, LinearBase) and module.is_roundable:
-            module.quantise()
-    for name, buffer in model.stored_buffers().items():
-        fill(name, buffer)
+    """A decoder with random weights, in `like`'s dtype and on its device.
+
+    Its linear layers are frozen in 4 bits or FP8 if asked, and its experts in MXFP4 if the config has them so. With
+    `defer`, FP8 and MXFP4 are left to the `Policy` that takes it, and cover what an adapter has frozen by then.
+    """
+    model, generator = _outline(config), torch.Generator(like.device)
+
+    def random(name: str, empty: Tensor, draw: Callable[..., Tensor]) -> Chunked:
+        def rows(span: slice) -> Tensor:
+            generator.manual_seed(zlib.crc32(f"{name} {span.start or 0}".encode()))
+            return draw(torch.empty_like(empty[span], device=like.device), generator=generator)
+
+        return Chunked(tuple(empty.shape), empty.dtype, rows)
+
+    sources = {}
+    for name, outline in _wanted(model).items():
+        mean = float("norm" in name or name in model.constants)
+        sources[name] = random(name, outline.to(like.dtype), partial(Tensor.normal_, mean=mean, std=0.02))
+    for name, site in model.sites().items():
+        if site.experts and stored_format(config) == "mxfp4":
+            values, scales = mxfp4.outlines(site.experts, site.columns.stop, site.inputs)
+            exponents = random(name, scales, lambda empty, generator: empty.fill_(120))  # 2^-7 gives a spread of 0.02
+            model.deferred_mxfp4[name] = random(name, values, Tensor.random_), exponents
+    _materialise(model, sources, like, four_bit)
+    if not defer:
+        freeze_to_round(model, fp8=fp8)
+        read_deferred(model, like, fp8=fp8)
     return model
-
-
-def random_decoder(config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False) -> Decoder:
-    """A decoder with random weights, in `like`'s dtype and on its device."""
-    generator = torch.Generator(like.device).manual_seed(0)
-
-    model = _outline(config)
-
-    def fill(name: str, target: Tensor) -> None:
-        target.normal_(float("norm" in name or name in model.constants), 0.02, generator=generator)
-
-    return _materialise(model, fill, like, four_bit)
 
 
 def load_decoder(
     folder: Path, config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False, defer: bool = False
 ) -> Decoder:
-    """Loads a decoder, refusing missing and unexpected weights. Corrects a `config` that ties the head in error.
-
-    With `defer`, the blocks' linear layers stay in their files until the model is split.
-    """
-    files, architecture = TensorFiles(folder, "model"), architecture_of(config)
+    """Loads a decoder, refusing missing and unexpected weights. Corrects a `config` that ties the head in error."""
+    files, architecture = WeightFiles(folder, config), architecture_of(config)
     embeddings, head = (f"{name}.weight" for name in architecture.end_names)
     stored, conversions = ModelTensors(files, architecture), {}
     if config.tie_word_embeddings and head in stored:
@@ -80,22 +82,97 @@ def load_decoder(
             logger.warning("%s: config.json ties the head, but the weights differ; it is left untied.", folder)
             untie_config(config)
     model = _outline(config)
-    wanted = {each.name for each in model.named_slices()} | model.stored_buffers().keys()
-    for names, problem in ((wanted - stored.keys(), "lack"), (stored.keys() - wanted, "have an unexpected tensor,")):
+    wanted = _wanted(model)
+    for names, problem in ((wanted.keys() - stored, "lack"), (stored.keys() - wanted, "have an unexpected tensor,")):
         if names:
-            raise mismatch(folder, f"the weights {problem} {some_of(names)}")
+            raise mismatch(folder, f"the weights {problem} {some_of(set(names))}")
+    sources = {name: stored.chunked(name) for name in wanted}
+    for name, (shape, dtype, _) in sources.items():
+        if (shape or (1,)) != wanted[name].shape or not dtype.is_floating_point:
+            raise mismatch(folder, f"{name} is {dtype} {list(shape)}, not floats {list(wanted[name].shape)}")
 
-    def fill(name: str, target: Tensor) -> None:
-        shape, dtype, _ = source = stored.chunked(name)
-        if (shape or (1,)) != target.shape or not dtype.is_floating_point:
-            raise mismatch(folder, f"{name} is {dtype} {list(shape)}, not floats {list(target.shape)}")
-        if not target.is_meta:
-            source.copy_into(target)
-
-    model.deferred = stored
+    model.deferred_mxfp4 = {name: files.in_mxfp4[key] for name, key in stored.plain.items() if key in files.in_mxfp4}
     conversions = {name: stored.conversion(name) for name in stored} | conversions
     model.file_layout = FileLayout(conversions.values(), files, stored.carried)
-    return _materialise(model, fill, like, four_bit, defer)
+    _materialise(model, sources, like, four_bit)
+    if not defer:
+        read_deferred(model, like)
+    return model
+
+
+def freeze_to_round(model: CausalModel, *, fp8: bool) -> None:
+    """For a model that is not trained: freezes the deferred weights that can then be held in FP8 or MXFP4."""
+    for name, site in model.sites().items():
+        if (fp8 or name in model.deferred_mxfp4) and _is_deferred(site.holder):
+            site.holder.get_parameter("weight").requires_grad_(False)
+
+
+@torch.no_grad()
+def read_deferred(model: CausalModel, like: Tensor, *, fp8: bool = False) -> None:
+    """Reads the deferred weights of a model that stays whole. With `fp8`, all its linear layers multiply in FP8."""
+    slices = model.slices_by_parameter() if model.deferred else {}
+    for module in list(model.modules()):
+        if isinstance(module, LinearBase):
+            if _is_deferred(module):
+                read_weight(model, module, slices.pop(module.weight), like)
+            if fp8:
+                use_fp8(module)
+    model.deferred, model.deferred_mxfp4 = {}, {}
+
+
+def read_weight(model: CausalModel, linear: nn.Module, slices: Slices, like: Tensor) -> None:
+    """Reads one deferred weight. Frozen experts in MXFP4 stay as they are."""
+    outline, packed = linear.get_parameter("weight"), model.deferred_mxfp4.get(slices[0][0])
+    if packed is not None and isinstance(linear, GroupedLinear) and not outline.requires_grad:
+        values, scales = (each.whole(like.device) for each in packed)
+        linear.hold_mxfp4(values, scales, like.dtype)
+    else:
+        linear.weight = _filled(outline, slices, model.deferred, like)
+
+
+def _outline(config: PreTrainedConfig) -> Decoder:
+    with torch.device("meta"):
+        return Decoder(config)
+
+
+def _wanted(model: Decoder) -> dict[str, Tensor]:
+    """By name, the outline of each tensor that the model's files must hold."""
+    return {name: parameter.detach()[rows] for name, parameter, rows in model.named_slices()} | model.stored_buffers()
+
+
+def _is_deferred(module: nn.Module) -> bool:
+    return isinstance(module, LinearBase) and hasattr(module, "weight") and module.weight.is_meta
+
+
+def _filled(outline: nn.Parameter, slices: Slices, sources: Mapping[str, Chunked], like: Tensor) -> nn.Parameter:
+    values = like.new_empty(outline.shape)
+    for name, rows in slices:
+        sources[name].copy_into(values[rows])
+    return nn.Parameter(values, outline.requires_grad)
+
+
+@torch.no_grad()
+def _materialise(model: Decoder, sources: dict[str, Chunked], like: Tensor, four_bit: bool) -> None:
+    """Fills all but the linear layers' weights, which it defers, or with `four_bit` quantises one at a time."""
+    slices, is_tied = model.slices_by_parameter(), model.is_tied
+    model.deferred = sources
+    for module in model.modules():
+        for kind, outline in list(module.named_parameters(recurse=False)):
+            if module is model.head and is_tied:
+                module.weight = model.embed_tokens.weight
+            elif not (isinstance(module, LinearBase) and kind == "weight"):
+                setattr(module, kind, _filled(outline, slices[outline], sources, like))
+            elif four_bit and module.is_roundable:
+                outline.requires_grad_(False)
+                read_weight(model, module, slices[outline], like)
+                if module.is_roundable:  # experts in MXFP4 no longer are
+                    module.quantise()
+            else:
+                module.weight = nn.Parameter(outline.to(like.dtype), outline.requires_grad)
+        for kind, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, kind, torch.empty_like(buffer, device=like.device))
+    for name, buffer in model.stored_buffers().items():
+        sources[name].copy_into(buffer)
 
 
 def some_of(names: set[str]) -> str:

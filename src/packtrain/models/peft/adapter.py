@@ -3,10 +3,9 @@
 import logging
 import math
 import zlib
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -116,7 +115,7 @@ class Adapter:
                 logger.warning("%s keeps its targets, so the experts get no LoRA.", stored.name)
         adapter = cls(model, stored.config_for(*model.end_weights).model_copy(update=changes), stored.ranks, like)
         adapter._whole.update(stored.whole)
-        tensors, by_token, replaced = adapter._tensors(), model.vocabulary_parameters(), []
+        tensors, by_token = adapter._tensors(), model.vocabulary_parameters()
         for name in (*stored.whole, *(module + kind for module in stored.ranks for kind in (DOWN, UP))):
             shape, target = stored.places[name].shape, tensors.get(name)
             if target is not None and name in by_token:
@@ -124,10 +123,9 @@ class Adapter:
             if target is None or target.shape != shape:
                 raise stored.error(f"its {name} of shape {list(shape)} has no place in the model")
             if target.is_meta:
-                replaced.append(name)
+                model.deferred[name] = stored.chunked(name)
             else:
                 stored.copy_into(target, name)
-        model.deferred = ChainMap({name: stored[name] for name in replaced}, cast(Any, model.deferred))
         for module, ids in stored.token_ids.items():
             weight, rows = by_token.get(f"{module}.weight"), stored[module + ROWS]
             if weight is None or rows.shape[1:] != weight.shape[1:]:

@@ -45,7 +45,7 @@ def random_engine(
         if workload.lora_r is None:
             raise UsageError("--load-in-4bit needs a workload with LoRA. Add --workload lora8b.")
         require_bitsandbytes()
-    model = random_decoder(workload.config(), like, four_bit=bool(chosen.load_in_4bit))
+    model = random_decoder(workload.config(), like, four_bit=bool(chosen.load_in_4bit), defer=True)
     model.use_router_loss(chosen.router_aux_loss_coef or 0)
     workload.spread_tokens(model.embed_tokens.weight)
     if workload.lora_r is not None:
