@@ -30,6 +30,24 @@ def test_a_step_equals_peft_on_the_rounded_weights(tmp_path, model_type, options
     oracle.assert_same_step(actual, adapters.loss_and_gradients(adapters.load(tmp_path / "adapter"), examples))
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("qwen3_5_moe_text", {}), ("gpt_oss", {}), ("gemma4_text", tiny.GEMMA_4_EXPERTS)]
+)
+def test_each_expert_is_rounded_as_bitsandbytes_rounds_a_linear_layer(tmp_path, family, sizes):
+    base, examples = tiny.save_model(tmp_path / "base", family, **sizes), tiny.documents([30, 7])
+    engine = adapters.trained(base, tmp_path / "adapter", load_in_4bit=True)
+    actual = oracle.engine_loss_and_gradients(engine, examples)
+    model = oracle.load(base)
+    for name, weight in model.named_parameters():
+        is_stack = name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        if is_stack or (name.endswith("proj.weight") and "router" not in name) or "in_proj_" in name:
+            matrices = weight.data.mT if is_stack and family == "gpt_oss" else weight.data
+            for matrix in matrices if is_stack else [matrices]:
+                matrix.copy_(adapters.in_4_bits(matrix))
+    model.save_pretrained(base)
+    oracle.assert_same_step(actual, adapters.loss_and_gradients(adapters.load(tmp_path / "adapter"), examples))
+
+
 def test_a_model_that_was_saved_in_4_bits_takes_an_adapter_but_no_merge(tmp_path, capsys):
     plain, examples = shrinking.save_model(tmp_path / "plain", "llama", intermediate_size=128), tiny.documents([30])
     adapters.quantised(plain).save_pretrained(tmp_path / "small")

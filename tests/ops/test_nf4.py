@@ -1,15 +1,9 @@
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 from packtrain.ops import nf4
 from packtrain.ops.grouped import Groups
-
-
-def by_bitsandbytes(matrix):
-    packed, state = quantize_4bit(matrix.contiguous(), compress_statistics=True, quant_type="nf4")
-    state.shape = 1, matrix.numel()  # with AVX-512, bitsandbytes gets only one row right
-    return dequantize_4bit(packed, state).view(matrix.shape)
+from tests.support.adapters import in_4_bits
 
 
 @pytest.mark.parametrize("shape", [(3, 10), (72, 48), (130, 320)])
@@ -18,7 +12,7 @@ def test_it_equals_bitsandbytes_bit_for_bit(route, shape):
     out = weight.new_full((shape[0] + 1, shape[1]), 7)
     nf4.dequantise(nf4.quantised(weight[None]), out[None, :-1])
     assert (out[:-1] - weight).norm() < 0.15 * weight.norm()
-    assert torch.equal(out[:-1], by_bitsandbytes(weight))
+    assert torch.equal(out[:-1], in_4_bits(weight))
     assert (out[-1] == 7).all()
 
 
@@ -27,7 +21,7 @@ def test_of_a_stack_only_the_experts_with_rows_are_filled(route, shape):
     stack = (route.normal(4, *shape, seed=0) * route.normal(4, 1, 1, seed=1)).mT
     out = stack.new_full(stack.shape, 7)
     nf4.dequantise(nf4.quantised(stack), out, Groups.of(torch.tensor([[3, 1]], device=route.device), 4))
-    assert all(torch.equal(out[expert], by_bitsandbytes(stack[expert])) for expert in (1, 3))
+    assert all(torch.equal(out[expert], in_4_bits(stack[expert])) for expert in (1, 3))
     assert (out[::2] == 7).all()
 
 
@@ -41,4 +35,4 @@ def test_a_stack_may_have_more_than_2_to_the_31_weights():
     stack = torch.randn(1, 4096, 4096, dtype=torch.bfloat16, device="cuda").expand(260, -1, -1)
     out = stack.new_empty(stack.shape)
     nf4.dequantise(nf4.quantised(stack), out, Groups.of(torch.tensor([[259]], device="cuda"), 260))
-    assert torch.equal(out[-1], by_bitsandbytes(stack[0]))
+    assert torch.equal(out[-1], in_4_bits(stack[0]))

@@ -2,7 +2,7 @@
 
 import peft
 import torch
-from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from packtrain import Engine
@@ -71,6 +71,12 @@ def made_by_peft(model, folder, **settings):
 def quantised(folder, dtype=torch.float32):
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=settings)
+
+
+def in_4_bits(matrix):
+    packed, state = quantize_4bit(matrix.contiguous(), compress_statistics=True, quant_type="nf4")
+    state.shape = 1, matrix.numel()  # with AVX-512, bitsandbytes gets only one row right
+    return dequantize_4bit(packed, state).view(matrix.shape)
 
 
 @torch.no_grad()

@@ -16,12 +16,12 @@ from packtrain.batch import Layout, Segment
 from packtrain.layers.context import Context, Decode, LayerCache, Prefill
 from packtrain.layers.delta import DeltaNetSpec
 from packtrain.layers.experts import Experts, ExpertsSpec
-from packtrain.layers.four_bit import FourBitWeight
+from packtrain.layers.four_bit import FourBitExperts, FourBitWeight
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.lora import Target
 from packtrain.layers.norm import NormSpec
 from packtrain.layers.tape import Tape
-from packtrain.ops import backend, fp8
+from packtrain.ops import backend, fp8, mxfp4
 from packtrain.ops.accumulate import Accumulator, attach_accumulator
 from packtrain.ops.adamw import Coefficients, State, TensorSlice, adamw
 from packtrain.ops.attention import packed_attention
@@ -32,6 +32,7 @@ from packtrain.ops.delta.contract import DeltaSizes
 from packtrain.ops.expert_gate import ClampedGate
 from packtrain.ops.gate import apply_gate
 from packtrain.ops.gated import gated, gated_backward_, matmul_through_gate_
+from packtrain.ops.grouped import Groups
 from packtrain.ops.matmul import LowRank, fp8_matmul, matmul, up_backward
 from packtrain.ops.movable import Movable
 from packtrain.ops.noise import dropout
@@ -149,6 +150,9 @@ def launch_everything():
     backward(by_hand.gate(zeros(4, 6144), "silu"), by_hand.gate(zeros(4, 6144), "gelu_tanh"))
     dropout(hidden, targets, 5, 0.1)
     FourBitWeight([weight.detach()])()
+    stack, groups = weight.detach().view(2, 256, 1024), Groups.of(targets[:, None], 2)
+    FourBitExperts(stack)(groups)
+    mxfp4.dequantise(*(torch.zeros(2, 256 * count, dtype=torch.uint8) for count in (512, 32)), stack, groups)
     for head_dim in (128, 256):
         heads = [zeros(4, count, head_dim) for count in (8, 4, 4)]
         backward(packed_attention(*heads, Layout((Segment(-1, 0, 4),)), AttentionParams(0.1, 2, 50.0)))

@@ -47,11 +47,11 @@ def dequantise(stack: Nf4, out: Tensor, groups: Groups | None = None) -> None:
 
         nf4.dequantise(stack, out, None if groups is None else groups.offsets)
         return
-    from bitsandbytes.functional import dequantize_4bit
+    from bitsandbytes.functional import QuantState, dequantize_4bit
 
     for index in range(len(out)) if groups is None else (expert for expert, _ in groups.spans()):
         scales = stack.scale_levels[stack.scale_codes[index].int()]
         scales = scales * stack.scale_scales[index].repeat_interleave(NESTED)[: len(scales)]
-        row = out[index].view(1, -1)  # its AVX-512 kernel misreads rows that end inside a group
-        settings = {"absmax": scales + stack.scale_offsets[index], "blocksize": GROUP, "quant_type": "nf4"}
-        dequantize_4bit(stack.packed[index, :, None], out=row, **settings)
+        shape = torch.Size([1, out[index].numel()])  # its AVX-512 kernel misreads rows that end inside a group
+        state = QuantState(scales + stack.scale_offsets[index], shape, stack.levels, GROUP, "nf4", out.dtype)
+        out[index] = dequantize_4bit(stack.packed[index, :, None], state).view(out.shape[1:])
