@@ -40,7 +40,7 @@ def decoder_sites(config: PreTrainedConfig, *, runs_own_code: bool) -> dict[str,
 
 def conversions_for_peft(modules: Collection[str]) -> Iterator[Conversion]:
     """How to store the LoRA of the experts among the `modules`. `StoredAdapter` explains the keys."""
-    for module in filter(is_stack, modules):
+    for module in sorted(filter(is_stack, modules)):  # so that a resumed run writes the same bytes
         owner, _, stack = module.rpartition(".")
         is_inner = stack == STACKS[0] and f"{owner}.{STACKS[1]}" in modules
         for kind in (DOWN, UP):
