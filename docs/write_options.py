@@ -38,7 +38,7 @@ def page():
             value = "" if each.value == "BOOL" else " " + each.value.strip("{}").replace(",", "|")
             groups[each.group][f"`{flag(each.key)}{value}`", each.text].append(name)
     parts = [HEAD, table(("Command", "Does"), *((f"`{name}`", each.summary) for name, each in COMMANDS.items()))]
-    parts.append('\nBelow, "training" stands for `sft`, `dpo` and `grpo`. `plan` also takes the options of its method.')
+    parts.append('\nBelow, "training" stands for every command that trains. `plan` also takes its method\'s options.')
     for title, options in groups.items():
         rows = ((*option, commands(names)) for option, names in sorted(options.items(), key=in_order(options)))
         parts += [f"\n## {title[0].upper()}{title[1:]}\n", table(("Option", "Meaning", "Commands"), *rows)]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     sft: Callable[..., dict[str, float | None]]
     dpo: Callable[..., dict[str, float | None]]
     grpo: Callable[..., dict[str, float | None]]
+    distill: Callable[..., dict[str, float | None]]
 
 __all__ = [
     "Engine",
@@ -27,6 +28,7 @@ __all__ = [
     "Sampler",
     "UsageError",
     "attach",
+    "distill",
     "dpo",
     "grpo",
     "linear_cross_entropy",

@@ -256,6 +256,7 @@ class Batch:
     layout: Layout
     scored: Scored
     temperature: float = 1.0  # divides the logits
+    teacher: Any = None  # an `ops.divergence.Teacher`; the head then gives each entry's divergence from it
 
     def to(self, device: torch.device) -> "Batch":
         scored = self.scored.to(device)

@@ -130,7 +130,7 @@ def test_an_adapters_reference_is_the_model_without_it(tmp_path, rewards, monkey
     folder = tiny.save_model(tmp_path / "model", family)
     settings = SMALL | {"reward": rewards, "lora_r": 4, "beta": 0.5, "max_steps": 3}
     assert packtrain.grpo(folder, ROWS, tmp_path / "one model", **settings)["kl"] > 1e-4
-    monkeypatch.setattr("packtrain.methods.rl.data.PromptData.holds_reference", True)
+    monkeypatch.setattr("packtrain.methods.rl.data.GroupData.holds_reference", True)
     packtrain.grpo(folder, ROWS, tmp_path / "two models", **settings)
     assert_same(tmp_path / "one model", tmp_path / "two models", 1e-6)
 

@@ -8,7 +8,7 @@ from packtrain.config.training import TrainingOptions
 from packtrain.methods.registry import METHODS, Entry
 from tests.support import preferences, tiny
 
-ROWS = {"sft": tiny.chats(2), "dpo": preferences.pairs(2), "grpo": tiny.chats(2)}
+ROWS = {"sft": tiny.chats(2), "dpo": preferences.pairs(2), "grpo": tiny.chats(2), "distill": tiny.chats(2)}
 OWN = {"grpo": {"reward": "regex:a", "beta": 0.1, "num_generations": 2, "batch_size": 2, "max_completion_length": 2}}
 
 
@@ -33,5 +33,6 @@ def test_a_commands_options_are_validated_once(model_folder, tmp_path, monkeypat
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS[method])
     given = {"model": model_folder, "data": data, "output_dir": tmp_path / "run", "max_steps": 1, "recompute": "blocks"}
     given |= OWN.get(method, {})
+    given |= {"teacher_model": model_folder, "max_completion_length": 2} if method == "distill" else {}
     assert main([method, *flags_for(given).split()]) == 0
     assert sorted(key for key in validated if key != "seed") == sorted(given)

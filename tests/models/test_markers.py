@@ -149,7 +149,7 @@ def test_grpo_with_the_adapter_off_has_the_reference_of_a_second_model(tmp_path,
     base = untrained_base(tmp_path / "base", tie_word_embeddings=tied)
     shared = {"share_weights": str(tmp_path.parent / f"socket-{tied}")}
     packtrain.grpo(base, tiny.chats(4), tmp_path / "one", max_steps=3, **LORA, **GRPO, **shared)
-    monkeypatch.setattr("packtrain.methods.rl.data.PromptData.holds_reference", True)
+    monkeypatch.setattr("packtrain.methods.rl.data.GroupData.holds_reference", True)
     packtrain.grpo(base, tiny.chats(4), tmp_path / "two", max_steps=3, **LORA, **GRPO)
     one, two = ([step["kl"] for step in metrics_of(tmp_path / name)] for name in ("one", "two"))
     assert one == pytest.approx(two, rel=1e-4)

@@ -29,16 +29,19 @@ from packtrain.ops.attention.contract import QKV, AttentionParams
 from packtrain.ops.attention.paged import Paged
 from packtrain.ops.conv import ConvPlan, gated_conv
 from packtrain.ops.delta.contract import DeltaSizes
+from packtrain.ops.divergence import Teacher, divergence_loss
 from packtrain.ops.expert_gate import ClampedGate
 from packtrain.ops.gate import apply_gate
 from packtrain.ops.gated import gated, gated_backward_, matmul_through_gate_
 from packtrain.ops.grouped import Groups
+from packtrain.ops.head import Head
 from packtrain.ops.matmul import LowRank, fp8_matmul, matmul, up_backward
 from packtrain.ops.movable import Movable
 from packtrain.ops.noise import dropout
 from packtrain.ops.norm import NormWeight, add_norm
 from packtrain.ops.rotary import HeadNorm, norm_and_rotate
 from packtrain.ops.sampling import SamplingTensors, sample
+from packtrain.ops.tiles import Logits
 from tests.support import by_hand
 
 
@@ -145,6 +148,9 @@ def launch_everything():
     hidden, weight, targets = zeros(256, 1024), zeros(512, 1024), torch.zeros(256, dtype=torch.int64)
     backward(linear_cross_entropy(hidden, weight, targets))
     backward(*token_logprobs(hidden, weight, targets, zeros(512), softcap=30))
+    for beta, softcap in ((0.0, None), (0.5, 30.0), (1.0, None)):
+        teacher = Teacher(hidden.detach(), Logits(weight, None, softcap), beta)
+        divergence_loss(Head(Logits(weight)), hidden, teacher, lambda values, _: values.sum())
     backward(*by_hand.norm(hidden, hidden, zeros(1024), 1e-6))
     backward(*by_hand.norm(zeros(4, 8192), None, zeros(8192), 1e-6))
     backward(by_hand.gate(zeros(4, 6144), "silu"), by_hand.gate(zeros(4, 6144), "gelu_tanh"))

@@ -37,7 +37,7 @@ SETTINGS = {
     "phi3": {"partial_rotary_factor": 0.75},
     **{family: WINDOW | {"global_head_dim": 64} for family in FAMILIES if family.startswith("gemma4")},
     "gemma4": WINDOW | tiny.GEMMA_4_EXPERTS | EXPERT_SIZES | {"global_head_dim": 64},
-    "gpt_oss": WINDOW | {"num_attention_heads": 16},  # a sink's gradient is one sum, which may nearly cancel
+    "gpt_oss": WINDOW,
     **dict.fromkeys(("qwen3_moe", "qwen3_5_moe_text", "glm4_moe"), EXPERT_SIZES),
 }
 
@@ -176,7 +176,7 @@ def cases():
     """By name, a model of three layers with one branch each."""
     found = {}
     for family in FAMILIES:
-        architecture = architecture_of(tiny.config(family, **SIZES | SETTINGS.get(family, {})))
+        architecture = architecture_of(tiny.config(family, **SIZES, **SETTINGS.get(family, {})))
         for layer in architecture.layers:
             for branch in layer.branches:
                 if not branch.sublayer.writes:  # which is part of its reader's case
@@ -209,6 +209,8 @@ def save_model(folder, name):
     for key, parameter, rows in model.named_slices():
         noise = torch.randn(parameter[rows].shape, generator=generator)
         tensors[key] = 1 + 0.3 * noise if noise.ndim == 1 else 1.5 * noise / noise.shape[-1] ** 0.5
+        if key.endswith("proj.bias"):  # around 1, they would make all tokens alike, and gradients cancel
+            tensors[key] = 0.3 * noise
         tensors[key] += tiny.SLOW_DECAY * key.endswith("A_log")
         tensors[key] = tensors[key].squeeze() if key.endswith((".scale", ".shift")) else tensors[key]
     tensors |= {key: 0.1 * torch.randn(each.shape, generator=generator) for key, each in model.stored_buffers().items()}

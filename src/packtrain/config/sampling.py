@@ -56,3 +56,12 @@ class CacheOptions(Options):
     """the most sequences that are decoded at once"""
     kv_cache_mib: MayChange[float | None] = Field(None, gt=0)
     """the memory limit for the KV cache and recurrent states (default: what is needed and free; 2048 on the CPU)"""
+
+
+class CompletionOptions(SamplingOptions, CacheOptions):
+    """sampling"""
+
+    max_completion_length: int = Field(512, ge=1)
+    """the most tokens in a completion"""
+    num_completions_to_log: MayChange[int] = Field(4, ge=0)
+    """how many of each step's completions go into completions.jsonl"""

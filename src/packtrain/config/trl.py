@@ -38,6 +38,7 @@ ADVICE = {  # names or patterns, of which the first that matches counts
     "fsdp fsdp_config deepspeed": "Use --nproc and --sharding.",
     "precompute_ref_log_probs": "That is always done.",
     "rpo_alpha": "Use --loss-type sigmoid,sft with --loss-weights.",
+    "teacher_model_name_or_path": "Use --teacher-model.",
     "reward_funcs": "Use --reward.",
     "vllm_importance_sampling_cap importance_sampling_cap": "Use --importance-sampling-clip-max.",
     "vllm_importance_sampling_*": "grpo has it without vllm, as in --importance-sampling-mode.",

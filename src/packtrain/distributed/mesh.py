@@ -79,6 +79,10 @@ class Ranks:
         """The ranks that take different examples."""
         return MeshDim(self.replicas.rank * self.shards.size + self.shards.rank, self.replicas.size * self.shards.size)
 
+    def share_of(self, count: int) -> slice:
+        """This rank's part of so many items."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
     @property
     def split_the_model(self) -> bool:
         return any(dim.device_mesh is not None for dim in (self.stages, self.shards, self.tensor))

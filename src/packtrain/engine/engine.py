@@ -72,7 +72,7 @@ class Engine(Policy):
                     self._pipeline.train([*packed.take()], partial(self._loss, packed), self.gradients.collect)
                 else:
                     for batch in packed.take():
-                        self._backward(packed, batch)
+                        self._backward(packed, packed.objective.with_teacher(batch))
             self._totals.count += packed.count
         except BaseException:
             self._discard()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from packtrain.batch import Example, Scored
+from packtrain.batch import Batch, Example, Scored
 from packtrain.distributed.mesh import Ranks
 from packtrain.engine.device import start_copy
 from packtrain.errors import UsageError
@@ -26,6 +26,8 @@ class Objective:
     count: Callable[[Example], float]
     per_token: bool = False
     temperature: float = 1.0
+    # Runs a teacher on each micro-batch. `loss` must be per token, and gets divergences in place of log-probabilities.
+    with_teacher: Callable[[Batch], Batch] = lambda batch: batch
 
     @property
     def splits_examples(self) -> bool:

@@ -126,7 +126,7 @@ class Policy:
             for group in in_groups(examples):
                 packed = self._packed(group, objective)
                 totals.count += packed.count
-                for batch, outputs in self._forward(packed.take()):
+                for batch, outputs in self._forward(map(objective.with_teacher, packed.take())):
                     totals.add(packed.sums(batch, outputs))
         return totals.start_reading(totals.all_reduce(self.ranks), {})()
 

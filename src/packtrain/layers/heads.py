@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from packtrain.batch import Batch, Scored
+from packtrain.batch import Batch
 from packtrain.ops.accumulate import accumulator_of
 from packtrain.ops.backend import widen
+from packtrain.ops.divergence import divergence_loss
 from packtrain.ops.head import ChunkLoss, Head
 from packtrain.ops.logsumexp import VocabularyShard
 from packtrain.ops.tiles import Logits
@@ -51,7 +52,7 @@ class LanguageModelHead(OutputHead):
         self, hidden: Tensor, batch: Batch, loss: ChunkLoss | None, scratch_bytes: int | None, overwrites: bool
     ) -> Outputs:
         head = Head(self.logits(batch.temperature), self.shard, scratch_bytes)
-        return score_entries(hidden, head, batch.scored, loss, overwrites=overwrites)
+        return score_entries(hidden, head, batch, loss, overwrites=overwrites)
 
 
 class ClassHead(OutputHead):
@@ -71,13 +72,16 @@ class ClassHead(OutputHead):
 
 
 def score_entries(
-    hidden: Tensor, head: Head, scored: Scored, loss: ChunkLoss | None, *, overwrites: bool = False
+    hidden: Tensor, head: Head, batch: Batch, loss: ChunkLoss | None, *, overwrites: bool = False
 ) -> Outputs:
     """Runs the fused head on [entries, hidden]."""
     accumulator = accumulator_of(head.logits.weight)
     if accumulator is not None:
         head = replace(head, accumulator=accumulator._replace(is_stale=overwrites))
+    if batch.teacher is not None:
+        total, divergences = divergence_loss(head, hidden, batch.teacher, loss)
+        return Outputs(divergences, total)
     if loss is None:
-        return Outputs(head.logprobs(hidden, scored.targets)[0], None)
-    total, logprobs = head.token_loss(hidden, scored.targets, loss)
+        return Outputs(head.logprobs(hidden, batch.scored.targets)[0], None)
+    total, logprobs = head.token_loss(hidden, batch.scored.targets, loss)
     return Outputs(logprobs, total)

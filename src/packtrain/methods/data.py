@@ -11,7 +11,11 @@ from packtrain.data.steps import StepPlan
 from packtrain.data.store import ExampleIndex
 from packtrain.data.tokenize.encoding import Encoder
 from packtrain.data.workload import Sampling, Workload, blank_example
+from packtrain.distributed.mesh import MeshShape
+from packtrain.engine.policy import Policy
 from packtrain.methods.counting import as_computed, counted_and_logged, unshared_workload
+from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.planner.task import TeacherTask
 
 _MOST_BLANK_ROWS = 256  # of a step, for each rank; the time of more is scaled up
 
@@ -41,6 +45,13 @@ class MethodData:
 
     def check_format(self, source: Source) -> None:
         source.require("sft", "answers")
+
+    def check_model(self, policy: Policy) -> None:
+        """Runs once the model is open, before any data is tokenised."""
+
+    def teacher(self, student: ModelSpec, mesh: MeshShape) -> TeacherTask | None:
+        """For the planner, a second model that runs on each micro-batch."""
+        return None
 
     def prepare(self, sources: Sequence[Source], encoder: Encoder) -> list[Prepared]:
         """Tokenises the sources into stores, or finds those in the cache."""

@@ -78,7 +78,7 @@ def python_function(name: str) -> Callable[..., Metrics]:
 class TrainingMethod(Method):
     """What the registry names. It is made once the data is tokenised and the steps are planned."""
 
-    data_class: ClassVar[type[MethodData]] = MethodData
+    data_class: ClassVar[Callable[[Any], MethodData]] = MethodData
 
     def __init__(self, training: "Training[Any]") -> None:
         self.engine = training.engine
@@ -138,6 +138,7 @@ class Training(Generic[AnyOptions]):
             self.engine = engine = Engine(source, ranks=self.ranks, parsed=narrowed(loading, EngineOptions))
             self._stack.push(lambda failure, *_: engine.close(wait=failure is None))
             engine.check_trainable()
+            self.data.check_model(engine)
         if self.run.checkpoint is None:  # if --model is an unfinished run, record the checkpoint that was chosen
             self.options = self.options.model_copy(update={"model": source.name})
         self.run.check_is_free_for(source.files)
@@ -189,7 +190,8 @@ class Training(Generic[AnyOptions]):
         """Chooses the memory settings, and sets up the recovery from running out of memory."""
         reference = None if self.run.checkpoint else self.data.reference_model
         reference = reference and model_in(reference, read_weights=False)
-        autoconfig = AutoConfigurator(self.engine, partial(self.data.workload, self.plan), reference)
+        teacher = self.data.teacher(self.engine.pretrained, self.ranks.mesh)
+        autoconfig = AutoConfigurator(self.engine, partial(self.data.workload, self.plan), reference, teacher)
         self._estimate = autoconfig.choose()
         observer = Observer(self.engine.device, keeps_history=self.options.memory_snapshot)
         self._stack.enter_context(observer.watching())

@@ -20,6 +20,7 @@ from packtrain.layers.splits import Split
 from packtrain.models.capabilities import Capabilities
 from packtrain.models.hf.file_layout import FileLayout
 from packtrain.ops.head import ChunkLoss
+from packtrain.ops.tiles import Logits
 from packtrain.storage.tensor_files import Chunked
 
 
@@ -80,6 +81,10 @@ class CausalModel(nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
         """The scored entries' log-probabilities. A per-token `loss` may be fused into the head."""
+
+    @abstractmethod
+    def unevaluated_logits(self, batch: Batch) -> tuple[Tensor, Logits]:
+        """The scored rows' hidden states, and what makes logits of them. The model must be whole on this rank."""
 
     @property
     @abstractmethod

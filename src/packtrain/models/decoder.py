@@ -30,6 +30,7 @@ from packtrain.models.families import architecture_of
 from packtrain.ops.backend import uses_triton
 from packtrain.ops.head import ChunkLoss
 from packtrain.ops.profiling import phase
+from packtrain.ops.tiles import Logits
 
 
 class Decoder(CausalModel):
@@ -78,6 +79,11 @@ class Decoder(CausalModel):
         with phase("head"):
             outputs: Outputs = self.head(hidden, batch, loss, self.head_scratch_bytes, self.overwrites)
         return outputs._replace(auxiliary=auxiliary)
+
+    def unevaluated_logits(self, batch: Batch) -> tuple[Tensor, Logits]:
+        assert isinstance(self.head, LanguageModelHead)
+        hidden = self._hidden_states(batch, None)[:, : self.final.hidden]
+        return hidden.index_select(0, batch.scored.rows), self.head.logits(batch.temperature)
 
     def hidden_states(self, batch: Batch, residual: Tensor | None) -> Tensor:
         """All but the head. In a pipeline, `residual` comes from the stage before. FSDP2 wraps this like `forward`."""

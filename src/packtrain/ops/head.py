@@ -14,6 +14,7 @@ Under a small budget, recomputing can be the fastest way for any head; see `head
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class Head:
     def logprobs(self, hidden: Tensor, targets: Tensor, *, entropy: bool = False) -> tuple[Tensor, Tensor | None]:
         """hidden [rows, hidden], targets [rows] -> log-probabilities and, if asked for, entropies, in fp32."""
         head, hidden, targets = self._contiguous(), _contiguous(hidden), targets.contiguous()
-        if not head._needs_grad(hidden):
+        if not head.needs_grad(hidden):
             with _no_autocast(hidden):
                 statistics = _statistics(head, hidden, targets, entropy)
             return statistics.logprobs, statistics.entropy
@@ -64,20 +65,18 @@ class Head:
 
         With an `accumulator`, the forward pass already adds the weight's gradient, so the loss must not be scaled.
         """
-        if not self._needs_grad(hidden):
+        if not self.needs_grad(hidden):
             logprobs, _ = self.logprobs(hidden, targets)
             return loss(logprobs, slice(None)), logprobs
         head = self._contiguous()
-        results: tuple[Tensor, Tensor] = _TokenLoss.apply(
-            _contiguous(hidden), head.logits.weight, head.logits.bias, targets.contiguous(), head, loss
-        )
-        return results
+        compute = partial(_loss_and_gradients, head, targets=targets.contiguous(), loss=loss)
+        return summed_in_forward(compute, _contiguous(hidden), head.logits)
 
     def _contiguous(self) -> "Head":
         bias = None if self.logits.bias is None else _contiguous(self.logits.bias)
         return replace(self, logits=replace(self.logits, weight=_contiguous(self.logits.weight), bias=bias))
 
-    def _needs_grad(self, hidden: Tensor) -> bool:
+    def needs_grad(self, hidden: Tensor) -> bool:
         return torch.is_grad_enabled() and (hidden.requires_grad or self.logits.are_trained)
 
     def budget(self, hidden: Tensor) -> int:
@@ -137,7 +136,7 @@ def _can_store(head: Head, hidden: Tensor, plan: Plan) -> bool:
     return len(hidden) > 0 and plan.columns == head.width
 
 
-def _loss_and_row_weights(loss: ChunkLoss, logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+def loss_and_row_weights(loss: ChunkLoss, logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
     logprobs = logprobs.detach().requires_grad_()
     with torch.enable_grad():
         value = loss(logprobs, rows)
@@ -152,16 +151,25 @@ def _loss_and_gradients(
     with _no_autocast(hidden):
         if not _can_store(head, hidden, plan):
             statistics = _statistics(head, hidden, targets, entropy=False)
-            total, row_weights = _loss_and_row_weights(loss, statistics.logprobs, slice(0, len(hidden)))
+            total, row_weights = loss_and_row_weights(loss, statistics.logprobs, slice(0, len(hidden)))
             gradients.add_recomputed(targets, statistics, row_weights)
             return total, statistics.logprobs, gradients
         values, logprobs = [], []
         for rows, block, out in _stored_blocks(head, hidden, targets, plan, entropy=False):
-            value, row_weights = _loss_and_row_weights(loss, block.logprobs, rows)
+            value, row_weights = loss_and_row_weights(loss, block.logprobs, rows)
             gradients.add_stored(rows, out, block.row_scale * row_weights)
             values.append(value)
             logprobs.append(block.logprobs)
         return torch.stack(values).sum(), torch.cat(logprobs), gradients
+
+
+LossAndGradients = Callable[[Tensor], tuple[Tensor, Tensor, Gradients]]  # of the hidden states; also each row's value
+
+
+def summed_in_forward(compute: LossAndGradients, hidden: Tensor, logits: Logits) -> tuple[Tensor, Tensor]:
+    """The loss as an autograd node, and the rows' detached values."""
+    results: tuple[Tensor, Tensor] = _TokenLoss.apply(hidden, logits.weight, logits.bias, compute)
+    return results
 
 
 class _TokenLoss(torch.autograd.Function):
@@ -169,19 +177,19 @@ class _TokenLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, loss: ChunkLoss
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, compute: LossAndGradients
     ) -> tuple[Tensor, Tensor]:
-        ctx.head, ctx.loss = head, loss
-        total, logprobs, ctx.gradients = _loss_and_gradients(head, hidden, targets, loss)
-        ctx.save_for_backward(hidden, targets, weight, bias)
-        ctx.mark_non_differentiable(logprobs)
-        return total, logprobs
+        ctx.compute = compute
+        total, values, ctx.gradients = compute(hidden)
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.mark_non_differentiable(values)
+        return total, values
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, targets, _, _ = ctx.saved_tensors
-        gradients = ctx.gradients or _loss_and_gradients(ctx.head, hidden, targets, ctx.loss)[2]
+        hidden, _, _ = ctx.saved_tensors
+        gradients = ctx.gradients or ctx.compute(hidden)[2]
         ctx.gradients = None
 
         def scaled(values: Tensor | None) -> Tensor | None:
@@ -190,7 +198,7 @@ class _TokenLoss(torch.autograd.Function):
             return scale_rows(values, grad, values if values.dtype == hidden.dtype else hidden.new_empty(values.shape))
 
         grad_bias = None if gradients.bias is None else gradients.bias * grad
-        return scaled(gradients.hidden), scaled(gradients.weight), grad_bias, None, None, None
+        return scaled(gradients.hidden), scaled(gradients.weight), grad_bias, None
 
 
 def _statistics_and_hidden_gradient(

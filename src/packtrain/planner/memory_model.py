@@ -6,6 +6,7 @@ from typing import NamedTuple
 from packtrain.distributed.pipeline import micro_batch_limit
 from packtrain.models.costs import BlockBytes
 from packtrain.models.summary import Matmul
+from packtrain.ops.divergence import bytes_per_logit
 from packtrain.ops.head_plan import TAKES_ALL_FROM, cheapest_plan, sums_in_own_type
 from packtrain.planner.task import MemoryConfig, Task
 from packtrain.planner.workspace import worst_batch
@@ -107,6 +108,10 @@ class _Rank:
         in_head = self._scratch(tokens) * stage.is_last + 2 * tokens * residual
         held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES}
         evaluation, sampling = self.scoring(task.workload.evaluated.most_tokens), dict[str, float]()
+        teaching = self._teaching(tokens)
+        if task.teacher is not None:
+            held["teacher"] = task.teacher.is_held * state(task.of_teacher)["weights"]
+            held["teacher"] += tokens * task.teacher.summary.residual_bytes(task.itemsize)
         if task.workload.sampling:  # the prompts pass through the blocks while the cache is held
             held["reference"] = held["weights"] * task.workload.sampling.holds_reference
             sampling["sampling"] = sampler_bytes + self._prefill_bytes(tokens)
@@ -120,6 +125,7 @@ class _Rank:
                 pool | {"head": tokens * (2 * self._per_embedded + in_fp32)},
                 pool | {"evaluation": evaluation * is_larger},
                 pool | sampling,
+                pool | {"teacher's pass": teaching},
             ]
         gathered = self._with_per_layer_table(self._gathered(tokens))
         at_embeddings = tokens * (4 * residual + self._entry.saved + self._entry.transient)
@@ -130,7 +136,14 @@ class _Rank:
             held | {"activations": at_embeddings, "gathered": gathered.at_embeddings},
             held | {"evaluation": evaluation, "gathered": gathered.without_gradients},
             held | sampling,
+            held | {"teacher's pass": teaching},
         ]
+
+    def _teaching(self, tokens: int) -> float:
+        """The activations of a teacher's pass, which ends before the student's begins."""
+        if self._task.teacher is None:
+            return 0
+        return _Rank(self._task.of_teacher, self._memory_config, _Stage(range(1), True, True, 1))._forward_bytes(tokens)
 
     def _prefill_bytes(self, most_tokens: int) -> float:
         prompts = max(sum(each.num_tokens - each.num_scored for each in step) for step in self._task.workload.steps)
@@ -141,6 +154,8 @@ class _Rank:
         tokens = self._tokens(most_tokens)
         statistics = self._task.head(tokens).statistics_bytes
         scratch = min(statistics, self._task.scratch_bytes(self._memory_config))
+        if tokens and self._task.teacher is not None:
+            return max(self._forward_bytes(tokens), self._teaching(tokens)) + self._scratch(tokens)
         return self._forward_bytes(tokens) + scratch if tokens else 0
 
     def _tokens(self, most_tokens: Callable[[int, int], int]) -> int:
@@ -150,6 +165,9 @@ class _Rank:
 
     def _scratch(self, tokens: int) -> int:
         budget, whole = self._task.scratch_bytes(self._memory_config), self._task.head(tokens).whole_bytes
+        if self._task.teacher is not None:
+            per_logit = bytes_per_logit(is_fused=self._task.has_fast_path)
+            return min(budget, tokens * self._task.summary.vocabulary * per_logit)
         return budget if whole >= TAKES_ALL_FROM * budget else whole
 
     def _unpacked_weights(self) -> float:

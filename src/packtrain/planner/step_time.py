@@ -23,6 +23,7 @@ _ROUTING_KERNELS = 24  # to choose a layer's experts, to sort its rows, and for 
 _MOST_BALANCED = 2048  # examples in a step; balancing costs their number times that of the ranks
 _PASSES = {"nothing": 2.25, "cheap": 3.0, "blocks": 4.0}  # over a matmul's inputs and outputs, by other kernels
 _EAGER_PASSES = 6  # over memory, for each that a fused kernel makes
+_BYTES_FOR_A_LOGIT = 26  # the divergence reads two in fp32 three times, and writes a gradient
 
 
 class StepTimeModel:
@@ -40,6 +41,7 @@ class StepTimeModel:
         shares = [len(each) / task.summary.blocks for each in task.stage_blocks]
         for works, in_blocks in zip(steps, blocks, strict=True):
             heads = sum(self._head(work.scored, budget) for work in works)
+            heads += sum(map(self._teacher_seconds, works))
             slowest = max(in_blocks * max(shares), in_blocks * shares[-1] + heads)
             on_gpu = slowest * (1 + (stages - 1) / max(len(works), stages))
             total += max(on_gpu, len(works) * max(self._host_seconds(memory_config), self._gathering_seconds()))
@@ -142,6 +144,14 @@ class StepTimeModel:
             operations = sizes.cost(plan, have_statistics=True) + 4 * rows * sizes.vocabulary
         chunks = -(-sizes.rows // plan.rows) * -(-sizes.vocabulary // plan.columns)
         return sizes.flops(operations) / (self._flops * _HEAD) + 8 * chunks * _KERNEL_SECONDS
+
+    def _teacher_seconds(self, work: BatchWorkload) -> float:
+        """Its forward pass, which is half of a frozen model's step, and the passes over both models' logits."""
+        if (teacher := self._task.teacher) is None:
+            return 0
+        flops = teacher.summary.flops(work.tokens, work.scored, work.pairs) / 2
+        moved = _BYTES_FOR_A_LOGIT * work.scored * teacher.summary.vocabulary
+        return flops / (self._flops * (_FP8_MATMULS if teacher.fp8 else _MATMULS)) + moved / self._bandwidth
 
     def _update_seconds(self) -> float:
         task, mesh = self._task, self._task.mesh

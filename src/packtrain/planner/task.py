@@ -40,6 +40,12 @@ class _FusedTiles(NamedTuple):
         return 12 * -(-vocabulary // 256)
 
 
+class TeacherTask(NamedTuple):
+    summary: ModelSummary  # frozen
+    fp8: bool
+    is_held: bool  # as a second model, whole on each rank; or else it is the student's base
+
+
 class Task(NamedTuple):
     summary: ModelSummary
     workload: Workload
@@ -49,6 +55,13 @@ class Task(NamedTuple):
     fp8: bool = False
     master_weights: bool = False
     reference: ModelSummary | None = None  # a model that is loaded to score, and freed, before this one
+    teacher: TeacherTask | None = None
+
+    @property
+    def of_teacher(self) -> "Task":
+        assert self.teacher is not None
+        mesh = MeshShape(replicas=self.data_ranks)
+        return self._replace(summary=self.teacher.summary, fp8=self.teacher.fp8, mesh=mesh, teacher=None)
 
     @property
     def has_fast_path(self) -> bool:

@@ -68,7 +68,8 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         workload, scale = data.workload(step_plan), 1.0
         steps = step_plan.total
     reference = None if data.reference_model is None else ModelSummary.of_reference(data.reference_model, settings)
-    task = Task(summary, workload, gpu, mesh, itemsize, settings.fp8, settings.master_weights, reference)
+    others = reference, data.teacher(spec, mesh)
+    task = Task(summary, workload, gpu, mesh, itemsize, settings.fp8, settings.master_weights, *others)
     planner = Planner(task, settings)
     given = planner.best(room)
     best = given if given.needed_bytes <= room else planner.best(room, override=True)  # as training would

@@ -19,7 +19,7 @@ from packtrain.planner.memory_model import state
 from packtrain.planner.oom_report import format_processes, others_on
 from packtrain.planner.remedies import remedies
 from packtrain.planner.search import Estimate, Planner
-from packtrain.planner.task import MemoryConfig, Task
+from packtrain.planner.task import MemoryConfig, Task, TeacherTask
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,15 @@ _DOUBT = 1.05  # a job is refused only if it is over by more than the planner's 
 class AutoConfigurator:
     """On the CPU nothing is planned before memory runs out."""
 
-    def __init__(self, engine: Engine, workload: Callable[[], Workload], ref_model: str | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        workload: Callable[[], Workload],
+        ref_model: str | None = None,
+        teacher: TeacherTask | None = None,
+    ) -> None:
         self.engine, self._workload, self._ref_model = engine, workload, ref_model
+        self._teacher = teacher
         self._foreign = 0  # bytes that this process holds for other purposes
 
     @cached_property
@@ -43,7 +50,8 @@ class AutoConfigurator:
             summary = ModelSummary.of(source, options).grown(source.added, engine.markers or ())
         reference = None if self._ref_model is None else ModelSummary.of_reference(self._ref_model, options)
         place = gpu_at(engine.device), engine.ranks.mesh, engine.dtype.itemsize
-        return Planner(Task(summary, self._workload(), *place, options.fp8, options.master_weights, reference), options)
+        task = Task(summary, self._workload(), *place, options.fp8, options.master_weights, reference, self._teacher)
+        return Planner(task, options)
 
     def choose(self) -> Estimate | None:
         """Applies the fastest settings that fit on all ranks, and refuses a job that cannot fit. All ranks call it."""

@@ -15,14 +15,14 @@ from packtrain.data.corpus import Selection
 from packtrain.data.store import ExampleIndex
 from packtrain.engine.examples import in_groups
 from packtrain.engine.policy import Policy
-from packtrain.errors import UsageError, quoted
+from packtrain.engine.second_model import check_same_tokens
+from packtrain.errors import UsageError
 from packtrain.launch.joining import require_same
 from packtrain.launch.launch import first_on_each_node
 from packtrain.methods.dpo.data import Preference, mismatched
 from packtrain.methods.dpo.options import DpoOptions
 from packtrain.methods.dpo.reference_cache import Reference, identity_of
 from packtrain.methods.training import Training
-from packtrain.models.hf.pretrained import position_limit
 from packtrain.rank_info import rank_info
 from packtrain.storage.run_layout import REFERENCE
 
@@ -175,13 +175,6 @@ def _reference_policy(training: Training[DpoOptions]) -> Iterator[Policy]:
                 f"{training.run.name} needs its reference to score new examples. {error} {_how_to_restore(training)}"
             ) from error
     policy.use(training.engine.memory_config)
-    ours, theirs = (each.pretrained.tokenizer.get_vocab() for each in (training.engine, policy))
-    # Rows of padding have names only under LoRA.
-    if other := next((t for t, id_ in ours.items() if theirs.get(t) != id_ and not t.startswith("<|padding_")), None):
-        raise UsageError(
-            f"{policy.pretrained.name} has another tokenizer, as for {quoted(other)}. Choose another --ref-model."
-        )
-    if (positions := position_limit(policy.pretrained.config)) and positions < training.engine.encoder.max_length:
-        raise UsageError(f"{policy.pretrained.name} has only {positions} positions. Give --max-length {positions}.")
+    check_same_tokens(training.engine, policy.pretrained, "--ref-model")
     yield policy
     policy.unload()

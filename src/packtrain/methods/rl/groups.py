@@ -13,6 +13,7 @@ from torch import Tensor
 from packtrain.batch import Example
 from packtrain.inference.sequence import Completion
 from packtrain.methods.rl.advantages import known_std
+from packtrain.methods.sampled import completion_metrics
 
 
 @dataclass
@@ -91,13 +92,8 @@ class Groups:
         metrics = {"reward": _mean(totals), "reward_std": known_std(totals)}
         for name, column in zip(names, self.rewards.T, strict=True):
             metrics |= {f"rewards/{name}/mean": _mean(column), f"rewards/{name}/std": known_std(column)}
-        return metrics | {
-            "entropy": float(self.entropies[self.is_learnt].sum() / max(len(self.tokens), 1)),
-            "completions/mean_length": float(self.lengths.mean()),
-            "completions/min_length": int(self.lengths.min()),
-            "completions/max_length": int(self.lengths.max()),
-            "completions/clipped_ratio": float(self.is_cut.mean()),
-        }
+        metrics["entropy"] = float(self.entropies[self.is_learnt].sum() / max(len(self.tokens), 1))
+        return metrics | completion_metrics(self.lengths, self.is_cut)
 
 
 def _mean(values: NDArray[np.float64]) -> float:

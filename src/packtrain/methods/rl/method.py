@@ -18,7 +18,7 @@ from packtrain.engine.adapter_switch import AdapterSwitch
 from packtrain.engine.policy import Policy
 from packtrain.inference.sequence import seed_from
 from packtrain.methods.rl.advantages import advantages_of
-from packtrain.methods.rl.data import PromptData
+from packtrain.methods.rl.data import GroupData
 from packtrain.methods.rl.groups import Groups
 from packtrain.methods.rl.loss import SAMPLING_GAP, Sizes, policy_objective
 from packtrain.methods.rl.options import GrpoOptions
@@ -38,7 +38,7 @@ _MOST_GAP = 0.3  # between the sampler's and the trainer's log-probabilities, on
 
 
 class Grpo(TrainingMethod):
-    data_class = PromptData
+    data_class = GroupData
     can_prefetch = False
     options: GrpoOptions
 
@@ -50,7 +50,7 @@ class Grpo(TrainingMethod):
 
     def __init__(self, training: Training[GrpoOptions], rewards: Rewards) -> None:
         super().__init__(training)
-        data = cast(PromptData, training.data)
+        data = cast(GroupData, training.data)
         self._prompts = data.prompts
         self._plan = training.plan
         self._rewards = rewards

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from packtrain.config.base import MayChange, Name, Options, comma_separated, listed
-from packtrain.config.sampling import CacheOptions, SamplingOptions
+from packtrain.config.sampling import CompletionOptions
 from packtrain.config.training import TrainingOptions
 
 REWARD_FORMS = "file.py:function, module:function, number[:COLUMN] or regex:PATTERN"
@@ -36,17 +36,13 @@ class RewardOptions(Options):
     """a weight for each --reward (default: all 1)"""
     scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
     """divide the advantages by the standard deviation of their group's rewards, of the batch's, or by nothing"""
-    num_completions_to_log: MayChange[int] = Field(4, ge=0)
-    """how many of each step's completions go into completions.jsonl"""
 
 
-class RolloutOptions(SamplingOptions, CacheOptions):
+class RolloutOptions(CompletionOptions):
     """sampling"""
 
     num_generations: int = Field(8, ge=2, le=1024)
     """completions for each prompt"""
-    max_completion_length: int = Field(512, ge=1)
-    """the most tokens in a completion"""
     num_iterations: int = Field(1, ge=1)
     """optimizer steps on each batch of completions"""
 

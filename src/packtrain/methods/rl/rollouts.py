@@ -47,7 +47,7 @@ class Rollouts:
     def __call__(self, prompts: Sequence[Prompt], seeds: Sequence[int], state: TrainerState) -> Rollout:
         ranks = self._ranks
         started = time.perf_counter()
-        own = slice(*(len(prompts) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1)))
+        own = ranks.share_of(len(prompts))
         with ranks.together():
             sampled = self._sampler.generate(prompts[own], seed=seeds[own], parsed=self._request)
             seconds = time.perf_counter() - started

@@ -23,7 +23,7 @@ from packtrain.layers.heads import Outputs, score_entries
 from packtrain.layers.lora import Lora
 from packtrain.models.capabilities import Capabilities
 from packtrain.models.causal import CausalModel, NamedSlice, Site
-from packtrain.models.fallback.backbone import Backbone
+from packtrain.models.fallback.backbone import Backbone, Rows
 from packtrain.models.fallback.checks import Checks, dropout_rates
 from packtrain.models.fallback.file_layout import file_layout
 from packtrain.models.fallback.host_checks import recurrent_layers_on
@@ -34,6 +34,7 @@ from packtrain.models.hf.weights import mismatch, some_of
 from packtrain.models.router_settings import router_coefficient
 from packtrain.ops.head import ChunkLoss, Head
 from packtrain.ops.profiling import phase
+from packtrain.ops.tiles import Logits
 
 logger = logging.getLogger(__name__)
 
@@ -73,11 +74,8 @@ class FallbackModel(CausalModel):
                 parameter.requires_grad_(False)
 
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
-        backbone, scored, logits = self._backbone, batch.scored, self._backbone.logits()
-        if backbone.can_pack(batch.layout.longest_path):
-            rows = backbone.packed(batch.tokens, batch.positions, batch.layout, hidden=logits is not None)
-        else:
-            rows = backbone.separate(batch.tokens, batch.layout, hidden=logits is not None)
+        scored, logits = batch.scored, self._logits(batch, is_needed=batch.teacher is not None)
+        rows = self._rows(batch, hidden=logits is not None)
         auxiliary = rows.other_loss
         if self.route.router is not None:
             auxiliary = self.route.router(rows.router_logits, batch.layout)
@@ -88,9 +86,26 @@ class FallbackModel(CausalModel):
             losses = functional.cross_entropy(values.float() / batch.temperature, scored.targets, reduction="none")
             return Outputs(-losses, None, auxiliary)
         with phase("head"):
-            logits = replace(logits, temperature=logits.temperature * batch.temperature)
             head = Head(logits, scratch_bytes=self.head_scratch_bytes)
-            return score_entries(values.to(logits.weight.dtype), head, scored, loss)._replace(auxiliary=auxiliary)
+            return score_entries(values.to(logits.weight.dtype), head, batch, loss)._replace(auxiliary=auxiliary)
+
+    def unevaluated_logits(self, batch: Batch) -> tuple[Tensor, Logits]:
+        logits = self._logits(batch, is_needed=True)
+        assert logits is not None
+        return self._rows(batch, hidden=True).values.index_select(0, batch.scored.rows).to(logits.weight.dtype), logits
+
+    def _logits(self, batch: Batch, *, is_needed: bool) -> Logits | None:
+        """None if the fused head does not give the model's logits."""
+        if (logits := self._backbone.logits()) is not None:
+            return replace(logits, temperature=logits.temperature * batch.temperature)
+        if is_needed:
+            raise UsageError(f"{self._name} cannot be distilled, since its logits need its own head. Choose another.")
+        return None
+
+    def _rows(self, batch: Batch, *, hidden: bool) -> Rows:
+        if self._backbone.can_pack(batch.layout.longest_path):
+            return self._backbone.packed(batch.tokens, batch.positions, batch.layout, hidden=hidden)
+        return self._backbone.separate(batch.tokens, batch.layout, hidden=hidden)
 
     @property
     def capabilities(self) -> Capabilities:

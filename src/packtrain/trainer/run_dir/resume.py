@@ -149,7 +149,7 @@ def check_continues(
 
 
 def check_unchanged(run: RunFolder, role: str, source: Pretrained, adapter: StoredAdapter | None = None) -> None:
-    """Checks and records weights that the checkpoints do not hold: an adapter's "base", or a "reference"."""
+    """Checks and records weights that checkpoints lack: an adapter's "base", a "reference" or a "teacher"."""
     stored = run.record if run.checkpoint else {}
     fingerprint = source.base_fingerprint + (adapter.fingerprint() if adapter else "")
     commit = stored.get(f"{role}_commit")

@@ -1,0 +1,56 @@
+"""Distillation's data is rows with answers, or only prompts if every step samples. The teacher is checked with it."""
+
+from packtrain.data.sources import Source
+from packtrain.distributed.mesh import MeshShape
+from packtrain.engine.model_choice import model_in, open_model
+from packtrain.engine.policy import Policy
+from packtrain.engine.second_model import check_same_tokens
+from packtrain.errors import UsageError
+from packtrain.methods.data import MethodData
+from packtrain.methods.distill.options import DistillOptions
+from packtrain.methods.distill.teacher import is_own_base, teacher_options
+from packtrain.methods.sampled import PromptData, SampledData
+from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.summary import ModelSummary
+from packtrain.ops import backend
+from packtrain.planner.task import TeacherTask
+
+
+class Answers(MethodData):
+    options: DistillOptions
+
+    def check_format(self, source: Source) -> None:
+        source.require(f"distill --lmbda {self.options.lmbda:g}", "answers")
+
+    def check_model(self, student: Policy) -> None:
+        self.teacher_source = open_model(self.options.teacher_model, teacher_options(self.options))
+        check_same_tokens(student, self.teacher_source, "--teacher-model", both_ways=True)
+        if self.options.teacher_fp8:
+            self.teacher_source.capabilities().require("fp8", "--teacher-fp8", self.teacher_source.name)
+            if not backend.has_fp8(student.device):
+                raise UsageError("--teacher-fp8 needs an Ada or Hopper GPU. Leave it out.")
+
+    def teacher(self, student: ModelSpec, mesh: MeshShape) -> TeacherTask:
+        options = teacher_options(self.options)
+        spec = ModelSpec.named(model_in(self.options.teacher_model, read_weights=False), options.trust_remote_code)
+        is_held = not is_own_base(spec, student, self.options, mesh)
+        return TeacherTask(ModelSummary.of(spec, options).with_lora(0), options.fp8, is_held)
+
+
+class Prompts(PromptData, Answers):
+    pass
+
+
+class AnswersAndPrompts(SampledData, Answers):
+    """A row's prompt is all that comes before its last answer, so the whole row bounds it for the planner."""
+
+    def check_format(self, source: Source) -> None:
+        super().check_format(source)
+        if source.format.prompt == "text" and not source.format.with_turns:
+            raise UsageError(
+                f"{source.name} holds {source.format.name}, with no prompt to sample from. Give --lmbda 0."
+            )
+
+
+def data_for(options: DistillOptions) -> Answers:
+    return {0.0: Answers, 1.0: Prompts}.get(options.lmbda, AnswersAndPrompts)(options)
