@@ -121,6 +121,9 @@ def compare(options, scratch, cleanup):
             if options.output:
                 options.output.write_text(json.dumps(report, indent=2))
         for group, results in groups.items():
+            trained = {each["trained_parameters"] for each in results.values() if "trained_parameters" in each}
+            if len(trained) > 1:
+                say(f"  {group}: the rows train different numbers of parameters, so a ratio compares unequal work")
             for name, result in results.items():
                 if is_own(name) and "speedup" in result:
                     peer, device = result["fastest_peer"], result["device"]

@@ -33,6 +33,9 @@ if FAMILY == "lfm2":
     TARGETS = ["q_proj", "k_proj", "v_proj", "in_proj", "out_proj", "w1", "w2", "w3"]
 HAS_EXPERTS = FAMILY in ("qwen3_moe", "gpt_oss")
 LORA = {"r": WORKLOAD.lora_r, "target_modules": list(WORKLOAD.lora_targets) or TARGETS}
+# Unsloth finds the experts from these names. PEFT alone would give their fused gate and up twice the rank.
+if HAS_EXPERTS and LIBRARY == "trl":
+    LORA |= {"target_modules": TARGETS[:4], "target_parameters": EXPERT_PARAMETERS}
 
 
 def documents(*, equal):
@@ -85,8 +88,7 @@ def trl_peer(layers):
     if WORKLOAD.lora_r:
         import peft
 
-        lora = peft.LoraConfig(**LORA, target_parameters=EXPERT_PARAMETERS if HAS_EXPERTS else None)
-        model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)  # bf16 is faster
+        model = peft.get_peft_model(model, peft.LoraConfig(**LORA), autocast_adapter_dtype=False)  # bf16 is faster
     if "compile" in layers:
         if HAS_EXPERTS and WORKLOAD.lora_r:
             compile_experts_apart(blocks)

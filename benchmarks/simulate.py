@@ -27,6 +27,7 @@ from packtrain.data.workload import Workload
 from packtrain.distributed.fsdp import local
 from packtrain.distributed.mesh import MeshShape, Ranks
 from packtrain.ops import backend
+from packtrain.tools.bench import shapes
 from packtrain.tools.bench.step import random_engine
 from packtrain.tools.bench.workloads import WORKLOADS
 from packtrain.trainer.autoconfig import AutoConfigurator
@@ -34,6 +35,7 @@ from packtrain.trainer.autoconfig import AutoConfigurator
 _8B, _SMALL = WORKLOADS["lora8b"], WORKLOADS["notebook"]
 _WIDER = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64}
 _70B = replace(_8B, shape=_8B.shape | _WIDER, lora_r=None)
+_30B_A3B = replace(WORKLOADS["moe"], shape=shapes.QWEN3_30B_A3B)
 JOBS = {
     "70b": (_70B, MeshShape(shards=64), "blocks"),
     "70b-hybrid": (_70B, MeshShape(replicas=2, shards=32), "blocks"),
@@ -42,6 +44,8 @@ JOBS = {
     "8b": (replace(_8B, lora_r=None), MeshShape(shards=8), "cheap"),
     "8b-lora": (_8B, MeshShape(shards=2), "cheap"),
     "0.6b": (_SMALL, MeshShape(shards=4), "cheap"),
+    "30b-a3b": (replace(_30B_A3B, lora_r=None), MeshShape(shards=8), "blocks"),
+    "30b-a3b-lora": (_30B_A3B, MeshShape(shards=4), "blocks"),
 }
 TOKENS = 4096  # for each data-parallel rank
 # For each, how often a ring sends the largest of its tensors, but for the share that a rank keeps.
@@ -49,9 +53,11 @@ COLLECTIVES = {"allgather": 1, "reduce_scatter": 1, "allreduce": 2}
 
 
 class Tracker(MemTracker):
-    def _track_module_params_and_buffers(self, module, install_grad_hooks=True):
-        """Its hooks only label gradients, and fail on a frozen parameter."""
-        return super()._track_module_params_and_buffers(module, install_grad_hooks=False)
+    def __enter__(self):
+        """Without the hooks on modules. They only label memory, and fail where a tape runs autograd."""
+        super().__enter__()
+        self._mod_tracker.__exit__()
+        return self
 
 
 class Traffic(TorchDispatchMode):

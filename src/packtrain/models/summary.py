@@ -156,7 +156,9 @@ class ModelSummary:
     @classmethod
     def of_reference(cls, model: str, options: EngineOptions) -> Self:
         """For a reference model, which gets no new adapter and need not have the layers that the options name."""
-        return cls.of(ModelSpec.named(model, options.trust_remote_code), options.model_copy(update=dict(LoraOptions())))
+        spec = ModelSpec.named(model, options.trust_remote_code)
+        summary = cls.of(spec, options.model_copy(update=dict(LoraOptions())))
+        return replace(summary, matmuls=Counter(each._replace(is_trained=False) for each in summary.matmuls.elements()))
 
     def grown(self, added: AddedTokens, markers: Iterable[int] = ()) -> Self:
         """With the added tokens, and with the `markers` whose rows an adapter trains."""

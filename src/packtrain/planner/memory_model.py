@@ -95,6 +95,8 @@ class _Rank:
         self._per_kept = self._entry.saved + sum(
             kept[index].saved + per_lora * (not recomputes) for index in stage.blocks
         )
+        # The router loss's sums enter and leave the blocks, and so does their gradient. Inside, all are in fp32.
+        self._per_kept += summary.router_sums * (4 * itemsize + 3 * 4)
         self._per_shared = sum(kept[index].sides for index in stage.blocks)  # that blocks hand to later ones
         self._per_lora = per_lora
         self._running = set(summary.block_bytes("cheap", itemsize, tensor) if recomputes else kept)

@@ -33,6 +33,12 @@ def test_pages_count_for_each_layer_that_reads_them_and_looked_up_tables_not_at_
     assert weights == sum(each.nbytes for each in model.parameters()) - 2048 * 4 * 16 * BF16
 
 
+def test_one_sequence_reads_two_of_eight_experts_and_many_read_all():
+    model = random_decoder(shrunk(WORKLOADS["moe"]).config(), torch.empty(0, dtype=torch.bfloat16))
+    one, many = (decoding_bytes(model, count, range(1)) for count in (1, 1000))
+    assert many - one == 2 * 6 * 3 * 64 * 32 * BF16
+
+
 def test_the_decoding_figures_leave_out_the_prefill(monkeypatch):
     """On this clock a prefill takes 10 s and a step 1 s, of which half is the bandwidth's."""
     monkeypatch.setattr(generation, "SEQUENCES", (2,))

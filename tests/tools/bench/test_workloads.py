@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.peer_experts import EXPERT_PARAMETERS
 from benchmarks.shrunk import shrunk
 from packtrain.models.families import unimplemented_setting
 from packtrain.tools.bench.step import random_engine
@@ -31,6 +32,13 @@ def test_a_workload_is_native_and_as_large_as_the_published_text_model(name, par
 def test_packtrain_trains_as_much_lora_as_the_peers(name):
     workload = shrunk(WORKLOADS[name])
     lora = peft.LoraConfig(r=workload.lora_r, target_modules=list(workload.lora_targets))
+    assert trained(random_engine(workload).model) == trained(peft.get_peft_model(outline_of(workload), lora))
+
+
+@pytest.mark.parametrize("name", ["moe", "gpt-oss"])
+def test_a_mixtures_lora_is_on_attention_and_the_experts_as_the_peers_is(name):
+    workload = shrunk(WORKLOADS[name])
+    lora = peft.LoraConfig(r=16, target_modules=r".*self_attn\..*_proj", target_parameters=EXPERT_PARAMETERS)
     assert trained(random_engine(workload).model) == trained(peft.get_peft_model(outline_of(workload), lora))
 
 

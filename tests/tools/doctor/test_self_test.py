@@ -5,6 +5,7 @@ import torch
 
 from packtrain.engine.gradients import Gradients
 from packtrain.engine.optimizer import AdamW
+from packtrain.layers import experts
 from packtrain.tools.doctor import self_test
 
 
@@ -36,6 +37,13 @@ def test_one_wrong_gradient_fails_and_is_named(doctor, monkeypatch, factor):
     status, text = doctor()
     assert status == 1
     assert any("FAILED" in line and name in line for line in text.splitlines())
+
+
+def test_a_wrong_kernel_of_the_experts_fails_alone(doctor, monkeypatch):
+    gate = experts.weighted_gate
+    monkeypatch.setattr(experts, "weighted_gate", lambda *arguments: 1.05 * gate(*arguments))
+    status, report = doctor("--json")
+    assert (status, failed(report)) == (1, {"experts"})
 
 
 def test_an_optimizer_that_moves_nothing_fails(doctor, monkeypatch):

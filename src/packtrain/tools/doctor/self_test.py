@@ -6,6 +6,7 @@ The reference runs on the CPU, so a faulty GPU cannot be wrong twice in the same
 import copy
 import math
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from packtrain.engine.device import compute_dtype, default_device, dtype_name
 from packtrain.engine.engine import Engine
 from packtrain.models.hf.weights import load_decoder
 from packtrain.tools.doctor.examination import Findings
+from packtrain.tools.doctor.experts import ExpertsCase
 
 _VOCABULARY = 331
 _LOSS = "loss"
@@ -43,22 +45,32 @@ def _test(device: torch.device) -> Findings:
     reference = _reference_model()
     examples = _examples()
     engine = _engine(reference, torch.empty(0, device=device, dtype=dtype))
-    actual = _engine_step(engine, examples)
-    exact = _reference_step(reference, examples, torch.float64)
+    experts = ExpertsCase()
+    of_experts = experts.with_kernels(torch.empty(0, device=device, dtype=dtype))
+    actual = _engine_step(engine, examples) | of_experts
+
+    def expected(dtype: torch.dtype) -> dict[str, Tensor]:
+        return _reference_step(reference, examples, dtype) | experts.in_plain_torch(dtype)
+
+    exact = expected(torch.float64)
     errors = _errors(actual, exact)
     allowed = dict.fromkeys(exact, _FLOAT32_ERROR)
     if dtype == torch.bfloat16:
-        eager = _errors(_reference_step(reference, examples, dtype), exact)
+        eager = _errors(expected(dtype), exact)
         allowed = {name: _TIMES_EAGER_ERROR * each for name, each in eager.items()} | {_LOSS: _BFLOAT16_LOSS_ERROR}
 
     def compared(name: str) -> Findings:
         error = errors[name] if math.isfinite(errors[name]) else None
         return {"passed": errors[name] <= allowed[name], "relative_error": error, "allowed": allowed[name]}
 
-    worst = max(errors.keys() - {_LOSS}, key=lambda name: errors[name] / allowed[name])
+    def worst_of(names: Iterable[str]) -> Findings:
+        worst = max(names, key=lambda name: errors[name] / allowed[name])
+        return compared(worst) | {"worst": worst}
+
     checks = {
         "loss": compared(_LOSS),
-        "gradients": compared(worst) | {"worst": worst},
+        "gradients": worst_of(errors.keys() - {_LOSS, *of_experts}),
+        "experts": worst_of(of_experts),
         "update": {"passed": bool(_engine_step(engine, examples)[_LOSS] < actual[_LOSS] * 0.95)},
     }
     passed = all(each["passed"] for each in checks.values())
