@@ -13,13 +13,18 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from packtrain import Engine, UsageError, attach
 from packtrain.cli.main import main
 from packtrain.config.engine import EngineOptions
+from packtrain.data.workload import Workload
 from packtrain.distributed.mesh import MeshShape
 from packtrain.engine.policy import Policy
 from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.layers.linear import Linear
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.weights import random_decoder
+from packtrain.models.summary import ModelSummary
 from packtrain.ops import backend
+from packtrain.planner import memory_model
+from packtrain.planner.gpus import GPUS
+from packtrain.planner.task import Task
 from packtrain.storage import tensor_files
 from packtrain.storage.checksums import checksum_of
 from tests.support import adapters, faults, oracle, quantised, ranks, shrinking, tiny, workers
@@ -150,6 +155,15 @@ def test_experts_stay_in_mxfp4_wherever_they_are_frozen(mxfp4, tmp_path):
     engine = adapters.trained(folder, tmp_path, lora_modules_to_save=EXPERTS)
     assert expert_bits(engine.model) == (4.25 + 32) / 2
     assert oracle.error(logprobs(Policy(tmp_path, EngineOptions(dtype="float32"))), logprobs(engine)) < 1e-5
+
+
+def test_the_plan_counts_a_reference_as_it_is_held(mxfp4):
+    options = EngineOptions(dtype="float32")
+    task = Task(
+        ModelSummary.of_reference(str(mxfp4[0]), options), Workload.of_steps([EXAMPLES]), GPUS["h100"], MeshShape(), 4
+    )
+    held = sum(each.nbytes for each in Policy(mxfp4[0], options).model.parameters())
+    assert memory_model.state(task)["weights"] == pytest.approx(held)
 
 
 def test_4_bits_cover_all_but_experts_in_mxfp4(mxfp4, tmp_path):

@@ -64,10 +64,11 @@ def _state(task: Task, stage: _Stage) -> dict[str, float]:
 
 
 def _loading(task: Task, memory_config: MemoryConfig) -> dict[str, float]:
-    """A model that is not split is loaded whole before its frozen weights are rounded to FP8."""
+    """One weight at a time is read whole before it is rounded."""
     sizes = [0.0]
-    if task.fp8 and task.mesh.keeps_model_whole:
-        sizes.append(task.summary.parameters * task.itemsize + max(matmul.size for matmul in task.summary.matmuls))
+    if task.fp8 or task.summary.is_four_bit:
+        rounded = (matmul.size for matmul in task.summary.matmuls if not matmul.is_mxfp4)
+        sizes.append(state(task)["weights"] + task.itemsize * max(rounded))
     if task.reference is not None:
         other = task._replace(summary=task.reference)
         scoring = _Rank(other, memory_config, _Stage(range(1), True, True, 1)).scoring(
