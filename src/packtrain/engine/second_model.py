@@ -7,6 +7,7 @@ from packtrain.models.hf.pretrained import Pretrained, position_limit
 
 def check_same_tokens(policy: Policy, other: Pretrained, flag: str, *, both_ways: bool = False) -> None:
     """The `other` model, which `flag` names, must have the policy's tokens. With `both_ways` it may have no more."""
+    other.require(flag, "causal")
     ours, theirs = (_tokens_of(each) for each in (policy.pretrained, other))
     if differing := ours ^ theirs if both_ways else ours - theirs:
         raise UsageError(

@@ -37,6 +37,8 @@ class Sampler(WeightsHook):
         if options and isinstance(model, Policy):
             raise UsageError(f"The sampler uses the engine as it is. Give {', '.join(options)} to the engine.")
         self._policy = model if isinstance(model, Policy) else Policy(model, parse(EngineOptions, options))
+        if source := getattr(self._policy, "pretrained", None):  # a model that was built in memory has none
+            source.require("generating text", "causal")
         if self._policy.ranks.split_the_model:
             raise UsageError("The sampler needs the whole model on each rank. Use --sharding replicated.")
         self._numbers = count()

@@ -1,6 +1,7 @@
 """How a method's data becomes steps, and what those ask of the GPU. Training and `plan` both go through this."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from packtrain.batch import Example
 from packtrain.config.training import DEFAULT_BATCH_SIZE, TrainingOptions
@@ -15,7 +16,10 @@ from packtrain.distributed.mesh import MeshShape
 from packtrain.engine.policy import Policy
 from packtrain.methods.counting import as_computed, counted_and_logged, unshared_workload
 from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.kinds import Kind
 from packtrain.planner.task import TeacherTask
+
+Spec = TypeVar("Spec", bound=ModelSpec)
 
 _MOST_BLANK_ROWS = 256  # of a step, for each rank; the time of more is scaled up
 
@@ -23,6 +27,7 @@ _MOST_BLANK_ROWS = 256  # of a step, for each rank; the time of more is scaled u
 class MethodData:
     """Reads rows that have answers, as for SFT. A method that takes other rows overrides what differs."""
 
+    kinds: tuple[Kind, ...] = ("causal",)  # of the models that the method can start from
     splits_examples = True  # as the method's objective does
     labels: Labels = "drop false"  # what happens to rows that are labelled true or false
     reference_model: str | None = None  # another model that scores the data before training
@@ -45,6 +50,10 @@ class MethodData:
 
     def check_format(self, source: Source) -> None:
         source.require("sft", "answers")
+
+    def model_to_train(self, model: Spec) -> Spec:
+        """What is loaded in place of the model as it is stored. It runs after `open`, if there is data."""
+        return model
 
     def check_model(self, policy: Policy) -> None:
         """Runs once the model is open, before any data is tokenised."""

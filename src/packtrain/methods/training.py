@@ -135,6 +135,8 @@ class Training(Generic[AnyOptions]):
             sources, eval_sources = self.data.open()
         with self.ranks.together():
             source = open_model(loading.model, loading, is_checked=self.run.checkpoint is not None)
+            source.require(self._name, *self.data.kinds)
+            source = self.data.model_to_train(source)
             self.engine = engine = Engine(source, ranks=self.ranks, parsed=narrowed(loading, EngineOptions))
             self._stack.push(lambda failure, *_: engine.close(wait=failure is None))
             engine.check_trainable()

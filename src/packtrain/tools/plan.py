@@ -43,6 +43,9 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
     data = METHODS[method].load().data_class(settings)
     gpu, room = _gpu(target)
     spec = ModelSpec.named(settings.model, settings.trust_remote_code)
+    spec.require(method, *data.kinds)
+    sources, eval_sources = ([], []) if settings.data is None else data.open()
+    spec = data.model_to_train(spec)
     check_options(settings, spec.adapter)
     summary = ModelSummary.of(spec, settings)
     mesh = mesh_for(resolve_four_bits(settings, spec.adapter), settings.nproc, min(settings.nproc, _GPUS_IN_A_NODE))
@@ -59,8 +62,7 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         workload, scale = data.blank_workload(max_length, capabilities.shares_up_to)
         steps = settings.max_steps if settings.max_steps > 0 else None
     else:
-        sources, eval_sources = data.open()
-        model = open_model(settings.model, settings, is_checked=True)
+        model = data.model_to_train(open_model(settings.model, settings, is_checked=True))
         encoder = Encoder(model.tokenizer, settings, max_length, model.vocabulary)
         data.load(sources, eval_sources, encoder, capabilities.shares_up_to)
         summary = summary.grown(model.added, _markers(model, data.trained, settings) if summary.is_adapter else ())

@@ -22,6 +22,7 @@ from packtrain.config.engine import EngineOptions
 from packtrain.errors import UsageError, first_line, quoted
 from packtrain.models.added_tokens import AddedTokens, grow, read_tokens
 from packtrain.models.capabilities import Capabilities, decoder_capabilities, fallback_capabilities
+from packtrain.models.classes import Classes, classes_of, classifier_config
 from packtrain.models.fallback.outline import end_names, is_multimodal, keys_in_files, outline_of
 from packtrain.models.families import FAMILIES, architecture_of, unimplemented_setting
 from packtrain.models.hf.config import SavedWeights, is_same_model, patch_config
@@ -42,6 +43,7 @@ from packtrain.models.hf.reading import (
 from packtrain.models.hf.tokenizer import load_tokenizer, replace_template
 from packtrain.models.hf.tokenizer_files import inherit, is_rewritten, patch_added_tokens, patch_class, patch_template
 from packtrain.models.hf.weight_files import WeightFiles
+from packtrain.models.kinds import Kind, wrong_kind
 from packtrain.models.peft.experts import read_experts
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.names import forget_unused, match_names
@@ -65,6 +67,7 @@ class ModelSpec:
     runs_own_code: bool = False
     commit: str | None = None  # of `base`, if that is on Hugging Face
     rounds_only_linears: bool = False  # and no experts, as when its adapter was trained in 4 bits
+    has_new_head: bool = False  # whether it is a classifier whose head is in none of its files
 
     @staticmethod
     def named(name: str, trust_remote_code: bool = False) -> "ModelSpec":
@@ -80,6 +83,26 @@ class ModelSpec:
             match_names(adapter, config, runs_own_code=runs_own_code)
         rounds_only_linears = adapter is not None and adapter.record.base_precision == LINEARS_IN_4_BITS
         return ModelSpec(config, name, base, adapter, runs_own_code, commit, rounds_only_linears)
+
+    @property
+    def kind(self) -> Kind:
+        return "causal" if self.classes is None else "classifier"
+
+    def require(self, job: str, *kinds: Kind) -> None:
+        if self.kind not in kinds:
+            raise wrong_kind(self.name, self.kind, job, kinds)
+
+    @property
+    def classes(self) -> Classes | None:
+        return classes_of(self.config)
+
+    def with_classes(self, classes: Classes) -> Self:
+        """The model as a classifier. It keeps its head if that is for these classes, and otherwise gets a new one."""
+        if classes == self.classes:
+            return self
+        if self.classes is not None:
+            logger.warning("%s has a head for %s. It gets a new one, for %s.", self.name, self.classes, classes)
+        return replace(self, config=classifier_config(self.config, classes, self.name), has_new_head=True)
 
     @cached_property
     def why_fallback(self) -> str | None:
