@@ -20,7 +20,7 @@ from packtrain.models.hf.weights import read_weight
 from packtrain.models.splitting import check_splits, keep_stage, narrow_block, plan_splits, split_vocabulary
 
 if TYPE_CHECKING:
-    from packtrain.models.fallback.model import FallbackModel
+    from packtrain.models.fallback.base import TransformersModel
 
 _REPLICATE = "Give --sharding replicated"
 
@@ -53,7 +53,7 @@ def place(model: CausalModel, ranks: Ranks, like: Tensor, convert: Callable[[nn.
     if model.capabilities.model_parallel:
         _place_decoder(cast(Decoder, model), ranks, like, convert)
     else:
-        _place_fallback(cast("FallbackModel", model), ranks)
+        _place_fallback(cast("TransformersModel", model), ranks)
     model.deferred, model.deferred_mxfp4 = {}, {}
     parameters = model.base_parameters()
     model.trained_rows = {parameters[name]: rows for name, rows in trained_rows.items() if name in parameters}
@@ -115,7 +115,7 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable
                     linear.add_gradient = partial(reduce_scatter.add, linear.weight)
 
 
-def _place_fallback(model: "FallbackModel", ranks: Ranks) -> None:
+def _place_fallback(model: "TransformersModel", ranks: Ranks) -> None:
     """Makes an FSDP2 unit of each block. One that shares a weight with another part stays in the outermost unit."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
 

@@ -27,7 +27,7 @@ from packtrain.models.peft.record import EXPERTS_IN_4_BITS, LINEARS_IN_4_BITS, B
 from packtrain.models.router_settings import router_coefficient
 
 if TYPE_CHECKING:
-    from packtrain.models.fallback.model import FallbackModel
+    from packtrain.models.fallback.base import TransformersModel
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ def _initialise_rows(model: CausalModel, rows: range, *, biases: bool = True) ->
 
 def _load_base(
     source: Pretrained, options: EngineOptions, like: Tensor, device: torch.device
-) -> "Decoder | FallbackModel":
+) -> "Decoder | TransformersModel":
     config, folder = copy.deepcopy(source.config), source.fetch_weights()
     if (reason := source.why_fallback) is not None:
         from packtrain.models.fallback.model import load_fallback  # transformers' layers take seconds to import

@@ -1,13 +1,6 @@
-"""Tests a transformers model on a few tokens, to find the fast paths on which it still gives its own results.
-
-Leaks between tokens are detected by gradients, which are exactly zero where nothing flows, in any precision. Values are
-compared as well, to within the dtype's rounding.
-"""
+"""Tests a transformers model on a few tokens, to find the fast paths on which it still gives its own results."""
 
 import math
-import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,29 +8,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from packtrain.batch import Layout, Segment
-from packtrain.errors import UsageError, first_line
-from packtrain.models.fallback.attention import PackedMask, Unsuitable
+from packtrain.models.fallback.attention import Unsuitable
 from packtrain.models.fallback.backbone import Backbone, Balancing
+from packtrain.models.fallback.probing import LENGTH, Probes, relative_error
 from packtrain.ops.head import Head
 from packtrain.ops.tiles import Logits
 
-_LENGTH, _FORK = 9, 4
-_DROPOUT_NAMES = re.compile(r"dropout|pdrop|layerdrop|drop_prob")
+_FORK = 4
 
 
-class Checks:
+class Checks(Probes):
     def __init__(self, backbone: Backbone, name: str) -> None:
-        self._backbone, self._model, self._route, self._name = backbone, backbone.model, backbone.route, name
-        with self._refusing("it does not show its token embeddings"):
-            weight = self._model.get_input_embeddings().weight
-        self._generator = torch.Generator().manual_seed(0)
-        # Special tokens lie at either end of a vocabulary.
-        ordinary = len(weight) // 8, len(weight) // 2 + 1
-        tokens = torch.randint(*ordinary, (2, _LENGTH), generator=self._generator, device="cpu")
-        self._tokens, self._others = tokens.to(weight.device)
-        self._epsilon = torch.finfo(weight.dtype).eps
-        self._same = max(2 * self._epsilon, 1e-3)  # the same arithmetic, perhaps in another order
-        self._close = max(12 * self._epsilon, 1e-3)  # through another attention kernel
+        super().__init__(backbone.model, name)
+        self._backbone, self._route = backbone, backbone.route
+        self.reasons = backbone.route.reasons
 
     def run(self) -> None:
         """Fills in the backbone's route, or refuses the model."""
@@ -45,7 +29,7 @@ class Checks:
             self._check_causal()
             self._check_loss()
             if self._route.has_other_loss:
-                self._route.reasons.append("it adds a term to its loss, so each sequence runs alone with full logits")
+                self.reasons.append("it adds a term to its loss, so each sequence runs alone with full logits")
                 return
             with self._falling_back("its logits are computed in full"):
                 self._check_head()
@@ -53,88 +37,21 @@ class Checks:
                 self._check_packing()
 
     @torch.no_grad()
-    def is_free_of_noise(self) -> bool:
-        """Whether the model runs in its present mode, and draws no random number."""
-        device = self._tokens.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        before = generator.get_state(), torch.get_rng_state()
-        try:
-            self._logits(self._tokens)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
-            return False
-        return all(map(torch.equal, before, (generator.get_state(), torch.get_rng_state())))
-
-    @torch.no_grad()
     def counts_padding(self) -> bool:
         """Whether the model's default positions count left padding. OPT's skip it."""
-        steps = torch.arange(_LENGTH, device=self._tokens.device)[None]
+        steps = torch.arange(LENGTH, device=self._tokens.device)[None]
         mask = (steps >= _FORK).long()
         own, by_column = (
             self._logits(self._tokens, attention_mask=mask, **each) for each in ({}, {"position_ids": steps})
         )
-        return _error(own[_FORK:], by_column[_FORK:]) < self._same
-
-    def usage(self) -> tuple[set[nn.Module], set[Tensor]]:
-        """Returns the modules that text runs through, and the parameters that get a gradient from it."""
-        called: set[nn.Module] = set()
-        with ExitStack() as hooks, torch.enable_grad():
-            for each in self._model.modules():
-                hooks.enter_context(each.register_forward_pre_hook(lambda module, _: called.add(module)))
-            pending, seen = [self._logits(self._tokens).grad_fn], set()
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                pending += (following for following, _ in node.next_functions)
-        with torch.no_grad():
-            self._logits(self._tokens)  # a model may keep its last state, and with it that graph
-        return called, {node.variable for node in seen if hasattr(node, "variable")}
-
-    @contextmanager
-    def _refusing(self, problem: str) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            problem = str(error) if isinstance(error, Unsuitable) else f"{problem} ({first_line(error)})"
-            raise UsageError(f"{self._name} cannot be trained: {problem}. Choose another model.") from error
-
-    @contextmanager
-    def _falling_back(self, consequence: str) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            reason = f"its code does not allow otherwise ({first_line(error)[:100]})"
-            if isinstance(error, Unsuitable):
-                reason = str(error)
-            elif PackedMask.__name__ in str(error):
-                reason = "it does arithmetic on its attention mask"
-            self._route.reasons.append(f"{consequence}, since {reason}")
+        return relative_error(own[_FORK:], by_column[_FORK:]) < self._same
 
     def _logits(self, tokens: Tensor, **inputs: Any) -> Tensor:
         return self._backbone.call(hidden=False, input_ids=tokens[None], **inputs).values
 
-    def _result_and_influence(self, compute: Callable[[], Tensor], rows: slice) -> tuple[Tensor, Tensor]:
-        """Returns `compute()`, and the norm of the gradient that its `rows` send to each token's embedding."""
-        probes: list[Tensor] = []
-
-        def add_probe(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
-            probes.append(torch.zeros_like(embedded, requires_grad=True))
-            return embedded + probes[-1]
-
-        with self._model.get_input_embeddings().register_forward_hook(add_probe):
-            result = compute()
-        upstream = torch.randn(result[rows].shape, generator=self._generator, device="cpu").to(result)
-        (gradient,) = torch.autograd.grad(result[rows], probes[0], upstream)
-        return result.detach(), gradient.reshape(len(result), -1).float().norm(dim=1)
-
     def _check_causal(self) -> None:
         logits, influence = self._result_and_influence(lambda: self._logits(self._tokens), slice(_FORK))
-        if len(logits) != _LENGTH or not (influence.isfinite().all() and influence[:_FORK].all()):
+        if len(logits) != LENGTH or not (influence.isfinite().all() and influence[:_FORK].all()):
             raise Unsuitable("its logits have no usable gradient")
         if influence[_FORK:].max() > self._same * influence[:_FORK].max() / 10:
             raise Unsuitable("later tokens change its predictions for earlier ones, so it is not causal")
@@ -149,7 +66,7 @@ class Checks:
                 return
             logits, loss = outputs.logits[0], outputs.loss.float().item()
             for shift, found in extras.items():
-                found.append(loss - functional.cross_entropy(logits[: _LENGTH - shift].float(), labels[shift:]).item())
+                found.append(loss - functional.cross_entropy(logits[: LENGTH - shift].float(), labels[shift:]).item())
         rounding = max(abs(loss), 1) * max(torch.finfo(outputs.loss.dtype).eps, 2e-6)
         # In half precision two runs may choose other experts, which moves a router's loss.
         noise = rounding if self._epsilon < 1e-4 else max(rounding, abs(extras[1][0]) / 10)
@@ -178,7 +95,7 @@ class Checks:
         head = self._backbone.head
         if type(head) is not nn.Linear:
             raise Unsuitable("its head is not one linear layer")
-        raw = torch.linspace(-60, 60, _LENGTH * len(head.weight), device=self._tokens.device).view(_LENGTH, -1)
+        raw = torch.linspace(-60, 60, LENGTH * len(head.weight), device=self._tokens.device).view(LENGTH, -1)
         raw[0, 0], raw[1, 0] = tiny, huge = 2.0**-12, 2.0**20
         with head.register_forward_hook(lambda *_: raw[None].clone()):
             transformed = self._logits(self._tokens)
@@ -202,38 +119,25 @@ class Checks:
         if getattr(self._model.config.get_text_config(), "attn_temperature_tuning", False):  # only after 8,192 tokens
             raise Unsuitable("it scales its queries by their place in the row")
         backbone, hidden = self._backbone, self._route.head is not None
-        first, second, steps = self._tokens, self._others, torch.arange(_LENGTH, device=self._tokens.device)
+        first, second, steps = self._tokens, self._others, torch.arange(LENGTH, device=self._tokens.device)
         tokens = torch.cat([first, second[_FORK:], second, first])
-        document, branch = Segment(-1, 0, _LENGTH), Segment(0, _FORK, _LENGTH - _FORK)
+        document, branch = Segment(-1, 0, LENGTH), Segment(0, _FORK, LENGTH - _FORK)
         layout = Layout((document, branch, document, document))
         positions = torch.cat([steps, steps[_FORK:], steps, steps])
 
         def packed() -> Tensor:
             return backbone.packed(tokens, positions, layout, hidden=hidden).values
 
-        values, influence = self._result_and_influence(packed, slice(-_LENGTH, None))
-        if influence[:-_LENGTH].any():
+        values, influence = self._result_and_influence(packed, slice(-LENGTH, None))
+        if influence[:-LENGTH].any():
             raise Unsuitable("its state would cross from one document to the next")
         with torch.no_grad():
-            placed = _error(self._logits(first, position_ids=steps[None]), self._logits(first))
-            if not (placed < self._same and _error(values[-_LENGTH:], values[:_LENGTH]) < 2 * self._same):
+            placed = relative_error(self._logits(first, position_ids=steps[None]), self._logits(first))
+            if not (placed < self._same and relative_error(values[-LENGTH:], values[:LENGTH]) < 2 * self._same):
                 raise Unsuitable("it does not take its positions as given")
-            if not _error(values, backbone.separate(tokens, layout, hidden=hidden).values) < self._close:
+            if not relative_error(values, backbone.separate(tokens, layout, hidden=hidden).values) < self._close:
                 raise Unsuitable("packed documents do not match separate ones")
         self._route.packs = True
-
-
-def dropout_rates(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The path, the module and the attribute of each dropout rate that is not zero."""
-    for path, module in model.named_modules():
-        for name, value in list(vars(module).items()):
-            is_rate = name == "p" if isinstance(module, nn.Dropout) else _DROPOUT_NAMES.search(name)
-            if is_rate and isinstance(value, float) and value:
-                yield f"{path}.{name}", module, name
-
-
-def _error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
 def _round_to_fp32(number: float) -> float:

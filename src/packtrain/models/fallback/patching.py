@@ -14,7 +14,8 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from packtrain.batch import Layout, Segment
 from packtrain.errors import UsageError
 from packtrain.models.fallback.backbone import Backbone, Rows
-from packtrain.models.fallback.checks import Checks, dropout_rates
+from packtrain.models.fallback.checks import Checks
+from packtrain.models.fallback.probing import dropout_rates
 from packtrain.ops.cross_entropy import summed_cross_entropy
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,220 @@
+"""What all models on transformers' layers share: loading, LoRA, activation checkpointing and the files' layout."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import BitsAndBytesConfig, GradientCheckpointingLayer
+
+from packtrain.config.engine import EngineOptions, Recompute
+from packtrain.errors import UsageError, first_line
+from packtrain.layers.four_bit import bnb_settings, check_hf_widths
+from packtrain.layers.lora import Lora
+from packtrain.models.causal import CausalModel, NamedSlice, Site
+from packtrain.models.fallback.file_layout import file_layout
+from packtrain.models.fallback.outline import KeyReader, end_names, per_layer_tables, sites_of, towers
+from packtrain.models.fallback.probing import Probes, dropout_rates
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.weight_files import WeightFiles
+from packtrain.models.hf.weights import mismatch, some_of
+
+logger = logging.getLogger(__name__)
+
+_MAMBA_TYPES = {"falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h"}
+
+
+class TransformersModel(CausalModel):
+    """A subclass runs the model on a batch. Its constructor calls `examine`."""
+
+    def __init__(self, hf_model: Any, name: str) -> None:
+        super().__init__(hf_model.config)
+        self.hf_model, self._name, self._recomputes = hf_model, name, False
+
+    def examine(self, probes: Probes) -> None:
+        """Turns dropout off, runs the checks, finds the blocks, and freezes whatever text does not reach."""
+        hf_model = self.hf_model
+        self.embedding_name, self.head_name = end_names(hf_model)
+        self.per_layer_tables, self._key_reader = per_layer_tables(hf_model), KeyReader(hf_model)
+        for _, module, attribute in (rates := list(dropout_rates(hf_model))):
+            setattr(module, attribute, 0.0)
+        hf_model.train()  # some models take shortcuts otherwise, with no gradient
+        if not probes.is_free_of_noise():
+            hf_model.eval()
+        probes.run()
+        if rates:
+            logger.warning("%s has dropout in its config. packtrain uses no dropout.", self._name)
+        for reason in probes.reasons:
+            logger.warning("%s trains more slowly: %s.", self._name, reason)
+
+        self._called, self._reached = probes.usage()
+        self._idle_towers = [each for each in towers(hf_model).values() if self._called.isdisjoint(each.modules())]
+        self.blocks = [each for each in hf_model.modules() if each in self._called and _is_block(hf_model, each)]
+        # Which experts a few tokens reach is chance, so all of a block counts.
+        self._in_blocks = {module for block in self.blocks for module in block.modules()}
+        used = self._reached | {each for block in self.blocks for each in block.parameters()}
+        for parameter in hf_model.parameters():
+            parameter.data = parameter.data.contiguous()
+            if parameter not in used:
+                parameter.requires_grad_(False)
+
+    @contextmanager
+    def generating(self) -> Iterator[Any]:
+        """Gives the transformers model, which keeps a cache only outside training."""
+        self.noise.dropout_keys, was_training = None, self.hf_model.training
+        try:
+            with quiet():
+                yield self.hf_model.eval()
+        finally:
+            self.hf_model.train(was_training)
+
+    def set_recomputation(self, level: Recompute) -> None:
+        """Activation checkpointing of whole blocks. At other levels the model's layers decide what they keep."""
+        if self._recomputes == (level == "blocks"):
+            return
+        self._recomputes = level == "blocks"
+        if self._recomputes and not self.blocks:
+            logger.warning("%s does not show its blocks, so they cannot be recomputed.", self._name)
+        for block in self.blocks:
+            block.forward = partial(self._recomputed, block.forward) if self._recomputes else block.forward.args[0]
+
+    def _recomputed(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        dropout_keys = self.noise.dropout_keys
+
+        def run(*arguments: Any) -> Any:
+            self.noise.dropout_keys = dropout_keys  # by the backward pass, another sequence has run
+            return forward(*arguments, **keywords)
+
+        return checkpoint(run, *arguments, use_reentrant=False) if torch.is_grad_enabled() else run(*arguments)
+
+    def sites(self) -> dict[str, Site]:
+        sites = {}
+        for name, site in sites_of(self.hf_model).items():
+            module = site.holder
+            if module not in self._called and module.weight in self._reached:
+                continue  # the model reads its weight without calling it, and would pass its LoRA by
+            is_used = module in self._called or module in self._in_blocks
+            peft_refuses = self.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj")
+            sites[name] = site._replace(is_offered=is_used and not peft_refuses)
+        return sites
+
+    def attach(self, holder: nn.Module, lora: Lora) -> None:
+        def add_update(_: nn.Module, arguments: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+            if holder.lora is None:
+                return outputs
+            inputs = arguments[0].reshape(-1, arguments[0].shape[-1]).to(lora.down.dtype)
+            update: Tensor = lora(inputs, outputs.shape[-1])
+            return outputs + update.view(outputs.shape).to(outputs.dtype)
+
+        holder.lora = lora
+        holder.register_forward_hook(add_update)
+
+    def resize_vocabulary(self, size: int) -> None:
+        before = {name: each.shape for name, each in self.hf_model.state_dict().items()}
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            self.hf_model.resize_token_embeddings(size, mean_resizing=False)
+        ours = self.vocabulary_parameters()
+        changed = {each.data_ptr() for name, each in self.hf_model.state_dict().items() if each.shape != before[name]}
+        if len(ours) < 2 or changed != {each.data_ptr() for each in ours.values()}:
+            raise UsageError(f"{self._name} keeps its tokens in unusual tensors, so none can be added to it.")
+
+    def untie(self) -> None:
+        head = self.hf_model.get_output_embeddings()
+        head.weight = nn.Parameter(head.weight.detach().clone())
+
+    def base_slices(self) -> Iterator[NamedSlice]:
+        embeddings = f"{self.embedding_name}.weight"
+        parameters = dict(self.hf_model.named_parameters(remove_duplicate=False))
+        for name, parameter in ({embeddings: parameters[embeddings]} | parameters).items():
+            if ".lora." not in name:
+                yield NamedSlice(name, parameter, slice(0, len(torch.atleast_1d(parameter))))
+
+    def prepare_for_sharding(self) -> None:
+        """Lets go of the whole parameters. A subclass also makes all ranks run the same blocks equally often."""
+        self._reached = set()
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        return {
+            name: each
+            for name, each in self.hf_model.state_dict(keep_vars=True).items()
+            if not isinstance(each, nn.Parameter)
+        }
+
+    def drop_towers(self) -> None:
+        """Frees the weights that only images or sound would reach, unless an adapter trains them."""
+        for tower in self._idle_towers:
+            for module in tower.modules():
+                for name, parameter in list(module.named_parameters(recurse=False)):
+                    if not parameter.requires_grad:
+                        module.register_parameter(name, None)
+                for name, _ in list(module.named_buffers(recurse=False)):
+                    module.register_buffer(name, None)
+
+    def follow_files(self, files: WeightFiles) -> None:
+        """Notes how to save the model in the form of the `files` that it was loaded from."""
+        self.file_layout = file_layout(self.hf_model, self._key_reader, files)
+
+
+def _is_block(hf_model: Any, module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in (hf_model._no_split_modules or ())
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silences transformers' warnings and progress bars. packtrain reports mismatched weights itself."""
+    level, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+        if has_bars:
+            transformers.logging.enable_progress_bar()
+
+
+def load_hf_model(loader: Any, source: Pretrained, config: Any, options: EngineOptions, like: Tensor) -> Any:
+    """Loads with the auto class `loader`, in `like`'s dtype and on its device. Refuses files that do not match."""
+    source.weight_files()  # names a damaged file
+    # A config may name kernels to download and run. SDPA ignores a softcap.
+    has_softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    config._attn_implementation, config._experts_implementation = "eager" if has_softcap else None, None
+    quantised = {}
+    if hasattr(config, "quantization_config"):
+        config.quantization_config["bnb_4bit_compute_dtype"] = str(like.dtype).removeprefix("torch.")
+    elif options.load_in_4bit:
+        quantised["quantization_config"] = BitsAndBytesConfig(**bnb_settings(like.dtype))
+    with quiet():
+        try:
+            loaded: Any = loader.from_pretrained(
+                source.base,
+                revision=source.commit,
+                config=config,
+                dtype=like.dtype,
+                device_map=like.device,
+                use_safetensors=True,
+                use_kernels=False,  # or transformers may download kernels from the Hub, and run them
+                trust_remote_code=source.runs_own_code,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **quantised,
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise mismatch(source.base, f"transformers cannot load it ({first_line(error)})") from error
+        hf_model, report = loaded
+        if names := set(report["missing_keys"]):
+            raise mismatch(source.base, f"the weights lack {some_of(names)}")
+        if names := {name for name, *_ in report["mismatched_keys"]}:
+            raise mismatch(source.base, f"{some_of(names)} has another shape than the config says")
+        if names := set(report["unexpected_keys"]):
+            logger.warning("%s: the model has no use for %s, which is saved as it is.", source.base, some_of(names))
+        check_hf_widths(hf_model, source.base, skipped=towers(hf_model))
+        hf_model.generation_config = transformers.GenerationConfig()  # its settings must not reach our sampling
+    return hf_model
