@@ -1,0 +1,73 @@
+"""An encoder's attention over packed documents: a query sees all the keys of its own document, or those within reach.
+
+On a GPU this is torch's variable-length flash attention, whose backward pass autograd knows.
+"""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from packtrain.batch import Layout, sent
+from packtrain.ops import backend
+from packtrain.ops.attention.contract import QKV, WIDEST_FLASH_HEAD, has_kernel
+
+_QUERY_BLOCK = 1024
+
+_offsets: WeakKeyDictionary[Layout, Tensor] = WeakKeyDictionary()
+
+
+def offsets_of(layout: Layout, device: torch.device) -> Tensor:
+    """cu_seqlens: [documents + 1] in int32. All layers share one copy to the device."""
+    if layout not in _offsets or _offsets[layout].device != device:
+        lengths = [0, *(segment.length for segment in layout.segments)]
+        _offsets[layout] = sent(torch.from_numpy(np.cumsum(lengths, dtype=np.int32)), device)
+    return _offsets[layout]
+
+
+def bidirectional_attention(heads: QKV, layout: Layout, scale: float, reach: int | None = None) -> Tensor:
+    """The result has the queries' shape. With `reach`, a query sees that many keys on each side of its own."""
+    assert layout.key_rows is None, "a prefix depends on what follows it, so it cannot be shared"
+    queries = heads.queries
+    head_dim, longest = queries.shape[2], layout.longest_path
+    if (
+        not (backend.has_fast_path(queries.device, queries.dtype) and has_kernel(head_dim))
+        or head_dim > WIDEST_FLASH_HEAD
+    ):
+        return reference_bidirectional(heads, layout, scale, reach)
+    offsets, side = offsets_of(layout, queries.device), -1 if reach is None else reach
+    results: tuple[Tensor, ...] = torch.ops.aten._flash_attention_forward.default(
+        *(*heads, offsets, offsets, longest, longest),
+        dropout_p=0.0,
+        is_causal=False,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=side,
+        window_size_right=side,
+    )
+    return results[0]
+
+
+def reference_bidirectional(heads: QKV, layout: Layout, scale: float, reach: int | None = None) -> Tensor:
+    """A document at a time."""
+    lengths = [segment.length for segment in layout.segments]
+    documents = zip(*(each.transpose(0, 1)[None].split(lengths, 2) for each in heads), strict=True)
+    return torch.cat([_attend(QKV(*document), scale, reach)[0].transpose(0, 1) for document in documents])
+
+
+def _attend(heads: QKV, scale: float, reach: int | None) -> Tensor:
+    """Here each is [1, heads, tokens, head_dim]."""
+    queries, keys, values = heads
+    length = queries.shape[2]
+    if reach is None or length <= reach + 1:
+        return functional.scaled_dot_product_attention(*heads, scale=scale, enable_gqa=True)
+    positions = torch.arange(length, device=queries.device)
+    blocks = []
+    for first in range(0, length, _QUERY_BLOCK):
+        own, seen = slice(first, first + _QUERY_BLOCK), slice(max(first - reach, 0), first + _QUERY_BLOCK + reach)
+        visible = (positions[own, None] - positions[seen]).abs() <= reach
+        block = queries[:, :, own], keys[:, :, seen], values[:, :, seen]
+        blocks.append(functional.scaled_dot_product_attention(*block, visible, scale=scale, enable_gqa=True))
+    return torch.cat(blocks, 2)
