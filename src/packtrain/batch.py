@@ -29,8 +29,9 @@ class TokenSequence:
     tokens: NDArray[np.int32]
     weights: NDArray[np.float32]  # of predicting each token from those before it; 0 means not scored
     token_columns: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # aligned with `tokens`
-    sequence_columns: Mapping[str, float] = field(default_factory=dict)
+    sequence_columns: Mapping[str, ArrayLike] = field(default_factory=dict)  # numbers, or vectors of one length
     content_keys: NDArray[np.int64] | None = None  # set by `with_content`; None means the token ids
+    types: NDArray[np.uint8] | None = None  # an encoder's `token_type_ids`, which tell two texts apart
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         """Unpacks as the `(tokens, weights)` pair that it was made from."""
@@ -188,7 +189,7 @@ class Scored:
     positions: Tensor  # [entries] the target's position in its sequence
     sequence_ids: Tensor  # [sequences] each one's number among all the sequences given to the engine
     token_columns: Mapping[str, Tensor]  # each [entries], in fp32
-    sequence_columns: Mapping[str, Tensor]  # each [sequences], in fp64
+    sequence_columns: Mapping[str, Tensor]  # each [sequences] or [sequences, width], in fp64
 
     def __getitem__(self, span: slice) -> "Scored":
         columns = {name: values[span] for name, values in self.token_columns.items()}
@@ -257,10 +258,13 @@ class Batch:
     scored: Scored
     temperature: float = 1.0  # divides the logits
     teacher: Any = None  # an `ops.divergence.Teacher`; the head then gives each entry's divergence from it
+    types: Tensor | None = None  # [tokens]
 
     def to(self, device: torch.device) -> "Batch":
         scored = self.scored.to(device)
-        return replace(self, tokens=sent(self.tokens, device), positions=sent(self.positions, device), scored=scored)
+        tokens, positions = sent(self.tokens, device), sent(self.positions, device)
+        types = None if self.types is None else sent(self.types, device)
+        return replace(self, tokens=tokens, positions=positions, scored=scored, types=types)
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

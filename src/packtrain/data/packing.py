@@ -111,13 +111,16 @@ def collate(trees: Sequence[Tree], multiple: int = 1, least_segments: int = 0) -
             for name in sequences[0].token_columns
         },
         sequence_columns={
-            name: torch.tensor([sequence.sequence_columns[name] for sequence in whole.sequences], dtype=torch.float64)
+            name: torch.from_numpy(np.array([each.sequence_columns[name] for each in whole.sequences], np.float64))
             for name in sequences[0].sequence_columns
         },
     )
     tokens = _joined(each.tokens[segment.start :] for each, segment in zip(sequences, layout.segments, strict=True))
     positions = _joined(np.arange(start, start + length) for _, start, length in layout.segments)
-    return Batch(tokens, positions, layout, scored)
+    types = None
+    if sequences[0].types is not None:  # only encoders have them, and those share no prefix
+        types = _joined(np.zeros_like(each.tokens) if each.types is None else each.types for each in sequences)
+    return Batch(tokens, positions, layout, scored, types=types)
 
 
 def _joined(arrays: Iterable[NDArray[Any]], dtype: type[np.generic] = np.int64) -> torch.Tensor:

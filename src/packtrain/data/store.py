@@ -1,9 +1,11 @@
-"""Tokenised data in four flat, memory-mapped tables, so that a corpus need not fit in memory.
+"""Tokenised data in flat, memory-mapped tables, so that a corpus need not fit in memory.
 
 tokens     int32   every sequence, end to end; a token that is not scored is stored as its complement
 sequences  int64   (end in tokens, parent, start): the sequence's segment in its example's tree
 examples   int64   (end in sequences, tokens to compute, sequences on a pair's rejected side or LABELLED_FALSE)
 rows       int64   (end in examples, status): one for each row read, also a dropped one
+values     float64 (example, value): the numbers that a row gives its example, such as a label; most data has none
+types      uint8   each token's type, if the tokenizer has types
 """
 
 import hashlib
@@ -22,7 +24,10 @@ TABLES = {
     "sequences": np.dtype("3<i8"),
     "examples": np.dtype("3<i8"),
     "rows": np.dtype("2<i8"),
+    "values": np.dtype("2<f8"),
+    "types": np.dtype("u1"),
 }
+_OPTIONAL = "values", "types"
 _BLOCK = 2**20  # tokens
 _KEPT, _CUT = -1, -2  # a row's status; any other is an index into the reasons for dropping
 
@@ -40,6 +45,7 @@ def chunk_of(rows: Sequence[Encoded]) -> Chunk:
     assert all(sequence.content_keys is None for sequence in sequences), "the tables have no place for content keys"
     tokens = np.concatenate([np.zeros(0, np.int32), *(sequence.tokens for sequence in sequences)])
     weights = np.concatenate([np.zeros(0, np.float32), *(sequence.weights for sequence in sequences)])
+    values = [row.values for row in rows for _ in row.examples]
     tables = {
         "tokens": np.where(weights != 0, tokens, ~tokens),
         "sequences": [
@@ -47,6 +53,8 @@ def chunk_of(rows: Sequence[Encoded]) -> Chunk:
         ],
         "examples": [(len(example.segments), example.num_tokens, rejected) for example, rejected in examples],
         "rows": [(len(row.examples), _CUT if row.cut else _KEPT) for row in rows],
+        "values": [(index, value) for index, some in enumerate(values) for value in some],
+        "types": np.concatenate([np.zeros(0, np.uint8), *(each.types for each in sequences if each.types is not None)]),
     }
     arrays = {name: np.array(tables[name], kind.base).reshape(-1, *kind.shape) for name, kind in TABLES.items()}
     return Chunk(arrays, [row.dropped for row in rows])
@@ -63,6 +71,7 @@ class StoreWriter:
         tables = chunk.tables
         for name, counted in (("sequences", "tokens"), ("examples", "sequences"), ("rows", "examples")):
             tables[name][:, 0] = tables[name][:, 0].cumsum() + self._written[counted]
+        tables["values"][:, 0] += self._written["examples"]
         for index, reason in enumerate(chunk.reasons):
             if reason:
                 tables["rows"][index, 1] = self.reasons.setdefault(reason, len(self.reasons))
@@ -74,7 +83,8 @@ class StoreWriter:
     @property
     def fingerprint(self) -> str:
         """A hash of the tables. Resuming checks it, so the same data must give the same one in every release."""
-        return hashlib.sha256(b"".join(digest.digest() for digest in self._digests.values())).hexdigest()
+        names = (name for name in TABLES if self._written[name] or name not in _OPTIONAL)
+        return hashlib.sha256(b"".join(self._digests[name].digest() for name in names)).hexdigest()
 
 
 class Store:
@@ -83,7 +93,7 @@ class Store:
     def __init__(self, files: Mapping[str, BinaryIO], reasons: Sequence[str]) -> None:
         self._reasons = reasons
         tables = (_mapped(files[name], kind) for name, kind in TABLES.items())
-        self._tokens, self._sequences, self._examples, self._rows = tables
+        self._tokens, self._sequences, self._examples, self._rows, self._values, self._types = tables
         self.num_rows, self.num_sequences = len(self._rows), len(self._sequences)
 
     def __len__(self) -> int:
@@ -97,7 +107,8 @@ class Store:
         for end, parent, start in self._sequences[span.start : span.stop].tolist():
             stored = self._tokens[begin:end]
             scored = stored >= 0
-            sequences.append(TokenSequence(np.where(scored, stored, ~stored), scored.astype(np.float32)))
+            types = self._types[begin:end] if len(self._types) else None
+            sequences.append(TokenSequence(np.where(scored, stored, ~stored), scored.astype(np.float32), types=types))
             segments.append(Segment(parent, start, end - begin - start))
             begin = end
         return Example(tuple(sequences), tuple(segments))
@@ -128,6 +139,10 @@ class Store:
     def rejected(self, index: int) -> int:
         return int(self._examples[index, 2])
 
+    def values(self, index: int) -> tuple[float, ...]:
+        start, stop = self._values[:, 0].searchsorted([index - 0.5, index + 0.5])
+        return tuple(self._values[start:stop, 1].tolist())
+
     def row_of(self, index: int) -> int:
         return int(self._rows[:, 0].searchsorted(index, "right"))
 
@@ -140,7 +155,8 @@ class Store:
         if not indices:
             return Encoded(dropped=self._reasons[status])
         examples = tuple(map(self.__getitem__, indices))
-        return Encoded(examples, cut=bool(status == _CUT), rejected=self.rejected(indices[0]))
+        first = indices[0]
+        return Encoded(examples, cut=bool(status == _CUT), rejected=self.rejected(first), values=self.values(first))
 
 
 ExampleIndex = tuple[Store, int]

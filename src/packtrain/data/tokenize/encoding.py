@@ -38,6 +38,7 @@ class Encoded(NamedTuple):
     split: bool = False  # a document of it was longer than the limit
     rejected: int = 0  # how many of a pair's sequences, counted from the last, are its rejected side; or LABELLED_FALSE
     stops: frozenset[int | str] = frozenset()  # what it teaches the model to end with: tokens, or else plain text
+    values: tuple[float, ...] = ()  # numbers that the loss needs, such as a label
 
 
 class VocabularyHash:
