@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
-from packtrain import Engine, UsageError, attach
+from packtrain import Engine, Sampler, UsageError, attach
 from packtrain.cli.main import main
 from packtrain.config.engine import EngineOptions
 from packtrain.data.workload import Workload
@@ -155,6 +155,13 @@ def test_experts_stay_in_mxfp4_wherever_they_are_frozen(mxfp4, tmp_path):
     engine = adapters.trained(folder, tmp_path, lora_modules_to_save=EXPERTS)
     assert expert_bits(engine.model) == (4.25 + 32) / 2
     assert oracle.error(logprobs(Policy(tmp_path, EngineOptions(dtype="float32"))), logprobs(engine)) < 1e-5
+
+
+def test_greedy_decoding_gives_the_tokens_of_transformers(either):
+    folder, twin = either
+    expected = oracle.load(twin).generate(torch.tensor([[5, 6, 7]]), do_sample=False, max_new_tokens=8)
+    [found] = Sampler(folder, dtype="float32").generate([[5, 6, 7]], temperature=0, max_new_tokens=8, ignore_eos=True)
+    assert list(found.token_ids) == expected[0, 3:].tolist()
 
 
 def test_the_plan_counts_a_reference_as_it_is_held(mxfp4):
