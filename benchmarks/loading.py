@@ -1,6 +1,6 @@
 """Measures the GPU memory that loading takes beside that of a step, on a few layers of `planning.py`'s capped jobs.
 
-Each model is written to a temporary folder in its published format, with random weights, and read from there.
+Each model is written to a temporary folder in its published precision, with random weights, and read from there.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def measure(job, options):
         files = sum(each.stat().st_size for each in Path(folder).iterdir())
         empty_cache(device)
         reset_peak_memory(device)
-        engine = Engine(folder, lora_r=benchmark.lora_r, max_length=job.row, **settings)
+        engine = Engine(folder, lora_r=benchmark.lora_r, **settings)
         elapsed = seconds(lambda: engine.model, device)
     loading = {"seconds": elapsed, **peak_memory(device)}
     step = time_engine(engine, [each.examples for each in loss_batches_of(job, benchmark)], passes=1)

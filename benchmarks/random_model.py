@@ -26,6 +26,10 @@ def save_with_random_weights(folder, config):
     core = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(["<end>", "<other>", *WORDS])}, "<other>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE).save_pretrained(folder)
-    model = random_decoder(config, torch.empty(0, device=default_device(), dtype=torch.bfloat16))
+    model = random_decoder(config, torch.empty(0, device=default_device(), dtype=torch.bfloat16), defer=True)
     (folder / "config.json").write_bytes(config_json(config, torch.bfloat16))
-    write_tensors(folder, "model", {each.name: each.parameter[each.rows] for each in model.named_slices()})
+    tensors = dict(model.deferred)
+    for name, (values, scales) in model.deferred_mxfp4.items():
+        del tensors[name]
+        tensors |= {f"{name}_blocks": values, f"{name}_scales": scales}
+    write_tensors(folder, "model", tensors)

@@ -19,6 +19,7 @@ from torch._subclasses import FakeTensorMode
 from packtrain.config.engine import EngineOptions
 from packtrain.data.workload import Workload
 from packtrain.distributed.mesh import MeshShape
+from packtrain.layers.four_bit import FourBitWeight
 from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.ops import backend
@@ -54,6 +55,8 @@ def trace(job, blocks):
     estimate = planned(job, benchmark, options, loss_batches)
     capture_into(allocator)
     backend.has_fp8 = lambda device: True
+    if options.get("load_in_4bit"):
+        FourBitWeight([torch.ones(8, 8)])  # bitsandbytes computes a table once, from real values
     with FakeTensorMode(allow_non_fake_inputs=True), allocator:
         engine = random_engine(benchmark, dtype="bfloat16", **options)
         engine.prepare()
