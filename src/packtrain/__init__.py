@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     sft: Callable[..., dict[str, float | None]]
     dpo: Callable[..., dict[str, float | None]]
     grpo: Callable[..., dict[str, float | None]]
+    reward: Callable[..., dict[str, float | None]]
     distill: Callable[..., dict[str, float | None]]
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "grpo",
     "linear_cross_entropy",
     "patch",
+    "reward",
     "sft",
     "token_logprobs",
 ]

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain import Engine, Example
@@ -261,20 +260,3 @@ def test_recomputation_skips_a_blocks_last_matmul(model_folder, lora_r):
     with Matmuls(mlp.gate_up.weight) as first, Matmuls(mlp.down.weight) as last:
         engine.forward_backward(tiny.documents([10]))
     assert (first.count, last.count) == (3, 2)
-
-
-@pytest.mark.parametrize("num_labels", [1, 3])
-def test_a_class_head_equals_transformers_classifier(num_labels):
-    config = tiny.config("llama", num_labels=num_labels, pad_token_id=330)
-    theirs = tiny.randomised(transformers.AutoModelForSequenceClassification.from_config(config))
-    ours, weights = Decoder(config, num_labels), theirs.state_dict()
-    for name, parameter, rows in ours.named_slices():
-        parameter.data[rows] = weights[name]
-    texts, labels = [[5, 6, 7, 8], [9, 10]], [num_labels - 1, 0]
-    logits = torch.cat([theirs(input_ids=torch.tensor([text])).logits for text in texts])
-    loss = -(logits if num_labels == 1 else logits.log_softmax(1))[[0, 1], labels].mean()
-    loss.backward()
-    # The label is the one scored token, so the head reads the row before it.
-    examples = [Example.of(([*text, label], [0] * len(text) + [1])) for text, label in zip(texts, labels, strict=True)]
-    actual = oracle.engine_loss_and_gradients(Engine(ours, dtype="float32"), examples)
-    oracle.assert_same_step(actual, (loss, {name: each.grad for name, each in theirs.named_parameters()}))

@@ -83,11 +83,12 @@ def _first_fit(trees: Sequence[Tree], max_tokens: int) -> list[list[Tree]]:
     return micro_batches
 
 
-def collate(trees: Sequence[Tree], multiple: int = 1, least_segments: int = 0) -> Batch:
+def collate(trees: Sequence[Tree], multiple: int = 1, least_segments: int = 0, *, shift: int = 1) -> Batch:
     """Lays the trees end to end, and gathers the targets, weights and columns of their scored tokens.
 
-    Targets are shifted here, inside each sequence. An unscored segment of padding rounds the tokens up to `multiple`,
-    and further ones make up `least_segments` segments that have tokens. A batch with no trees is all padding.
+    Targets are shifted here, inside each sequence; with a `shift` of 0, a scored token's own row is read. An unscored
+    segment of padding rounds the tokens up to `multiple`, and further ones make up `least_segments` segments that have
+    tokens. A batch with no trees is all padding.
     """
     whole = Example.joined([tree.example for tree in trees])
     spare = -whole.num_tokens % multiple if trees else multiple
@@ -100,7 +101,7 @@ def collate(trees: Sequence[Tree], multiple: int = 1, least_segments: int = 0) -
     scored_at = [np.flatnonzero(sequence.weights) for sequence in whole.sequences] or [np.zeros(1, np.int64)]
     entries = list(zip(sequences, scored_at, strict=False))
     scored = Scored(
-        rows=_joined(path[at - 1] for path, at in zip(layout.paths, scored_at, strict=False)),
+        rows=_joined(path[at - shift] for path, at in zip(layout.paths, scored_at, strict=False)),
         targets=_joined(sequence.tokens[at] for sequence, at in entries),
         weights=_joined((sequence.weights[at] for sequence, at in entries), np.float32),
         sequences=_joined(np.full(len(at), number) for number, at in enumerate(scored_at)),

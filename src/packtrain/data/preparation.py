@@ -24,7 +24,7 @@ TASK_ROWS = 512
 _TASK_SIZE = 2**20
 
 Labels = Literal["drop false", "keep", "require"]
-_Task = list[tuple[Row | RowError, Format]]
+Task = list[tuple[Row | RowError, Format]]
 
 
 class Prepared(NamedTuple):
@@ -44,8 +44,8 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, *, labels: L
     """Tokenises a source on all cores, or opens the cached result."""
     identity = source.input.identity()
 
-    def encode(task: _Task) -> tuple[Chunk, DataStatistics]:
-        _, rows, statistics = encode_rows(task, encoder, options, partial(_by_label, labels))
+    def encode(task: Task) -> tuple[Chunk, DataStatistics]:
+        _, rows, statistics = encode_rows(task, encoder, options, partial(by_label, labels))
         return chunk_of(rows), statistics
 
     def chunks() -> Iterator[tuple[Chunk, DataStatistics]]:
@@ -57,8 +57,8 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, *, labels: L
     return store_chunks(source, chunks(), encoder, options, identity and repr((identity, encoder.identity, settings)))
 
 
-def tasks_of(source: Source) -> Iterator[_Task]:
-    task: _Task = []
+def tasks_of(source: Source) -> Iterator[Task]:
+    task: Task = []
     size = 0
     for row, format in source.rows():
         task.append((row, format))
@@ -71,7 +71,7 @@ def tasks_of(source: Source) -> Iterator[_Task]:
 
 
 def encode_rows(
-    task: _Task, encoder: Encoder, options: DataOptions, select: Callable[[Document], Document]
+    task: Task, encoder: Encoder, options: DataOptions, select: Callable[[Document], Document]
 ) -> tuple[list[Document], list[Encoded], DataStatistics]:
     """Each row's document and result, also for a dropped row. `select` may change a document, or drop it."""
     documents = []
@@ -125,7 +125,7 @@ def store_chunks(
     return Prepared(source.name, store, summary)
 
 
-def _by_label(labels: Labels, document: Document) -> Document:
+def by_label(labels: Labels, document: Document) -> Document:
     if labels == "require":
         if document.is_excluded:
             return Document((), document.place, {}, dropped="its weight is 0")

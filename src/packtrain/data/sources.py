@@ -18,6 +18,10 @@ from packtrain.data.rows import Hints, Row, RowError, Rows, checked_row
 from packtrain.errors import UsageError, quoted
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 2**23  # the most that is read to recognise a format
+_PAIR_FORMATS = (
+    "chosen and rejected columns, as text or messages, after an optional prompt, conversations or instruction column; "
+    "or OpenAI's input, preferred_output and non_preferred_output"
+)
 
 
 class Source:
@@ -47,6 +51,13 @@ class Source:
         side = f"{target}={self.format.answers[0]}" if self.format.answers else None
         remedy = f"To take the preferred side alone, add --columns {side}" if side else "Give data with single answers"
         raise UsageError(f"{self.name} holds preference pairs, which {job} does not take. {remedy}, or use dpo.")
+
+    def require_pairs(self, job: str, for_labels: str) -> None:
+        """`for_labels` is the remedy if the rows are labelled instead."""
+        if self.format.kind != "pairs":
+            remedy = for_labels if self.format.is_labelled else "--columns maps other names to those"
+            holds = f"{self.name} holds {self.format.name}"
+            raise UsageError(f"{holds}, and no pairs. {job} takes {_PAIR_FORMATS}. {remedy}.")
 
     def require_labels(self) -> None:
         if not self.format.is_labelled:

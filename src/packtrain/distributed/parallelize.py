@@ -31,6 +31,10 @@ def check_layout(spec: ModelSpec, options: EngineOptions, mesh: MeshShape) -> No
         raise UsageError(f"Weights in 4 bits cannot be split. {_REPLICATE}, without tensor or pipeline parallelism.")
     if mesh.tensor * mesh.stages == 1:
         return
+    if spec.classes:
+        raise UsageError(
+            "A classifier takes no --tensor-parallel or --pipeline-parallel. Leave them out; FSDP2 shards it."
+        )
     if not spec.capabilities().model_parallel:
         raise UsageError(
             f"--tensor-parallel and --pipeline-parallel need packtrain's own decoder, and {spec.name} runs on "

@@ -185,7 +185,7 @@ class Engine(Policy):
 
         with phase("forward"):
             sums = packed.sums(batch, forward(chunk_loss if packed.objective.per_token else None))
-        self._totals.add(sums)
+        self._totals.add(sums, packed.objective)
         return sums["loss"]
 
     def _backward(self, packed: Packed, batch: Batch) -> None:
@@ -205,7 +205,7 @@ class Engine(Policy):
         from packtrain.ops.triton.parallel_compile import compiled_together
 
         def loss(logprobs: Tensor, span: slice) -> Tensor:  # not the user's objective, which may count its calls
-            return CROSS_ENTROPY.sums(logprobs, batch.scored[span])["loss"]
+            return logprobs.sum() if model.class_head else CROSS_ENTROPY.sums(logprobs, batch.scored[span])["loss"]
 
         try:
             with model.without_graphs(), compiled_together(model.device):  # a graph would lack the skipped kernels

@@ -72,7 +72,8 @@ def pack_examples(
     def collated(number: int) -> Batch:
         by_rank = [plan[number] if number < len(plan) else [] for plan in plans]
         segments = max(map(_count_segments, by_rank)) if model.needs_equal_segments else 0
-        batch = collate(by_rank[ranks.data.rank], model.token_multiple, segments).to(model.device)
+        shift = 0 if model.class_head else 1
+        batch = collate(by_rank[ranks.data.rank], model.token_multiple, segments, shift=shift).to(model.device)
         scored = batch.scored
         if not len(scored.sequence_ids):
             scored = scored.with_blank_columns(examples[0].sequences[0])

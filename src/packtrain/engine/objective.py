@@ -1,7 +1,8 @@
 """Objectives and their totals. An objective sees scored log-probabilities, never logits, the model or other ranks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class Objective:
     temperature: float = 1.0
     # Runs a teacher on each micro-batch. `loss` must be per token, and gets divergences in place of log-probabilities.
     with_teacher: Callable[[Batch], Batch] = lambda batch: batch
+    # By name, the metrics that are no sums: each is the least or the greatest over all micro-batches.
+    extrema: Mapping[str, Literal["min", "max"]] = field(default_factory=dict)
 
     @property
     def splits_examples(self) -> bool:
@@ -45,6 +48,8 @@ class Objective:
 
 
 def _negative_log_likelihood(logprobs: Tensor, scored: Scored) -> Tensor:
+    if logprobs.ndim > 1:
+        raise UsageError("A classifier has no next-token loss. Give an objective that reads its logits.")
     return -(logprobs * scored.weights).sum()
 
 
@@ -57,12 +62,18 @@ class Totals:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._sums: dict[str, Tensor] = {}  # on this rank
+        self._peaks: dict[str, Tensor] = {}  # likewise the maxima, and the negatives of the minima
+        self._signs: dict[str, int] = {}
         self.count = 0.0  # over all ranks
 
-    def add(self, sums: Mapping[str, Tensor]) -> None:
+    def add(self, sums: Mapping[str, Tensor], objective: Objective) -> None:
         for name, value in sums.items():
             wide = value.detach().double()
-            self._sums[name] = self._sums[name] + wide if name in self._sums else wide
+            if name in objective.extrema:
+                self._signs[name] = sign = 1 if objective.extrema[name] == "max" else -1
+                self._peaks[name] = (sign * wide).maximum(self._peaks.get(name, sign * wide))
+            else:
+                self._sums[name] = self._sums[name] + wide if name in self._sums else wide
 
     def all_reduce(self, ranks: Ranks, **shares: Tensor) -> dict[str, Tensor]:
         """Adds up the objective's sums over the ranks, and `shares` with them. The result always has a loss."""
@@ -71,10 +82,16 @@ class Totals:
             names = max(ranks.gather(names), key=len)
         zero = torch.zeros((), dtype=torch.float64, device=self._device)
         own = [self._sums.get(name, zero) if ranks.reports else zero for name in names]
-        return dict(zip([*names, *shares], ranks.sum_(torch.stack([*own, *shares.values()])), strict=True))
+        totals = dict(zip([*names, *shares], ranks.sum_(torch.stack([*own, *shares.values()])), strict=True))
+        if self._peaks:  # each rank fills its own row, so that a sum gathers them
+            by_rank = zero.new_zeros(ranks.size, len(self._peaks))
+            by_rank[ranks.rank] = torch.stack([*self._peaks.values()])
+            peaks = zip(self._peaks, ranks.sum_(by_rank).amax(0), strict=True)
+            totals |= {name: self._signs[name] * peak for name, peak in peaks}
+        return totals
 
     def start_reading(self, sums: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
         """Starts copying to the host. Returns the function that waits, and divides the `sums` by the count."""
-        divisors = dict.fromkeys(sums, self.count or 1) | dict.fromkeys(others, 1)
+        divisors = dict.fromkeys(sums, self.count or 1) | dict.fromkeys([*self._peaks, *others], 1)
         wait = start_copy(torch.stack(list({**sums, **others}.values())))
         return lambda: {name: value / divisors[name] for name, value in zip(divisors, wait()[0].tolist(), strict=True)}

@@ -24,6 +24,7 @@ from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.parallelize import check_layout, place
 from packtrain.distributed.pipeline import Pipeline
 from packtrain.engine.device import check_fp8, compute_dtype, default_device, device_name, fixed_order, start_copy
+from packtrain.engine.encoders import encoder_for
 from packtrain.engine.examples import Examples, checked_examples, in_groups
 from packtrain.engine.micro_batches import Packed, pack_examples
 from packtrain.engine.model_choice import open_model
@@ -93,7 +94,10 @@ class Policy:
             raise UsageError(f"The model is a {kind}. Save it with save_pretrained, and give the folder.")
 
     def logprobs(self, examples: Examples, *, temperature: float = 1.0) -> list[Tensor]:
-        """For each example, the log-probabilities of its scored tokens, sequence after sequence, on the CPU."""
+        """For each example, the log-probabilities of its scored tokens, sequence after sequence, on the CPU.
+
+        A classifier gives its logits, [sequences, labels].
+        """
         return self.start_logprobs(examples, split=True, temperature=temperature)()
 
     @torch.no_grad()
@@ -127,7 +131,7 @@ class Policy:
                 packed = self._packed(group, objective)
                 totals.count += packed.count
                 for batch, outputs in self._forward(map(objective.with_teacher, packed.take())):
-                    totals.add(packed.sums(batch, outputs))
+                    totals.add(packed.sums(batch, outputs), objective)
         return totals.start_reading(totals.all_reduce(self.ranks), {})()
 
     def held(self) -> AbstractContextManager[object]:
@@ -175,8 +179,7 @@ class Policy:
 
     @cached_property
     def encoder(self) -> Encoder:
-        source = self.pretrained
-        return Encoder(source.tokenizer, self.options, source.length_limit(self.options.max_length), source.vocabulary)
+        return encoder_for(self.pretrained, self.options)
 
     def _open(self, source: Pretrained) -> None:
         """Makes every check that needs no weights."""

@@ -74,7 +74,7 @@ class Snapshot:
         ranks: Ranks,
         optimizer: Sequence[Piece] | None = None,
     ) -> None:
-        self._source = source
+        self._source, self.kind = source, source.kind
         self._stops = set(stops)
         self.method_state: Mapping[str, Tensor] = {}
         self._adapter = loaded.adapter
@@ -119,7 +119,7 @@ def _weights(loaded: Loaded, ranks: Ranks) -> Assembly:
     if adapter is not None:
         pieces = list(_adapter_pieces(model, adapter))
         conversions = conversions_for_peft(adapter.ranks)
-        metadata = adapter.record.as_metadata() | adapter.config.metadata
+        metadata = adapter.metadata
         return Assembly(ADAPTER_STEM, pieces, ranks, shard=False, conversions=conversions, metadata=metadata)
     pieces = [*(held.piece for held in held_by(model)), *starmap(Piece.whole, model.stored_buffers().items())]
     if model.file_layout is not None:

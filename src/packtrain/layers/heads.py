@@ -1,4 +1,4 @@
-"""Heads: from the hidden states of a batch's scored rows to one number for each, which an objective then reads."""
+"""Heads: from the hidden states of a batch's scored rows to the numbers for each that an objective reads."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -18,7 +18,7 @@ from packtrain.ops.tiles import Logits
 
 
 class Outputs(NamedTuple):
-    logprobs: Tensor  # [entries]; detached if there is a `fused_loss`
+    logprobs: Tensor  # [entries], detached if there is a `fused_loss`; or a classifier's logits [entries, labels]
     fused_loss: Tensor | None  # the sum of the per-token loss that the head was given, if it computed that
     auxiliary: Tensor | None = None  # [sequences] what the model itself adds to a sequence's mean loss
 
@@ -56,7 +56,7 @@ class LanguageModelHead(OutputHead):
 
 
 class ClassHead(OutputHead):
-    """The log-probability of each target, read as a class. With a single class it gives the raw score."""
+    """A classifier's raw logits, in the place of log-probabilities. The objective has the labels."""
 
     stored_as = "score"
 
@@ -65,10 +65,12 @@ class ClassHead(OutputHead):
         self.weight = nn.Parameter(torch.empty(num_labels, hidden))
 
     def forward(self, hidden: Tensor, batch: Batch, *_: object) -> Outputs:
-        logits = widen(hidden) @ widen(self.weight).T
-        if len(self.weight) == 1:
-            return Outputs(logits[:, 0], None)
-        return Outputs(-functional.cross_entropy(logits, batch.scored.targets, reduction="none"), None)
+        return Outputs(class_logits(hidden, self.weight), None)
+
+
+def class_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[entries, labels] in fp32, since bf16 would round close scores to a tie."""
+    return functional.linear(widen(hidden), widen(weight), None if bias is None else widen(bias))
 
 
 def score_entries(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from packtrain.config.training import TrainingOptions
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.dpo.options import DpoOptions
+from packtrain.methods.reward.options import RewardModelOptions
 from packtrain.methods.rl.options import GrpoOptions
 from packtrain.methods.sft.options import SftOptions
 
@@ -27,6 +28,7 @@ METHODS = {
     "sft": Entry(SftOptions, "sft.method:Sft", "Fine-tune a model on chats, or continue its pretraining on text."),
     "dpo": Entry(DpoOptions, "dpo.method:Dpo", "Train on preference pairs or labelled answers."),
     "grpo": Entry(GrpoOptions, "rl.method:Grpo", "Learn from rewards on the model's own completions."),
+    "reward": Entry(RewardModelOptions, "reward.method:RewardModelling", "Train a reward model on preference pairs."),
     "distill": Entry(
         DistillOptions, "distill.method:Distill", "Learn a teacher model's distribution of each next token."
     ),

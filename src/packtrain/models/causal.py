@@ -58,7 +58,8 @@ def use_fp8(module: nn.Module) -> None:
 
 class CausalModel(nn.Module, ABC):
     embedding_name: str
-    head_name: str
+    head_name: str  # of the language-model head; empty if there is none
+    class_head: tuple[str, ...] = ()  # the names of a classifier's modules after its backbone
     per_layer_tables: tuple[str, ...] = ()  # the names of further embeddings, whose rows go to each layer
     constants: frozenset[str] = frozenset()  # the names of the parameters that are stored, but never trained
 

@@ -26,6 +26,7 @@ from packtrain.layers.router_loss import JoinSums, RouterLoss, SplitSums
 from packtrain.layers.sublayer import Sublayer
 from packtrain.models.capabilities import Capabilities, decoder_capabilities
 from packtrain.models.causal import CausalModel, NamedSlice, Site
+from packtrain.models.classes import classes_of
 from packtrain.models.families import architecture_of
 from packtrain.ops.backend import uses_triton
 from packtrain.ops.head import ChunkLoss
@@ -34,9 +35,9 @@ from packtrain.ops.tiles import Logits
 
 
 class Decoder(CausalModel):
-    """Its parameters are built empty. With `num_labels` it has a class head in place of the language-model head."""
+    """Its parameters are built empty. A classifier's config gives it a class head, and no language-model head."""
 
-    def __init__(self, config: PreTrainedConfig, num_labels: int | None = None) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         self.architecture = architecture = architecture_of(config)
         hidden, padding_id = architecture.layers[0].hidden, config.get_text_config().pad_token_id
@@ -50,13 +51,14 @@ class Decoder(CausalModel):
         self.layers = nn.ModuleList(map(Block, architecture.layers))
         self.final = FinalNorm(hidden, architecture.layers[-1].norm)
         self.head: OutputHead
-        if num_labels is None:
+        self.embedding_name, self.head_name = architecture.end_names
+        if (classes := classes_of(config)) is None:
             table = self.embed_tokens.weight
             weight = table if config.tie_word_embeddings else nn.Parameter(torch.empty_like(table))
             self.head = LanguageModelHead(weight, architecture.logit_softcap, architecture.logit_divisor)
         else:
-            self.head = ClassHead(hidden, num_labels)
-        self.embedding_name, self.head_name = architecture.end_names[0], self.head.stored_as
+            self.head = ClassHead(hidden, len(classes.names))
+            self.head_name, self.class_head = "", (ClassHead.stored_as,)
         self.rotaries = rotaries_of(each.spec for each in self.sublayers)
         self.constants = frozenset(name for name, each in self.base_parameters().items() if not each.requires_grad)
         self.graphs: Graphs | None = None
@@ -236,10 +238,6 @@ class Decoder(CausalModel):
     def attach(self, holder: nn.Module, lora: Lora) -> None:
         holder.lora = lora
 
-    def vocabulary_parameters(self) -> dict[str, nn.Parameter]:
-        found = super().vocabulary_parameters()
-        return {name: each for name, each in found.items() if name != f"{ClassHead.stored_as}.weight"}
-
     def resize_vocabulary(self, size: int) -> None:
         for parameter in dict.fromkeys(self.vocabulary_parameters().values()):
             resized = parameter.new_empty(size, parameter.shape[1])
@@ -267,8 +265,8 @@ class Decoder(CausalModel):
         if isinstance(module, Linear):
             parent = owner.rpartition(".")[0]
             return [(stored_path(f"{parent}.{name}.{kind}"), rows) for name, rows in module.slices.items()]
-        renamed = {"head": self.head_name, "final.norm": stored_path(self.architecture.final_norm_name)}
-        name = renamed.get(owner, stored_path(owner))
+        name = stored_path(self.architecture.final_norm_name if owner == "final.norm" else owner)
+        name = module.stored_as if isinstance(module, OutputHead) else name
         return [(name if isinstance(module, GroupedLinear) else f"{name}.{kind}", slice(0, len(tensor)))]
 
 

@@ -123,18 +123,24 @@ def _initialise_rows(model: CausalModel, rows: range, *, biases: bool = True) ->
 def _load_base(
     source: Pretrained, options: EngineOptions, like: Tensor, device: torch.device
 ) -> "Decoder | TransformersModel":
-    config, folder = copy.deepcopy(source.config), source.fetch_weights()
+    config = copy.deepcopy(source.config)
     if (reason := source.why_fallback) is not None:
-        from packtrain.models.fallback.model import load_fallback  # transformers' layers take seconds to import
+        # transformers' layers take seconds to import
+        from packtrain.models.fallback.classifier import FallbackClassifier
+        from packtrain.models.fallback.model import FallbackModel, load_fallback
 
         if config.model_type in FAMILIES:
             logger.warning("%s has %s, so it runs on transformers' layers, which is slower.", source.base, reason)
-        return load_fallback(source, config, options, like, device)
+        return load_fallback(
+            source, config, options, like, device, FallbackClassifier if source.classes else FallbackModel
+        )
     text = config.get_text_config()
     stated = text.router_aux_loss_coef if architecture_of(config).has_router_loss else None
-    coefficient = router_coefficient(source.base, text, stated, options.router_aux_loss_coef)
+    coefficient = router_coefficient(source.base, text, stated, source.router_option(options.router_aux_loss_coef))
     if key := next((key for key in _NOISE_SETTINGS if getattr(text, key, 0)), None):
         logger.warning("%s sets %s to %s. packtrain uses no dropout.", source.base, key, getattr(text, key))
-    model = load_decoder(folder, config, like, four_bit=bool(options.load_in_4bit), defer=True)
+    model = load_decoder(
+        source.weight_files(options.seed), config, like, four_bit=bool(options.load_in_4bit), defer=True
+    )
     model.use_router_loss(coefficient)
     return model

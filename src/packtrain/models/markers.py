@@ -58,7 +58,7 @@ def tables_of(source: Pretrained, files: TensorFiles) -> list[Table]:
         elif name in keys:
             weights[module] = files[keys[name]]
     return [
-        Table(module, weight, is_head=module == head or head not in weights)
+        Table(module, weight, is_head=module == head or (head not in weights and not source.classes))
         for module, weight in weights.items()
         if weight.ndim == 2 and weight.is_floating_point()
     ]

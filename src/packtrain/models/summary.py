@@ -23,7 +23,7 @@ from packtrain.models.capabilities import Capabilities, router_loss_is_on
 from packtrain.models.causal import Site
 from packtrain.models.costs import BlockBytes, block_bytes, entry_bytes, recomputed_share, sublayers_of, top_k_by_linear
 from packtrain.models.decoder import Decoder
-from packtrain.models.fallback.outline import end_names, outline_of, per_layer_tables, sites_of, towers
+from packtrain.models.fallback.outline import class_head, end_names, outline_of, per_layer_tables, sites_of, towers
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.models.peft.files import is_within
@@ -104,11 +104,12 @@ class ModelSummary:
     per_layer: PerLayerTables = PerLayerTables()  # noqa: RUF009  it is immutable
     constants: int = 0  # stored with the parameters, and never trained
     router_sums: int = 0  # the columns that the router's loss adds to the residual
+    class_head: int = 0  # the parameters of a classifier's head, which count as `small`; its one table counts as tied
 
     @classmethod
     def of(cls, spec: ModelSpec, options: EngineOptions) -> Self:
         config, adapter, is_four_bit = spec.config, spec.adapter, spec.is_four_bit(options)
-        model, sites, parameters, (embeddings, head), tables, constants = _skeleton(spec)
+        model, sites, parameters, (embeddings, head), tables, constants, for_classes = _skeleton(spec)
         ranks, saved = {}, options.lora_modules_to_save
         if adapter is not None:
             adapter.check_against(sites, parameters.keys() - constants, (embeddings, head))
@@ -131,7 +132,7 @@ class ModelSummary:
         )
         text: Any = config.get_text_config()
         table = parameters[f"{embeddings}.weight"]
-        is_tied = parameters.get(f"{head}.weight") is table
+        is_tied = parameters.get(f"{head}.weight") is table or bool(for_classes)
         if not (table.numel() and all(layer.size for layer in layers)):
             raise UsageError(f"{config.name_or_path} has a layer of size 0. Check its config.json.")
         trains_ends = is_trained(embeddings), is_trained(head)
@@ -150,7 +151,8 @@ class ModelSummary:
             token_rows=frozenset(chain(*token_ids.values())),
             per_layer=per_layer,
             constants=sum(parameters[name].numel() for name in constants),
-            router_sums=_router_sums(model, layers, options),
+            router_sums=_router_sums(model, layers, spec.router_option(options.router_aux_loss_coef)),
+            class_head=sum(each.numel() for name, each in parameters.items() if name.partition(".")[0] in for_classes),
         )
 
     @classmethod
@@ -214,7 +216,7 @@ class ModelSummary:
         """The trained parameters other than whole embeddings and heads."""
         layers = sum(each.trained * count for each, count in self.matmuls.items())
         frozen_tables = (not self.trains_embeddings) + (not (self.trains_head or self.is_tied))
-        small = 0 if self.is_adapter else self.small - self.constants
+        small = self.class_head if self.is_adapter else self.small - self.constants
         return layers + small + frozen_tables * self.added_rows * self.hidden
 
     @property
@@ -229,6 +231,8 @@ class ModelSummary:
         return replace(frozen, matmuls=matmuls, per_layer=self.per_layer._replace(is_trained=False))
 
     def head_sizes(self, rows: int, tensor_ranks: int, itemsize: int, tiles: Any) -> Sizes:
+        if labels := self.class_head // self.hidden:
+            return Sizes(rows, self.hidden, labels, labels, itemsize, tiles)
         vocabulary = -(-self.vocabulary // tensor_ranks)
         trained = vocabulary if self.trains_head else min(self.added_rows, vocabulary)
         return Sizes(rows, self.hidden, vocabulary, trained, itemsize, tiles)
@@ -296,7 +300,7 @@ class ModelSummary:
             ((2 + layer.is_trained) * layer.size + 3 * layer.lora_parameters) * layer.top_k // layer.experts * count
             for layer, count in self.matmuls.items()
         )
-        head = (2 + self.trains_head) * self.table
+        head = 3 * self.class_head or (2 + self.trains_head) * self.table
         return 2 * (blocks * tokens + head * scored) + 3 * self.mixing_flops(pairs)
 
 
@@ -306,7 +310,8 @@ class _Skeleton(NamedTuple):
     parameters: dict[str, nn.Parameter]
     ends: tuple[str, str]  # the names of its embeddings and its head
     per_layer_tables: tuple[str, ...]
-    constants: frozenset[str] = frozenset()
+    constants: frozenset[str]
+    class_head: tuple[str, ...]
 
 
 def _skeleton(spec: ModelSpec) -> _Skeleton:
@@ -317,7 +322,12 @@ def _skeleton(spec: ModelSpec) -> _Skeleton:
                 decoder = Decoder(config)
         except (RuntimeError, ArithmeticError) as error:  # such as for a negative size
             raise UsageError(f"{config.name_or_path}: {first_line(error)}. Check its config.json.") from error
-        names = decoder.architecture.end_names, decoder.per_layer_tables, decoder.constants
+        names = (
+            (decoder.embedding_name, decoder.head_name),
+            decoder.per_layer_tables,
+            decoder.constants,
+            decoder.class_head,
+        )
         return _Skeleton(decoder, decoder.sites(), decoder.base_parameters(), *names)
     vars(config).pop("quantization_config", None)
     outline = outline_of(config, runs_own_code=spec.runs_own_code)
@@ -326,7 +336,8 @@ def _skeleton(spec: ModelSpec) -> _Skeleton:
     parameters = dict(outline.named_parameters(remove_duplicate=False))
     for name in towers(outline):  # loading frees them
         outline.set_submodule(name, nn.Identity())
-    return _Skeleton(outline, sites, parameters, end_names(outline), per_layer_tables(outline))
+    tables = per_layer_tables(outline)
+    return _Skeleton(outline, sites, parameters, end_names(outline), tables, frozenset(), class_head(outline))
 
 
 def _matmuls(
@@ -388,8 +399,8 @@ def _fallback_experts(model: nn.Module, config: Any, *, is_trained: bool) -> Cou
     return layers
 
 
-def _router_sums(model: nn.Module, matmuls: Iterable[Matmul], options: EngineOptions) -> int:
+def _router_sums(model: nn.Module, matmuls: Iterable[Matmul], option: float | None) -> int:
     if not (isinstance(model, Decoder) and model.architecture.has_router_loss):
         return 0
-    is_on = router_loss_is_on(model.config.get_text_config(), options.router_aux_loss_coef)
+    is_on = router_loss_is_on(model.config.get_text_config(), option)
     return 2 * max(each.experts for each in matmuls) * is_on

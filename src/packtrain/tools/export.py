@@ -59,7 +59,7 @@ def export(options: ExportOptions) -> None:
             write_tensors(folder, "model", tensors)
             base = source.base if source.adapter else settings.get("model", source.base)
             source.restored_from(str(base)).write_files(folder, SavedWeights(config, dtype))
-            write_card(folder, str(base), facts, is_adapter=False)
+            write_card(folder, str(base), facts, source.kind, is_adapter=False)
     except OSError as error:
         if is_full_disk(error):
             raise TrainingError(f"Writing {target} failed: {first_line(error)}. Free some space.") from error

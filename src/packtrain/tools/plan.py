@@ -9,11 +9,11 @@ import torch
 from packtrain.config.commands import TargetOptions
 from packtrain.config.training import TrainingOptions
 from packtrain.data.preparation import Prepared
-from packtrain.data.tokenize.encoding import Encoder
 from packtrain.data.workload import BatchWorkload
 from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.parallelize import check_layout
 from packtrain.engine.device import check_fp8, default_device
+from packtrain.engine.encoders import encoder_for
 from packtrain.engine.markers import tokens_in
 from packtrain.engine.model_choice import model_in, open_model
 from packtrain.errors import UsageError
@@ -63,7 +63,7 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         steps = settings.max_steps if settings.max_steps > 0 else None
     else:
         model = data.model_to_train(open_model(settings.model, settings, is_checked=True))
-        encoder = Encoder(model.tokenizer, settings, max_length, model.vocabulary)
+        encoder = encoder_for(model, settings)
         data.load(sources, eval_sources, encoder, capabilities.shares_up_to)
         summary = summary.grown(model.added, _markers(model, data.trained, settings) if summary.is_adapter else ())
         step_plan = data.steps()

@@ -1,4 +1,4 @@
-"""The `score` command: each row's log-probability under a model."""
+"""The `score` command: each row's log-probability under a model, or a classifier's output for it."""
 
 import math
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from packtrain.data.sources import open_sources
 from packtrain.data.tokenize.encoding import Encoded
 from packtrain.engine.policy import Policy
 from packtrain.methods.counting import counted_and_logged
+from packtrain.models.classes import Classes
 
 _ROWS_AT_ONCE = 256
 
@@ -26,14 +27,34 @@ def score(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     sources, _ = open_sources(options)
     sources[0].require("score", "answers", "pairs")
     policy = Policy(options.model, narrowed(options, EngineOptions))
-    policy.pretrained.require("score", "causal")
+    policy.pretrained.require("score", "causal", "classifier")
+    classes = policy.pretrained.classes
     prepared = [prepare(source, policy.encoder, options, labels="keep") for source in sources]
     stores = [each.store for each in counted_and_logged(prepared, policy.pretrained.capabilities().shares_up_to)]
     rows = (store.row(index) for store in stores for index in range(store.num_rows))
     while some := list(islice(rows, _ROWS_AT_ONCE)):
         logprobs = iter(policy.logprobs([example for row in some for example in row.examples]))
         for row in some:
-            yield {"dropped": row.dropped} if row.dropped else _result(row, list(islice(logprobs, len(row.examples))))
+            parts = list(islice(logprobs, len(row.examples)))
+            if row.dropped:
+                yield {"dropped": row.dropped}
+            else:
+                yield _result(row, parts) if classes is None else _prediction(row, parts[0], classes)
+
+
+def _prediction(row: Encoded, logits: Tensor, classes: Classes) -> dict[str, Any]:
+    """`logits` is [sides, labels]."""
+    if not logits.isfinite().all():
+        return {"dropped": "the model's score is not finite"}
+    sides = [_described(side, classes) for side in logits]
+    result = {"chosen": sides[0], "rejected": sides[1]} if len(sides) == 2 else sides[0]
+    return result | ({"cut": True} if row.cut else {})
+
+
+def _described(logits: Tensor, classes: Classes) -> dict[str, Any]:
+    if len(classes.names) == 1:
+        return {"score": float(logits)}
+    return {"scores": dict(zip(classes.names, logits.tolist(), strict=True))}
 
 
 def _result(row: Encoded, parts: list[Tensor]) -> dict[str, Any]:

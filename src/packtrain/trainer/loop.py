@@ -109,7 +109,9 @@ class _Progress(Bar):
         first_step, first_time = self._first = self._first or (step, now)
         if "eval_loss" in metrics:
             self._evaluation = _headline_of(metrics)
-        accuracy = f"  accuracy {metrics['rewards/accuracies']:.2f}" if "rewards/accuracies" in metrics else ""
+        accuracy = "".join(
+            f"  accuracy {metrics[key]:.2f}" for key in ("rewards/accuracies", "accuracy") if key in metrics
+        )
         main = f"reward {metrics['reward']:.4f}" if "reward" in metrics else f"loss {metrics['loss']:.4f}"
         text = f"{main}{accuracy}{self._evaluation}  {metrics['tokens_per_second']:,.0f} tokens/s"
         if step > first_step:

@@ -12,7 +12,7 @@ full rendering.
 import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import date
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from packtrain.data.formats.documents import Chat, Turn
+from packtrain.data.formats.documents import Chat, Turn, as_context
 from packtrain.data.rows import RowError
 from packtrain.data.templates.adapting import adapted
 from packtrain.data.templates.answers import Misrendered, check_prompt, check_results, render_answer, thinks
@@ -62,7 +62,7 @@ class ChatRenderer:
 
     def render(self, sides: Sequence[Chat], place: str, max_length: int, train_on: str | None) -> list[list[Rendering]]:
         """The sequences of a chat, or of each side of a pair. With `train_on` None, the chat is a prompt."""
-        try:
+        with _faults_of(place):
             if train_on is None:
                 return [[self._sequences(side).whole(prompt=True)] if side.turns else [] for side in sides]
             if train_on == "last":
@@ -75,13 +75,28 @@ class ChatRenderer:
             if train_on == "all" and len(sides) == 1 and sides[0].turns:
                 return [chats[0].with_trailing_turns(renderings[0], place)]
             return renderings
-        except TemplateError as error:
-            raise RowError(f"{place}: the chat template refuses it: {error}. {REMEDY}") from None
-        except Misrendered as error:
-            raise RowError(f"{place}: the chat template {error}") from None
+
+    def whole(self, chat: Chat, place: str) -> Rendering:
+        """All of a chat as `apply_chat_template` renders it: with only the row's own variables, and nothing scored."""
+        if not chat.turns:
+            return Rendering("")
+        with _faults_of(place):
+            sequences = self._sequences(chat._replace(turns=as_context(chat.turns)))
+            sequences.think_nowhere()
+            return sequences.whole(prompt=False)
 
     def _sequences(self, chat: Chat) -> "_ChatSequences":
         return _ChatSequences(self.profile(has_tools=bool(chat.tools)), chat, self._text_tokenizer)
+
+
+@contextmanager
+def _faults_of(place: str) -> Iterator[None]:
+    try:
+        yield
+    except TemplateError as error:
+        raise RowError(f"{place}: the chat template refuses it: {error}. {REMEDY}") from None
+    except Misrendered as error:
+        raise RowError(f"{place}: the chat template {error}") from None
 
 
 class _Edit(NamedTuple):
@@ -110,6 +125,9 @@ class _ChatSequences:
 
     def think_throughout(self) -> None:
         self._thinking = [True] * len(self._turns)
+
+    def think_nowhere(self) -> None:
+        self._thinking = [False] * len(self._turns)
 
     def whole(self, *, prompt: bool) -> Rendering:
         """Renders all the turns with nothing scored, and with `prompt` the generation prompt."""

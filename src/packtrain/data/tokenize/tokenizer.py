@@ -45,6 +45,12 @@ class TextTokenizer:
         plain = self._tokenizer.encode("text", add_special_tokens=False)
         return list(ids[: ids.index(plain[0])]) if plain else []
 
+    @cached_property
+    def closing(self) -> list[int]:
+        """Likewise those after a text, such as BERT's [SEP]."""
+        plain = self._tokenizer.encode("text", add_special_tokens=False)
+        return list(self._tokenizer.encode("text")[len(self.opening) + len(plain) :])
+
     def encode(self, renderings: Sequence[Rendering]) -> Iterator[Tokenised]:
         """Tokenises all the texts in one call, which takes a third less time than a call for each."""
         if all(each.spans == ((0, len(each.text)),) and not each.cuts for each in renderings):  # they need no offsets

@@ -9,14 +9,8 @@ from packtrain.data.sources import Source
 from packtrain.data.store import ExampleIndex, Store
 from packtrain.data.tokenize.encoding import LABELLED_FALSE
 from packtrain.data.workload import blank_example
-from packtrain.errors import UsageError
 from packtrain.methods.data import MethodData
 from packtrain.methods.dpo.options import DpoOptions
-
-_PAIR_FORMATS = (
-    "chosen and rejected columns, as text or messages, after an optional prompt, conversations or instruction column; "
-    "or OpenAI's input, preferred_output and non_preferred_output"
-)
 
 
 class PreferenceData(MethodData):
@@ -35,11 +29,8 @@ class PreferenceData(MethodData):
     def check_format(self, source: Source) -> None:
         if self.options.is_unpaired:
             source.require_labels()
-        elif source.format.kind != "pairs":
-            has_labels = source.format.is_labelled
-            remedy = "For its labels, add --loss-type kto" if has_labels else "--columns maps other names to those"
-            holds = f"{source.name} holds {source.format.name}"
-            raise UsageError(f"{holds}, and no pairs. dpo takes {_PAIR_FORMATS}. {remedy}.")
+        else:
+            source.require_pairs("dpo", "For its labels, add --loss-type kto")
 
 
 class Preference(NamedTuple):

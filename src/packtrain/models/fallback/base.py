@@ -18,7 +18,7 @@ from packtrain.layers.four_bit import bnb_settings, check_hf_widths
 from packtrain.layers.lora import Lora
 from packtrain.models.causal import CausalModel, NamedSlice, Site
 from packtrain.models.fallback.file_layout import file_layout
-from packtrain.models.fallback.outline import KeyReader, end_names, per_layer_tables, sites_of, towers
+from packtrain.models.fallback.outline import KeyReader, class_head, end_names, per_layer_tables, sites_of, towers
 from packtrain.models.fallback.probing import Probes, dropout_rates
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.weight_files import WeightFiles
@@ -40,6 +40,7 @@ class TransformersModel(CausalModel):
         """Turns dropout off, runs the checks, finds the blocks, and freezes whatever text does not reach."""
         hf_model = self.hf_model
         self.embedding_name, self.head_name = end_names(hf_model)
+        self.class_head = class_head(hf_model)
         self.per_layer_tables, self._key_reader = per_layer_tables(hf_model), KeyReader(hf_model)
         for _, module, attribute in (rates := list(dropout_rates(hf_model))):
             setattr(module, attribute, 0.0)
@@ -120,7 +121,7 @@ class TransformersModel(CausalModel):
             self.hf_model.resize_token_embeddings(size, mean_resizing=False)
         ours = self.vocabulary_parameters()
         changed = {each.data_ptr() for name, each in self.hf_model.state_dict().items() if each.shape != before[name]}
-        if len(ours) < 2 or changed != {each.data_ptr() for each in ours.values()}:
+        if len(ours) < (1 if self.class_head else 2) or changed != {each.data_ptr() for each in ours.values()}:
             raise UsageError(f"{self._name} keeps its tokens in unusual tensors, so none can be added to it.")
 
     def untie(self) -> None:
@@ -180,7 +181,7 @@ def quiet() -> Iterator[None]:
 
 def load_hf_model(loader: Any, source: Pretrained, config: Any, options: EngineOptions, like: Tensor) -> Any:
     """Loads with the auto class `loader`, in `like`'s dtype and on its device. Refuses files that do not match."""
-    source.weight_files()  # names a damaged file
+    files = source.weight_files(options.seed)  # names a damaged file
     # A config may name kernels to download and run. SDPA ignores a softcap.
     has_softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     config._attn_implementation, config._experts_implementation = "eager" if has_softcap else None, None
@@ -209,12 +210,22 @@ def load_hf_model(loader: Any, source: Pretrained, config: Any, options: EngineO
         except Exception as error:
             raise mismatch(source.base, f"transformers cannot load it ({first_line(error)})") from error
         hf_model, report = loaded
-        if names := set(report["missing_keys"]):
+        new = _start_head(hf_model, files) if source.has_new_head else set()
+        if names := set(report["missing_keys"]) - new:
             raise mismatch(source.base, f"the weights lack {some_of(names)}")
-        if names := {name for name, *_ in report["mismatched_keys"]}:
+        if names := {name for name, *_ in report["mismatched_keys"]} - new:
             raise mismatch(source.base, f"{some_of(names)} has another shape than the config says")
-        if names := set(report["unexpected_keys"]):
+        if (names := set(report["unexpected_keys"])) and not source.has_new_head:  # or they are its old head
             logger.warning("%s: the model has no use for %s, which is saved as it is.", source.base, some_of(names))
         check_hf_widths(hf_model, source.base, skipped=towers(hf_model))
         hf_model.generation_config = transformers.GenerationConfig()  # its settings must not reach our sampling
     return hf_model
+
+
+def _start_head(hf_model: Any, files: WeightFiles) -> set[str]:
+    """Gives a classifier the new head that the `files` show, and returns its parameters' names."""
+    modules = class_head(hf_model)
+    head = {name: each for name, each in hf_model.named_parameters() if name.partition(".")[0] in modules}
+    for name, parameter in head.items():
+        files.chunked(name).copy_into(parameter.data)
+    return set(head)

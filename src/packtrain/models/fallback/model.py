@@ -27,11 +27,14 @@ from packtrain.ops.tiles import Logits
 
 
 class FallbackModel(TransformersModel):
+    backbone_class, checks_class = Backbone, Checks
+
     def __init__(self, hf_model: Any, name: str, router_option: float | None = None) -> None:
         super().__init__(hf_model, name)
-        self._backbone = Backbone(hf_model, hf_model, self.noise, **_router_arguments(hf_model, name, router_option))
+        arguments = _router_arguments(hf_model, name, router_option)
+        self._backbone = self.backbone_class(hf_model, hf_model, self.noise, **arguments)
         self.route = self._backbone.route
-        self.examine(Checks(self._backbone, name))
+        self.examine(self.checks_class(self._backbone, name))
         if router_option and not (self.route.router or self.route.has_other_loss):
             raise UsageError(f"{name} has no router loss in transformers. Leave out --router-aux-loss-coef.")
 
@@ -102,9 +105,14 @@ def _router_arguments(hf_model: Any, name: str, option: float | None) -> dict[st
 
 
 def load_fallback(
-    source: Pretrained, config: Any, options: EngineOptions, like: Tensor, device: torch.device
+    source: Pretrained,
+    config: Any,
+    options: EngineOptions,
+    like: Tensor,
+    device: torch.device,
+    wrapper: type[FallbackModel],
 ) -> FallbackModel:
     """Loads a model on transformers' layers, in `like`'s dtype and on its device. It will train on `device`."""
     hf_model = load_hf_model(auto_class(config, runs_own_code=source.runs_own_code), source, config, options, like)
     with quiet(), nullcontext() if device.type == like.device.type else recurrent_layers_on(device, hf_model):
-        return FallbackModel(hf_model, source.base, options.router_aux_loss_coef)
+        return wrapper(hf_model, source.base, options.router_aux_loss_coef)

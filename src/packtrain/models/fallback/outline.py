@@ -5,7 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+)
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -13,6 +18,7 @@ from transformers.models.auto.modeling_auto import (
 
 from packtrain.errors import UsageError, first_line
 from packtrain.models.causal import Site
+from packtrain.models.classes import classes_of
 
 _PER_LAYER_TABLE = ".embed_tokens_per_layer.weight"
 _LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "FalconLinear")  # some other subclasses are whole routers
@@ -25,11 +31,14 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     """
     whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     text_only = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    return whole is not None and (text_only is None or whole in (config.architectures or ()))
+    is_whole = text_only is None or whole in (config.architectures or ()) or classes_of(config) is not None
+    return whole is not None and is_whole
 
 
 def auto_class(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
     """The auto class that loads the published class, under whose module names an adapter must be stored."""
+    if classes_of(config) is not None:
+        return AutoModelForSequenceClassification
     return AutoModelForImageTextToText if is_multimodal(config) and not runs_own_code else AutoModelForCausalLM
 
 
@@ -45,12 +54,21 @@ def outline_of(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
 
 def sites_of(model: Any) -> dict[str, Site]:
     """By name, the model's linear layers other than its head."""
-    sites, head = {}, model.get_output_embeddings()
+    sites, head, for_classes = {}, model.get_output_embeddings(), class_head(model)
     for name, module in model.named_modules():
+        if name.partition(".")[0] in for_classes:
+            continue
         if (kind := type(module).__name__) in _LINEAR_CLASSES and module is not head:
             inputs, outputs = (module.nx, module.nf) if kind == "Conv1D" else (module.in_features, module.out_features)
             sites[name] = Site(module, inputs, slice(0, outputs))
     return sites
+
+
+def class_head(model: Any) -> tuple[str, ...]:
+    """The names of a classifier's modules with weights after its backbone. Any other model has none."""
+    if classes_of(model.config) is None:
+        return ()
+    return tuple(name for name, each in model.named_children() if each is not model.base_model and [*each.parameters()])
 
 
 def end_names(model: Any) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from packtrain.layers.block import UNNAMED, LayerSpec
 from packtrain.layers.entry import EntrySpec, Table
+from packtrain.layers.heads import ClassHead
 from packtrain.layers.linear import Linear
 from packtrain.layers.moe import MoeSpec
 from packtrain.models.costs import sublayers_of
@@ -64,6 +65,8 @@ class Architecture:
 
     def name_of(self, key: str) -> str | None:
         """The name of the parameter that the files store under `key`."""
+        if key == f"{ClassHead.stored_as}.weight":
+            return key
         old, new = next((pair for pair in self.key_prefixes if key.startswith(pair[0])), ("", ""))
         is_unused = new is None or key.endswith("rotary_emb.inv_freq")  # old exports hold the rotary frequencies
         name = f"{new}{key.removeprefix(old)}"

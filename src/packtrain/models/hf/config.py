@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from packtrain.models.classes import classes_of
 from packtrain.models.fallback.outline import is_multimodal
 from packtrain.models.families import FAMILIES
 from packtrain.models.hf.reading import CONFIG, Files, set_settings, settings_in
@@ -42,7 +43,13 @@ def patch_config(files: Files, base: PreTrainedConfig, weights: SavedWeights) ->
             part.pop(QUANTISATION, None)  # a result's weights are plain
     # A backbone that was saved alone names a class without a head, or none.
     causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(written.get("model_type", ""))
-    if causal_class and written["model_type"] in FAMILIES and "auto_map" not in written and not is_multimodal(base):
+    if (classes := classes_of(base)) is not None:
+        written |= classes.settings | {"architectures": base.architectures}
+        written.pop("num_labels", None)  # which would override id2label
+        for part in (text, written):
+            if part is text or "pad_token_id" in part:
+                part["pad_token_id"] = getattr(before, "pad_token_id", None)
+    elif causal_class and written["model_type"] in FAMILIES and "auto_map" not in written and not is_multimodal(base):
         written["architectures"] = [causal_class]
     set_settings(files, CONFIG, written)
 

@@ -8,18 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.credentials import redacted_json
+from packtrain.models.kinds import Kind
 from packtrain.storage.files import write_text
 from packtrain.version import __version__
 
+# What the card calls a model of each kind, and the Hub's name of its task.
+_SHOWN = {
+    "causal": ("A causal language model", "text-generation"),
+    "classifier": ("A classifier", "text-classification"),
+}
 
-def write_card(folder: Path, base: str, settings: Mapping[str, Any], *, is_adapter: bool) -> None:
+
+def write_card(folder: Path, base: str, settings: Mapping[str, Any], kind: Kind, *, is_adapter: bool) -> None:
     """Writes README.md. A card is published with its model, so it names the base only if that is on the Hub."""
     origin = {} if is_local(base) else {"base_model": base}
-    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation", **origin}
+    called, task = _SHOWN[kind]
+    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": task, **origin}
     lines = [f"{key}: {json.dumps(value)}" for key, value in (header | {"tags": ["packtrain"]}).items()]
     facts = json.dumps(redacted_json(origin | dict(settings)), indent=2).replace("`", "\\u0060")  # stays in its fence
-    kind = "A LoRA adapter" if is_adapter else "A causal language model"
-    body = f"# Model card\n\n{kind}, written by packtrain {__version__}, with these settings:"
+    called = "A LoRA adapter" if is_adapter else called
+    body = f"# Model card\n\n{called}, written by packtrain {__version__}, with these settings:"
     write_text(folder / "README.md", "---\n{}\n---\n\n{}\n\n```json\n{}\n```\n".format("\n".join(lines), body, facts))
 
 

@@ -25,8 +25,10 @@ from packtrain.models.capabilities import Capabilities, decoder_capabilities, fa
 from packtrain.models.classes import Classes, classes_of, classifier_config
 from packtrain.models.fallback.outline import end_names, is_multimodal, keys_in_files, outline_of
 from packtrain.models.families import FAMILIES, architecture_of, unimplemented_setting
+from packtrain.models.hf.class_head import replace_head
 from packtrain.models.hf.config import SavedWeights, is_same_model, patch_config
 from packtrain.models.hf.hub import commit_of, config_file, fetch, fetch_weights, folder_at_hand
+from packtrain.models.hf.padding import choose_padding
 from packtrain.models.hf.reading import (
     CONFIG,
     GENERATION,
@@ -41,9 +43,17 @@ from packtrain.models.hf.reading import (
     write_files,
 )
 from packtrain.models.hf.tokenizer import load_tokenizer, replace_template
-from packtrain.models.hf.tokenizer_files import inherit, is_rewritten, patch_added_tokens, patch_class, patch_template
+from packtrain.models.hf.tokenizer_files import (
+    inherit,
+    is_rewritten,
+    patch_added_tokens,
+    patch_class,
+    patch_special_tokens,
+    patch_template,
+)
 from packtrain.models.hf.weight_files import WeightFiles
 from packtrain.models.kinds import Kind, wrong_kind
+from packtrain.models.peft.classifier import config_with_head_of, without_head
 from packtrain.models.peft.experts import read_experts
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.names import forget_unused, match_names
@@ -67,13 +77,15 @@ class ModelSpec:
     runs_own_code: bool = False
     commit: str | None = None  # of `base`, if that is on Hugging Face
     rounds_only_linears: bool = False  # and no experts, as when its adapter was trained in 4 bits
-    has_new_head: bool = False  # whether it is a classifier whose head is in none of its files
+    has_new_head: bool = False  # whether it is a classifier whose head is not in the files of `base`
 
     @staticmethod
     def named(name: str, trust_remote_code: bool = False) -> "ModelSpec":
         adapter = StoredAdapter(name) if fetch(name, ADAPTER_CONFIG) else None
         base = adapter.find_base() if adapter else name
         config, runs_own_code, commit = load_config(base, trust_remote_code)
+        if has_new_head := adapter is not None and adapter.config.task_type == "SEQ_CLS":
+            config = config_with_head_of(adapter, config)
         is_native = not runs_own_code and unimplemented_setting(config) is None
         architecture = architecture_of(config) if is_native else None  # which refuses settings that cannot work
         if adapter is not None:
@@ -82,7 +94,7 @@ class ModelSpec:
             read_experts(adapter, config, runs_own_code=runs_own_code)
             match_names(adapter, config, runs_own_code=runs_own_code)
         rounds_only_linears = adapter is not None and adapter.record.base_precision == LINEARS_IN_4_BITS
-        return ModelSpec(config, name, base, adapter, runs_own_code, commit, rounds_only_linears)
+        return ModelSpec(config, name, base, adapter, runs_own_code, commit, rounds_only_linears, has_new_head)
 
     @property
     def kind(self) -> Kind:
@@ -102,7 +114,13 @@ class ModelSpec:
             return self
         if self.classes is not None:
             logger.warning("%s has a head for %s. It gets a new one, for %s.", self.name, self.classes, classes)
-        return replace(self, config=classifier_config(self.config, classes, self.name), has_new_head=True)
+        adapter = None if self.adapter is None else without_head(self.adapter)
+        config = classifier_config(self.config, classes, self.name)
+        return replace(self, config=config, adapter=adapter, has_new_head=True)
+
+    def router_option(self, given: float | None) -> float | None:
+        """--router-aux-loss-coef. transformers' classifiers have no router loss, whatever their config says."""
+        return 0.0 if given is None and self.classes else given
 
     @cached_property
     def why_fallback(self) -> str | None:
@@ -118,7 +136,9 @@ class ModelSpec:
         if self.why_fallback is None:
             return decoder_capabilities(self.config)
         # Only running a model's own code could show that it shares prefixes.
-        return Capabilities() if self.runs_own_code else fallback_capabilities(self.config, router_coefficient)
+        if self.runs_own_code:
+            return Capabilities()
+        return fallback_capabilities(self.config, self.router_option(router_coefficient))
 
     def is_four_bit(self, options: EngineOptions) -> bool:
         """Whether it is stored or loaded in bitsandbytes' 4 bits. Refuses a format that cannot be read."""
@@ -202,6 +222,17 @@ class Pretrained(ModelSpec):
                 patch_added_tokens(files, tokenizer)
         return cls(**vars(spec), tokenizer=tokenizer, files=files, added=added)
 
+    def with_classes(self, classes: Classes) -> Self:
+        """Also gives its config and its tokenizer one pad token, so that the result takes padded batches."""
+        model, tokenizer = super().with_classes(classes), self.tokenizer
+        config, files = copy.deepcopy(model.config), dict(self.files)
+        config.get_text_config().pad_token_id = padding = choose_padding(config, tokenizer, self.name)
+        if tokenizer.pad_token_id != padding:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)
+            patch_special_tokens(files, {"pad_token": tokenizer.pad_token})
+        return replace(model, config=config, tokenizer=tokenizer, files=files)
+
     def restored_from(self, base: str) -> Self:
         """Restores the files of `base` that `save_pretrained` rewrote or left out, if that model is still on disk."""
         folder = folder_at_hand(base) if self.adapter is None and is_rewritten(self.files) else None
@@ -256,15 +287,22 @@ class Pretrained(ModelSpec):
             outline = outline_of(self.config, runs_own_code=self.runs_own_code)
             return keys_in_files(outline, keys), end_names(outline)
         architecture = architecture_of(self.config)
-        return architecture.keys_by_name(keys), architecture.end_names
+        embeddings, head = architecture.end_names
+        return architecture.keys_by_name(keys), (embeddings, "" if self.classes else head)
 
     def fetch_weights(self) -> Path:
         """Returns the folder that holds the base model's weights, downloading them if need be."""
         return fetch_weights(self.base, self.commit)
 
-    def weight_files(self) -> WeightFiles:
-        """The base model's tensors, under their keys in its files. Those in MXFP4 or FP8 appear dequantised."""
-        return WeightFiles(self.fetch_weights(), self.config)
+    def weight_files(self, seed: int = 0) -> WeightFiles:
+        """The base model's tensors, under their keys in its files. Those in MXFP4 or FP8 appear dequantised.
+
+        A new head appears in place of the stored one, drawn from the `seed`.
+        """
+        files = WeightFiles(self.fetch_weights(), self.config)
+        if self.has_new_head:
+            replace_head(files, self.config, seed, is_native=not self.why_fallback, runs_own_code=self.runs_own_code)
+        return files
 
     @cached_property
     def base_fingerprint(self) -> str:
@@ -283,7 +321,10 @@ class Pretrained(ModelSpec):
             files.pop(CONFIG, None)
         else:
             patch_config(files, self.config, weights)
-        self._patch_stops(files, stops)
+        if self.classes is None:
+            self._patch_stops(files, stops)
+        else:
+            files.pop(GENERATION, None)
         return files | code_named_by(files, self.files.get)
 
     @cached_property
@@ -323,7 +364,8 @@ def config_json(config: PreTrainedConfig, dtype: torch.dtype) -> bytes:
         if each is not None:
             each.dtype = dtype
     # A multimodal class stays, since it decides the names of the modules.
-    if saved.model_type in FAMILIES and not hasattr(saved, "auto_map") and not is_multimodal(saved):
+    is_plain = not (hasattr(saved, "auto_map") or is_multimodal(saved) or classes_of(saved))
+    if saved.model_type in FAMILIES and is_plain:
         saved.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[saved.model_type]]
     return str(saved.to_json_string()).encode()
 

@@ -82,10 +82,10 @@ def _require_definition(files: Files, tokenizer: PreTrainedTokenizerBase) -> Non
     """Adds tokenizer.json where the base has only a format that cannot be patched."""
     if TOKENIZER not in files:
         files[TOKENIZER] = tokenizer.backend_tokenizer.to_str().encode()
-        _patch_special_tokens(files, tokenizer.special_tokens_map)
+        patch_special_tokens(files, tokenizer.special_tokens_map)
 
 
-def _patch_special_tokens(files: Files, tokens: dict[str, Any]) -> None:
+def patch_special_tokens(files: Files, tokens: dict[str, Any]) -> None:
     """Writes the special tokens into the config files. `tokens` maps a role, such as `eos_token`, to its text."""
     for name in (TOKENIZER_CONFIG, *only(files, [SPECIAL_TOKENS])):
         settings = settings_in(files, name)
@@ -155,7 +155,7 @@ def patch_class(files: Files, tokenizer: PreTrainedTokenizerBase, config: PreTra
         patched = dict(files)
         set_settings(patched, TOKENIZER_CONFIG, settings | change)
         defaults = {} if by_class is None else class_defaults(by_class, tokenizer)
-        _patch_special_tokens(patched, defaults | tokenizer.special_tokens_map)
+        patch_special_tokens(patched, defaults | tokenizer.special_tokens_map)
         reloaded = _reloaded(patched, config)
         if reloaded is not None and _tokenises_alike(reloaded, tokenizer):
             files.update(patched)
@@ -221,7 +221,7 @@ def inherit(own: Files, base: Files, tokenizer: PreTrainedTokenizerBase) -> File
         files = only(base, (*VOCABULARY_FILES, *MISTRAL_FILES)) | files
         if is_rewritten(own) and not is_rewritten(base):
             files |= only(base, (TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS))
-            _patch_special_tokens(files, tokenizer.special_tokens_map)
+            patch_special_tokens(files, tokenizer.special_tokens_map)
             _keep_edits(files, settings_in(own, TOKENIZER_CONFIG))
         if not has_same_added_tokens:
             patch_added_tokens(files, tokenizer)

@@ -4,6 +4,7 @@ Nothing is dequantised until it is read, and then a few rows at a time. The file
 so `modules_to_not_convert` need not be read.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,7 @@ class WeightFiles(TensorFiles):
     """A dequantised tensor's `chunked` rows come in fp32, so that a reader rounds them only once."""
 
     def __init__(self, folder: Path, config: Any) -> None:
-        self._folder, self._stored = folder, TensorFiles(folder, "model")
+        self.folder, self._stored = folder, TensorFiles(folder, "model")
         self.places = dict(self._stored.places)
         self.dequantised: dict[str, Chunked] = {}
         self.in_mxfp4: dict[str, Mxfp4Bytes] = {}  # the same tensors as they are stored
@@ -41,6 +42,13 @@ class WeightFiles(TensorFiles):
     def chunked(self, name: str) -> Chunked:
         key = self.places[name].name
         return self.dequantised.get(key) or self._stored.chunked(key)
+
+    def add(self, key: str, values: Tensor) -> None:
+        """Shows fp32 `values` as if the files held them, in the dtype of their other weights."""
+        floats = (each for each in self.places.values() if each.dtype.is_floating_point)
+        like = max(floats, key=lambda each: math.prod(each.shape))
+        self.places[key] = like._replace(name=key, shape=tuple(values.shape))
+        self.dequantised[key] = Chunked.of(values)._replace(dtype=like.dtype)
 
     def fingerprint(self) -> str:
         return self._stored.fingerprint()
@@ -99,7 +107,7 @@ class WeightFiles(TensorFiles):
         self.dequantised[key] = plain
 
     def _damaged(self, problem: str) -> UsageError:
-        return UsageError(f"{self._folder}: {problem}. Restore config.json and the weights from a copy.")
+        return UsageError(f"{self.folder}: {problem}. Restore config.json and the weights from a copy.")
 
 
 def _is_fp8(dtype: torch.dtype) -> bool:

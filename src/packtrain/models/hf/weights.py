@@ -66,10 +66,10 @@ def random_decoder(
 
 
 def load_decoder(
-    folder: Path, config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False, defer: bool = False
+    files: WeightFiles, config: PreTrainedConfig, like: Tensor, *, four_bit: bool = False, defer: bool = False
 ) -> Decoder:
     """Loads a decoder, refusing missing and unexpected weights. Corrects a `config` that ties the head in error."""
-    files, architecture = WeightFiles(folder, config), architecture_of(config)
+    folder, architecture = files.folder, architecture_of(config)
     embeddings, head = (f"{name}.weight" for name in architecture.end_names)
     stored, conversions = ModelTensors(files, architecture), {}
     if config.tie_word_embeddings and head in stored:
@@ -180,4 +180,4 @@ def some_of(names: set[str]) -> str:
 
 
 def mismatch(folder: Path | str, problem: str) -> UsageError:
-    return UsageError(f"{folder}: {problem}. Check that config.json and the weights are of the same causal model.")
+    return UsageError(f"{folder}: {problem}. Check that config.json and the weights are of the same model.")

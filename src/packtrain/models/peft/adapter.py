@@ -17,6 +17,7 @@ from packtrain.errors import UsageError, quoted
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.lora import Lora, Target
 from packtrain.models.causal import CausalModel
+from packtrain.models.peft.classifier import CLASS_HEADS, classes_metadata
 from packtrain.models.peft.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, is_within, key_of
 from packtrain.models.peft.record import BaseRecord
 from packtrain.models.peft.targets import (
@@ -36,6 +37,12 @@ class Adapter:
     """Freezes the model except for LoRA, the modules to save and the rows of trained tokens."""
 
     def __init__(self, model: CausalModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
+        if model.class_head:
+            saved = [
+                *(config.modules_to_save or ()),
+                *(name for name in model.class_head if not config.saves(f"{name}.")),
+            ]
+            config = config.model_copy(update={"task_type": "SEQ_CLS", "modules_to_save": saved})
         self._model, self.config = model, config
         self.token_ids: dict[str, list[int]] = {}  # by weight; PEFT ties a head's rows by itself
         self.record = BaseRecord()
@@ -162,6 +169,11 @@ class Adapter:
         return name in self._whole or ".lora_" in name
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """For the header of its tensors' file."""
+        return self.record.as_metadata() | self.config.metadata | classes_metadata(self._model.config)
+
+    @property
     def is_plain_lora(self) -> bool:
         """Whether the adapter has only LoRA matrices, which is all that vLLM and SGLang load."""
         return not (self.token_ids or self._whole)
@@ -184,6 +196,8 @@ def check_options(options: LoraOptions, stored: StoredAdapter | None) -> None:
     if stored is not None:
         for option, key in settings.items():
             given, value = getattr(options, option), getattr(stored.config, key)
+            if isinstance(value, list):  # a classifier's head is saved without being named
+                value = [name for name in value if name not in CLASS_HEADS or is_within(f"{name}.", given)]
             if given and given != value and not (isinstance(value, list) and _abbreviates(given, value)):
                 raise _fixed(option, stored, value)
     elif options.lora_r is None:

@@ -41,7 +41,7 @@ class AdapterConfig(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     peft_type: Literal["LORA"] = "LORA"
-    task_type: Literal["CAUSAL_LM"] | None = "CAUSAL_LM"
+    task_type: Literal["CAUSAL_LM", "SEQ_CLS"] | None = "CAUSAL_LM"
     base_model_name_or_path: str = Field(min_length=1)
     revision: Literal["main"] | None = None
     r: int = Field(8, ge=1)
@@ -152,7 +152,7 @@ class StoredAdapter(TensorFiles):
             raise self.error(f"it has {stray}, and packtrain puts LoRA only on linear layers")
         if not self.ranks:
             raise self.error("it has no LoRA on a linear layer")
-        metadata = metadata_of(next(iter(self.places.values())).path)
+        self.metadata = metadata = metadata_of(next(iter(self.places.values())).path)
         self.record = BaseRecord.read(metadata, self.folder)
         if DROPOUT in metadata and not self.config.lora_dropout:
             if not re.fullmatch(r"0\.\d+|\d(\.\d+)?e-\d+", metadata[DROPOUT]):
@@ -225,6 +225,7 @@ class StoredAdapter(TensorFiles):
         self.places = {name: place for name, place in self.places.items() if not name.startswith(prefixes)}
         self.ranks = {module: rank for module, rank in self.ranks.items() if module + DOWN in self.places}
         self.whole = [name for name in self.whole if name in self.places]
+        self.token_ids = {module: ids for module, ids in self.token_ids.items() if module + ROWS in self.places}
         if not self.ranks:
             raise self.error("it has LoRA only on layers that the model does not use")
 

@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from packtrain.batch import Example
 from packtrain.engine.device import compute_dtype, default_device, dtype_name
 from packtrain.engine.engine import Engine
+from packtrain.models.hf.weight_files import WeightFiles
 from packtrain.models.hf.weights import load_decoder
 from packtrain.tools.doctor.examination import Findings
 from packtrain.tools.doctor.experts import ExpertsCase
@@ -100,7 +101,7 @@ def _examples() -> list[Example]:
 def _engine(reference: PreTrainedModel, like: Tensor) -> Engine:
     with tempfile.TemporaryDirectory(prefix="packtrain-") as folder:
         save_file(reference.state_dict(), Path(folder, "model.safetensors"))
-        model = load_decoder(Path(folder), copy.deepcopy(reference.config), like)
+        model = load_decoder(WeightFiles(Path(folder), reference.config), copy.deepcopy(reference.config), like)
     return Engine(model, dtype=dtype_name(like.dtype), learning_rate=1e-3)
 
 

@@ -214,17 +214,19 @@ class RunFolder:
         self.record["model_step"] = self.record["total_steps"]
         with self._ranks.together():
             if self._ranks.is_first:
-                self._write_card(is_adapter=is_adapter)
+                self._write_card(snapshot, is_adapter=is_adapter)
                 write_json(self.path / "run.json", self.record)
                 self.output.publish("run.json")
 
-    def _write_card(self, *, is_adapter: bool) -> None:
+    def _write_card(self, snapshot: Snapshot, *, is_adapter: bool) -> None:
         """Writes the model card, unless the user wrote or edited README.md."""
         card = self.path / "README.md"
         self.output.fetch(card.name)
         if os.path.lexists(card) and not (card.is_file() and checksum_of(card).xxh3 == self.record["card_checksum"]):
             return
-        write_card(self.path, self.settings["model"], card_settings(self.settings), is_adapter=is_adapter)
+        write_card(
+            self.path, self.settings["model"], card_settings(self.settings), snapshot.kind, is_adapter=is_adapter
+        )
         self.output.publish(card.name)
         self.record["card_checksum"] = checksum_of(card).xxh3
 
