@@ -15,6 +15,7 @@ GOOD = {
     "sft": TRAINING,
     "dpo": TRAINING.replace("chats", "pairs"),
     "grpo": f"{TRAINING} --reward regex:a",
+    "reward": TRAINING.replace("chats", "pairs"),
     "distill": f"{TRAINING} --teacher-model MODEL",
     "generate": "--model MODEL --data chats.jsonl --max-new-tokens 1",
     "plan": "--model MODEL --data chats.jsonl --gpu h100",
