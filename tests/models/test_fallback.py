@@ -47,7 +47,6 @@ def test_a_step_equals_transformers(tmp_path, caplog, model_type):
         ("llama", {"hidden_act": "gelu"}),
         ("gemma2", {"hidden_activation": "relu"}),
         ("gpt_oss", {"hidden_act": "gelu"}),
-        ("glm4_moe", {"n_shared_experts": 0}),
     ],
 )
 def test_a_setting_that_the_decoder_lacks_goes_to_the_fallback(tmp_path, caplog, family, setting):

@@ -151,7 +151,7 @@ def randomised(built):
     for name, parameter in built.named_parameters():
         if parameter.ndim > 1:
             spread = 3 if any(parameter is each for each in ends) else 1
-            parameter.normal_(0, spread / max(parameter.shape[1:]) ** 0.5, generator=generator)
+            parameter.normal_(0, spread / max(*parameter.shape[1:], 1) ** 0.5, generator=generator)
         else:  # around the model's own start, which is 1 for most norms and 0 for Gemma's
             parameter.round_().add_(0.3 * torch.randn(parameter.shape, generator=generator))
         if name.endswith("linear_attn.A_log"):

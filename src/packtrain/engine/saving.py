@@ -122,6 +122,9 @@ def _weights(loaded: Loaded, ranks: Ranks) -> Assembly:
         metadata = adapter.metadata
         return Assembly(ADAPTER_STEM, pieces, ranks, shard=False, conversions=conversions, metadata=metadata)
     pieces = [*(held.piece for held in held_by(model)), *starmap(Piece.whole, model.stored_buffers().items())]
+    for name, parameter, rows in model.named_slices():
+        if rows.start == rows.stop:  # no rank holds any of it, as with a shared expert of width 0
+            pieces.append(Piece.whole(name, torch.empty(parameter.shape, dtype=parameter.dtype)))
     if model.file_layout is not None:
         model.file_layout.leave_files(keep=ranks.is_first)
     return Assembly("model", pieces, ranks, layout=model.file_layout)
