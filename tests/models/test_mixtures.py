@@ -151,6 +151,7 @@ def test_a_mixture_whose_layers_are_all_dense_is_a_dense_model(tmp_path, family,
         ("qwen3_moe", {"decoder_sparse_step": 0}),
         ("qwen3_5_moe_text", {"num_experts": 0}),
         ("mixtral", {"num_experts_per_tok": 0}),
+        ("mixtral", {"num_key_value_heads": 4}),
         ("gpt_oss", {"num_local_experts": 2}),
         ("gemma4_text", {"top_k_experts": None}),
         *(("glm4_moe", {"n_group": groups}) for groups in (0, 5, 12)),
@@ -158,13 +159,24 @@ def test_a_mixture_whose_layers_are_all_dense_is_a_dense_model(tmp_path, family,
         ("glm4_moe", {"num_experts_per_tok": 7}),  # more than two groups hold
     ],
 )
-def test_routing_that_cannot_work_is_refused_from_the_config_alone(tmp_path, chats_file, family, overrides):
+def test_sizes_that_cannot_work_are_refused_from_the_config_alone(tmp_path, chats_file, family, overrides):
     tiny.config(family, **mixtures.FAMILIES[family] | overrides).save_pretrained(base := tmp_path / "base")
     tiny.tokenizer().save_pretrained(base)
     ((key, value),) = overrides.items()
     with pytest.raises(UsageError, match=f"config.json has .*{key} {value}.* Correct it"):
         packtrain.sft(base, chats_file, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+def test_a_shared_expert_of_width_0_trains_on_the_fallback_and_is_saved(tmp_path, job, caplog):
+    base = mixtures.save_model(tmp_path / "base", "glm4_moe", n_shared_experts=0)
+    for steps in (1, 2):
+        packtrain.sft(**job | {"model": base}, max_steps=steps, resume=True)
+    assert "has n_shared_experts 0" in caplog.text
+    assert published.tensors_in(saved := job["output_dir"]).keys() == published.tensors_in(base).keys()
+    actual = torch.cat(Engine(saved, dtype="float32").logprobs(EXAMPLES))
+    assert oracle.error(actual, oracle.logprobs(oracle.load(saved), EXAMPLES)) < 1e-5
 
 
 def test_the_option_sets_the_router_loss_either_way(tmp_path, caplog):

@@ -46,6 +46,8 @@ def attention_specs(
     **settings: Any,
 ) -> list[AttentionSpec]:
     """One for each layer. `windows` and `rotations` have an entry for each, and `settings` go to `kind`."""
+    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
+        raise impossible(config, "Each KV head must serve as many heads", "num_attention_heads", "num_key_value_heads")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     sizes = config.hidden_size, config.num_attention_heads, config.num_key_value_heads, head_dim
     rotations = rotations or [SHARED_ROTATION] * config.num_hidden_layers
