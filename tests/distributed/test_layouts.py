@@ -50,7 +50,7 @@ MIXTURES = {  # with odd numbers of experts
     "experts with biases": ("gpt_oss", mixtures.settings("gpt_oss"), {}),
     "experts after dense layers": (  # which are all that a first stage has
         "qwen3_moe",
-        mixtures.settings("qwen3_moe") | {"mlp_only_layers": [0, 1]},
+        mixtures.settings("qwen3_moe") | {"mlp_only_layers": [0, 1], "num_experts": 5},
         {"recompute": "blocks"},
     ),
     "experts in groups": ("glm4_moe", {"n_routed_experts": 9, "n_group": 3}, {}),
@@ -81,6 +81,7 @@ CASES = [
     (MeshShape(tensor=2), "masters"),
     (MeshShape(replicas=2), "experts with biases"),
     (MeshShape(stages=4), "experts after dense layers"),
+    (MeshShape(shards=4), "experts after dense layers"),  # the last rank gets none
     (MeshShape(1, 2, 2, 1), "experts after dense layers"),
     (MeshShape(tensor=2), "fp8"),
     (MeshShape(stages=2), "fp8"),
