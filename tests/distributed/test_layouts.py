@@ -53,6 +53,11 @@ MIXTURES = {  # with odd numbers of experts
         mixtures.settings("qwen3_moe") | {"mlp_only_layers": [0, 1], "num_experts": 5},
         {"recompute": "blocks"},
     ),
+    "experts with lora": (
+        "glm4_moe",
+        {"n_routed_experts": 9, "n_group": 3},
+        {"adapter": LORA | {"lora_modules_to_save": ["layers.3.mlp.gate"], "lora_target_modules": "all-linear,gate"}},
+    ),
     "experts in groups": ("glm4_moe", {"n_routed_experts": 9, "n_group": 3}, {}),
     "experts beside an mlp": (
         "gemma4_text",

@@ -12,6 +12,7 @@ import packtrain
 from packtrain import Engine
 from packtrain.cli.main import main
 from packtrain.errors import UsageError
+from packtrain.models.families import FAMILIES
 from tests.support import adapters, oracle, preferences, published, tiny
 from tests.support.published import EXAMPLES
 
@@ -87,3 +88,22 @@ def test_a_run_says_if_servers_need_its_adapter_merged(base, tmp_path, caplog, s
     with caplog.at_level(logging.WARNING, "packtrain"):
         packtrain.sft(base, tiny.chats(2), tmp_path / "run", max_steps=1, lora_r=4, lora_modules_to_save=saved)
     assert (f"packtrain export {tmp_path / 'run'}" in caplog.text) == bool(saved)
+
+
+def test_a_qlora_adapter_runs_on_experts_that_are_rounded_as_in_its_training(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "moe_intermediate_size": 64}
+    base, options = tiny.save_model(tmp_path / "base", "qwen3_moe", **sizes), {"lora_r": 4, "load_in_4bit": True}
+    new = published.train_and_save(base, tmp_path / "new", **options)
+    with monkeypatch.context() as patch:  # as in version 0.1, which left the experts unrounded
+        patch.delitem(FAMILIES, "qwen3_moe")
+        old = published.train_and_save(base, tmp_path / "old", **options)
+        Engine(base, **options).save(tmp_path / "untrained")
+    torch.testing.assert_close(scores(tmp_path / "new"), new)
+    torch.testing.assert_close(scores(tmp_path / "old"), old)
+    further = published.train_and_save(tmp_path / "old", tmp_path / "further")
+    torch.testing.assert_close(scores(tmp_path / "further"), further)
+
+    assert (scores(tmp_path / "untrained") - scores(base, load_in_4bit=True)).abs().max() > 0.01
+    given = {"max_steps": 1, "ref_model": base, "load_in_4bit": True}
+    metrics = packtrain.dpo(tmp_path / "untrained", preferences.pairs(2), tmp_path / "dpo", **given)
+    assert metrics["loss"] == pytest.approx(0.693147, abs=1e-5)

@@ -13,8 +13,7 @@ import packtrain
 from packtrain import Engine, UsageError
 from packtrain.cli.main import main
 from tests.models.test_adapters import assert_is_refused_everywhere, edit_config, merged
-from tests.support import adapters, oracle, published, shrinking, tiny
-from tests.support.adapters import MIXTURES
+from tests.support import adapters, mixtures, oracle, published, shrinking, tiny
 from tests.support.runs import repeatable_metrics_of
 
 # PEFT warns when it starts a LoRA anew that the file lacks, and when it ignores a setting.
@@ -31,7 +30,7 @@ def base_of(tmp_path_factory):
 
     def base_of(family):
         folder = root / family
-        return folder if folder.exists() else tiny.save_model(folder, family, **MIXTURES[family])
+        return folder if folder.exists() else adapters.save_mixture(folder, family)
 
     return base_of
 
@@ -80,7 +79,7 @@ def assert_trains_on(engine, base, folder):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, {}) for family in MIXTURES),
+        *((family, {}) for family in mixtures.FAMILIES),
         ("qwen3_moe", {"lora_target_modules": "experts,gate", "use_rslora": True, "gradient_checkpointing": True}),
         ("qwen3_moe", {"lora_target_modules": "mlp.down_proj,2.mlp.experts.gate_up_proj"}),
         ("qwen3_5_moe_text", {"lora_target_modules": "down_proj,gate,shared_expert_gate"}),
@@ -319,3 +318,24 @@ def test_an_adapter_without_lora_on_the_experts_keeps_its_targets(base_of, tmp_p
     assert_trains_on(engine, base, tmp_path / "new")
     with pytest.raises(UsageError, match="is an adapter with --lora-target-modules"):
         Engine(adapter, lora_target_modules="all-linear,experts").prepare()
+
+
+def test_in_4_bits_a_router_can_be_saved_whole_and_the_experts_cannot(tmp_path, capsys):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "moe_intermediate_size": 64}
+    base, options = tiny.save_model(tmp_path, "qwen3_moe", **sizes), {"lora_r": 2, "load_in_4bit": True}
+    plan = f"plan --model {base} --gpu h100 --lora-r 2 --load-in-4bit --lora-modules-to-save"
+    Engine(base, lora_modules_to_save="gate", **options).prepare()
+    assert main([*plan.split(), "gate"]) == 0
+    with pytest.raises(UsageError, match="gate_up_proj is in 4 bits"):
+        Engine(base, lora_modules_to_save="experts", **options).prepare()
+    assert main([*plan.split(), "experts"]) == 2
+    assert "gate_up_proj is in 4 bits" in " ".join(capsys.readouterr().err.split())
+
+
+def test_export_takes_an_adapter_on_experts_and_a_vision_tower(tmp_path):
+    base, adapter = published.BASES["qwen3_5_moe"](tmp_path / "base"), tmp_path / "theirs"
+    settings = {"target_modules": ["q_proj", "qkv"], "target_parameters": STACKS}
+    reference = adapters.made_by_peft(published.in_class_of(base), adapter, **settings)
+    assert_exports_as(reference.merge_and_unload(), base, adapter)
+    with pytest.raises(UsageError, match=r"LoRA on experts.* Merge it with `packtrain export`"):
+        Engine(adapter).prepare()

@@ -124,8 +124,9 @@ def test_added_tokens_grow_gemma_4s_embeddings_for_each_layer(base_of, tmp_path,
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_r": 4}])
-def test_added_tokens_grow_the_tables_of_a_multi_token_head(tmp_path, options):
-    base, key = tiny.save_model(tmp_path / "base", "glm4_moe"), "model.layers.2.shared_head.head.weight"
+@pytest.mark.parametrize("name", ["glm4_moe", "glm4_moe_fallback"])
+def test_added_tokens_grow_the_tables_of_a_multi_token_head(base_of, tmp_path, name, options):
+    base, key = shutil.copytree(base_of(name), tmp_path / "base"), "model.layers.2.shared_head.head.weight"
     table = torch.randn(tiny.VOCABULARY, 48)
     save_file(tensors_in(base) | {key: table}, base / "model.safetensors")
     (tmp_path / "tokens.txt").write_text("\n".join(f"<new{number}>" for number in range(60)))

@@ -6,17 +6,19 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from packtrain import Engine
-from tests.support import oracle, tiny
+from tests.support import mixtures, oracle, tiny
 
-MIXTURES = {  # each native family with experts, and the settings of a tiny one
+_SMALL_MIXTURES = {
     "qwen3_moe": {"num_hidden_layers": 3, "mlp_only_layers": [1]},
-    "qwen3_5_moe_text": tiny.CALM_DELTA_NET,
-    "mixtral": {},
-    "glm4_moe": {},
-    "gpt_oss": {},
-    "gemma4_text": tiny.GEMMA_4_EXPERTS
-    | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+    "glm4_moe": {"num_hidden_layers": 2},
+    "gemma4_text": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
 }
+
+
+def save_mixture(folder, family):
+    """No matrix of its experts is square, which would hide a transposition."""
+    width = {"moe_intermediate_size": 20} if "moe_intermediate_size" in mixtures.FAMILIES[family] else {}
+    return mixtures.save_model(folder, family, router_loss=False, **width, **_SMALL_MIXTURES.get(family, {}))
 
 
 def load(folder, dtype=torch.float32):

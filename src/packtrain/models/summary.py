@@ -26,7 +26,7 @@ from packtrain.models.decoder import Decoder
 from packtrain.models.fallback.outline import class_head, end_names, outline_of, per_layer_tables, sites_of, towers
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.hf.pretrained import ModelSpec
-from packtrain.models.peft.files import is_within
+from packtrain.models.peft.files import is_within, weight_of
 from packtrain.models.peft.targets import layers_for_lora, saved_whole
 from packtrain.ops.attention.paged import PAGE
 from packtrain.ops.head_plan import Sizes
@@ -116,7 +116,7 @@ class ModelSummary:
             ranks, saved = adapter.ranks, adapter.config.modules_to_save or []
         elif options.lora_r is not None:
             ranks = dict.fromkeys(layers_for_lora(sites, parameters, (embeddings, head), options), options.lora_r)
-            rounded = {f"{name}.weight" for name in sites if is_four_bit}
+            rounded = {weight_of(name) for name, site in sites.items() if is_four_bit and not site.is_router}
             floats = {name: each for name, each in parameters.items() if name not in rounded}
             saved_whole(sites, floats, saved, (f"{embeddings}.weight", f"{head}.weight"))  # for its refusals
 

@@ -18,7 +18,7 @@ from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.lora import Lora, Target
 from packtrain.models.causal import CausalModel
 from packtrain.models.peft.classifier import CLASS_HEADS, classes_metadata
-from packtrain.models.peft.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, is_within, key_of
+from packtrain.models.peft.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, is_stack, is_within, key_of
 from packtrain.models.peft.record import BaseRecord
 from packtrain.models.peft.targets import (
     asks_for_experts,
@@ -106,6 +106,11 @@ class Adapter:
     ) -> "Adapter":
         sites = model.sites()
         if unknown := stored.ranks.keys() - sites.keys():
+            if all(map(is_stack, unknown)):
+                raise UsageError(
+                    f"{stored.name} has LoRA on experts, and runs on transformers' layers, which cannot take that. "
+                    "Merge it with `packtrain export`, and give the merged model."
+                )
             raise stored.error(f"it has LoRA on {min(unknown)}, where packtrain cannot put it")
         stored.check_against(
             sites, model.base_parameters().keys() - model.constants, (model.embedding_name, model.head_name)
