@@ -107,9 +107,11 @@ def test_a_second_process_scores_as_the_trainer_does_after_each_step(other, path
     assert len(seen) == 2
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "gpt_oss", "gemma4_text"])
-def test_a_mixture_of_experts_is_shared_too(other, path, family):
-    options = {"learning_rate": 1e-2, "dtype": "bfloat16", "master_weights": True}
+@pytest.mark.parametrize(
+    ("family", "rank"), [("glm4_moe", None), ("gpt_oss", None), ("gemma4_text", None), ("mixtral", 4)]
+)
+def test_a_mixture_of_experts_is_shared_too(other, path, family, rank):
+    options = {"learning_rate": 1e-2, "dtype": "bfloat16", "master_weights": True, "lora_r": rank}
     trainer = Engine(mixtures.save_model(path.parent / "model", family), share_weights=path, **options)
     trainer.prepare()
     other("attach", path)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import packtrain
 from packtrain import Engine, UsageError
 from packtrain.cli.main import main
+from packtrain.engine.adapter_switch import AdapterSwitch
 from tests.models.test_adapters import assert_is_refused_everywhere, edit_config, merged
 from tests.support import adapters, mixtures, oracle, published, shrinking, tiny
 from tests.support.runs import repeatable_metrics_of
@@ -105,6 +106,13 @@ def test_an_adapter_for_a_multimodal_mixture_has_its_published_names(tmp_path, f
     engine = adapters.trained(base, adapter)
     assert "experts.down_proj" in with_lora(engine)
     assert_is_pefts(engine, in_peft(base, adapter), base, adapter)
+
+
+def test_switched_off_it_scores_as_its_base(base_of, tmp_path):
+    engine = adapters.trained(base_of("mixtral"), tmp_path, lora_target_modules="all-linear,gate")
+    with AdapterSwitch(engine).off():
+        actual = torch.cat(engine.logprobs(EXAMPLES))
+    assert oracle.error(actual, oracle.logprobs(oracle.load(base_of("mixtral")), EXAMPLES)) < 1e-5
 
 
 ATTENTION = {f"self_attn.{each}_proj" for each in "qkvo"}

@@ -147,8 +147,8 @@ def saved_names(model: CausalModel, endings: Sequence[str]) -> list[str]:
 def target_settings(model: CausalModel, chosen: Collection[str]) -> dict[str, list[str] | None]:
     """PEFT's `target_modules` and `target_parameters` for the `chosen` layers."""
     sites = model.sites()
-    modules = [name for name in chosen if not sites[name].is_bare]
-    parameters = [weight_of(name) for name in chosen if sites[name].is_bare]
+    modules = [name for name, site in sites.items() if name in chosen and not site.is_bare]
+    parameters = [weight_of(name) for name, site in sites.items() if name in chosen and site.is_bare]
     if is_multimodal(model.config):  # short names would match its towers, or a class of its text part alone
         return {"target_modules": modules, "target_parameters": parameters or None}
     names = _modules_in([*model.base_parameters(), *map(weight_of, sites)])
