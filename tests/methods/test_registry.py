@@ -10,6 +10,7 @@ from tests.support import preferences, tiny
 
 ROWS = {"sft": tiny.chats(2), "dpo": preferences.pairs(2), "grpo": tiny.chats(2), "distill": tiny.chats(2)}
 OWN = {"grpo": {"reward": "regex:a", "beta": 0.1, "num_generations": 2, "batch_size": 2, "max_completion_length": 2}}
+ROWS["reward"] = ROWS["dpo"]
 
 
 def test_an_entry_gives_a_function_whose_options_say_if_they_may_change(job, monkeypatch):

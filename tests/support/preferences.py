@@ -35,7 +35,7 @@ def side(model, rows, column):
     return torch.stack(sums), torch.tensor([length for _, length in sequences])
 
 
-def first_step(monkeypatch, model, rows, folder, **options):
+def first_step(monkeypatch, model, rows, folder, method="dpo", **options):
     """The metrics and the gradients of one step over all the rows."""
     gradients, step = {}, Engine.step
 
@@ -46,7 +46,7 @@ def first_step(monkeypatch, model, rows, folder, **options):
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "step", recording)
         options = {"max_steps": 1, "batch_size": len(rows), "dtype": "float32", "learning_rate": 0} | options
-        return packtrain.dpo(model, rows, folder, **options), gradients
+        return getattr(packtrain, method)(model, rows, folder, **options), gradients
 
 
 def nudged(source, folder):

@@ -79,6 +79,18 @@ def is_path_option(key: str) -> bool:
     return key.endswith(("model", "_dir")) or key in ("chat_template", "add_tokens")
 
 
+def is_built_in(reward: object) -> bool:
+    return isinstance(reward, str) and reward.partition(":")[0] in BUILT_IN_REWARDS
+
+
+def is_reward_model(reward: object) -> bool:
+    """Whether this value of `--reward` is a folder, or is spelt as one or as a Hub name."""
+    if not isinstance(reward, str) or is_built_in(reward):
+        return False
+    is_spelt_so = "/" in reward and ":" not in reward and not reward.endswith(".py")
+    return is_spelt_so or os.path.isdir(reward)  # noqa: PTH112 (Path.is_dir fails on a long name)
+
+
 def is_code(reward: object) -> bool:
     """Whether loading this value of `--reward` runs the user's code."""
-    return not isinstance(reward, str) or reward.partition(":")[0] not in BUILT_IN_REWARDS
+    return not (is_built_in(reward) or is_reward_model(reward))

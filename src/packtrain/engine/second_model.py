@@ -1,8 +1,25 @@
-"""Checks that a reference or a teacher can read what a policy reads."""
+"""A frozen model beside the trained one: a reference, a teacher or a reward model."""
 
+from typing import Any
+
+from packtrain.config.engine import EngineOptions, LoraOptions
+from packtrain.config.parsing import narrowed
+from packtrain.engine.model_choice import model_in
 from packtrain.engine.policy import Policy
 from packtrain.errors import UsageError, quoted
-from packtrain.models.hf.pretrained import Pretrained, position_limit
+from packtrain.models.hf.pretrained import ModelSpec, Pretrained, position_limit
+
+
+def frozen_options(options: EngineOptions, **own: Any) -> EngineOptions:
+    """Loads a model as it is stored. Its activations are few, so CUDA graphs would cost more than they save."""
+    unchanged = dict.fromkeys(("chat_template", "add_tokens", "max_length", "load_in_4bit"))
+    off = {"fp8": False, "cuda_graphs": False, "router_aux_loss_coef": 0.0}
+    return narrowed(options, EngineOptions, **dict(LoraOptions()) | unchanged | off | own)
+
+
+def spec_of(name: str, options: EngineOptions) -> ModelSpec:
+    """For the planner, which needs no weights."""
+    return ModelSpec.named(model_in(name, read_weights=False), options.trust_remote_code)
 
 
 def check_same_tokens(policy: Policy, other: Pretrained, flag: str, *, both_ways: bool = False) -> None:

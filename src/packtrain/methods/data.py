@@ -17,7 +17,7 @@ from packtrain.engine.policy import Policy
 from packtrain.methods.counting import as_computed, counted_and_logged, unshared_workload
 from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.models.kinds import Kind
-from packtrain.planner.task import TeacherTask
+from packtrain.planner.task import FrozenTask
 
 Spec = TypeVar("Spec", bound=ModelSpec)
 
@@ -58,9 +58,9 @@ class MethodData:
     def check_model(self, policy: Policy) -> None:
         """Runs once the model is open, before any data is tokenised."""
 
-    def teacher(self, student: ModelSpec, mesh: MeshShape) -> TeacherTask | None:
-        """For the planner, a second model that runs on each micro-batch."""
-        return None
+    def frozen_models(self, trained: ModelSpec, mesh: MeshShape) -> tuple[FrozenTask, ...]:
+        """For the planner, the other models that run in each step."""
+        return ()
 
     def prepare(self, sources: Sequence[Source], encoder: Encoder) -> list[Prepared]:
         """Tokenises the sources into stores, or finds those in the cache."""

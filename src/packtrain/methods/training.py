@@ -192,8 +192,8 @@ class Training(Generic[AnyOptions]):
         """Chooses the memory settings, and sets up the recovery from running out of memory."""
         reference = None if self.run.checkpoint else self.data.reference_model
         reference = reference and model_in(reference, read_weights=False)
-        teacher = self.data.teacher(self.engine.pretrained, self.ranks.mesh)
-        autoconfig = AutoConfigurator(self.engine, partial(self.data.workload, self.plan), reference, teacher)
+        frozen = self.data.frozen_models(self.engine.pretrained, self.ranks.mesh)
+        autoconfig = AutoConfigurator(self.engine, partial(self.data.workload, self.plan), reference, frozen)
         self._estimate = autoconfig.choose()
         observer = Observer(self.engine.device, keeps_history=self.options.memory_snapshot)
         self._stack.enter_context(observer.watching())

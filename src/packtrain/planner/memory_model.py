@@ -8,7 +8,7 @@ from packtrain.models.costs import BlockBytes
 from packtrain.models.summary import Matmul
 from packtrain.ops.divergence import bytes_per_logit
 from packtrain.ops.head_plan import TAKES_ALL_FROM, cheapest_plan, sums_in_own_type
-from packtrain.planner.task import MemoryConfig, Task
+from packtrain.planner.task import MemoryConfig, Role, Task
 from packtrain.planner.workspace import worst_batch
 
 Parts = dict[str, int]
@@ -111,13 +111,16 @@ class _Rank:
         in_head = self._scratch(tokens) * stage.is_last + 2 * tokens * residual
         held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES}
         evaluation, sampling = self.scoring(task.workload.evaluated.most_tokens), dict[str, float]()
-        teaching = self._teaching(tokens)
+        teaching = self._frozen_pass("teacher", tokens)
+        for other in task.frozen:
+            held[other.role] = held.get(other.role, 0) + other.is_held * state(task.of_frozen(other))["weights"]
         if task.teacher is not None:
-            held["teacher"] = task.teacher.is_held * state(task.of_teacher)["weights"]
             held["teacher"] += tokens * task.teacher.summary.residual_bytes(task.itemsize)
-        if task.workload.sampling:  # the prompts pass through the blocks while the cache is held
+        if task.workload.sampling:  # the prompts, and then the reward models, run while the cache is held
             held["reference"] = held["weights"] * task.workload.sampling.holds_reference
-            sampling["sampling"] = sampler_bytes + self._prefill_bytes(tokens)
+            sampling["sampling"] = sampler_bytes + max(
+                self._prefill_bytes(tokens), self._frozen_pass("reward model", tokens)
+            )
         if task.replays(memory_config):  # the graphs' pool is theirs alone, between replays too
             pool = held | {"activations": kept + in_blocks + tokens * (self._per_embedded + residual)}
             per_layer = task.summary.per_layer
@@ -142,11 +145,11 @@ class _Rank:
             held | {"teacher's pass": teaching},
         ]
 
-    def _teaching(self, tokens: int) -> float:
-        """The activations of a teacher's pass, which ends before the student's begins."""
-        if self._task.teacher is None:
-            return 0
-        return _Rank(self._task.of_teacher, self._memory_config, _Stage(range(1), True, True, 1))._forward_bytes(tokens)
+    def _frozen_pass(self, role: Role, tokens: int) -> float:
+        """The activations of such a model's pass, which ends before the next pass begins."""
+        tasks = (self._task.of_frozen(each) for each in self._task.frozen if each.role == role)
+        ranks = (_Rank(each, self._memory_config, _Stage(range(1), True, True, 1)) for each in tasks)
+        return max((each._forward_bytes(tokens) for each in ranks), default=0)
 
     def _prefill_bytes(self, most_tokens: int) -> float:
         prompts = max(sum(each.num_tokens - each.num_scored for each in step) for step in self._task.workload.steps)
@@ -158,7 +161,7 @@ class _Rank:
         statistics = self._task.head(tokens).statistics_bytes
         scratch = min(statistics, self._task.scratch_bytes(self._memory_config))
         if tokens and self._task.teacher is not None:
-            return max(self._forward_bytes(tokens), self._teaching(tokens)) + self._scratch(tokens)
+            return max(self._forward_bytes(tokens), self._frozen_pass("teacher", tokens)) + self._scratch(tokens)
         return self._forward_bytes(tokens) + scratch if tokens else 0
 
     def _tokens(self, most_tokens: Callable[[int, int], int]) -> int:

@@ -10,7 +10,7 @@ from packtrain.data.workload import BatchWorkload
 from packtrain.distributed.pipeline import micro_batch_limit
 from packtrain.models.summary import Matmul
 from packtrain.ops.head_plan import cheapest_plan
-from packtrain.planner.task import MemoryConfig, Task
+from packtrain.planner.task import FrozenTask, MemoryConfig, Task
 
 # Shares of the GPU's peak arithmetic, or of its memory's speed
 _MATMULS, _FP8_MATMULS, _HEAD, _MEMORY = 0.68, 1.15, 0.68, 0.85
@@ -41,7 +41,7 @@ class StepTimeModel:
         shares = [len(each) / task.summary.blocks for each in task.stage_blocks]
         for works, in_blocks in zip(steps, blocks, strict=True):
             heads = sum(self._head(work.scored, budget) for work in works)
-            heads += sum(map(self._teacher_seconds, works))
+            heads += sum(self._frozen_seconds(each, work) for each in task.frozen for work in works)
             slowest = max(in_blocks * max(shares), in_blocks * shares[-1] + heads)
             on_gpu = slowest * (1 + (stages - 1) / max(len(works), stages))
             total += max(on_gpu, len(works) * max(self._host_seconds(memory_config), self._gathering_seconds()))
@@ -145,13 +145,14 @@ class StepTimeModel:
         chunks = -(-sizes.rows // plan.rows) * -(-sizes.vocabulary // plan.columns)
         return sizes.flops(operations) / (self._flops * _HEAD) + 8 * chunks * _KERNEL_SECONDS
 
-    def _teacher_seconds(self, work: BatchWorkload) -> float:
-        """Its forward pass, which is half of a frozen model's step, and the passes over both models' logits."""
-        if (teacher := self._task.teacher) is None:
-            return 0
-        flops = teacher.summary.flops(work.tokens, work.scored, work.pairs) / 2
-        moved = _BYTES_FOR_A_LOGIT * work.scored * teacher.summary.vocabulary
-        return flops / (self._flops * (_FP8_MATMULS if teacher.fp8 else _MATMULS)) + moved / self._bandwidth
+    def _frozen_seconds(self, other: FrozenTask, work: BatchWorkload) -> float:
+        """Its forward pass, which is half of a frozen model's step, and a teacher's passes over both models' logits."""
+        flops = other.summary.flops(work.tokens, work.scored, work.pairs) / 2
+        seconds = flops / (self._flops * (_FP8_MATMULS if other.fp8 else _MATMULS))
+        if other.role == "teacher":
+            return seconds + _BYTES_FOR_A_LOGIT * work.scored * other.summary.vocabulary / self._bandwidth
+        sampling = self._task.workload.sampling
+        return seconds / (sampling.iterations if sampling else 1)
 
     def _update_seconds(self) -> float:
         task, mesh = self._task, self._task.mesh

@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from packtrain.config.base import flag
-from packtrain.config.engine import Recompute
+from packtrain.config.engine import EngineOptions, Recompute
 from packtrain.data.workload import BatchWorkload, Workload
 from packtrain.distributed.mesh import MeshShape
 from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE
+from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.models.splitting import blocks_of
 from packtrain.models.summary import Matmul, ModelSummary
 from packtrain.ops.head import usual_scratch_bytes
 from packtrain.ops.head_plan import Sizes
 from packtrain.ops.tiles import ReferenceTiles
 from packtrain.planner.gpus import Gpu
+
+Role = Literal["teacher", "reward model"]
 
 
 class MemoryConfig(NamedTuple):
@@ -40,10 +43,17 @@ class _FusedTiles(NamedTuple):
         return 12 * -(-vocabulary // 256)
 
 
-class TeacherTask(NamedTuple):
-    summary: ModelSummary  # frozen
+class FrozenTask(NamedTuple):
+    """A teacher runs before each micro-batch, and a reward model after sampling."""
+
+    role: Role
+    summary: ModelSummary
     fp8: bool
-    is_held: bool  # as a second model, whole on each rank; or else it is the student's base
+    is_held: bool  # as a second model, whole on each rank; or else it is the trained model's base
+
+    @classmethod
+    def of(cls, role: Role, spec: ModelSpec, options: EngineOptions, *, is_held: bool = True) -> "FrozenTask":
+        return cls(role, ModelSummary.of(spec, options).with_lora(0), options.fp8, is_held)
 
 
 class Task(NamedTuple):
@@ -55,13 +65,15 @@ class Task(NamedTuple):
     fp8: bool = False
     master_weights: bool = False
     reference: ModelSummary | None = None  # a model that is loaded to score, and freed, before this one
-    teacher: TeacherTask | None = None
+    frozen: tuple[FrozenTask, ...] = ()
 
     @property
-    def of_teacher(self) -> "Task":
-        assert self.teacher is not None
+    def teacher(self) -> FrozenTask | None:
+        return next((each for each in self.frozen if each.role == "teacher"), None)
+
+    def of_frozen(self, other: FrozenTask) -> "Task":
         mesh = MeshShape(replicas=self.data_ranks)
-        return self._replace(summary=self.teacher.summary, fp8=self.teacher.fp8, mesh=mesh, teacher=None)
+        return self._replace(summary=other.summary, fp8=other.fp8, mesh=mesh, frozen=())
 
     @property
     def has_fast_path(self) -> bool:

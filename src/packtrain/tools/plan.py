@@ -70,7 +70,7 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         workload, scale = data.workload(step_plan), 1.0
         steps = step_plan.total
     reference = None if data.reference_model is None else ModelSummary.of_reference(data.reference_model, settings)
-    others = reference, data.teacher(spec, mesh)
+    others = reference, data.frozen_models(spec, mesh)
     task = Task(summary, workload, gpu, mesh, itemsize, settings.fp8, settings.master_weights, *others)
     planner = Planner(task, settings)
     given = planner.best(room)

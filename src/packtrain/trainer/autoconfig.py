@@ -19,7 +19,7 @@ from packtrain.planner.memory_model import state
 from packtrain.planner.oom_report import format_processes, others_on
 from packtrain.planner.remedies import remedies
 from packtrain.planner.search import Estimate, Planner
-from packtrain.planner.task import MemoryConfig, Task, TeacherTask
+from packtrain.planner.task import FrozenTask, MemoryConfig, Task
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ class AutoConfigurator:
         engine: Engine,
         workload: Callable[[], Workload],
         ref_model: str | None = None,
-        teacher: TeacherTask | None = None,
+        frozen: tuple[FrozenTask, ...] = (),
     ) -> None:
         self.engine, self._workload, self._ref_model = engine, workload, ref_model
-        self._teacher = teacher
+        self._frozen = frozen
         self._foreign = 0  # bytes that this process holds for other purposes
 
     @cached_property
@@ -50,7 +50,7 @@ class AutoConfigurator:
             summary = ModelSummary.of(source, options).grown(source.added, engine.markers or ())
         reference = None if self._ref_model is None else ModelSummary.of_reference(self._ref_model, options)
         place = gpu_at(engine.device), engine.ranks.mesh, engine.dtype.itemsize
-        task = Task(summary, self._workload(), *place, options.fp8, options.master_weights, reference, self._teacher)
+        task = Task(summary, self._workload(), *place, options.fp8, options.master_weights, reference, self._frozen)
         return Planner(task, options)
 
     def choose(self) -> Estimate | None:

@@ -55,7 +55,7 @@ def test_a_file_is_read_again_after_an_edit_and_a_module_is_found_in_the_working
         ("given.py:f", "f = 1", "not a function, but 1"),
         ("given.py:f", "def f(completions, /): ...", "called with keywords"),
         ("absent.inner:f", "", "No module named 'absent'. Install it"),
-        ("owner/reward-model", "", "is not known"),
+        ("reward-model", "", "is not known"),
         ("regex:(", "", "no regular expression: missing"),
         ("regex", "", "needs a pattern"),
     ],

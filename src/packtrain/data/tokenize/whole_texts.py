@@ -45,6 +45,12 @@ class WholeTextEncoder(Encoder):
         weights[np.flatnonzero(ids != self._padding).max(initial=0)] = 1
         return TokenSequence(ids.astype(np.int32), weights)
 
+    def end_of(self, sequence: TokenSequence, length: int) -> TokenSequence:
+        """Shortens a sequence to `length` tokens from its start, where a BOS stays."""
+        ids, opening = sequence.tokens, self._text.opening
+        kept = len(opening) if ids[: len(opening)].tolist() == opening else 0
+        return self.sequence(np.concatenate([ids[:kept], ids[len(ids) - length + kept :]]))
+
     def _encoded(self, document: Document, sides: Sequence[Side], tokenised: Iterator[Tokenised]) -> Encoded:
         if document.dropped:
             return Encoded(dropped=document.dropped)

@@ -2,18 +2,17 @@
 
 from packtrain.data.sources import Source
 from packtrain.distributed.mesh import MeshShape
-from packtrain.engine.model_choice import model_in, open_model
+from packtrain.engine.model_choice import open_model
 from packtrain.engine.policy import Policy
-from packtrain.engine.second_model import check_same_tokens
+from packtrain.engine.second_model import check_same_tokens, spec_of
 from packtrain.errors import UsageError
 from packtrain.methods.data import MethodData
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.distill.teacher import is_own_base, teacher_options
 from packtrain.methods.sampled import PromptData, SampledData
 from packtrain.models.hf.pretrained import ModelSpec
-from packtrain.models.summary import ModelSummary
 from packtrain.ops import backend
-from packtrain.planner.task import TeacherTask
+from packtrain.planner.task import FrozenTask
 
 
 class Answers(MethodData):
@@ -30,11 +29,10 @@ class Answers(MethodData):
             if not backend.has_fp8(student.device):
                 raise UsageError("--teacher-fp8 needs an Ada or Hopper GPU. Leave it out.")
 
-    def teacher(self, student: ModelSpec, mesh: MeshShape) -> TeacherTask:
+    def frozen_models(self, trained: ModelSpec, mesh: MeshShape) -> tuple[FrozenTask, ...]:
         options = teacher_options(self.options)
-        spec = ModelSpec.named(model_in(self.options.teacher_model, read_weights=False), options.trust_remote_code)
-        is_held = not is_own_base(spec, student, self.options, mesh)
-        return TeacherTask(ModelSummary.of(spec, options).with_lora(0), options.fp8, is_held)
+        spec = spec_of(self.options.teacher_model, options)
+        return (FrozenTask.of("teacher", spec, options, is_held=not is_own_base(spec, trained, self.options, mesh)),)
 
 
 class Prompts(PromptData, Answers):

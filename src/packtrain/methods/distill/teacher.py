@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from packtrain.batch import Batch, Example
-from packtrain.config.engine import EngineOptions, LoraOptions
-from packtrain.config.parsing import narrowed
+from packtrain.config.engine import EngineOptions
 from packtrain.distributed.mesh import MeshShape, Ranks
 from packtrain.engine.adapter_switch import AdapterSwitch
 from packtrain.engine.policy import Policy
+from packtrain.engine.second_model import frozen_options
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.models.hf.pretrained import ModelSpec, Pretrained
 from packtrain.ops.divergence import Teacher
@@ -21,10 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def teacher_options(options: DistillOptions) -> EngineOptions:
-    """Its activations are few, so CUDA graphs would cost more memory than they save time."""
-    own = {"load_in_4bit": options.teacher_load_in_4bit, "fp8": options.teacher_fp8, "cuda_graphs": False}
-    unchanged = {"chat_template": None, "add_tokens": None, "router_aux_loss_coef": 0.0}
-    return narrowed(options, EngineOptions, **dict(LoraOptions()) | own | unchanged)
+    return frozen_options(options, load_in_4bit=options.teacher_load_in_4bit, fp8=options.teacher_fp8)
 
 
 def is_own_base(teacher: ModelSpec, student: ModelSpec, options: DistillOptions, mesh: MeshShape) -> bool:

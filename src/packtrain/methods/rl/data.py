@@ -3,11 +3,19 @@
 import math
 from functools import cached_property
 
+from packtrain.config.base import is_reward_model
 from packtrain.config.training import DEFAULT_BATCH_SIZE
+from packtrain.distributed.mesh import MeshShape
+from packtrain.engine.model_choice import open_model
+from packtrain.engine.policy import Policy
+from packtrain.engine.second_model import frozen_options, spec_of
 from packtrain.methods.rl.options import GrpoOptions
+from packtrain.methods.rl.rewards.model import check_reward_model
 from packtrain.methods.sampled import PromptData
 from packtrain.models.hf.hub import fetch
+from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.models.peft.files import ADAPTER_CONFIG
+from packtrain.planner.task import FrozenTask
 
 
 class GroupData(PromptData):
@@ -19,6 +27,19 @@ class GroupData(PromptData):
         self.scores_reference = bool(options.beta)
         self.rows_in_a_step: int = math.ceil((options.batch_size or DEFAULT_BATCH_SIZE) / options.num_generations)
         self.batch_size = self.rows_in_a_step * options.num_generations
+
+    def check_model(self, policy: Policy) -> None:
+        names = filter(is_reward_model, self.options.reward)
+        self.reward_sources = [open_model(str(name), frozen_options(self.options)) for name in names]
+        for source in self.reward_sources:
+            check_reward_model(source)
+
+    def frozen_models(self, trained: ModelSpec, mesh: MeshShape) -> tuple[FrozenTask, ...]:
+        options = frozen_options(self.options)
+        specs = [spec_of(str(name), options) for name in filter(is_reward_model, self.options.reward)]
+        for spec in specs:
+            check_reward_model(spec)
+        return tuple(FrozenTask.of("reward model", spec, options) for spec in specs)
 
     @cached_property
     def holds_reference(self) -> bool:  # type: ignore[override]

@@ -23,6 +23,7 @@ from packtrain.methods.rl.groups import Groups
 from packtrain.methods.rl.loss import SAMPLING_GAP, Sizes, policy_objective
 from packtrain.methods.rl.options import GrpoOptions
 from packtrain.methods.rl.reward_signal import SignalWatch, signal_metrics
+from packtrain.methods.rl.rewards.model import RewardModel
 from packtrain.methods.rl.rewards.scoring import Rewards, TrainerState
 from packtrain.methods.rl.rollouts import Rollout, Rollouts
 from packtrain.methods.training import Metrics, Training, TrainingMethod
@@ -54,6 +55,10 @@ class Grpo(TrainingMethod):
         self._prompts = data.prompts
         self._plan = training.plan
         self._rewards = rewards
+        with training.ranks.together():
+            for number, (model, source) in enumerate(zip(rewards.models, data.reward_sources, strict=True), 1):
+                check_unchanged(self.run, f"reward_model_{number}", source, source.adapter)
+                cast(RewardModel, model).load(source, self.engine)
         self._rollouts = Rollouts(self.engine, rewards, self.options)
         self._reference = _starting_policy(training) if data.holds_reference else None
         self._adapter = AdapterSwitch(self.engine)

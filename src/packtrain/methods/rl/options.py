@@ -9,7 +9,7 @@ from packtrain.config.base import MayChange, Name, Options, comma_separated, lis
 from packtrain.config.sampling import CompletionOptions
 from packtrain.config.training import TrainingOptions
 
-REWARD_FORMS = "file.py:function, module:function, number[:COLUMN] or regex:PATTERN"
+REWARD_FORMS = "file.py:function, module:function, a reward model, number[:COLUMN] or regex:PATTERN"
 
 
 def _name_or_function(value: object, check: Callable[[object], object]) -> object:
@@ -31,7 +31,8 @@ class RewardOptions(Options):
     """rewards"""
 
     reward: MayChange[Annotated[list[_Reward], BeforeValidator(listed)]] = []
-    """file.py:function, module:function, number[:COLUMN] or regex:PATTERN; several add up"""
+    """file.py:function, module:function, a reward model's folder or Hub name, number[:COLUMN] or regex:PATTERN;
+    several add up"""
     reward_weights: Annotated[list[float], BeforeValidator(comma_separated)] = []
     """a weight for each --reward (default: all 1)"""
     scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
@@ -90,7 +91,7 @@ class CorrectionOptions(Options):
 class GrpoOptions(TrainingOptions, PolicyLossOptions, CorrectionOptions, RolloutOptions, RewardOptions):
     common = (*TrainingOptions.common, "reward", "num_generations", "max_completion_length")
     without = ("batch_tokens", "train_on", "long_chats", "shard_size", "tensor_parallel", "pipeline_parallel")
-    plan_note = "Every completion is taken to be as long as it may be, and the rewards to take no time."
+    plan_note = "Every completion is taken to be as long as it may be, and reward functions to take no time."
     plan_blanks = ("reward",)
 
     learning_rate: float = Field(1e-6, ge=0)

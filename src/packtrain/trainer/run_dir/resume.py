@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from packtrain.config.base import flag, is_path_option
+from packtrain.config.base import flag, is_code, is_path_option
 from packtrain.config.command_line import command_line, fits_a_command, flags_for
 from packtrain.config.engine import LoraOptions
 from packtrain.config.parsing import override
@@ -149,7 +149,7 @@ def check_continues(
 
 
 def check_unchanged(run: RunFolder, role: str, source: Pretrained, adapter: StoredAdapter | None = None) -> None:
-    """Checks and records weights that checkpoints lack: an adapter's "base", a "reference" or a "teacher"."""
+    """Checks and records weights that checkpoints lack: an adapter's "base", a "reference", and so on."""
     stored = run.record if run.checkpoint else {}
     fingerprint = source.base_fingerprint + (adapter.fingerprint() if adapter else "")
     commit = stored.get(f"{role}_commit")
@@ -192,8 +192,7 @@ def _changed_data(run: RunFolder, given: Mapping[str, Any]) -> UsageError:
 
 
 def _has_reward_code(run: RunFolder) -> bool:
-    rewards = list(run.settings.get("reward") or ())
-    return comparable_rewards(rewards) != rewards
+    return any(map(is_code, run.settings.get("reward") or ()))
 
 
 def _redacted_options(run: RunFolder) -> list[str]:

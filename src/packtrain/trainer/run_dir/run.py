@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from packtrain.config.base import flag, is_code, is_path_option
+from packtrain.config.base import flag, is_built_in, is_code, is_path_option, is_reward_model
 from packtrain.config.training import TrainingOptions
 from packtrain.credentials import keep_visible, public_name, redacted_json, without_secrets
 from packtrain.data.readers.inputs import inputs_in, recorded, would_read
@@ -257,8 +257,14 @@ def settings_to_store(options: TrainingOptions) -> dict[str, Any]:
         else:
             settings[key] = recorded(value) if isinstance(value, str) else None
     if "reward" in settings:
-        settings["reward"] = [each if isinstance(each, str) else None for each in settings["reward"]]
+        settings["reward"] = list(map(_stored_reward, settings["reward"]))
     return settings
+
+
+def _stored_reward(reward: Any) -> str | None:
+    if is_reward_model(reward) and Path(reward).exists():
+        return str(Path(reward).resolve())
+    return reward if isinstance(reward, str) else None
 
 
 def redacted_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -268,5 +274,5 @@ def redacted_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def comparable_rewards(rewards: Iterable[Any]) -> list[str]:
-    """Built-in rewards by name. The user's own code may move or be mended, so all of it compares equal."""
-    return ["a function" if is_code(each) else each for each in rewards]
+    """Built-in rewards by name. The user's code may move or be mended, and a model is compared by its weights."""
+    return [each if is_built_in(each) else "a function" if is_code(each) else "a reward model" for each in rewards]

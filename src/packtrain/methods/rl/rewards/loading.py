@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from packtrain.config.base import is_code
+from packtrain.config.base import is_built_in, is_reward_model
 from packtrain.errors import UsageError, first_line, quoted
 from packtrain.methods.rl.options import REWARD_FORMS
 from packtrain.methods.rl.rewards.built_in import BUILT_IN
@@ -26,7 +26,11 @@ def load(specs: Iterable[Spec]) -> list[Reward]:
     def loaded(spec: Spec) -> Reward:
         if callable(spec):
             return Reward(spec)
-        if not is_code(spec):
+        if is_reward_model(spec):
+            from packtrain.methods.rl.rewards.model import RewardModel  # which needs torch
+
+            return RewardModel(spec)
+        if is_built_in(spec):
             name, _, argument = spec.partition(":")
             return BUILT_IN[name](argument)
         where, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")

@@ -32,6 +32,8 @@ class Completion(NamedTuple):
 
 
 class Reward:
+    may_fail_on_a_row = True  # or else its errors are the run's own, such as running out of memory
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = inner = function
         while isinstance(inner, partial):

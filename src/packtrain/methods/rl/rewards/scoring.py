@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from packtrain.config.base import is_reward_model
 from packtrain.credentials import redacted
 from packtrain.errors import RewardFailed, UsageError, quoted
+from packtrain.methods.rl.options import REWARD_FORMS
 from packtrain.methods.rl.rewards.loading import Spec, load
 from packtrain.methods.rl.rewards.reward import Completion, Reward, Row, cause_of
 
@@ -60,9 +62,10 @@ class Log:
 class Rewards:
     def __init__(self, specs: Sequence[Spec], weights: Sequence[float] = ()) -> None:
         if not specs:
-            raise UsageError("--reward is required. Give file.py:function, number or regex:PATTERN.")
+            raise UsageError(f"--reward is required. Give {REWARD_FORMS}.")
         self.weights = np.array(weights or [1] * len(specs), np.float64)
         self._rewards = load(specs)
+        self.models = [each for spec, each in zip(specs, self._rewards, strict=True) if is_reward_model(spec)]
         self.names: list[str] = []
         for reward in self._rewards:
             numbered = (f"{reward.name}_{number}" for number in range(2, len(specs) + 2))
@@ -105,6 +108,8 @@ class Rewards:
         try:
             returned = reward.function(**arguments)
         except (Exception, SystemExit) as error:  # a reward that runs the model's code may meet an exit()
+            if not reward.may_fail_on_a_row:
+                raise
             returned = error
         if inspect.isawaitable(returned):
             self._loop = self._loop or BackgroundLoop()
