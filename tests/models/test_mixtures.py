@@ -174,7 +174,8 @@ def test_a_shared_expert_of_width_0_trains_on_the_fallback_and_is_saved(tmp_path
     for steps in (1, 2):
         packtrain.sft(**job | {"model": base}, max_steps=steps, resume=True)
     assert "has n_shared_experts 0" in caplog.text
-    assert published.tensors_in(saved := job["output_dir"]).keys() == published.tensors_in(base).keys()
+    saved = job["output_dir"]
+    assert published.tensors_in(saved).keys() == published.tensors_in(base).keys()
     actual = torch.cat(Engine(saved, dtype="float32").logprobs(EXAMPLES))
     assert oracle.error(actual, oracle.logprobs(oracle.load(saved), EXAMPLES)) < 1e-5
 
