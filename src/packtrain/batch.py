@@ -46,6 +46,11 @@ class TokenSequence:
         """Defines what a prefix is: two sequences share their first n tokens if their first n keys are equal."""
         return self.tokens if self.content_keys is None else self.content_keys
 
+    @property
+    def first_scored(self) -> int:
+        """Its position, or 0 if no token is scored. An encoder-decoder model's target begins there."""
+        return int((self.weights != 0).argmax())
+
     def with_content(self, span: slice, digest: int) -> Self:
         """Marks the tokens in `span` as placeholders for content with this hash, such as an image."""
         keys = self.prefix_keys.astype(np.int64)
@@ -224,6 +229,7 @@ class Layout:
 
     segments: tuple[Segment, ...]
     padding: int = 0  # how many of the last tokens are padding
+    first_scored: tuple[int, ...] = ()  # that of each segment's sequence
 
     @cached_property
     def paths(self) -> list[NDArray[np.int64]]:

@@ -118,7 +118,7 @@ def test_a_tied_config_reads_its_weights_as_transformers_does(folder, head):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "the weights lack transformer.h.0"),
-        ({"model_type": "t5"}, "model type 't5', and is not a causal language model"),
+        ({"model_type": "whisper"}, "model type 'whisper', and is not a causal language model"),
         ({"model_type": "future"}, "model type 'future', which is not known"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"hidden_size": "wide"}, "config.json is not valid"),

@@ -94,8 +94,9 @@ def collate(trees: Sequence[Tree], multiple: int = 1, least_segments: int = 0, *
     spare = -whole.num_tokens % multiple if trees else multiple
     padding = [spare] if spare else []
     padding += [1] * (least_segments - len(padding) - sum(segment.length > 0 for segment in whole.segments))
-    layout = Layout((*whole.segments, *(Segment(-1, 0, length) for length in padding)), sum(padding))
     sequences = [*whole.sequences, *(TokenSequence(np.zeros(n, np.int32), np.zeros(n, np.float32)) for n in padding)]
+    segments = (*whole.segments, *(Segment(-1, 0, length) for length in padding))
+    layout = Layout(segments, sum(padding), tuple(sequence.first_scored for sequence in sequences))
 
     # A batch of padding gets one entry of weight 0, since the head must take part on every rank.
     scored_at = [np.flatnonzero(sequence.weights) for sequence in whole.sequences] or [np.zeros(1, np.int64)]

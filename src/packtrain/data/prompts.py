@@ -35,6 +35,7 @@ class Prompt(NamedTuple):
     place: str
     dropped: str | None = None
     tools: tuple[dict[str, Any], ...] = ()  # their schemas give a generated call's arguments their types
+    cut: bool = False  # only an encoder-decoder model's source is ever cut
 
 
 def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iterator[Prompt]:
@@ -78,6 +79,8 @@ def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
         is_long = "--max-length" in prompt.dropped
         remedy = f"Shorten it, or raise that from {encoder.max_length}" if is_long else "Give some text"
         raise UsageError(f"{place}: {prompt.dropped}. {remedy}.")
+    if prompt.cut:
+        logger.warning("%s is cut at %d tokens (--max-length).", place, encoder.max_length)
     return prompt
 
 
@@ -130,7 +133,7 @@ def _prompt(document: Document, row: Encoded, encoder: Encoder) -> Prompt:
             given = list(map(message_of, turns))
         case _:
             given = str(encoder.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
-    return Prompt(tokens, given, dict(document.columns), document.place, tools=tools)
+    return Prompt(tokens, given, dict(document.columns), document.place, tools=tools, cut=row.cut)
 
 
 def _document_of(value: Any, place: str, encoder: Encoder) -> Document:

@@ -2,12 +2,15 @@
 
 from packtrain.config.data import EncodingOptions
 from packtrain.data.tokenize.encoding import Encoder
+from packtrain.data.tokenize.seq2seq import Seq2SeqEncoder
 from packtrain.data.tokenize.whole_texts import WholeTextEncoder
 from packtrain.models.hf.pretrained import Pretrained
 
 
 def encoder_for(source: Pretrained, options: EncodingOptions) -> Encoder:
     usual = source.tokenizer, options, source.length_limit(options.max_length), source.vocabulary
+    if source.kind == "seq2seq":
+        return Seq2SeqEncoder(*usual)
     if source.classes is None:
         return Encoder(*usual)
     return WholeTextEncoder(*usual, getattr(source.config.get_text_config(), "pad_token_id", None))

@@ -35,8 +35,8 @@ def checked_examples(
         place = f"Example {number}"
         example = given if isinstance(given, Example) else encode(given, place)
         check_vocabulary(max(int(sequence.tokens.max()) for sequence in example.sequences), model.vocabulary, place)
-        if positions and example.longest > positions:
-            raise UsageError(f"{place} has {example.longest} tokens, and the model {positions} positions. Cut it.")
+        if positions and (needed := model.positions_for(example)) > positions:
+            raise UsageError(f"{place} has {needed} tokens, and the model {positions} positions. Cut it.")
         found.append(example if model.can_share(example) else example.flattened())
         if odd := {
             name for each in example.sequences for name in each.column_names ^ found[0].sequences[0].column_names

@@ -71,7 +71,7 @@ def pack_examples(
     @phase("batch")
     def collated(number: int) -> Batch:
         by_rank = [plan[number] if number < len(plan) else [] for plan in plans]
-        segments = max(map(_count_segments, by_rank)) if model.needs_equal_segments else 0
+        segments = _segments_for_equal_calls(model, by_rank, ranks.data.rank) if model.needs_equal_calls else 0
         shift = 0 if model.class_head else 1
         batch = collate(by_rank[ranks.data.rank], model.token_multiple, segments, shift=shift).to(model.device)
         scored = batch.scored
@@ -84,5 +84,8 @@ def pack_examples(
     return Packed(examples, objective, map(collated, range(count)), max(sizes, default=0))
 
 
-def _count_segments(trees: list[Tree]) -> int:
-    return sum(segment.length > 0 for tree in trees for segment in tree.example.segments)
+def _segments_for_equal_calls(model: CausalModel, by_rank: list[list[Tree]], rank: int) -> int:
+    """With so many, this rank runs the blocks as often as the busiest does: a segment of padding takes one call."""
+    wholes = [Example.joined([tree.example for tree in trees]) for trees in by_rank]
+    calls = [model.count_calls(whole) for whole in wholes]
+    return sum(segment.length > 0 for segment in wholes[rank].segments) + max(calls) - calls[rank]

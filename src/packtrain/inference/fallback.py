@@ -92,21 +92,32 @@ class FallbackScheduler:
             return some
         return [each for each in some if each.length == some[0].length]
 
-    @torch.no_grad()
-    def _generate(self, batch: list[SequenceState]) -> None:
+    def _inputs(self, batch: list[SequenceState]) -> tuple[dict[str, Any], int]:
+        """The arguments of `generate`, and how many tokens it may add."""
         model = self._model
         width = max(each.length for each in batch)
         rows = [([0] * (width - each.length), each.sequence) for each in batch]
         tokens = torch.tensor([padding + own for padding, own in rows], device=model.device)
         mask = torch.tensor([padding + [1] * len(own) for padding, own in rows], device=model.device)
+        steps = min(max(each.request.limit - each.length for each in batch), model.most_positions - width)
+        return {"inputs": tokens, "attention_mask": mask}, steps
+
+    def _allowed(self, written: Tensor, logits: Tensor) -> Tensor:
+        """The logits to sample from, after the tokens that the decoder has been given."""
+        return logits
+
+    @torch.no_grad()
+    def _generate(self, batch: list[SequenceState]) -> None:
+        model = self._model
+        inputs, steps = self._inputs(batch)
         _, sampling = self._sampling_params.load(batch, len(batch))
         fused = backend.uses_triton(next(model.parameters()))
 
         def is_open(state: SequenceState) -> bool:
             return not (state.finish_reason or self._is_cancelled(state))
 
-        def choose(_: Tensor, logits: Tensor) -> Tensor:
-            results = sample(logits.float().contiguous(), sampling, fused=fused)
+        def choose(written: Tensor, logits: Tensor) -> Tensor:
+            results = sample(self._allowed(written, logits).float().contiguous(), sampling, fused=fused)
             sampling.positions.add_(1)
             for state, (token, logprob, entropy) in zip(batch, results.tolist(), strict=True):
                 if is_open(state):
@@ -116,7 +127,8 @@ class FallbackScheduler:
         def is_done(*_: Any, **__: Any) -> Tensor:
             return torch.full((len(batch),), not any(map(is_open, batch)), device=model.device)
 
-        steps = min(max(each.request.limit - each.length for each in batch), model.most_positions - width)
         settings = GenerationConfig(max_new_tokens=steps, do_sample=False, pad_token_id=0, eos_token_id=[])
         with model.generating() as transformers_model:
-            transformers_model.generate(tokens, settings, [choose], [is_done], attention_mask=mask)
+            transformers_model.generate(
+                generation_config=settings, logits_processor=[choose], stopping_criteria=[is_done], **inputs
+            )

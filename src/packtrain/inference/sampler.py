@@ -18,6 +18,7 @@ from packtrain.engine.policy import Policy, WeightsHook
 from packtrain.errors import UsageError
 from packtrain.inference.fallback import FallbackScheduler
 from packtrain.inference.scheduler import Scheduler
+from packtrain.inference.seq2seq import Seq2SeqScheduler
 from packtrain.inference.sequence import Completion, Request, SequenceState, seed_from
 
 
@@ -38,7 +39,7 @@ class Sampler(WeightsHook):
             raise UsageError(f"The sampler uses the engine as it is. Give {', '.join(options)} to the engine.")
         self._policy = model if isinstance(model, Policy) else Policy(model, parse(EngineOptions, options))
         if source := getattr(self._policy, "pretrained", None):  # a model that was built in memory has none
-            source.require("generating text", "causal")
+            source.require("generating text", "causal", "seq2seq")
         if self._policy.ranks.split_the_model:
             raise UsageError("The sampler needs the whole model on each rank. Use --sharding replicated.")
         self._numbers = count()
@@ -127,7 +128,7 @@ class Sampler(WeightsHook):
                 prompt=prompt.tokens.tolist(),
                 options=options,
                 seed=seed_from(policy.options.seed, "request", number) if seed is None else _seed(seed),
-                limit=min(len(prompt.tokens) + options.max_new_tokens, encoder.max_length),
+                limit=min(len(prompt.tokens) + options.max_new_tokens, encoder.limit_after(len(prompt.tokens))),
                 stop_tokens=frozenset((*options.stop_token_ids, *(end for end in ends if isinstance(end, int)))),
                 end_texts=tuple(end for end in ends if isinstance(end, str)),
                 decode=policy.pretrained.tokenizer.backend_tokenizer.decode,
@@ -146,8 +147,14 @@ class Sampler(WeightsHook):
         policy = self._policy
         cancelled = self._cancelled  # the closures must not keep the sampler alive
         model: Any = policy.model
+
+        def is_cancelled(state: SequenceState) -> bool:
+            return state.request.number in cancelled
+
+        if policy.pretrained.kind == "seq2seq":
+            return Seq2SeqScheduler(model, self._options, is_cancelled, policy.pretrained.forced_first_token)
         if not model.capabilities.paged_decoding:
-            return FallbackScheduler(model, self._options, lambda state: state.request.number in cancelled)
+            return FallbackScheduler(model, self._options, is_cancelled)
         queue = Scheduler(
             model, self._options, lambda: policy.memory_config.micro_batch_tokens, policy.options.cuda_graphs
         )

@@ -129,9 +129,8 @@ class Lora(nn.Module):
             return values
         return dropout(values, dropout_keys, span.dropout_key, self._noise.rate, self.first_input)
 
-    def forward(self, inputs: Tensor, width: int) -> Tensor:
+    def forward(self, inputs: Tensor, width: int, keys: Tensor | None) -> Tensor:
         """Computes the update alone, under autograd, for a linear layer of the transformers fallback."""
-        keys = self._noise.dropout_keys
         if keys is not None and len(keys) != len(inputs):  # a routed expert sees only some tokens
             keys = mix(torch.arange(len(inputs), device=inputs.device) + self._noise.step_key)
 

@@ -69,6 +69,7 @@ class MethodData:
     def load(self, sources: list[Source], eval_sources: list[Source], encoder: Encoder, shares_up_to: int) -> None:
         """Tokenises and mixes what `open` returned, for a model that shares prefixes up to that sequence length."""
         self.max_length = encoder.max_length
+        self._longest_sequence = encoder.limit_after(encoder.max_length)
         self.shares_up_to = shares_up_to
         self.tokenised = self.prepare(sources, encoder)  # counted with every prefix shared
         self.trained = counted_and_logged(self.tokenised, shares_up_to)
@@ -111,4 +112,4 @@ class MethodData:
 
     def _workload(self, plan: StepPlan) -> Workload:
         """With every common prefix shared."""
-        return Workload.of_run(plan, self.evaluation, self.max_length, per_token=self.splits_examples)
+        return Workload.of_run(plan, self.evaluation, self._longest_sequence, per_token=self.splits_examples)

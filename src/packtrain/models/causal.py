@@ -60,6 +60,7 @@ class CausalModel(nn.Module, ABC):
     embedding_name: str
     head_name: str  # of the language-model head; empty if there is none
     class_head: tuple[str, ...] = ()  # the names of a classifier's modules after its backbone
+    task_type = "CAUSAL_LM"  # of an adapter, for PEFT
     per_layer_tables: tuple[str, ...] = ()  # the names of further embeddings, whose rows go to each layer
     constants: frozenset[str] = frozenset()  # the names of the parameters that are stored, but never trained
 
@@ -75,7 +76,7 @@ class CausalModel(nn.Module, ABC):
         self.tied_across_stages: str | None = None  # the tensor that the other end of a pipeline holds too
         self.head_scratch_bytes: int | None = None
         self.token_multiple = 1  # to which batches are padded
-        self.needs_equal_segments = False  # in all ranks' batches, since it gathers its weights for each run
+        self.needs_equal_calls = False  # on all ranks, since it gathers its weights for each; see `count_calls`
         self.overwrites = False  # true until a step's first backward pass; see `overwritten`
         self.settle_gradients: Callable[[], None] = lambda: None  # waits for those on their way from other ranks
 
@@ -94,6 +95,13 @@ class CausalModel(nn.Module, ABC):
     def can_share(self, example: Example) -> bool:
         """Whether a prefix has the same hidden states in each of the example's sequences."""
         return example.longest <= self.capabilities.shares_up_to
+
+    def count_calls(self, example: Example) -> int:
+        """How often a model that cannot pack runs its blocks on a micro-batch of these sequences."""
+        return sum(segment.length > 0 for segment in example.segments)
+
+    def positions_for(self, example: Example) -> int:
+        return example.longest
 
     @abstractmethod
     def set_recomputation(self, level: Recompute) -> None: ...

@@ -124,6 +124,10 @@ def _load_base(
     source: Pretrained, options: EngineOptions, like: Tensor, device: torch.device
 ) -> "Decoder | TransformersModel":
     config = copy.deepcopy(source.config)
+    if source.kind == "seq2seq":
+        from packtrain.models.fallback.seq2seq import load_seq2seq
+
+        return load_seq2seq(source, config, options, like)
     if (reason := source.why_fallback) is not None:
         # transformers' layers take seconds to import
         from packtrain.models.fallback.classifier import FallbackClassifier

@@ -34,6 +34,8 @@ class Table(NamedTuple):
 
 def markers_among(source: Pretrained, tokens: Iterable[int]) -> list[int]:
     """Returns the `tokens` that are among the tokenizer's added tokens, except those that --add-tokens trains."""
+    if source.kind == "seq2seq":  # whose adapters cannot hold rows
+        return []
     markers = source.tokenizer.added_tokens_decoder.keys() & set(tokens)
     return sorted(markers - set(source.added.trained))
 

@@ -28,6 +28,7 @@ from packtrain.models.families.architecture import Architecture
 from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.models.peft.files import is_within, weight_of
 from packtrain.models.peft.targets import layers_for_lora, saved_whole
+from packtrain.models.seq2seq import has_own_head
 from packtrain.ops.attention.paged import PAGE
 from packtrain.ops.head_plan import Sizes
 
@@ -331,6 +332,8 @@ def _skeleton(spec: ModelSpec) -> _Skeleton:
         return _Skeleton(decoder, decoder.sites(), decoder.base_parameters(), *names)
     vars(config).pop("quantization_config", None)
     outline = outline_of(config, runs_own_code=spec.runs_own_code)
+    if spec.kind == "seq2seq" and has_own_head(config):
+        outline.lm_head.weight = nn.Parameter(torch.empty_like(outline.lm_head.weight))
     idle = {module for tower in towers(outline).values() for module in tower.modules()}
     sites = {name: site._replace(is_offered=site.holder not in idle) for name, site in sites_of(outline).items()}
     parameters = dict(outline.named_parameters(remove_duplicate=False))

@@ -19,6 +19,7 @@ from packtrain.data.sources import open_sources
 from packtrain.data.steps import StepPlan
 from packtrain.data.store import Store
 from packtrain.data.tokenize.encoding import LABELLED_FALSE, Encoder
+from packtrain.engine.encoders import encoder_for
 from packtrain.engine.model_choice import model_in, open_model
 from packtrain.errors import UsageError
 from packtrain.methods.counting import as_computed, counted_and_logged
@@ -39,7 +40,9 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
         sources[0].require("--export", "answers", "pairs")
         check_is_free(target)
     model = open_model(model_in(options.model, read_weights=False), narrowed(options, EngineOptions), is_checked=True)
-    encoder = Encoder(model.tokenizer, options, model.length_limit(options.max_length), model.vocabulary)
+    if target:
+        model.require("--export", "causal")
+    encoder = encoder_for(model, options)
     if options.prompts:
         prepared = [stored_prompts(each, encoder, options)[0] for each in sources]
     else:

@@ -48,6 +48,8 @@ def generate(options: GenerateOptions) -> Iterator[list[Line]]:
                 attach(options.attach, hold_seconds=options.hold_seconds, parsed=engine_options)
             )
             logger.info("Sampling from the weights after %s updates.", stack.enter_context(policy.held()))
+        if options.base64:
+            policy.pretrained.require("--base64", "causal")
         given = [prompt_of(each, f"--prompt {quoted(each)}", policy.encoder) for each in options.prompt]
         prompts = chain(given, *(read_prompts(each, policy.encoder, options) for each in sources))
         started = time.perf_counter()
@@ -115,6 +117,7 @@ def _lines(rows: list[_Row], options: GenerateOptions, encoder: Encoder) -> list
             "tool_calls": each.tool_calls,
             **{key: some[at] for key, some in columns.items()},
             "finish_reason": each.finish_reason,
+            **({"cut": True} if row.prompt.cut else {}),
         }
         for at, (row, each) in enumerate(pairs)
     ]

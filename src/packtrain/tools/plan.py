@@ -59,7 +59,8 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
     max_length = spec.length_limit(settings.max_length)
     if settings.data is None:
         summary = summary.grown(_blank_tokens(settings, summary.vocabulary))
-        workload, scale = data.blank_workload(max_length, capabilities.shares_up_to)
+        longest = 2 * max_length if spec.kind == "seq2seq" else max_length  # a source and a target
+        workload, scale = data.blank_workload(longest, capabilities.shares_up_to)
         steps = settings.max_steps if settings.max_steps > 0 else None
     else:
         model = data.model_to_train(open_model(settings.model, settings, is_checked=True))

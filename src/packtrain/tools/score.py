@@ -27,7 +27,7 @@ def score(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     sources, _ = open_sources(options)
     sources[0].require("score", "answers", "pairs")
     policy = Policy(options.model, narrowed(options, EngineOptions))
-    policy.pretrained.require("score", "causal", "classifier")
+    policy.pretrained.require("score", "causal", "classifier", "seq2seq")
     classes = policy.pretrained.classes
     prepared = [prepare(source, policy.encoder, options, labels="keep") for source in sources]
     stores = [each.store for each in counted_and_logged(prepared, policy.pretrained.capabilities().shares_up_to)]

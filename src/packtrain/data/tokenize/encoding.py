@@ -111,6 +111,10 @@ class Encoder:
         """What ends an assistant's turn under the chat template: tokens, or else plain text."""
         return self._as_stops(self.chats.stops)
 
+    def limit_after(self, prompt: int) -> int:
+        """The most tokens of a sequence whose prompt has so many."""
+        return self.max_length
+
     def encode_document(self, document: Document) -> Encoded:
         return self.tokenise([document], [self.render(document)])[0]
 

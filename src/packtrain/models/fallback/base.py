@@ -109,11 +109,15 @@ class TransformersModel(CausalModel):
             if holder.lora is None:
                 return outputs
             inputs = arguments[0].reshape(-1, arguments[0].shape[-1]).to(lora.down.dtype)
-            update: Tensor = lora(inputs, outputs.shape[-1])
+            update: Tensor = lora(inputs, outputs.shape[-1], self._dropout_keys(holder, len(inputs)))
             return outputs + update.view(outputs.shape).to(outputs.dtype)
 
         holder.lora = lora
         holder.register_forward_hook(add_update)
+
+    def _dropout_keys(self, holder: nn.Module, rows: int) -> Tensor | None:
+        """Those of the rows that a linear layer is given."""
+        return self.noise.dropout_keys
 
     def resize_vocabulary(self, size: int) -> None:
         before = {name: each.shape for name, each in self.hf_model.state_dict().items()}

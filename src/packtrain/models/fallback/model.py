@@ -91,7 +91,7 @@ class FallbackModel(TransformersModel):
         """Makes all ranks run the same blocks equally often, as FSDP2 needs."""
         if self._backbone.packs_up_to is not None:  # or one rank might pack where another cannot
             self.route.packs = False
-        self.needs_equal_segments = not self.route.packs
+        self.needs_equal_calls = not self.route.packs
         super().prepare_for_sharding()
 
 

@@ -8,6 +8,7 @@ import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
 )
@@ -19,6 +20,7 @@ from transformers.models.auto.modeling_auto import (
 from packtrain.errors import UsageError, first_line
 from packtrain.models.causal import Site
 from packtrain.models.classes import classes_of
+from packtrain.models.seq2seq import is_seq2seq
 
 _PER_LAYER_TABLE = ".embed_tokens_per_layer.weight"
 _LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "FalconLinear")  # some other subclasses are whole routers
@@ -39,6 +41,8 @@ def auto_class(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
     """The auto class that loads the published class, under whose module names an adapter must be stored."""
     if classes_of(config) is not None:
         return AutoModelForSequenceClassification
+    if is_seq2seq(config):
+        return AutoModelForSeq2SeqLM
     return AutoModelForImageTextToText if is_multimodal(config) and not runs_own_code else AutoModelForCausalLM
 
 

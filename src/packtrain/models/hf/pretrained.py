@@ -20,6 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from packtrain.config.engine import EngineOptions
 from packtrain.errors import UsageError, first_line, quoted
+from packtrain.models import seq2seq
 from packtrain.models.added_tokens import AddedTokens, grow, read_tokens
 from packtrain.models.capabilities import Capabilities, decoder_capabilities, fallback_capabilities
 from packtrain.models.classes import Classes, classes_of, classifier_config
@@ -93,11 +94,15 @@ class ModelSpec:
                 forget_unused(adapter, architecture.unused)
             read_experts(adapter, config, runs_own_code=runs_own_code)
             match_names(adapter, config, runs_own_code=runs_own_code)
+            if seq2seq.is_seq2seq(config):
+                seq2seq.check_adapter(outline_of(config, runs_own_code=False), adapter)
         rounds_only_linears = adapter is not None and adapter.record.base_precision == LINEARS_IN_4_BITS
         return ModelSpec(config, name, base, adapter, runs_own_code, commit, rounds_only_linears, has_new_head)
 
     @property
     def kind(self) -> Kind:
+        if seq2seq.is_seq2seq(self.config):
+            return "seq2seq"
         return "causal" if self.classes is None else "classifier"
 
     def require(self, job: str, *kinds: Kind) -> None:
@@ -135,6 +140,8 @@ class ModelSpec:
     def capabilities(self, router_coefficient: float | None = None) -> Capabilities:
         if self.why_fallback is None:
             return decoder_capabilities(self.config)
+        if self.kind == "seq2seq":
+            return Capabilities()
         # Only running a model's own code could show that it shares prefixes.
         if self.runs_own_code:
             return Capabilities()
@@ -166,9 +173,11 @@ class ModelSpec:
     def check_trainable(self, options: EngineOptions) -> None:
         if self.is_four_bit(options) and self.adapter is None and options.lora_r is None:
             raise UsageError("Weights in 4 bits cannot be trained. Add --lora-r, such as --lora-r 16, for an adapter.")
+        if self.kind == "seq2seq" and (options.add_tokens or options.lora_modules_to_save):
+            seq2seq.check_tables(outline_of(self.config, runs_own_code=False), options, self.adapter)
 
     def length_limit(self, max_length: int | None) -> int:
-        context = _context(self.config)
+        context = _context(self.config) or (seq2seq.USUAL_LENGTH if self.kind == "seq2seq" else None)
         if max_length and context and max_length > context:
             if position_limit(self.config):
                 raise UsageError(f"{self.name} has only {context} positions. Give --max-length {context} or less.")
@@ -202,6 +211,8 @@ class Pretrained(ModelSpec):
         has_tokenizer = base == name or any(fetch(name, each, own_commit) for each in (TOKENIZER_CONFIG, TOKENIZER))
         holder = (name, own_commit) if has_tokenizer else (base, commit)
         tokenizer = load_tokenizer(*holder, trust_remote_code)
+        if spec.kind == "seq2seq":
+            seq2seq.check_tokenizer(tokenizer, name)
         files = read_files(base, commit, config_file(base, commit).parent)  # loading the tokenizer may fetch some
         if adapter is not None:
             own = read_files(adapter.name, adapter.commit, adapter.folder)
@@ -264,6 +275,15 @@ class Pretrained(ModelSpec):
         return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
     @property
+    def forced_first_token(self) -> int | None:
+        """What transformers makes an encoder-decoder model write first. Older files state it in config.json."""
+        stated = self.generation if GENERATION in self.files else settings_in(self.files, CONFIG)
+        token = stated.get("forced_bos_token_id")
+        if token is not None and not (isinstance(token, int) and 0 <= token < self.vocabulary):
+            raise UsageError(f"{self.name} sets forced_bos_token_id to {quoted(token)}. Make it a token's id.")
+        return token
+
+    @property
     def stop_texts(self) -> list[str]:
         """The `stop_strings` of generation_config.json, which may be one string or a list."""
         stated = self.generation.get("stop_strings") or []
@@ -285,7 +305,8 @@ class Pretrained(ModelSpec):
         """Returns the key among the base's `keys` for each parameter's name, and the names of embeddings and head."""
         if self.why_fallback:
             outline = outline_of(self.config, runs_own_code=self.runs_own_code)
-            return keys_in_files(outline, keys), end_names(outline)
+            found = keys_in_files(outline, keys)
+            return seq2seq.with_shared(outline, found) if self.kind == "seq2seq" else found, end_names(outline)
         architecture = architecture_of(self.config)
         embeddings, head = architecture.end_names
         return architecture.keys_by_name(keys), (embeddings, "" if self.classes else head)
@@ -388,10 +409,10 @@ def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool, str | N
     except Exception as error:  # transformers has no one type for a bad file
         raise UsageError(f"{path} is not valid: {first_line(error)}. Restore it from a copy.") from error
     writes_text = (has_code and trust) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
-    if config.is_encoder_decoder or not writes_text:
+    if (config.is_encoder_decoder or not writes_text) and not seq2seq.is_seq2seq(config):
         raise UsageError(
             f"{name} has model type {kind!r}, and is not a causal language model. Choose one that "
-            "AutoModelForCausalLM or AutoModelForImageTextToText loads, and that has no text encoder."
+            "AutoModelForCausalLM, AutoModelForImageTextToText or AutoModelForSeq2SeqLM loads, and that reads text."
         )
     if not isinstance(getattr(config.get_text_config(), "vocab_size", None), int):
         raise UsageError(f"{path} states no vocab_size. Choose a model that reads and writes text tokens.")

@@ -73,6 +73,7 @@ class Adapter:
     def new(cls, model: CausalModel, base: str, options: LoraOptions, like: Tensor) -> "Adapter":
         assert options.lora_r is not None
         config = AdapterConfig(
+            task_type=model.task_type,
             base_model_name_or_path=base,
             r=options.lora_r,
             lora_alpha=_plain(options.lora_alpha or DEFAULT_LORA_ALPHA),

@@ -41,7 +41,7 @@ class AdapterConfig(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     peft_type: Literal["LORA"] = "LORA"
-    task_type: Literal["CAUSAL_LM", "SEQ_CLS"] | None = "CAUSAL_LM"
+    task_type: Literal["CAUSAL_LM", "SEQ_CLS", "SEQ_2_SEQ_LM"] | None = "CAUSAL_LM"
     base_model_name_or_path: str = Field(min_length=1)
     revision: Literal["main"] | None = None
     r: int = Field(8, ge=1)
