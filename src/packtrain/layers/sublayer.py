@@ -134,6 +134,7 @@ class Sublayer(nn.Module):
             return [self(inputs, context), *(context.sides[name] for name in writes)]
 
         assert inputs.plain is not None
+        outputs: Tensor
         outputs, *sides = tape.record(run, [inputs.plain, *(context.sides[name] for name in reads)], self.parameters())
         context.sides.update(zip(writes, sides, strict=True))
         return outputs

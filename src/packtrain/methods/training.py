@@ -78,12 +78,16 @@ def python_function(name: str) -> Callable[..., Metrics]:
 class TrainingMethod(Method):
     """What the registry names. It is made once the data is tokenised and the steps are planned."""
 
-    data_class: ClassVar[Callable[[Any], MethodData]] = MethodData
+    data_class: ClassVar[type[MethodData]] = MethodData
 
     def __init__(self, training: "Training[Any]") -> None:
         self.engine = training.engine
         self.options = training.options
         self.run = training.run
+
+    @classmethod
+    def data_for(cls, options: Any) -> MethodData:
+        return cls.data_class(options)
 
     @classmethod
     def train(cls, training: "Training[Any]") -> Metrics:
@@ -105,7 +109,7 @@ class Training(Generic[AnyOptions]):
         self.options = parsed or parse(schema, resume.with_stored(self.run, given) if where.resume else given)
         self.run.check_apart_from_data(self.options)
         check_trackers(self.options.report_to)
-        self.data = METHODS[name].load().data_class(self.options)
+        self.data = METHODS[name].load().data_for(self.options)
 
     def complete(self, make_method: Callable[[Self], Method]) -> Metrics:
         """Trains to the end, and returns the last step's metrics."""

@@ -141,7 +141,7 @@ class CausalModel(nn.Module, ABC):
 
     @contextmanager
     def without_lora(self) -> Iterator[None]:
-        holders: dict[Any, Lora] = {
+        holders: dict[Any, Lora | ExpertLora] = {
             each: lora for each in self.modules() if isinstance(lora := getattr(each, "lora", None), Lora | ExpertLora)
         }
         try:

@@ -52,6 +52,7 @@ def weighted_gate_backward_(
 
 
 def _reference(gate_up: Tensor, weights: Tensor, groups: Groups, activation: ExpertActivation) -> Tensor:
+    activated: Tensor
     if isinstance(activation, ClampedGate):
         slope, limit = activation
         gate, up = backend.widen(gate_up).unflatten(1, (-1, 2)).unbind(2)

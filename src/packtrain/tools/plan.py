@@ -40,7 +40,7 @@ _GPUS_IN_A_NODE = 8
 def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[str, Any]:
     names = {key: name for key, name in settings if key.endswith("model") and name}
     settings = settings.model_copy(update={key: model_in(name, read_weights=False) for key, name in names.items()})
-    data = METHODS[method].load().data_class(settings)
+    data = METHODS[method].load().data_for(settings)
     gpu, room = _gpu(target)
     spec = ModelSpec.named(settings.model, settings.trust_remote_code)
     spec.require(method, *data.kinds)

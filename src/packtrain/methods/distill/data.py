@@ -48,7 +48,3 @@ class AnswersAndPrompts(SampledData, Answers):
             raise UsageError(
                 f"{source.name} holds {source.format.name}, with no prompt to sample from. Give --lmbda 0."
             )
-
-
-def data_for(options: DistillOptions) -> Answers:
-    return {0.0: Answers, 1.0: Prompts}.get(options.lmbda, AnswersAndPrompts)(options)

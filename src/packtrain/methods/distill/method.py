@@ -16,7 +16,7 @@ from packtrain.data.store import ExampleIndex
 from packtrain.engine.objective import CROSS_ENTROPY, Objective
 from packtrain.inference.sampler import Sampler
 from packtrain.inference.sequence import seed_from
-from packtrain.methods.distill.data import Answers, data_for
+from packtrain.methods.distill.data import Answers, AnswersAndPrompts, Prompts
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.distill.teacher import TeacherPass
 from packtrain.methods.sampled import completion_metrics
@@ -26,8 +26,11 @@ from packtrain.trainer.run_dir.resume import check_unchanged
 
 
 class Distill(TrainingMethod):
-    data_class = staticmethod(data_for)
     options: DistillOptions
+
+    @classmethod
+    def data_for(cls, options: DistillOptions) -> Answers:
+        return {0.0: Answers, 1.0: Prompts}.get(options.lmbda, AnswersAndPrompts)(options)
 
     def __init__(self, training: Training[DistillOptions]) -> None:
         super().__init__(training)
