@@ -19,10 +19,9 @@ from torch._subclasses import FakeTensorMode
 from packtrain.config.engine import EngineOptions
 from packtrain.data.workload import Workload
 from packtrain.distributed.mesh import MeshShape
-from packtrain.layers.four_bit import FourBitWeight
 from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.models.summary import ModelSummary
-from packtrain.ops import backend
+from packtrain.ops import backend, nf4
 from packtrain.ops.graph_pool import Pool
 from packtrain.planner.gpus import GPUS
 from packtrain.planner.search import CONTEXT_BYTES, Planner
@@ -49,6 +48,19 @@ def capture_into(allocator):
     Pool.capturing, Pool.counted = capturing, lambda _: nullcontext()
 
 
+def quantise_one_expert_for_all():
+    """Thousands of fake ones would take minutes."""
+    quantised = nf4.quantised
+    quantised(torch.ones(1, 8, 8))  # bitsandbytes computes a table once, from real values
+
+    def repeated(stack):
+        one = quantised(stack[:1])
+        own = (name for name in one._fields if not name.endswith("levels"))
+        return one._replace(**{name: getattr(one, name).repeat_interleave(len(stack), 0) for name in own})
+
+    nf4.quantised = repeated
+
+
 def trace(job, blocks):
     benchmark, options = benchmark_of(job, steps=1, blocks=blocks)
     loss_batches, allocator = list(loss_batches_of(job, benchmark)), Allocator()
@@ -56,7 +68,7 @@ def trace(job, blocks):
     capture_into(allocator)
     backend.has_fp8 = lambda device: True
     if options.get("load_in_4bit"):
-        FourBitWeight([torch.ones(8, 8)])  # bitsandbytes computes a table once, from real values
+        quantise_one_expert_for_all()
     with FakeTensorMode(allow_non_fake_inputs=True), allocator:
         engine = random_engine(benchmark, dtype="bfloat16", **options)
         engine.prepare()

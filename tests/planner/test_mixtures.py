@@ -110,3 +110,9 @@ def test_decoding_reads_more_experts_for_more_sequences():
 def test_the_benchmark_takes_no_more_memory_than_unsloth():
     summary = summary_of(WORKLOADS["moe"].config(), lora_r=16)
     assert Planner(task_of(summary), EngineOptions()).best(H100.bytes - CONTEXT_BYTES).peak_bytes <= 28.2 * 2**30
+
+
+def test_the_whole_model_fits_24_gb_in_4_bits():
+    workload, gpu = Workload.of_steps([[blank_example(2048)] * 8]), GPUS["l4"]
+    planner = Planner(Task(qwen3_30b(lora_r=8, load_in_4bit=True), workload, gpu, ALONE, 2), EngineOptions())
+    assert planner.least_needed_bytes() <= gpu.bytes - CONTEXT_BYTES

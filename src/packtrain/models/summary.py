@@ -380,7 +380,7 @@ def _matmuls(
     return Counter(joined(holder, some) for holder, some in names.items())
 
 
-def _whole_linears(model: nn.Module) -> set[nn.Module]:
+def _whole_linears(model: nn.Module) -> set[LinearBase]:
     """Those that tensor parallelism does not split."""
     if not isinstance(model, Decoder):
         return set()

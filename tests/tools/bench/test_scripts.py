@@ -59,6 +59,14 @@ def test_plans_are_checked_for_both_methods(folder):
     assert {each["method"] for each in json.loads((folder / "plans.json").read_text())} == {"sft", "dpo"}
 
 
+def test_a_mixtures_traced_peak_is_the_planned_one(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # the interpreter would run the kernels on fake tensors
+    traces = reports("trace_plans.py moe-full --blocks 2")
+    assert [each["planned_bytes"] for each in traces] == pytest.approx(
+        [each["peak_bytes"] for each in traces], rel=0.05
+    )
+
+
 def test_the_sampler_has_no_gap_in_fp32(tmp_path):
     tiny.config("qwen3").save_pretrained(tmp_path)
     options = "--random --dtype float32 --max-new-tokens 8 --temperature 0.1"

@@ -45,7 +45,7 @@ class ExpertsCase:
 
         def linear(name: str, inputs: Tensor) -> Tensor:
             low = inputs @ leaves[f"{name}.lora.down"].mT
-            return inputs @ leaves[f"{name}.weight"].mT + low @ leaves[f"{name}.lora.up"].mT
+            return torch.add(inputs @ leaves[f"{name}.weight"].mT, low @ leaves[f"{name}.lora.up"].mT)
 
         gate, up = linear("gate_up_proj", leaves["inputs"]).chunk(2, 2)
         shares = torch.zeros(_TOKENS, _EXPERTS, dtype=dtype).scatter(1, self._chosen, leaves["routing"])
