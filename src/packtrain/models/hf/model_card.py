@@ -16,6 +16,7 @@ from packtrain.version import __version__
 _SHOWN = {
     "causal": ("A causal language model", "text-generation"),
     "classifier": ("A classifier", "text-classification"),
+    "seq2seq": ("An encoder-decoder model", "text2text-generation"),
 }
 
 
