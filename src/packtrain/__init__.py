@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     dpo: Callable[..., dict[str, float | None]]
     grpo: Callable[..., dict[str, float | None]]
     reward: Callable[..., dict[str, float | None]]
+    classify: Callable[..., dict[str, float | None]]
     distill: Callable[..., dict[str, float | None]]
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Sampler",
     "UsageError",
     "attach",
+    "classify",
     "distill",
     "dpo",
     "grpo",

@@ -16,6 +16,7 @@ GOOD = {
     "dpo": TRAINING.replace("chats", "pairs"),
     "grpo": f"{TRAINING} --reward regex:a",
     "reward": TRAINING.replace("chats", "pairs"),
+    "classify": TRAINING.replace("chats", "labelled"),
     "distill": f"{TRAINING} --teacher-model MODEL",
     "generate": "--model MODEL --data chats.jsonl --max-new-tokens 1",
     "plan": "--model MODEL --data chats.jsonl --gpu h100",
@@ -49,6 +50,7 @@ def damage(path, kind):
 @pytest.fixture
 def refuses(run):
     tiny.write_jsonl(Path("pairs.jsonl"), [{"prompt": "the", "chosen": "red", "rejected": "boat"}])
+    tiny.write_jsonl(Path("labelled.jsonl"), [{"text": "the", "label": "red"}, {"text": "a", "label": "blue"}])
 
     def check(line, *causes):
         status, output, errors = run(line)

@@ -6,11 +6,12 @@ from packtrain.config.base import MayChange, Options
 from packtrain.config.command_line import flags_for
 from packtrain.config.training import TrainingOptions
 from packtrain.methods.registry import METHODS, Entry
-from tests.support import preferences, tiny
+from tests.support import labelled, preferences, tiny
 
 ROWS = {"sft": tiny.chats(2), "dpo": preferences.pairs(2), "grpo": tiny.chats(2), "distill": tiny.chats(2)}
 OWN = {"grpo": {"reward": "regex:a", "beta": 0.1, "num_generations": 2, "batch_size": 2, "max_completion_length": 2}}
 ROWS["reward"] = ROWS["dpo"]
+ROWS["classify"] = labelled.rows(2)
 
 
 def test_an_entry_gives_a_function_whose_options_say_if_they_may_change(job, monkeypatch):

@@ -84,7 +84,9 @@ def test_a_faint_leak_between_documents_is_found_in_bf16(tmp_path, monkeypatch):
 
 def test_a_model_that_sees_ahead_is_refused(tmp_path):
     with pytest.raises(UsageError, match="so it is not causal"):
-        Engine(shrinking.save_model(tmp_path, "bert", is_decoder=False)).prepare()
+        Engine(shrinking.save_model(tmp_path / "ahead", "bert-generation", is_decoder=False)).prepare()
+    with pytest.raises(UsageError, match="is an encoder with no classes"):
+        Engine(shrinking.save_model(tmp_path / "bert", "bert", is_decoder=False)).prepare()
 
 
 def test_a_router_loss_is_included_or_its_absence_is_said(tmp_path, caplog, chats_file):

@@ -40,7 +40,7 @@ def run_commands(blocks):
     "pages",
     [
         *("../README", "data", "sources", "adapters", "pretraining", "memory", "generation", "grpo", "doctor"),
-        *("models", "templates", "distillation"),
+        *("models", "templates", "distillation", "classification"),
         "training checkpoints preferences report",  # each uses a run of those before
     ],
 )

@@ -71,6 +71,17 @@ def test_the_sums_example_raises_its_reward_on_unseen_sums(example):
     assert after > before + 30
 
 
+def test_two_steps_of_the_classifier_example_give_a_model_for_the_pipeline(example):
+    output = example("classifier.py --max-steps 2")
+    assert len(series("Accuracy on unseen sentences", output)) == 1
+    assert len(re.findall(r"[.?] (animals|food|music|sport) \(\d+%\)", output)) == 4
+
+
+@pytest.mark.full
+def test_the_classifier_example_knows_the_topics_of_unseen_things(example):
+    assert series("Accuracy on unseen sentences", example("classifier.py"))[-1] > 0.85
+
+
 def test_the_gsm8k_example_takes_a_step(tmp_path):
     rows = public_file("gsm8k_train.jsonl").read_text().splitlines(keepends=True)
     (data := tmp_path / "rows.jsonl").write_text("".join(rows[:2]))

@@ -47,6 +47,12 @@ class SpelledFloat(float):
         return self._written
 
 
+class ClassName(str):
+    """A value of a `ClassLabel` column of `datasets`, which stores its number."""
+
+    names: tuple[str, ...]  # of all the column's classes
+
+
 def checked_row(value: object, place: str, size: int, *, may_be_deep: bool = True) -> Row | RowError:
     if size > MOST_ROW_SIZE:
         return RowError(f"{place}: {TOO_LARGE}.")
@@ -92,6 +98,7 @@ class Hints(NamedTuple):
     known: Collection[str]  # the column names that a format or --columns gives a meaning
     positions: Collection[str]  # the columns that --columns gives by number, from "1"; they need no header
     encoding: str | None
+    is_labelled: bool = False  # for a classifier: a `ClassLabel` column gives `ClassName`s, and rows are read twice
 
     def known_among(self, names: Iterable[str]) -> set[str]:
         return {key for key in map(column_key, names) if key in self.known}

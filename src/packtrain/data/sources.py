@@ -11,10 +11,11 @@ from packtrain.data.formats.columns import Column, parse_columns
 from packtrain.data.formats.detection import UnclearFormat, format_of
 from packtrain.data.formats.documents import Document
 from packtrain.data.formats.format import Format, Kind
-from packtrain.data.formats.names import NAMES
+from packtrain.data.formats.labelled import COLUMNS, labelled_advice, labelled_format_of
+from packtrain.data.formats.names import ANSWERS, NAMES, SIDES
 from packtrain.data.formats.prompts import prompt_format_of
 from packtrain.data.readers.inputs import HeldOut, Input, inputs_in, open_input
-from packtrain.data.rows import Hints, Row, RowError, Rows, checked_row
+from packtrain.data.rows import Hints, Row, RowError, Rows, checked_row, column_key
 from packtrain.errors import UsageError, quoted
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 2**23  # the most that is read to recognise a format
@@ -25,6 +26,9 @@ _PAIR_FORMATS = (
 
 
 class Source:
+    known = NAMES  # the columns that mark a table's header
+    is_labelled = False  # as in `Hints`
+
     def __init__(self, given: Input, columns: Sequence[Column], *, skip_bad_rows: bool, prompts: bool = False) -> None:
         self.input = given
         self.name = given.name
@@ -67,6 +71,9 @@ class Source:
                 f"{self.name} holds {self.format.name}, and kto needs answers labelled true or false. {remedy}."
             )
 
+    def advice(self) -> str:
+        return advice(self.sample)
+
     def rows(self) -> Iterator[tuple[Row | RowError, Format]]:
         """Yields each row with its file's format. Files may differ in format, but not in kind."""
         for stream in self.input.streams:
@@ -99,6 +106,31 @@ class Source:
         return detect_format(sample, self._columns, sample[0].place.rpartition(", ")[0], prompts=self._prompts)
 
 
+class LabelledSource(Source):
+    """A classifier's rows."""
+
+    known = NAMES | COLUMNS
+    is_labelled = True
+
+    def advice(self) -> str:
+        return labelled_advice(self.sample)
+
+    def _format_of(self, sample: list[Row]) -> Format:
+        return labelled_format_of(sample, self._columns, sample[0].place.rpartition(", ")[0])
+
+
+class ClassifiedSource(LabelledSource):
+    """The rows that `score` gives a classifier. They may also be answers or pairs, as a reward model's are."""
+
+    def _format_of(self, sample: list[Row]) -> Format:
+        columns = {column.target for column in self._columns if column.path}
+        if columns.isdisjoint(("text", "messages")):
+            columns.update(column_key(key) for row in sample for key in row.fields)
+        if columns.isdisjoint((*ANSWERS, *SIDES, "input_ids")):
+            return super()._format_of(sample)
+        return Source._format_of(self, sample)
+
+
 def detect_format(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
     """Recognises the rows' format, or refuses them with the `--columns` that would settle it."""
     detect = prompt_format_of if prompts else format_of
@@ -116,22 +148,22 @@ def read_document(value: object, place: str, *, prompts: bool = False) -> Docume
 
 
 def open_sources(
-    options: DataOptions, eval_data: object = None, *, prompts: bool = False
+    options: DataOptions, eval_data: object = None, *, prompts: bool = False, kind: type[Source] = Source
 ) -> tuple[list[Source], list[Source]]:
     """The sources of `--data`, and those of `--eval-data`. With `prompts`, rows give only their prompts."""
     columns = parse_columns(options.columns)
     named = [column for column in columns if not column.is_position]
     positions = {position for column in columns if column.is_position for position in column.roots}
-    hints = Hints(NAMES.union(*(column.roots for column in named)), positions, options.encoding)
+    hints = Hints(kind.known.union(*(column.roots for column in named)), positions, options.encoding, kind.is_labelled)
     trained, evaluated = _open_inputs(options, eval_data, hints)
     inputs = trained + evaluated
 
-    sources = [Source(each, columns, skip_bad_rows=options.skip_bad_rows, prompts=prompts) for each in inputs]
+    sources = [kind(each, columns, skip_bad_rows=options.skip_bad_rows, prompts=prompts) for each in inputs]
     for column in columns:  # before the formats, which a misspelt column would leave unknown
         if not any(column.is_in(source.sample) for source in sources):
             raise UsageError(
                 f"{sources[0].name} has no column {quoted(column.path or column.target)}, which --columns names. "
-                f"{advice(sources[0].sample)}."
+                f"{sources[0].advice()}."
             )
     for source in sources:
         if source.format.kind != sources[0].format.kind:

@@ -31,6 +31,8 @@ class Objective:
     with_teacher: Callable[[Batch], Batch] = lambda batch: batch
     # By name, the metrics that are no sums: each is the least or the greatest over all micro-batches.
     extrema: Mapping[str, Literal["min", "max"]] = field(default_factory=dict)
+    # From a step's means, further metrics such as F1. With it, sums may also be vectors, which only it reads.
+    derive: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None
 
     @property
     def splits_examples(self) -> bool:
@@ -42,7 +44,7 @@ class Objective:
         if isinstance(result, Tensor):
             result = {"loss": result}
         sums = {name: torch.as_tensor(value, device=logprobs.device) for name, value in result.items()}
-        if "loss" not in sums or any(value.ndim for value in sums.values()):
+        if "loss" not in sums or any(value.ndim for value in ([sums["loss"]] if self.derive else sums.values())):
             raise UsageError('An objective must return one sum, or a dict of sums with the key "loss". Add .sum().')
         return sums
 
@@ -64,9 +66,11 @@ class Totals:
         self._sums: dict[str, Tensor] = {}  # on this rank
         self._peaks: dict[str, Tensor] = {}  # likewise the maxima, and the negatives of the minima
         self._signs: dict[str, int] = {}
+        self._derive: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None
         self.count = 0.0  # over all ranks
 
     def add(self, sums: Mapping[str, Tensor], objective: Objective) -> None:
+        self._derive = objective.derive
         for name, value in sums.items():
             wide = value.detach().double()
             if name in objective.extrema:
@@ -81,8 +85,11 @@ class Totals:
         if ranks.stages.size > 1:  # only the last stage has run the objective
             names = max(ranks.gather(names), key=len)
         zero = torch.zeros((), dtype=torch.float64, device=self._device)
-        own = [self._sums.get(name, zero) if ranks.reports else zero for name in names]
-        totals = dict(zip([*names, *shares], ranks.sum_(torch.stack([*own, *shares.values()])), strict=True))
+        own = {name: self._sums.get(name, zero) for name in names}
+        own = (own if ranks.reports else {name: torch.zeros_like(each) for name, each in own.items()}) | shares
+        flat = ranks.sum_(torch.cat([each.flatten() for each in own.values()]))
+        parts = zip(own.items(), flat.split([each.numel() for each in own.values()]), strict=True)
+        totals = {name: part.view_as(each) for (name, each), part in parts}
         if self._peaks:  # each rank fills its own row, so that a sum gathers them
             by_rank = zero.new_zeros(ranks.size, len(self._peaks))
             by_rank[ranks.rank] = torch.stack([*self._peaks.values()])
@@ -92,6 +99,9 @@ class Totals:
 
     def start_reading(self, sums: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Callable[[], dict[str, float]]:
         """Starts copying to the host. Returns the function that waits, and divides the `sums` by the count."""
+        if self._derive:
+            others = {**self._derive({name: each / (self.count or 1) for name, each in sums.items()}), **others}
+            sums = {name: each for name, each in sums.items() if not each.ndim}
         divisors = dict.fromkeys(sums, self.count or 1) | dict.fromkeys([*self._peaks, *others], 1)
         wait = start_copy(torch.stack(list({**sums, **others}.values())))
         return lambda: {name: value / divisors[name] for name, value in zip(divisors, wait()[0].tolist(), strict=True)}

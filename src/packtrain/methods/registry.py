@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
 from packtrain.config.training import TrainingOptions
+from packtrain.methods.classify.options import ClassifyOptions
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.dpo.options import DpoOptions
 from packtrain.methods.reward.options import RewardModelOptions
@@ -29,6 +30,9 @@ METHODS = {
     "dpo": Entry(DpoOptions, "dpo.method:Dpo", "Train on preference pairs or labelled answers."),
     "grpo": Entry(GrpoOptions, "rl.method:Grpo", "Learn from rewards on the model's own completions."),
     "reward": Entry(RewardModelOptions, "reward.method:RewardModelling", "Train a reward model on preference pairs."),
+    "classify": Entry(
+        ClassifyOptions, "classify.method:Classify", "Train a classifier or regressor on labelled texts."
+    ),
     "distill": Entry(
         DistillOptions, "distill.method:Distill", "Learn a teacher model's distribution of each next token."
     ),

@@ -16,6 +16,7 @@ from packtrain.errors import UsageError
 from packtrain.models.added_tokens import start_rows
 from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
+from packtrain.models.encoder.config import is_encoder
 from packtrain.models.families import FAMILIES, architecture_of
 from packtrain.models.hf.hub import fetch
 from packtrain.models.hf.model_tensors import ModelTensors
@@ -128,6 +129,10 @@ def _load_base(
         from packtrain.models.fallback.seq2seq import load_seq2seq
 
         return load_seq2seq(source, config, options, like)
+    if is_encoder(config) and not source.runs_own_code:
+        from packtrain.models.encoder.model import load_encoder
+
+        return load_encoder(source, config, options, like)
     if (reason := source.why_fallback) is not None:
         # transformers' layers take seconds to import
         from packtrain.models.fallback.classifier import FallbackClassifier

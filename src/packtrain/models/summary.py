@@ -23,7 +23,15 @@ from packtrain.models.capabilities import Capabilities, router_loss_is_on
 from packtrain.models.causal import Site
 from packtrain.models.costs import BlockBytes, block_bytes, entry_bytes, recomputed_share, sublayers_of, top_k_by_linear
 from packtrain.models.decoder import Decoder
-from packtrain.models.fallback.outline import class_head, end_names, outline_of, per_layer_tables, sites_of, towers
+from packtrain.models.fallback.outline import (
+    class_head,
+    end_names,
+    is_inside,
+    outline_of,
+    per_layer_tables,
+    sites_of,
+    towers,
+)
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.models.peft.files import is_within, weight_of
@@ -153,7 +161,7 @@ class ModelSummary:
             per_layer=per_layer,
             constants=sum(parameters[name].numel() for name in constants),
             router_sums=_router_sums(model, layers, spec.router_option(options.router_aux_loss_coef)),
-            class_head=sum(each.numel() for name, each in parameters.items() if name.partition(".")[0] in for_classes),
+            class_head=sum(each.numel() for name, each in parameters.items() if is_inside(name, for_classes)),
         )
 
     @classmethod
@@ -335,7 +343,10 @@ def _skeleton(spec: ModelSpec) -> _Skeleton:
     if spec.kind == "seq2seq" and has_own_head(config):
         outline.lm_head.weight = nn.Parameter(torch.empty_like(outline.lm_head.weight))
     idle = {module for tower in towers(outline).values() for module in tower.modules()}
-    sites = {name: site._replace(is_offered=site.holder not in idle) for name, site in sites_of(outline).items()}
+    sites = {
+        name: site._replace(is_offered=site.is_offered and site.holder not in idle)
+        for name, site in sites_of(outline).items()
+    }
     parameters = dict(outline.named_parameters(remove_duplicate=False))
     for name in towers(outline):  # loading frees them
         outline.set_submodule(name, nn.Identity())

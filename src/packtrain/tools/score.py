@@ -13,8 +13,9 @@ from packtrain.config.commands import ScoreOptions
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import narrowed
 from packtrain.data.preparation import prepare
-from packtrain.data.sources import open_sources
+from packtrain.data.sources import ClassifiedSource, Source, open_sources
 from packtrain.data.tokenize.encoding import Encoded
+from packtrain.data.tokenize.labelled import LabelledEncoder
 from packtrain.engine.policy import Policy
 from packtrain.methods.counting import counted_and_logged
 from packtrain.models.classes import Classes
@@ -24,12 +25,17 @@ _ROWS_AT_ONCE = 256
 
 def score(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     """Yields one result for each row, in order."""
-    sources, _ = open_sources(options)
-    sources[0].require("score", "answers", "pairs")
     policy = Policy(options.model, narrowed(options, EngineOptions))
     policy.pretrained.require("score", "causal", "classifier", "seq2seq")
     classes = policy.pretrained.classes
-    prepared = [prepare(source, policy.encoder, options, labels="keep") for source in sources]
+    sources, _ = open_sources(options, kind=Source if classes is None else ClassifiedSource)
+    sources[0].require("score", "answers", "pairs", "texts")
+    encoder = policy.encoder
+    if classes is not None and sources[0].format.kind == "texts":
+        if len(classes.names) == 1 and "long_chats" not in options.model_fields_set:
+            options = options.model_copy(update={"long_chats": "drop"})  # a reward model must see the whole answer
+        encoder = LabelledEncoder(encoder, options)
+    prepared = [prepare(source, encoder, options, labels="keep") for source in sources]
     stores = [each.store for each in counted_and_logged(prepared, policy.pretrained.capabilities().shares_up_to)]
     rows = (store.row(index) for store in stores for index in range(store.num_rows))
     while some := list(islice(rows, _ROWS_AT_ONCE)):
@@ -52,9 +58,16 @@ def _prediction(row: Encoded, logits: Tensor, classes: Classes) -> dict[str, Any
 
 
 def _described(logits: Tensor, classes: Classes) -> dict[str, Any]:
-    if len(classes.names) == 1:
+    names, problem = classes
+    if problem == "multi_label_classification":
+        probabilities = dict(zip(names, logits.sigmoid().tolist(), strict=True))
+        return {"labels": [name for name in names if probabilities[name] > 0.5], "probabilities": probabilities}
+    if len(names) == 1:
         return {"score": float(logits)}
-    return {"scores": dict(zip(classes.names, logits.tolist(), strict=True))}
+    if problem == "regression":
+        return {"scores": dict(zip(names, logits.tolist(), strict=True))}
+    probabilities = dict(zip(names, logits.softmax(0).tolist(), strict=True))
+    return {"label": names[logits.argmax()], "probabilities": probabilities}
 
 
 def _result(row: Encoded, parts: list[Tensor]) -> dict[str, Any]:

@@ -74,6 +74,7 @@ class Document(NamedTuple):
     is_excluded: bool = False  # by a weight of 0
     dropped: str | None = None  # why it has no sides
     is_label_unclear: bool = False  # its label is such as 0 or "no", which may also name a class
+    target: str | tuple[str, ...] | None = None  # a classifier's label
 
     @property
     def desirable(self) -> bool:

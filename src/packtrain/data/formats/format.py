@@ -19,7 +19,7 @@ from packtrain.data.rows import Row
 
 _SHORTEST_QUOTE = 8  # characters; a shorter turn may stand in a prompt by chance
 
-Kind = Literal["answers", "pairs", "prompts"]
+Kind = Literal["answers", "pairs", "prompts", "texts"]
 
 VERDICTS = ("true", "false", "good", "bad")  # the other flags, such as 0 and "no", may name classes
 _SYSTEM_OR_REASONING = frozenset((*names.SYSTEMS, *names.REASONING, *names.LIKE_REASONING))

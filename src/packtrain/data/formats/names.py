@@ -54,7 +54,7 @@ NAMES = frozenset(
     (
         *(*PROMPTS, *ANSWERS, *SIDES, *SYSTEMS, *ALPACA_INPUTS, *LABELS, *WEIGHTS[:2], *MEDIA, *MASKS, *LENGTHS),
         *("history", "tools", "functions", "reasoning", "chat_template_kwargs"),
-        *("labels", "attention_mask", "position_ids", "dtype"),
+        *("labels", "attention_mask", "position_ids", "dtype", "text_pair"),
     )
 )
 KNOWN = NAMES.union(

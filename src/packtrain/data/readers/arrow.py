@@ -1,7 +1,8 @@
 """Parquet and Arrow files, and anything else that gives record batches."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from packtrain.data.readers.tables import column_names
 from packtrain.data.rows import (
     MOST_ROW_SIZE,
     TOO_LARGE,
+    ClassName,
     Hints,
     RowError,
     Rows,
@@ -21,6 +23,8 @@ from packtrain.data.rows import (
 from packtrain.errors import UsageError, first_line, quoted
 
 _BATCH_ROWS = 256
+
+_Names = Mapping[int, ClassName | None]
 
 
 def parquet_batches(file: BinaryIO, name: str, size: int) -> Iterator[pa.RecordBatch]:
@@ -52,6 +56,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, hints: Hints, sto
         for batch in batches:
             _refuse_pickles(batch.schema, name)
             columns = column_names(batch.schema.names, name, hints.known)
+            classes = _class_names(batch.schema) if hints.is_labelled else {}
             if stored is not None:
                 check_expansion(name, stored, batch.nbytes)
             for some in _pieces(batch):
@@ -59,7 +64,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, hints: Hints, sto
                 if some.nbytes > MOST_ROW_SIZE:
                     yield RowError(f"{place}: {TOO_LARGE}.")
                 else:
-                    yield from _rows(some, columns, name, number)
+                    yield from _rows(some, columns, classes, name, number)
                 number += len(some)
     except UsageError:
         raise
@@ -73,6 +78,27 @@ def _refuse_pickles(schema: pa.Schema, name: str) -> None:
     for field in schema:
         if (field.metadata or {}).get(b"ARROW:extension:name") == b"arrow.py_extension_type":
             raise UsageError(f"{name}: the column {quoted(field.name)} is pickled, and is never loaded. Remove it.")
+
+
+def _class_names(schema: pa.Schema) -> dict[str, _Names]:
+    """By column, the names of the numbers, from the `ClassLabel`s that `datasets` writes into a schema."""
+    found: dict[str, _Names] = {}
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        for column, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
+            item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if isinstance(item, dict) and item.get("_type") == "ClassLabel":
+                names = tuple(map(str, item["names"]))
+                named = {number: ClassName(name) for number, name in enumerate(names)}
+                for each in named.values():
+                    each.names = names
+                found[column] = {-1: None, **named}  # its mark for a row with no label
+    return found
+
+
+def _named(value: Any, names: _Names) -> Any:
+    if isinstance(value, list):
+        return [_named(each, names) for each in value]
+    return names.get(value, value) if isinstance(value, int) else value
 
 
 def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
@@ -96,9 +122,13 @@ def _unshared(kind: pa.DataType) -> pa.DataType:
     return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
 
 
-def _rows(batch: pa.RecordBatch, columns: list[str], name: str, before: int) -> Rows:
+def _rows(batch: pa.RecordBatch, columns: list[str], classes: Mapping[str, _Names], name: str, before: int) -> Rows:
     size = batch.nbytes // len(batch)
-    for number, values in enumerate(zip(*map(_values, batch.columns), strict=True), before + 1):
+    cells = (
+        [_named(each, classes[key]) for each in column.to_pylist()] if key in classes else _values(column)
+        for key, column in zip(batch.schema.names, batch.columns, strict=True)
+    )
+    for number, values in enumerate(zip(*cells, strict=True), before + 1):
         if len(values) == 1 or any(value is not None for value in values):
             yield checked_row(dict(zip(columns, values, strict=True)), f"{name}, row {number}", size)
 

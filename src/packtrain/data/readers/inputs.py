@@ -284,13 +284,13 @@ def _in_python(data: object, hints: Hints) -> Input:
             data = data.to_dict("records")  # pandas lets a column hold any objects
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
         raise UsageError(f"The data is a {type(data).__name__}. Give a path, a list of dicts, or one dataset split.")
-    return Input(name, [_replayable(data, name)])
+    return Input(name, [_replayable(data, name, None if hints.is_labelled else _REPLAYED_ROWS)])
 
 
-def _replayable(values: Iterable[Any], name: str) -> Callable[[], Rows]:
-    """A generator runs only once, so the rows that are read to find the format are kept for the real pass."""
+def _replayable(values: Iterable[Any], name: str, kept: int | None) -> Callable[[], Rows]:
+    """A generator runs only once, so the rows that are read ahead are `kept` for the real pass. None keeps all."""
     rest = iter(values)
-    first = list(islice(rest, _REPLAYED_ROWS))
+    first = list(islice(rest, kept))
 
     def rows() -> Rows:
         for number, value in enumerate(chain(first, rest), 1):

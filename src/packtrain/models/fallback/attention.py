@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from packtrain.batch import Layout
 from packtrain.ops.attention import packed_attention
-from packtrain.ops.attention.contract import AttentionParams
+from packtrain.ops.attention.bidirectional import bidirectional_attention
+from packtrain.ops.attention.contract import QKV, AttentionParams
 
 _NAME = "packtrain"
 _LAYOUT, _ROUTED = "packtrain_layout", "packtrain_routed"
@@ -32,7 +33,15 @@ class Unsuitable(Exception):
 class PackedMask:
     layout: Layout
     window: int | None
-    is_plain: bool  # causal within the window; a model may build other masks that no layer uses
+    # Within the window, a query sees the earlier keys, or those on both sides. A model may build masks that are
+    # neither, as long as no layer uses them.
+    is_causal: bool
+    is_bidirectional: bool
+
+
+def configs_in(model: nn.Module) -> list[PreTrainedConfig]:
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 
 @contextmanager
@@ -54,14 +63,14 @@ def packed_attention_in(configs: Iterable[Any], layout: Layout) -> Iterator[None
 def _describe_mask(
     *, mask_function: Callable[..., Tensor], config: Any, local_size: int | None = None, **_: Any
 ) -> PackedMask:
-    """Checks that the mask is causal or a sliding window. It probes distant positions, as real windows are long."""
+    """Finds the kind of mask. It probes distant positions, as real windows are long."""
     reach = local_size or 1 << 20
-    queries = torch.tensor([reach, 2 * reach + 1, 3 * reach - 1])[:, None]
-    distances = torch.tensor([-1, 0, 1, reach // 2, reach - 1, reach])  # from query to key, around both edges
-    expected = (distances >= 0) & (distances < (local_size or reach + 1))
+    queries = torch.tensor([reach + 1, 2 * reach + 1, 3 * reach - 1])[:, None]
+    distances = torch.tensor([-reach - 1, -reach, -1, 0, 1, reach // 2, reach - 1, reach, reach + 1])  # query to key
     first = torch.zeros((), dtype=torch.int64)
-    is_plain = bool((mask_function(first, first, queries, queries - distances) == expected).all())
-    return PackedMask(getattr(config, _LAYOUT), local_size, is_plain)
+    seen, limit = mask_function(first, first, queries, queries - distances), local_size or reach + 2
+    is_causal = bool((seen == ((distances >= 0) & (distances < limit))).all())
+    return PackedMask(getattr(config, _LAYOUT), local_size, is_causal, bool((seen == (distances.abs() <= limit)).all()))
 
 
 def _attend(
@@ -79,7 +88,8 @@ def _attend(
     """query, key and value are [1, heads, tokens, head_dim]. The result is [1, tokens, heads, head_dim]."""
     if not isinstance(attention_mask, PackedMask):
         raise Unsuitable("it builds its own attention mask")
-    if not attention_mask.is_plain:
+    is_bidirectional = attention_mask.is_bidirectional and attention_mask.layout.key_rows is None
+    if not (attention_mask.is_causal or (is_bidirectional and softcap is None and s_aux is None)):
         raise Unsuitable("its attention mask is neither causal nor a sliding window")
     unknown = [name for name, each in others.items() if isinstance(each, Tensor) and not name.endswith("position_ids")]
     if unknown or dropout:
@@ -93,10 +103,13 @@ def _attend(
         value = functional.pad(value, (0, head_dim - value_dim))
     # Under autocast the rotation leaves queries and keys in fp32.
     dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else value.dtype
-    heads = (each[0].transpose(0, 1).to(dtype).contiguous() for each in (query, key, value))
+    heads = QKV(*(each.squeeze(0).transpose(0, 1).to(dtype).contiguous() for each in (query, key, value)))
     params = AttentionParams(head_dim**-0.5 if scaling is None else scaling, attention_mask.window, softcap or None)
-    outputs = packed_attention(next(heads), next(heads), next(heads), attention_mask.layout, params, s_aux)
-    return outputs[None, :, :, :value_dim], None
+    if attention_mask.is_causal:
+        outputs = packed_attention(*heads, attention_mask.layout, params, s_aux)
+    else:
+        outputs = bidirectional_attention(heads, attention_mask.layout, params.scale, params.window)
+    return (outputs[..., :value_dim] if value_dim < head_dim else outputs)[None], None
 
 
 def _keep_routed(module: nn.Module) -> None:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedConfig
 
 from packtrain.batch import Layout, Segment, sent
 from packtrain.layers.lora import Noise
 from packtrain.layers.rotary import fixed_up_to
 from packtrain.layers.router_loss import RouterLoss, router_sums
-from packtrain.models.fallback.attention import packed_attention_in
+from packtrain.models.fallback.attention import configs_in, packed_attention_in
 from packtrain.ops.tiles import Logits
 
 
@@ -54,7 +53,7 @@ class Backbone:
         """`arguments` go to every call of `forward`."""
         self.model, self.forward, self.route = model, forward, Route()
         self._noise, self._arguments = noise or Noise(), {"use_cache": False, "return_dict": True} | arguments
-        self._configs = list({id(each.config): each.config for each in model.modules() if _has_config(each)}.values())
+        self._configs = configs_in(model)
         self.packs_up_to = fixed_up_to(model.config.get_text_config())
 
     @property
@@ -123,7 +122,3 @@ class Backbone:
         if len(tokens) == 1:  # nothing is scored, and the model's mean is NaN
             return Rows(logits, (), logits.new_zeros(()))
         return Rows(logits, (), outputs.loss - functional.cross_entropy(logits[:-1], tokens[1:]))
-
-
-def _has_config(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("config"), PreTrainedConfig)

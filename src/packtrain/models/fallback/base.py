@@ -101,7 +101,7 @@ class TransformersModel(CausalModel):
                 continue  # the model reads its weight without calling it, and would pass its LoRA by
             is_used = module in self._called or module in self._in_blocks
             peft_refuses = self.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj")
-            sites[name] = site._replace(is_offered=is_used and not peft_refuses)
+            sites[name] = site._replace(is_offered=site.is_offered and is_used and not peft_refuses)
         return sites
 
     def attach(self, holder: nn.Module, lora: Lora) -> None:
@@ -228,8 +228,7 @@ def load_hf_model(loader: Any, source: Pretrained, config: Any, options: EngineO
 
 def _start_head(hf_model: Any, files: WeightFiles) -> set[str]:
     """Gives a classifier the new head that the `files` show, and returns its parameters' names."""
-    modules = class_head(hf_model)
-    head = {name: each for name, each in hf_model.named_parameters() if name.partition(".")[0] in modules}
+    head = {name: each for name, each in hf_model.named_parameters() if name in files.added}
     for name, parameter in head.items():
         files.chunked(name).copy_into(parameter.data)
     return set(head)

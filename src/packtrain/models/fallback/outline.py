@@ -20,6 +20,7 @@ from transformers.models.auto.modeling_auto import (
 from packtrain.errors import UsageError, first_line
 from packtrain.models.causal import Site
 from packtrain.models.classes import classes_of
+from packtrain.models.encoder.config import is_encoder
 from packtrain.models.seq2seq import is_seq2seq
 
 _PER_LAYER_TABLE = ".embed_tokens_per_layer.weight"
@@ -39,7 +40,7 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 
 def auto_class(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
     """The auto class that loads the published class, under whose module names an adapter must be stored."""
-    if classes_of(config) is not None:
+    if classes_of(config) is not None or is_encoder(config):
         return AutoModelForSequenceClassification
     if is_seq2seq(config):
         return AutoModelForSeq2SeqLM
@@ -57,22 +58,34 @@ def outline_of(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
 
 
 def sites_of(model: Any) -> dict[str, Site]:
-    """By name, the model's linear layers other than its head."""
+    """By name, the model's linear layers other than its head. A classifier's pooler is not offered: it trains whole."""
     sites, head, for_classes = {}, model.get_output_embeddings(), class_head(model)
     for name, module in model.named_modules():
-        if name.partition(".")[0] in for_classes:
+        if for_classes and name.partition(".")[0] == for_classes[-1]:
             continue
         if (kind := type(module).__name__) in _LINEAR_CLASSES and module is not head:
             inputs, outputs = (module.nx, module.nf) if kind == "Conv1D" else (module.in_features, module.out_features)
-            sites[name] = Site(module, inputs, slice(0, outputs))
+            sites[name] = Site(module, inputs, slice(0, outputs), is_offered=not is_inside(name, for_classes))
     return sites
 
 
 def class_head(model: Any) -> tuple[str, ...]:
-    """The names of a classifier's modules with weights after its backbone. Any other model has none."""
+    """The names of a classifier's modules with weights after its layers, of which the last gives the logits."""
     if classes_of(model.config) is None:
         return ()
-    return tuple(name for name, each in model.named_children() if each is not model.base_model and [*each.parameters()])
+    base = model.base_model
+    pooler = [f"{model.base_model_prefix}.pooler"] if getattr(base, "pooler", None) is not None else []
+    return *pooler, *(name for name, each in model.named_children() if each is not base and [*each.parameters()])
+
+
+def output_layer(model: Any) -> str:
+    """The name of the linear layer that gives a classifier's logits."""
+    last = class_head(model)[-1]
+    return [name for name, each in model.get_submodule(last).named_modules(prefix=last) if hasattr(each, "weight")][-1]
+
+
+def is_inside(name: str, modules: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
 def end_names(model: Any) -> tuple[str, str]:

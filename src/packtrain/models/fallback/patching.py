@@ -13,9 +13,11 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from packtrain.batch import Layout, Segment
 from packtrain.errors import UsageError
+from packtrain.models.encoder.config import is_encoder
+from packtrain.models.encoder.patching import patch_encoder
 from packtrain.models.fallback.backbone import Backbone, Rows
 from packtrain.models.fallback.checks import Checks
-from packtrain.models.fallback.probing import dropout_rates
+from packtrain.models.fallback.probing import dropout_rates, evaluating
 from packtrain.ops.cross_entropy import summed_cross_entropy
 
 logger = logging.getLogger(__name__)
@@ -35,24 +37,26 @@ def patch(model: Model) -> Model:
 
     Padding is not computed, and where `position_ids` start again a document starts. A call with `labels` while
     gradients are on returns the loss and no logits. Other calls on plain rows, generation among them, are unchanged.
+    An encoder such as BERT skips the padding of its batches in `eval()` mode.
     """
     hf_model: Any = next(
         (each for each in getattr(model, "modules", list)() if isinstance(each, PreTrainedModel)), None
     )
+    if hf_model is not None and is_encoder(hf_model.config):
+        for reason in patch_encoder(hf_model):
+            logger.warning("%s gains nothing from the patch: %s.", type(hf_model).__name__, reason)
+        return model
     if hf_model is None or hf_model.config.is_encoder_decoder or hf_model.get_output_embeddings() is None:
-        raise UsageError(f"patch takes a causal language model of transformers, not a {type(model).__name__}.")
+        raise UsageError(
+            f"patch takes a causal language model or an encoder of transformers, not a {type(model).__name__}."
+        )
     if hasattr(hf_model, "packtrain_patch"):
         return model
     name, backbone = type(hf_model).__name__, Backbone(hf_model, hf_model.forward)
-    modes = [(module, module.training) for module in hf_model.modules()]
-    try:
-        hf_model.eval()
+    with evaluating(hf_model):
         checks = Checks(backbone, name)
         checks.run()
         counts_padding = backbone.route.packs and checks.counts_padding()
-    finally:
-        for module, mode in modes:
-            module.training = mode
     if backbone.route.has_other_loss or not backbone.route.shifts_labels:
         raise UsageError(f"{name} computes its loss in a way of its own. Train it unpatched, or with packtrain.sft.")
     for reason in backbone.route.reasons:

@@ -111,6 +111,18 @@ class Probes(ABC):
         return result.detach(), gradient.reshape(len(result), -1).float().norm(dim=1)
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
 def dropout_rates(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """The path, the module and the attribute of each dropout rate that is not zero."""
     for path, module in model.named_modules():

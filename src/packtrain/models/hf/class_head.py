@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from packtrain.layers.heads import ClassHead
-from packtrain.models.fallback.outline import KeyReader, class_head, outline_of
+from packtrain.models.fallback.outline import KeyReader, class_head, is_inside, outline_of, output_layer
 from packtrain.models.families import architecture_of
 from packtrain.models.hf.weight_files import WeightFiles
 
@@ -37,11 +37,13 @@ def _on_decoder(files: WeightFiles, config: Any) -> tuple[dict[str, str], Mappin
 def _on_fallback(
     files: WeightFiles, config: Any, runs_own_code: bool
 ) -> tuple[dict[str, str], Mapping[str, tuple[int, ...]]]:
+    """The output layer is always new. The rest of the head, such as a pooler, is new if the files lack it."""
     outline = outline_of(config, runs_own_code=runs_own_code)
-    reader, inside = KeyReader(outline), tuple(f"{module}." for module in class_head(outline))
-    shapes = {name: tuple(each.shape) for name, each in outline.named_parameters() if name.startswith(inside)}
+    reader, head, last = KeyReader(outline), class_head(outline), [output_layer(outline)]
     targets = reader.read(files).items()
-    return {key: name for key, (name, _) in targets if name in reader.names and name not in shapes}, shapes
+    names = {key: name for key, (name, _) in targets if name in reader.names and not is_inside(name, last)}
+    parameters = ((name, each) for name, each in outline.named_parameters() if is_inside(name, head))
+    return names, {name: tuple(each.shape) for name, each in parameters if name not in names.values()}
 
 
 def _initial(name: str, shape: tuple[int, ...], spread: float, seed: int) -> Tensor:

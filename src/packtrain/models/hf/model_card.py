@@ -17,6 +17,7 @@ _SHOWN = {
     "causal": ("A causal language model", "text-generation"),
     "classifier": ("A classifier", "text-classification"),
     "seq2seq": ("An encoder-decoder model", "text2text-generation"),
+    "encoder": ("An encoder", "fill-mask"),
 }
 
 

@@ -24,6 +24,7 @@ from packtrain.models import seq2seq
 from packtrain.models.added_tokens import AddedTokens, grow, read_tokens
 from packtrain.models.capabilities import Capabilities, decoder_capabilities, fallback_capabilities
 from packtrain.models.classes import Classes, classes_of, classifier_config
+from packtrain.models.encoder.config import first_position, is_encoder
 from packtrain.models.fallback.outline import end_names, is_multimodal, keys_in_files, outline_of
 from packtrain.models.families import FAMILIES, architecture_of, unimplemented_setting
 from packtrain.models.hf.class_head import replace_head
@@ -103,7 +104,9 @@ class ModelSpec:
     def kind(self) -> Kind:
         if seq2seq.is_seq2seq(self.config):
             return "seq2seq"
-        return "causal" if self.classes is None else "classifier"
+        if self.classes is not None:
+            return "classifier"
+        return "encoder" if is_encoder(self.config) and not self.runs_own_code else "causal"
 
     def require(self, job: str, *kinds: Kind) -> None:
         if self.kind not in kinds:
@@ -140,7 +143,7 @@ class ModelSpec:
     def capabilities(self, router_coefficient: float | None = None) -> Capabilities:
         if self.why_fallback is None:
             return decoder_capabilities(self.config)
-        if self.kind == "seq2seq":
+        if self.kind == "seq2seq" or is_encoder(self.config):
             return Capabilities()
         # Only running a model's own code could show that it shares prefixes.
         if self.runs_own_code:
@@ -370,7 +373,8 @@ class Pretrained(ModelSpec):
 def _context(config: PreTrainedConfig) -> int | None:
     text = config.get_text_config()
     lengths = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
-    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    context = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    return context - first_position(config) if context and is_encoder(config) else context
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
@@ -409,10 +413,11 @@ def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool, str | N
     except Exception as error:  # transformers has no one type for a bad file
         raise UsageError(f"{path} is not valid: {first_line(error)}. Restore it from a copy.") from error
     writes_text = (has_code and trust) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
-    if (config.is_encoder_decoder or not writes_text) and not seq2seq.is_seq2seq(config):
+    if (config.is_encoder_decoder or not writes_text) and not (seq2seq.is_seq2seq(config) or is_encoder(config)):
         raise UsageError(
             f"{name} has model type {kind!r}, and is not a causal language model. Choose one that "
-            "AutoModelForCausalLM, AutoModelForImageTextToText or AutoModelForSeq2SeqLM loads, and that reads text."
+            "AutoModelForCausalLM, AutoModelForImageTextToText or AutoModelForSeq2SeqLM loads, and that reads text, "
+            "or an encoder such as BERT."
         )
     if not isinstance(getattr(config.get_text_config(), "vocab_size", None), int):
         raise UsageError(f"{path} states no vocab_size. Choose a model that reads and writes text tokens.")

@@ -34,6 +34,7 @@ class WeightFiles(TensorFiles):
         self.places = dict(self._stored.places)
         self.dequantised: dict[str, Chunked] = {}
         self.in_mxfp4: dict[str, Mxfp4Bytes] = {}  # the same tensors as they are stored
+        self.added: set[str] = set()  # the keys that `add` gave
         if stored_format(config) == "fp8":
             self._find_fp8(fp8_block(config))
         elif stored_format(config) == "mxfp4":
@@ -47,6 +48,7 @@ class WeightFiles(TensorFiles):
         """Shows fp32 `values` as if the files held them, in the dtype of their other weights."""
         floats = (each for each in self.places.values() if each.dtype.is_floating_point)
         like = max(floats, key=lambda each: math.prod(each.shape))
+        self.added.add(key)
         self.places[key] = like._replace(name=key, shape=tuple(values.shape))
         self.dequantised[key] = Chunked.of(values)._replace(dtype=like.dtype)
 

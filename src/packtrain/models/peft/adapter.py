@@ -38,10 +38,9 @@ class Adapter:
 
     def __init__(self, model: CausalModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
         if model.class_head:
-            saved = [
-                *(config.modules_to_save or ()),
-                *(name for name in model.class_head if not config.saves(f"{name}.")),
-            ]
+            # PEFT's all-linear puts LoRA on an encoder's pooler, which then is not saved whole.
+            whole = [name for name in model.class_head if not any(is_within(layer, [name]) for layer in ranks)]
+            saved = [*(config.modules_to_save or ()), *(name for name in whole if not config.saves(f"{name}."))]
             config = config.model_copy(update={"task_type": "SEQ_CLS", "modules_to_save": saved})
         self._model, self.config = model, config
         self.token_ids: dict[str, list[int]] = {}  # by weight; PEFT ties a head's rows by itself

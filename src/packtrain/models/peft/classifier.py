@@ -16,6 +16,7 @@ from packtrain.models.peft.files import StoredAdapter, is_within
 
 _CLASSES = "packtrain.classes"
 CLASS_HEADS = ("score", "classifier", "pre_classifier")  # the modules that PEFT saves for SEQ_CLS
+_OUTPUT_LAYERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 _TOKEN_HEADS = ("lm_head", "embed_out")
 
 
@@ -27,8 +28,7 @@ def classes_metadata(config: Any) -> dict[str, str]:
 
 def config_with_head_of(adapter: StoredAdapter, config: PreTrainedConfig) -> PreTrainedConfig:
     """The base's config as that of the classifier that the adapter makes of it."""
-    shapes = (adapter.places[name].shape for name in adapter.whole if name.partition(".")[0] in CLASS_HEADS)
-    if not (labels := min((shape[0] for shape in shapes if len(shape) == 2), default=0)):
+    if not (labels := next((adapter.places[name].shape[0] for name in _OUTPUT_LAYERS if name in adapter.whole), 0)):
         raise adapter.error("it is for sequence classification, and holds no head")
     classes, padding = classes_of(config), None
     if _CLASSES in adapter.metadata:

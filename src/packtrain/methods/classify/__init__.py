@@ -1,0 +1,1 @@
+"""Classifiers and regressors, from labelled texts."""

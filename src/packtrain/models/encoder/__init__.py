@@ -1,0 +1,1 @@
+"""BERT-like encoders, on transformers' own layers with packed bidirectional attention."""

@@ -1,0 +1,70 @@
+"""An encoder's `...ForSequenceClassification` behind the engine's interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification
+
+from packtrain.batch import Batch
+from packtrain.config.engine import EngineOptions
+from packtrain.layers.heads import Outputs, class_logits
+from packtrain.models.capabilities import Capabilities
+from packtrain.models.encoder.checks import EncoderChecks
+from packtrain.models.encoder.packing import Documents, PackedEncoder
+from packtrain.models.fallback.base import TransformersModel, load_hf_model, quiet
+from packtrain.models.fallback.outline import output_layer
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.ops.head import ChunkLoss
+from packtrain.ops.tiles import Logits
+
+
+class EncoderModel(TransformersModel):
+    def __init__(self, hf_model: Any, name: str) -> None:
+        super().__init__(hf_model, name)
+        self._encoder = PackedEncoder(hf_model)
+        checks = EncoderChecks(hf_model, self._encoder, name)
+        self.examine(checks)
+        self._pooling = checks.pooling  # None if each text runs alone
+        hf_model.get_submodule(output_layer(hf_model)).register_forward_hook(_unrounded)
+
+    def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
+        documents = Documents(batch.tokens, batch.positions, batch.types, batch.layout)
+        if self._pooling is None:
+            logits = self._separate(documents)
+        else:
+            self.noise.begin(batch.tokens, batch.positions)
+            logits = self._encoder.run(self.hf_model, documents, self._pooling).logits
+        return Outputs(logits.index_select(0, batch.scored.sequences), None)
+
+    def _separate(self, documents: Documents) -> Tensor:
+        tokens, positions, types, layout = documents
+        logits = []
+        for path in layout.paths:
+            rows = slice(path[0], path[-1] + 1)
+            self.noise.begin(tokens[rows], positions[rows])
+            inputs = self._encoder.inputs(tokens[rows], None if types is None else types[rows])
+            logits.append(self.hf_model(**inputs).logits)
+        return torch.cat(logits)
+
+    def unevaluated_logits(self, batch: Batch) -> tuple[Tensor, Logits]:
+        raise TypeError("an encoder has no logits over the vocabulary")
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities()
+
+    def prepare_for_sharding(self) -> None:
+        super().prepare_for_sharding()
+        self.needs_equal_segments = self._pooling is None
+
+
+def load_encoder(source: Pretrained, config: Any, options: EngineOptions, like: Tensor) -> EncoderModel:
+    source.require("the engine", "causal", "classifier")
+    hf_model = load_hf_model(AutoModelForSequenceClassification, source, config, options, like)
+    with quiet():
+        return EncoderModel(hf_model, source.base)
+
+
+def _unrounded(layer: nn.Linear, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+    return class_logits(inputs[0], layer.weight, layer.bias)
