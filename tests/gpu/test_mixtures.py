@@ -72,7 +72,8 @@ def pooled(step):
     loss, gradients = step
     parts = {}
     for name, gradient in sorted(gradients.items()):
-        parts.setdefault(re.sub(r"\.\d+\.", ".*.", name) if gradient.ndim == 1 else name, []).append(gradient)
+        is_vector = gradient.squeeze().ndim == 1  # as a shared expert's gate is too
+        parts.setdefault(re.sub(r"\.\d+\.", ".*.", name) if is_vector else name, []).append(gradient)
     return loss, {name: torch.cat(each) for name, each in parts.items()}
 
 
