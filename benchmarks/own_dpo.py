@@ -27,16 +27,19 @@ class TrainedError(Exception):
 
 
 class Watch:
-    """Notes when the real command starts its reference pass, and when it ends each epoch."""
+    """Notes when the real command has loaded its model, and when it ends each epoch."""
 
     def __init__(self):
         self.times, self.losses = [], []
 
-    def reference_for(self, training):
+    def begin(self, training):
         self.training, self._step = training, training.engine.step
         training.engine.step = self.step
         _ = training.engine.model
         self._note_time()
+
+    def reference_for(self, training):
+        self.begin(training)
         return reference_for(training)
 
     def step(self, *arguments, **options):
@@ -55,31 +58,40 @@ class Watch:
         self.times.append(time.perf_counter())
 
 
-def measure(row):
+def arguments_for(row):
+    """The model, the data and the run folder, and then the options."""
     empty_cache(DEVICE)
-    inputs, folder, watch = Path(JOB["inputs"]), Path(row["name"]).resolve(), Watch()
+    inputs, folder = Path(JOB["inputs"]), Path(row["name"]).resolve()
     rows = json.loads((inputs / "pairs.json").read_text())["rows"]
     options = {"batch_size": PAIRS_IN_A_STEP, "num_train_epochs": EPOCHS, "max_length": LONGEST_PAIR}
     options |= {"cache_dir": folder / "cache", **own_options(row["name"])}
-    with patch.object(recipe, "reference_for", watch.reference_for), suppress(TrainedError):
-        packtrain.dpo(inputs / "model", rows, folder / "run", **options)
-    training, (cold, *warm) = watch.training, (end - start for start, end in pairwise(watch.times))
-    training.options = training.options.model_copy(update={"cache_dir": str(folder / "empty cache")})
-    reference = seconds(lambda: reference_for(training), DEVICE)
-    data = summary_of(training.data.prepared)
-    steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
-    speed = data["rows_kept"] / (min(warm) + reference)
+    return (inputs / "model", rows, folder / "run"), options
+
+
+def figures(watch, warm_seconds, cold_seconds):
+    data = summary_of(watch.training.data.prepared)
+    steps = [json.loads(line) for line in (watch.training.run.path / "metrics.jsonl").read_text().splitlines()]
+    speed = data["rows_kept"] / warm_seconds
     return {
         "milliseconds": 1000 * PAIRS_IN_A_STEP / speed,
         "pairs": data["rows_kept"],
         "pairs_per_second": speed,
-        "reference_seconds": reference,
-        "cold_pairs_per_second": data["rows_kept"] / cold,
+        "cold_pairs_per_second": data["rows_kept"] / cold_seconds,
         "share_of_tokens_saved": data["shared_tokens"] / (data["shared_tokens"] + data["tokens"]),
         "first_loss": float(watch.losses[0]),
         "peak_allocated_bytes": max(step["memory/peak_bytes"] for step in steps),
         "peak_reserved_bytes": max(step.get("memory/reserved_bytes", 0) for step in steps),
     }
+
+
+def measure(row):
+    watch, (places, options) = Watch(), arguments_for(row)
+    with patch.object(recipe, "reference_for", watch.reference_for), suppress(TrainedError):
+        packtrain.dpo(*places, **options)
+    training, (cold, *warm) = watch.training, (end - start for start, end in pairwise(watch.times))
+    training.options = training.options.model_copy(update={"cache_dir": str(options["cache_dir"].with_name("empty"))})
+    reference = seconds(lambda: reference_for(training), DEVICE)
+    return figures(watch, min(warm) + reference, cold) | {"reference_seconds": reference}
 
 
 if __name__ == "__main__":

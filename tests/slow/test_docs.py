@@ -49,6 +49,12 @@ def test_the_commands_in_the_guides(blocks, pages):
         run_commands(blocks(f"docs/{page}.md", "sh"))
 
 
+def test_the_guide_to_reward_models(blocks, capsys):
+    run_commands(blocks("docs/reward-models.md", "sh"))
+    exec(*blocks("docs/reward-models.md", "python"), {})
+    assert capsys.readouterr().out.splitlines()[-1].startswith("[{'label': 'reward', 'score': ")
+
+
 def test_the_config_file_in_the_guide(blocks, tmp_path):
     (tmp_path / "run.toml").write_text(blocks("docs/training.md", "toml")[0])
     assert main(["sft", "--config", "run.toml", "--output-dir", "from-config"]) == 0

@@ -82,6 +82,20 @@ def test_the_classifier_example_knows_the_topics_of_unseen_things(example):
     assert series("Accuracy on unseen sentences", example("classifier.py"))[-1] > 0.85
 
 
+def test_a_step_of_the_reward_model_example_drives_grpo(example):
+    output = example("reward_model.py --max-steps 1 --unseen 2")
+    assert len(series("Loss", output)) == len(series("Reward", output)) == 1
+
+
+@pytest.mark.full
+def test_the_reward_model_example_beats_chance_and_shortens_the_replies(example):
+    output = example("reward_model.py")
+    assert int(re.search(r"unseen pairs: (\d+)%", output)[1]) > 80
+    rewards, lengths = series("Reward", output), series("reply", output)
+    assert rewards[-1] > rewards[0]
+    assert lengths[-1] < 0.8 * lengths[0]
+
+
 def test_the_gsm8k_example_takes_a_step(tmp_path):
     rows = public_file("gsm8k_train.jsonl").read_text().splitlines(keepends=True)
     (data := tmp_path / "rows.jsonl").write_text("".join(rows[:2]))

@@ -115,6 +115,9 @@ class Adapter:
         stored.check_against(
             sites, model.base_parameters().keys() - model.constants, (model.embedding_name, model.head_name)
         )
+        head = {name for name in model.base_parameters() if name.partition(".")[0] in model.class_head}
+        if head & stored.keys() and (lacking := head - stored.keys()):
+            raise stored.error(f"it holds only part of its head, and lacks {min(lacking)}")
         endings, saved = options.lora_target_modules, stored.config.modules_to_save or ()
         if endings and not could_have_chosen(sites, endings, saved, stored.ranks):
             targets = [stored.config.target_modules, stored.config.target_parameters]
