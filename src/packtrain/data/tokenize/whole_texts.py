@@ -60,7 +60,7 @@ class WholeTextEncoder(Encoder):
         check_vocabulary(max(int(ids.max()) for ids in texts), self.vocabulary, document.place)
         if max(map(len, texts)) > self.max_length:
             return Encoded(dropped=TOO_LONG)
-        if len(texts) == 2 and np.array_equal(*texts):
+        if len(texts) == 2 and np.array_equal(texts[0], texts[1]):
             return Encoded(dropped="the sides are equal")
         return Encoded((Example.of(*map(self.sequence, texts)),), rejected=len(texts) - 1)
 
