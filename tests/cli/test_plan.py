@@ -81,7 +81,9 @@ def test_old_and_new_configs_get_the_same_plan(plan):
     assert new["fits"] is True
 
 
-@pytest.mark.parametrize(("family", "is_rough"), [("qwen3", False), ("phi3", False), ("gpt2", True), ("mixtral", True)])
+@pytest.mark.parametrize(
+    ("family", "is_rough"), [("qwen3", False), ("phi3", False), ("gpt2", True), ("mixtral", False), ("olmoe", True)]
+)
 def test_the_parameters_are_those_that_transformers_builds(plan, family, is_rough):
     (config := shrinking.small_config(family)).save_pretrained("folder")
     report = plan("--model folder --gpu l4")
