@@ -1,7 +1,6 @@
 """Distils SmolLM2's instruct model into its base on the base's own samples, and tests it on prompts it has not seen."""
 
 import argparse
-import json
 import random
 import tempfile
 from pathlib import Path
@@ -24,18 +23,18 @@ def prompts(unseen):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-steps", type=int, default=16)
+    parser.add_argument("--max-steps", type=int, default=10)
     parser.add_argument("--unseen", type=int, default=12, help="how many prompts to keep for the test")
     given = parser.parse_args()
     trained, unseen = prompts(given.unseen)
     options = {"teacher_model": TEACHER, "chat_template": TEACHER, "max_completion_length": TOKENS, "lora_r": 16}
+    options |= {"eval_data": unseen}
     with tempfile.TemporaryDirectory() as folder:
-        # The warm-up's first step has a rate of 0, so the first evaluation is of the untrained student.
-        schedule = {"max_steps": given.max_steps, "warmup_steps": 1, "learning_rate": 1e-3, "eval_steps": 1}
-        packtrain.distill(STUDENT, trained, folder, eval_data=unseen, **options, **schedule)
-        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-        print("Reverse KL on unseen prompts by step:", *(f"{json.loads(line)['eval_loss']:.2f}" for line in lines))
-        for name, model in (("Teacher", TEACHER), ("Student", folder)):
+        for title, steps, rate in (("Before", 1, 0), ("After", given.max_steps, 1e-3)):
+            run = Path(folder, title)
+            last = packtrain.distill(STUDENT, trained, run, max_steps=steps, learning_rate=rate, **options)
+            print(f"{title}: a reverse KL of {last['eval_loss']:.2f} on unseen prompts", flush=True)
+        for name, model in (("Teacher", TEACHER), ("Student", run)):
             (reply,) = packtrain.Sampler(model).generate(unseen[:1], temperature=0, max_new_tokens=TOKENS)
             print(f"{name}: {unseen[0]['question']} {reply.text!r}")
 

@@ -6,11 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from packtrain.layers import grouped_linear
 from packtrain.layers.experts import Experts, ExpertsSpec
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.lora import Target
 from packtrain.layers.tape import Tape
-from packtrain.ops import fp8
+from packtrain.ops import fp8, mxfp4
 from packtrain.ops.accumulate import Accumulator, attach_accumulator
 from packtrain.ops.expert_gate import ClampedGate
 from packtrain.ops.grouped import Fp8Scales, Groups, grouped_matmul
@@ -177,6 +178,31 @@ def test_fp8_experts_stay_close_in_both_passes(route, rank, is_transposed):
 
     errors = [oracle.error(*pair) for pair in zip(results(True), results(False), strict=True)]
     assert 0.005 < min(errors) <= max(errors) < 0.12  # FP8 keeps three bits
+
+
+@pytest.mark.parametrize("form", ["nf4", "mxfp4"])
+def test_dequantising_a_few_experts_at_a_time_changes_nothing(route, form, monkeypatch):
+    def results():
+        experts, tape = built(route, 6, 64, ExpertsSpec(32, CLAMPED, bias=True, is_transposed=True), 3), Tape()
+        generator = torch.Generator().manual_seed(0)
+        for linear in (experts.gate_up_proj, experts.down_proj):
+            values, scales = (each.shape for each in mxfp4.outlines(6, linear.outputs, linear.inputs))
+            packed = (
+                torch.randint(256, values, generator=generator),
+                torch.randint(120, 124, scales, generator=generator),
+            )
+            if form == "nf4":
+                linear.quantise()
+            else:
+                linear.hold_mxfp4(*(each.to(route.device, torch.uint8) for each in packed), route.dtype)
+        inputs, weights = route.normal(9, 64, seed=50), route.normal(9, 3, seed=51).float()
+        with torch.no_grad():
+            outputs = experts.taped_forward(inputs, choices(9, 6, 3, route.device), weights, tape)
+            return outputs, *experts.taped_backward(inputs, tape), *tape.own_grads.values()
+
+    whole = results()
+    monkeypatch.setattr(grouped_linear, "_DEQUANTISED_AT_ONCE", 2 * 64 * 64)
+    assert all(map(torch.equal, results(), whole))
 
 
 @settings(max_examples=25)

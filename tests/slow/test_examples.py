@@ -96,6 +96,12 @@ def test_the_reward_model_example_beats_chance_and_shortens_the_replies(example)
     assert lengths[-1] < 0.8 * lengths[0]
 
 
+@pytest.mark.full
+def test_the_student_example_moves_towards_its_teacher_on_unseen_prompts(example):
+    before, after = map(float, re.findall(r"reverse KL of ([\d.]+)", example("student.py")))
+    assert after < before / 2
+
+
 def test_the_gsm8k_example_takes_a_step(tmp_path):
     rows = public_file("gsm8k_train.jsonl").read_text().splitlines(keepends=True)
     (data := tmp_path / "rows.jsonl").write_text("".join(rows[:2]))

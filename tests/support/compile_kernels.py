@@ -16,12 +16,12 @@ from packtrain.batch import Layout, Segment
 from packtrain.layers.context import Context, Decode, LayerCache, Prefill
 from packtrain.layers.delta import DeltaNetSpec
 from packtrain.layers.experts import Experts, ExpertsSpec
-from packtrain.layers.four_bit import FourBitExperts, FourBitWeight
+from packtrain.layers.four_bit import FourBitWeight
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.lora import Target
 from packtrain.layers.norm import NormSpec
 from packtrain.layers.tape import Tape
-from packtrain.ops import backend, fp8, mxfp4
+from packtrain.ops import backend, fp8, mxfp4, nf4
 from packtrain.ops.accumulate import Accumulator, attach_accumulator
 from packtrain.ops.adamw import Coefficients, State, TensorSlice, adamw
 from packtrain.ops.attention import packed_attention
@@ -157,7 +157,7 @@ def launch_everything():
     dropout(hidden, targets, 5, 0.1)
     FourBitWeight([weight.detach()])()
     stack, groups = weight.detach().view(2, 256, 1024), Groups.of(targets[:, None], 2)
-    FourBitExperts(stack)(groups)
+    nf4.dequantise(nf4.quantised(stack), stack, groups)
     mxfp4.dequantise(*(torch.zeros(2, 256 * count, dtype=torch.uint8) for count in (512, 32)), stack, groups)
     for head_dim in (128, 256):
         heads = [zeros(4, count, head_dim) for count in (8, 4, 4)]

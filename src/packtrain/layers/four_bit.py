@@ -9,7 +9,6 @@ from torch import Tensor
 
 from packtrain.errors import UsageError
 from packtrain.ops import nf4
-from packtrain.ops.grouped import Groups
 
 
 def require_bitsandbytes() -> None:
@@ -49,16 +48,4 @@ class FourBitWeight:
         weight = self._parts[0].packed.new_empty(sum(self._heights), self._inputs, dtype=self._dtype)
         for part, rows in zip(self._parts, weight.split(self._heights), strict=True):
             nf4.dequantise(part, rows[None])
-        return weight
-
-
-class FourBitExperts:
-    """[experts, outputs, inputs]. A call dequantises only the experts that have rows."""
-
-    def __init__(self, weight: Tensor) -> None:
-        self._stack, self._shape, self._dtype = nf4.quantised(weight), weight.shape, weight.dtype
-
-    def __call__(self, groups: Groups) -> Tensor:
-        weight = self._stack.packed.new_empty(self._shape, dtype=self._dtype)
-        nf4.dequantise(self._stack, weight, groups)
         return weight

@@ -1,20 +1,26 @@
 """One linear layer of each of a block's experts, with its LoRA. `ops/grouped.py` explains rows and groups."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from packtrain.layers.four_bit import FourBitExperts
 from packtrain.layers.linear import DeferredWeightGrad, LinearBase
 from packtrain.layers.lora import Target
 from packtrain.layers.tape import Tape
-from packtrain.ops import fp8, mxfp4
+from packtrain.ops import fp8, mxfp4, nf4
 from packtrain.ops.grouped import Fp8Scales, Groups, add_weight_grads, grouped_matmul
 from packtrain.ops.matmul import LowRank
 
 _ROUNDED_AT_ONCE = 4  # experts, when a frozen weight goes into FP8; it then needs no second copy of the stack
+_DEQUANTISED_AT_ONCE = 1 << 27  # weights. A whole stack of gpt-oss-20b's would take 1 GiB of a 16 GB GPU.
+
+
+def dequantised_at_once(experts: int, expert_size: int) -> int:
+    """How many experts. All parts have this size, so that they share their kernels."""
+    most = max(_DEQUANTISED_AT_ONCE // expert_size, 1)
+    return max(count for count in range(1, min(most, experts) + 1) if experts % count == 0)
 
 
 class ExpertLora(nn.Module):
@@ -43,12 +49,12 @@ class GroupedLinear(LinearBase):
         super().__init__(inputs, outputs)
         self.experts, self.reads_tokens, self.is_transposed = experts, reads_tokens, is_transposed
         self.weight = nn.Parameter(torch.empty(experts, *((inputs, outputs) if is_transposed else (outputs, inputs))))
-        self._four_bit: FourBitExperts | None = None
+        self._nf4: nf4.Nf4 | None = None
         self.value_bytes: nn.Parameter | None = None  # of a frozen weight in MXFP4
         self._uses_fp8 = False
 
     def quantise(self) -> None:
-        self._four_bit = FourBitExperts(self._outputs_first(self.weight.detach()))
+        self._nf4 = nf4.quantised(self._outputs_first(self.weight.detach()))
         del self.weight
 
     def hold_mxfp4(self, values: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
@@ -112,27 +118,43 @@ class GroupedLinear(LinearBase):
         self, left: Tensor, groups: Groups, low_rank: LowRank | None, bias: Tensor | None, *, backward: bool
     ) -> Tensor:
         scales = None
+        parts: Iterable[Tensor]  # each [some experts, outputs, inputs]
         if self._uses_fp8:
             weight, expert_scales = self._in_fp8()
             if backward:  # the tensor cores take FP8 only if it is contiguous along the sum
                 flipped = fp8.transposed(weight.flatten(0, 1), expert_scales, left)
                 weight = flipped.unflatten(1, weight.shape[:2]).permute(1, 2, 0)
             left, row_scales = fp8.quantised(left)
-            scales = Fp8Scales(row_scales, expert_scales, self._dtype)
+            parts, scales = [weight], Fp8Scales(row_scales, expert_scales, self._dtype)
+        elif hasattr(self, "weight"):
+            parts = [self._outputs_first(self.weight)]
         else:
-            weight = self._dense(groups)
+            parts = self._dequantised(groups, left)
         from_tokens = self.reads_tokens != backward
-        ends = {"from_tokens": from_tokens, "to_tokens": not from_tokens}
-        right = weight if backward else weight.mT
-        return grouped_matmul(left, right, groups, **ends, low_rank=low_rank, bias=bias, fp8_scales=scales)
+        return grouped_matmul(
+            left,
+            (each if backward else each.mT for each in parts),
+            groups,
+            from_tokens=from_tokens,
+            to_tokens=not from_tokens,
+            low_rank=low_rank,
+            bias=bias,
+            fp8_scales=scales,
+        )
 
-    def _dense(self, groups: Groups) -> Tensor:
-        """[experts, outputs, inputs]. From 4 bits, only the experts that have rows are filled."""
-        if self.value_bytes is not None:
-            weight = self.value_bytes.new_empty(self.experts, self.outputs, self.inputs)
-            mxfp4.dequantise(self.value_bytes.view(torch.uint8), self.scale_bytes.view(torch.uint8), weight, groups)
-            return weight
-        return self._outputs_first(self.weight) if self._four_bit is None else self._four_bit(groups)
+    def _dequantised(self, groups: Groups, like: Tensor) -> Iterator[Tensor]:
+        """A few experts at a time, from 4 bits into one buffer. Only those that have rows are filled."""
+        count = dequantised_at_once(self.experts, self.outputs * self.inputs)
+        buffer = like.new_empty(count, self.outputs, self.inputs)
+        for first in range(0, self.experts, count):
+            some = slice(first, first + count)
+            if self.value_bytes is not None:
+                values, scales = (each[some].view(torch.uint8) for each in (self.value_bytes, self.scale_bytes))
+                mxfp4.dequantise(values, scales, buffer, groups.of_experts(some))
+            else:
+                assert self._nf4 is not None
+                nf4.dequantise(self._nf4.of_matrices(some), buffer, groups.of_experts(some))
+            yield buffer
 
     def _outputs_first(self, weight: Tensor) -> Tensor:
         return weight.mT if self.is_transposed else weight

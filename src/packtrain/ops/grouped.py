@@ -11,7 +11,7 @@ A matmul that starts from the tokens gathers them as it reads. One that ends at 
 fixed order. So neither the gathered inputs nor the experts' separate outputs are ever saved.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -39,6 +39,10 @@ class Groups(NamedTuple):
         offsets = [] if self.offsets.is_meta else self.offsets.tolist()
         return ((expert, slice(*rows)) for expert, rows in enumerate(pairwise(offsets)) if rows[0] < rows[1])
 
+    def of_experts(self, experts: slice) -> "Groups":
+        """Only those experts, numbered from 0. Their rows stay where they are."""
+        return self._replace(offsets=self.offsets[experts.start : experts.stop + 1])
+
     def gathered(self, by_token: Tensor) -> Tensor:
         return by_token[self.order // self.top_k]
 
@@ -49,9 +53,18 @@ class Fp8Scales(NamedTuple):
     dtype: torch.dtype  # of the result
 
 
+class Terms(NamedTuple):
+    """What `grouped_matmul` applies to the product of its two factors."""
+
+    scale: float
+    low_rank: LowRank | None
+    bias: Tensor | None
+    fp8_scales: Fp8Scales | None
+
+
 def grouped_matmul(
     left: Tensor,
-    right: Tensor,
+    right: Tensor | Iterable[Tensor],
     groups: Groups,
     *,
     from_tokens: bool = False,
@@ -64,25 +77,44 @@ def grouped_matmul(
     """For each row, `scale * left @ right[expert] + low_rank.left @ low_rank.right[expert] + bias[expert]`.
 
     left [rows or tokens, depth] is contiguous, and right [experts, depth, columns] may have any strides. Only the
-    experts that have rows are read. The result is [rows, columns], or summed to [tokens, columns].
+    experts that have rows are read. `right` may also come a few experts at a time, which takes a launch for each part.
+    The result is [rows, columns], or summed to [tokens, columns].
     """
-    dtype = left.dtype if fp8_scales is None else fp8_scales.dtype
-    out = left.new_empty(len(groups.order), right.shape[2], dtype=dtype)
-    if backend.uses_triton(out):
-        from packtrain.ops.triton import grouped
+    out, experts = None, slice(0, 0)
+    for part in [right] if isinstance(right, Tensor) else right:
+        if out is None:
+            dtype = left.dtype if fp8_scales is None else fp8_scales.dtype
+            out = left.new_empty(len(groups.order), part.shape[2], dtype=dtype)
+        experts = slice(experts.stop, experts.stop + len(part))
+        terms = Terms(
+            scale,
+            low_rank and low_rank._replace(right=low_rank.right[experts]),
+            None if bias is None else bias[experts],
+            fp8_scales and fp8_scales._replace(right=fp8_scales.right[experts]),
+        )
+        multiply = _reference
+        if backend.uses_triton(out):
+            from packtrain.ops.triton import grouped
 
-        grouped.matmul(left, right, out, groups, from_tokens, to_tokens, scale, low_rank, bias, fp8_scales)
-    else:
-        if fp8_scales is not None:
-            left = left.float() * fp8_scales.left[:, None]
-        left = groups.gathered(left) if from_tokens else left
-        for expert, rows in groups.spans():
-            weight = right[expert] if fp8_scales is None else right[expert].float() * fp8_scales.right[expert]
-            result = scale * (left[rows] @ weight)
-            if low_rank is not None:
-                result = result + low_rank.left[rows] @ low_rank.right[expert]
-            out[groups.order[rows] if to_tokens else rows] = (result if bias is None else result + bias[expert]).to(out)
+            multiply = grouped.matmul
+        multiply(left, part, out, groups.of_experts(experts), from_tokens, to_tokens, terms)
+    assert out is not None
     return out.unflatten(0, (-1, groups.top_k)).sum(1) if to_tokens else out
+
+
+def _reference(
+    left: Tensor, right: Tensor, out: Tensor, groups: Groups, from_tokens: bool, to_tokens: bool, terms: Terms
+) -> None:
+    scale, low_rank, bias, fp8_scales = terms
+    if fp8_scales is not None:
+        left = left.float() * fp8_scales.left[:, None]
+    left = groups.gathered(left) if from_tokens else left
+    for expert, rows in groups.spans():
+        weight = right[expert] if fp8_scales is None else right[expert].float() * fp8_scales.right[expert]
+        result = scale * (left[rows] @ weight)
+        if low_rank is not None:
+            result = result + low_rank.left[rows] @ low_rank.right[expert]
+        out[groups.order[rows] if to_tokens else rows] = (result if bias is None else result + bias[expert]).to(out)
 
 
 def add_weight_grads(

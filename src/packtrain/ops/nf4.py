@@ -25,6 +25,9 @@ class Nf4(NamedTuple):
     scale_scales: Tensor
     scale_offsets: Tensor
 
+    def of_matrices(self, some: slice) -> "Nf4":
+        return Nf4(*(each if name.endswith("levels") else each[some] for name, each in self._asdict().items()))
+
 
 def quantised(stack: Tensor) -> Nf4:
     """[matrices, rows, columns], with any strides. Besides its result, it needs room for one matrix."""

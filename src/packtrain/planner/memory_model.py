@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from packtrain.distributed.pipeline import micro_batch_limit
+from packtrain.layers.grouped_linear import dequantised_at_once
 from packtrain.models.costs import BlockBytes
 from packtrain.models.summary import Matmul
 from packtrain.ops.divergence import bytes_per_logit
@@ -180,9 +181,11 @@ class _Rank:
         """A weight in 4 bits is unpacked for each use, and one in FP8 is rounded or transposed."""
         task = self._task
 
-        def for_a_weight(matmul: Matmul) -> int:
+        def for_a_weight(matmul: Matmul) -> float:
             if task.in_four_bits(matmul):
-                return task.itemsize
+                return (
+                    task.itemsize * dequantised_at_once(matmul.experts, matmul.size // matmul.experts) / matmul.experts
+                )
             # Trained experts are scaled in their own type, and rounded from there.
             return task.in_fp8(matmul) * (1 + task.itemsize * (matmul.is_trained and matmul.experts > 1))
 

@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from packtrain.ops import backend
-from packtrain.ops.grouped import Fp8Scales, Groups
-from packtrain.ops.matmul import LowRank
+from packtrain.ops.grouped import Groups, Terms
 from packtrain.ops.triton.matmul import corner
 
 _BAND = 8  # row tiles that stay in the L2 cache while their experts' weights stream past them
@@ -160,11 +159,9 @@ def matmul(
     groups: Groups,
     from_tokens: bool,
     to_tokens: bool,
-    scale: float,
-    low_rank: LowRank | None,
-    bias: Tensor | None,
-    fp8_scales: Fp8Scales | None,
+    terms: Terms,
 ) -> None:
+    scale, low_rank, bias, fp8_scales = terms
     rows, (experts, depth, width) = len(out), right.shape
     tile = _matmul_tile(rows, depth, width, out.device)
     most_row_tiles = rows // tile.rows + min(experts, rows)  # each expert's last tile may be nearly empty
