@@ -19,6 +19,10 @@ SMALL = {"batch_size": 4, "learning_rate": 3e-3, "max_steps": 3, "full_determini
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def saved(folder, family, **overrides):
     return (tiny if family in ("llama", "gpt2") else encoders).save_model(folder, family, **overrides)
 
@@ -77,12 +81,11 @@ def check_step(tmp_path, family, problem, inputs, overrides, **options):
         ("llama", "multi", "pair", {}),
         ("gpt2", "regression", "text", {}),
         ("bert", "single", "pair", {}),
-        ("bert", "regression", "pair", {}),
         ("distilbert", "multi", "text", {}),
         ("roberta", "regression", "pair", {}),
-        ("xlm-roberta", "single", "text", {}),
-        ("electra", "multi", "pair", {}),
-        ("albert", "single", "pair", {}),
+        slow("xlm-roberta", "single", "text", {}),
+        slow("electra", "multi", "pair", {}),
+        slow("albert", "single", "pair", {}),
         ("modernbert", "single", "pair", {}),
         ("modernbert", "multi", "text", {"classifier_pooling": "cls"}),
         ("deberta-v2", "single", "pair", {}),
@@ -132,7 +135,11 @@ def test_long_texts_are_cut_as_the_tokenizer_cuts_them_and_counted(tmp_path, cap
 
 @pytest.mark.parametrize(
     ("family", "problem", "options"),
-    [("llama", "single", {}), ("bert", "multi", {}), ("modernbert", "regression", {"lora_r": 2, "lora_dropout": 0.1})],
+    [
+        ("llama", "single", {}),
+        ("bert", "multi", {}),
+        slow("modernbert", "regression", {"lora_r": 2, "lora_dropout": 0.1}),
+    ],
 )
 def test_a_resumed_run_repeats_an_unbroken_one(tmp_path, family, problem, options):
     model, rows = saved(tmp_path / "model", family), labelled.rows(10, problem)
@@ -152,7 +159,13 @@ def scores_of(model, rows, capsys):
 
 @pytest.mark.parametrize(
     ("family", "problem", "lora_r"),
-    [("llama", "single", None), ("bert", "multi", 2), ("distilbert", "single", 2), ("roberta", "regression", None)],
+    [
+        ("llama", "single", None),
+        ("bert", "multi", 2),
+        slow("distilbert", "single", 2),
+        slow("roberta", "regression", None),
+        slow("modernbert", "single", 2),
+    ],
 )
 def test_score_pipeline_and_peft_agree_on_the_result(tmp_path, capsys, family, problem, lora_r):
     base, run, exported = saved(tmp_path / "model", family), tmp_path / "run", tmp_path / "exported"

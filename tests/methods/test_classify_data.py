@@ -80,8 +80,9 @@ def test_labels_are_the_same_from_every_kind_of_file(read, tmp_path, labels, cla
     assert read(with_labels(*reversed(labels)))[1].summary["fingerprint"] not in fingerprints
 
 
-def test_a_number_and_its_text_are_one_class(read):
-    assert read(with_labels(1, "1", " 1 ", 1.0, 2))[0].names == ("1", "2")
+def test_spellings_of_one_label_are_one_class(read):
+    assert read(with_labels(1, "1", " 1 ", 1.0, "1.00E+00", -2, "\N{MINUS SIGN}2"))[0].names == ("-2", "1")
+    assert read(with_labels("caf\xe9", "cafe\u0301", "a\xa0b", "a b"))[0].names == ("a b", "caf\xe9")
 
 
 def test_class_labels_of_datasets_keep_their_names_and_order(read, tmp_path):
@@ -148,7 +149,8 @@ def test_options_and_a_stored_classifier_decide_the_classes(read, labels, option
     [
         ([1, 2, 3, 4, 5], {}, "If these numbers are ratings on a scale, --problem-type regression"),
         ([-1, 0, 1], {}, "The label -1 is trained as a class"),
-        (["Good", "good", "bad"], {}, "differ only in their capitals, and are different classes: Good, good"),
+        (["Good", "good", "bad", "good."], {}, "are trained as different classes: Good, good, good."),
+        ([0, 1, "NaN"], {}, "Most labels are numbers, and these are trained as classes too: NaN"),
         ([0, 1], {"stored": Classes(("no", "yes"), SINGLE)}, "the numbers of these classes, from 0: no, yes"),
         (["a", "b", ""], {}, "rows dropped: no label (1)"),
         (["a", "b", {"a": 1}], {"skip_bad_rows": True}, "rows dropped: malformed (1)"),

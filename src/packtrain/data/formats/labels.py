@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from contextlib import suppress
 from decimal import Decimal
 
@@ -29,7 +30,9 @@ def label_in(fields: Fields, column: str) -> Label | None:
 
 
 def canonical(name: str) -> str:
-    name = name.strip()
+    name = unicodedata.normalize("NFC", name).replace("\N{MINUS SIGN}", "-").replace("\N{NO-BREAK SPACE}", " ").strip()
+    if "e+" in name.lower() and is_number(name) and float(name).is_integer():  # a spreadsheet's 1.00E+00
+        return str(int(Decimal(name)))
     if whole := _WHOLE.fullmatch(name):
         return whole[1]
     return name.lower() if name.lower() in ("true", "false") else name

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import get_args
@@ -146,9 +147,13 @@ def _describe(classes: Classes, counts: LabelCounts, *, is_vector: bool) -> None
         logger.info("If these numbers are ratings on a scale, --problem-type %s predicts the rating.", REGRESSION)
     if "-1" in names:
         logger.warning("The label -1 is trained as a class. If it marks rows with no label, leave their label empty.")
-    spellings = Counter(name.casefold() for name in names)
-    if alike := [name for name in names if spellings[name.casefold()] > 1]:
-        logger.warning("These labels differ only in their capitals, and are different classes: %s.", _some_of(alike))
+    words = [name for name in names if not (is_number(name) or name.isdecimal())]
+    if 0 < len(words) <= len(names) / 3:
+        logger.warning("Most labels are numbers, and these are trained as classes too: %s.", _some_of(words))
+    folded = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names}
+    spellings = Counter(folded.values())
+    if alike := [name for name in names if spellings[folded[name]] > 1]:
+        logger.warning("These labels look alike, and are trained as different classes: %s", _some_of(alike))
 
 
 def _names_in(label: Label, problem: str) -> tuple[str, ...]:

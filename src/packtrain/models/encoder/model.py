@@ -56,7 +56,7 @@ class EncoderModel(TransformersModel):
 
     def prepare_for_sharding(self) -> None:
         super().prepare_for_sharding()
-        self.needs_equal_segments = self._pooling is None
+        self.needs_equal_calls = self._pooling is None
 
 
 def load_encoder(source: Pretrained, config: Any, options: EngineOptions, like: Tensor) -> EncoderModel:
