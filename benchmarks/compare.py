@@ -15,6 +15,7 @@ from turns import Contender
 
 HERE = Path(__file__).resolve().parent
 STARTUP_SECONDS = 300
+_ON_PAIRS = "dpo", "reward", "distill"  # which read --dpo-data
 _FIGURES = {  # a result's key: its unit and its format
     "milliseconds": (1, "{:8.1f} ms"),
     "pairs_per_second": (1, "{:.1f} pairs/s"),
@@ -68,13 +69,14 @@ def start(options, scratch, cleanup):
     writers, contenders = {}, {}
     for title in dict.fromkeys(options.comparisons or COMPARISONS):
         comparison = COMPARISONS[title]
-        has_data = comparison.kind in ("dpo", "reward", "grpo")
+        has_data = comparison.kind in (*_ON_PAIRS, "grpo")
         rows, inputs = chosen_rows(comparison, options), title if has_data else comparison.workload
         job = {"workload": comparison.workload, "tiny": options.tiny, "inputs": str(scratch / inputs)}
         if inputs not in writers and (has_data or any("unsloth" in row["name"] for row in rows)):
             pairs = "generated" if title == "dpo-long-prompts" else None
-            pairs = str(options.dpo_data) if title in ("dpo", "reward") else pairs
+            pairs = str(options.dpo_data) if title in _ON_PAIRS else pairs
             data = {"pairs": pairs, "prompts": str(options.grpo_data) if title == "grpo" else None}
+            data["has_teacher"] = title == "distill"
             writers[inputs] = launch("inputs.py", job | {"tokenizer": options.tokenizer, **data}, None)
         for script, some in processes(comparison, rows):
             extra_path = options.unsloth_path if "unsloth" in some[0]["name"] else options.peer_path
@@ -142,12 +144,12 @@ def read_options():
     add("--no-fp8", dest="fp8", action="store_false", help="leave out packtrain's FP8 rows")
     add("--peer-path", type=Path, help="a folder with TRL, Liger, Cut Cross-Entropy and fla, if they are not installed")
     add("--unsloth-path", type=Path, help="a folder with Unsloth and the older TRL that it needs")
-    add("--dpo-data", type=Path, help="for dpo and reward: ShareGPT pairs in a JSON list, such as dpo_en_demo.json")
+    add("--dpo-data", type=Path, help="for dpo, reward and distill: ShareGPT pairs, such as dpo_en_demo.json")
     add("--grpo-data", type=Path, help="for grpo: JSON lines with a question each, such as GSM8K's")
     add(
         "--tokenizer",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="for dpo, reward, grpo and Unsloth; a name or a folder",
+        help="for the workloads with data, and Unsloth; a name or a folder",
     )
     add("--patience", type=float, help="seconds to wait for one result (default: 120, or 600 where peers autotune)")
     add("--tiny", action="store_true", help="tiny models, to try the scripts, even on a CPU")
@@ -155,8 +157,8 @@ def read_options():
     options = parser.parse_args()
     if unknown := set(options.comparisons) - COMPARISONS.keys():
         parser.error(f"there is no workload {min(unknown)}; choose among {', '.join(COMPARISONS)}")
-    for title in {"dpo", "reward", "grpo"} & {*(options.comparisons or COMPARISONS)}:
-        method = "dpo" if title == "reward" else title
+    for title in {*_ON_PAIRS, "grpo"} & {*(options.comparisons or COMPARISONS)}:
+        method = "dpo" if title in _ON_PAIRS else title
         if not ((path := getattr(options, f"{method}_data")) and path.is_file()):
             parser.error(f"{title} needs data; give --{method}-data a file, or name the other workloads")
         setattr(options, f"{method}_data", path.resolve())

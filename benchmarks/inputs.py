@@ -10,6 +10,8 @@ from turns import send
 
 ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
 QWEN3_VOCABULARY = 151_936
+QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32}  # where it differs from 0.6B
+QWEN3_4B |= {"num_hidden_layers": 36, "layer_types": None}
 
 
 def file_pairs(path, tokenizer):
@@ -59,6 +61,10 @@ def main():
     if JOB["pairs"]:
         write_pairs(folder / "pairs.json", tokenizer)
     peers_model(config).save_pretrained(folder / "model")
+    if JOB["has_teacher"]:
+        config = transformers.Qwen3Config(**config.to_dict() | ({} if JOB["tiny"] else QWEN3_4B))
+        peers_model(config).save_pretrained(folder / "teacher")
+        tokenizer.save_pretrained(folder / "teacher")
     send({})
 
 

@@ -38,6 +38,16 @@ class Watch:
         _ = training.engine.model
         self._note_time()
 
+    def from_start_of(self, method_class):
+        """A context in which it begins once such a method has been made."""
+        make = method_class.__init__
+
+        def watched(method, training):
+            make(method, training)
+            self.begin(training)
+
+        return patch.object(method_class, "__init__", watched)
+
     def reference_for(self, training):
         self.begin(training)
         return reference_for(training)

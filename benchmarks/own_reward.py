@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from itertools import pairwise
-from unittest.mock import patch
 
 from own_dpo import TrainedError, Watch, arguments_for, figures
 from setting import serve
@@ -13,13 +12,7 @@ from packtrain.methods.reward.method import RewardModelling
 
 def measure(row):
     watch, (places, options) = Watch(), arguments_for(row)
-    start = RewardModelling.__init__
-
-    def watched(method, training):
-        watch.begin(training)
-        start(method, training)
-
-    with patch.object(RewardModelling, "__init__", watched), suppress(TrainedError):
+    with watch.from_start_of(RewardModelling), suppress(TrainedError):
         packtrain.reward(*places, **options)
     cold, *warm = (end - begin for begin, end in pairwise(watch.times))
     return figures(watch, min(warm), cold)

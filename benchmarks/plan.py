@@ -6,7 +6,7 @@ from packtrain.tools.bench.options import SCRATCH_BUDGETS_MIB
 
 
 class Comparison(NamedTuple):
-    kind: str  # step, dpo, reward, grpo or loss
+    kind: str  # step, dpo, reward, distill, grpo or loss
     workload: str  # its name among packtrain's, whose model it uses
     groups: dict[str, list[str]]
     patience: float = 120  # seconds to wait for one result
@@ -59,6 +59,9 @@ COMPARISONS = {
     ),
     "dpo-long-prompts": Comparison("dpo", "notebook", {"long prompts": [*_OWN, "trl+liger"]}),
     "reward": Comparison("reward", "notebook", {"real pairs": [*_OWN, "trl+liger+grouped", "trl+liger+grouped+tight"]}),
+    "distill": Comparison(
+        "distill", "notebook", {"real answers": [*_OWN, "trl+liger+grouped", "trl+liger+grouped+halved"]}, patience=300
+    ),
     "grpo": Comparison(
         "grpo", "notebook", {"questions": ["packtrain", "packtrain+lora", "trl", "trl+flash", "trl+flash+continuous"]}
     ),

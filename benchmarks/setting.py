@@ -26,6 +26,10 @@ def length_reward(completions, **_):
     return [float(len(each[0]["content"])) for each in completions]
 
 
+def chosen_chats(pairs):
+    return [{"messages": pair["prompt"] + pair["chosen"]} for pair in pairs]
+
+
 def peers_model(config, **options):
     """The same random weights for every peer, so that a mixture routes alike in each."""
     torch.manual_seed(0)

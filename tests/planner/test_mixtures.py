@@ -112,6 +112,13 @@ def test_the_benchmark_takes_no_more_memory_than_unsloth():
     assert Planner(task_of(summary), EngineOptions()).best(H100.bytes - CONTEXT_BYTES).peak_bytes <= 28.2 * 2**30
 
 
+def test_gpt_oss_fits_16_gb_as_it_is_published():
+    config = transformers.AutoConfig.for_model(**shapes.GPT_OSS_20B, quantization_config={"quant_method": "mxfp4"})
+    workload, gpu = Workload.of_steps([[blank_example(2048)] * 8]), GPUS["l4"]._replace(mib=16_380)
+    planner = Planner(Task(summary_of(config, lora_r=8, load_in_4bit=True), workload, gpu, ALONE, 2), EngineOptions())
+    assert planner.least_needed_bytes() <= gpu.bytes - CONTEXT_BYTES
+
+
 def test_the_whole_model_fits_24_gb_in_4_bits():
     workload, gpu = Workload.of_steps([[blank_example(2048)] * 8]), GPUS["l4"]
     planner = Planner(Task(qwen3_30b(lora_r=8, load_in_4bit=True), workload, gpu, ALONE, 2), EngineOptions())
