@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import packtrain
 from packtrain import UsageError
 from packtrain.cli.main import main
-from tests.support import classifiers, oracle, preferences, tiny
+from tests.support import classifiers, encoders, oracle, preferences, tiny
 from tests.support.runs import metrics_of, repeatable_metrics_of
 
 PAIRS = classifiers.chat_pairs(7)
@@ -149,6 +149,16 @@ def test_grpo_gets_the_scores_that_transformers_gives(model_folder, judge, tmp_p
     assert oracle.error([each["rewards"]["judge:v1"] for each in lines], expected) < 1e-5
     assert metrics_of(tmp_path)[0]["rewards/judge:v1/cut_ratio"] == 0
     assert str(judge.parent) not in (tmp_path / "README.md").read_text()
+
+
+def test_an_encoder_becomes_a_reward_model_and_drives_grpo(model_folder, tmp_path):
+    packtrain.reward(encoders.save_model(tmp_path / "base", "bert"), preferences.pairs(6), tmp_path / "judge", **SMALL)
+    prompts = [{"prompt": "the red"}, {"prompt": "a boat"}]
+    packtrain.grpo(model_folder, prompts, tmp_path / "run", reward=tmp_path / "judge", **SAMPLED)
+    lines = completions_of(tmp_path / "run")
+    texts = [each["prompt"] + each["completion"] for each in lines]
+    expected = classifiers.logits(*classifiers.load(tmp_path / "judge"), texts)[:, 0]
+    assert oracle.error([each["reward"] for each in lines], expected) < 1e-4
 
 
 def test_a_text_beyond_the_reward_models_positions_loses_its_start(model_folder, tmp_path):

@@ -92,8 +92,8 @@ def test_the_reward_model_example_beats_chance_and_shortens_the_replies(example)
     output = example("reward_model.py")
     assert int(re.search(r"unseen pairs: (\d+)%", output)[1]) > 80
     rewards, lengths = series("Reward", output), series("reply", output)
-    assert rewards[-1] > rewards[0]
-    assert lengths[-1] < 0.8 * lengths[0]
+    assert min(rewards[-3:]) > max(rewards[:3])
+    assert max(lengths[-3:]) < min(lengths[:3])
 
 
 @pytest.mark.full
