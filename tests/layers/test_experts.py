@@ -194,7 +194,7 @@ def test_dequantising_a_few_experts_at_a_time_changes_nothing(route, form, monke
             if form == "nf4":
                 linear.quantise()
             else:
-                linear.hold_mxfp4(*(each.to(route.device, torch.uint8) for each in packed), route.dtype)
+                linear.hold_mxfp4(*(each.to(route.device, torch.uint8) for each in packed))
         inputs, weights = route.normal(9, 64, seed=50), route.normal(9, 3, seed=51).float()
         with torch.no_grad():
             outputs = experts.taped_forward(inputs, choices(9, 6, 3, route.device), weights, tape)

@@ -157,6 +157,14 @@ def test_experts_stay_in_mxfp4_wherever_they_are_frozen(mxfp4, tmp_path):
     assert oracle.error(logprobs(Policy(tmp_path, EngineOptions(dtype="float32"))), logprobs(engine)) < 1e-5
 
 
+def test_mxfp4_survives_the_copy_that_fsdp2_makes_on_a_gpu(mxfp4):
+    policy = Policy(mxfp4[0], EngineOptions(dtype="bfloat16"))
+    before = logprobs(policy)
+    for each in policy.model.parameters():  # as `torch._foreach_copy_` does there, but not on a CPU
+        each.data.copy_(each.data.float())
+    assert torch.equal(logprobs(policy), before)
+
+
 def test_greedy_decoding_gives_the_tokens_of_transformers(either):
     folder, twin = either
     expected = oracle.load(twin).generate(torch.tensor([[5, 6, 7]]), do_sample=False, max_new_tokens=8)
@@ -248,6 +256,7 @@ def test_ranks_share_out_the_weights_and_train_as_one_does(mxfp4, fp8, tmp_path)
     options = {"dtype": "float32", "learning_rate": 3e-3, "adam_epsilon": 1e-3}
     cases = [
         (MeshShape(shards=2), mxfp4[0], options | {"lora_r": 4}),
+        (MeshShape(shards=2), mxfp4[0], options | {"lora_r": 4, "dtype": "bfloat16", "learning_rate": 0}),
         (MeshShape(stages=2), mxfp4[0], options | {"lora_r": 4}),
         (MeshShape(tensor=2), mxfp4[0], options | {"lora_r": 4}),
         (MeshShape(shards=2), mxfp4[0], options),

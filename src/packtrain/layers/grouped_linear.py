@@ -57,10 +57,13 @@ class GroupedLinear(LinearBase):
         self._nf4 = nf4.quantised(self._outputs_first(self.weight.detach()))
         del self.weight
 
-    def hold_mxfp4(self, values: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
-        """Takes these bytes as its frozen weight. Like `fp8_bytes`, they pose as parameters of the model's `dtype`."""
-        self.value_bytes = nn.Parameter(values.flatten(1).view(dtype), requires_grad=False)
-        self.scale_bytes = nn.Parameter(scales.flatten(1).view(dtype), requires_grad=False)
+    def hold_mxfp4(self, values: Tensor, scales: Tensor) -> None:
+        """Takes these bytes as its frozen weight. They pose as fp32 parameters, since FSDP2 shards only floats.
+
+        On a GPU, FSDP2 copies bf16 by way of fp32, which gives all NaNs the same bits. Some of these bytes read as NaN.
+        """
+        self.value_bytes = nn.Parameter(values.flatten(1).view(torch.float32), requires_grad=False)
+        self.scale_bytes = nn.Parameter(scales.flatten(1).view(torch.float32), requires_grad=False)
         self.is_roundable = False
         del self.weight
 

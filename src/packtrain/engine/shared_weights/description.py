@@ -90,7 +90,7 @@ def rebuild(description: Description, *, trust_remote_code: bool) -> tuple[Loade
     adapter = Adapter(model, description.adapter, description.lora_ranks, like) if description.adapter else None
     for path, module in model.named_modules():
         if isinstance(module, GroupedLinear) and f"{path}.value_bytes" in description.memory.places:
-            module.hold_mxfp4(*mxfp4.outlines(module.experts, module.outputs, module.inputs), like.dtype)
+            module.hold_mxfp4(*mxfp4.outlines(module.experts, module.outputs, module.inputs))
     if description.fp8:
         use_fp8(model)
     return Loaded(model, adapter), source

@@ -125,7 +125,7 @@ def read_weight(model: CausalModel, linear: nn.Module, slices: Slices, like: Ten
     outline, packed = linear.get_parameter("weight"), model.deferred_mxfp4.get(slices[0][0])
     if packed is not None and isinstance(linear, GroupedLinear) and not outline.requires_grad:
         values, scales = (each.whole(like.device) for each in packed)
-        linear.hold_mxfp4(values, scales, like.dtype)
+        linear.hold_mxfp4(values, scales)
     else:
         linear.weight = _filled(outline, slices, model.deferred, like)
 
