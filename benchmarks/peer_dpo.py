@@ -6,7 +6,6 @@ TRL 1.20 cannot train DPO without padding. It has fused AdamW by default, and he
 """
 
 import json
-import time
 from functools import partial
 from pathlib import Path
 
@@ -14,10 +13,11 @@ import datasets
 import torch
 import transformers
 from setting import DEVICE, EPOCHS, JOB, LONGEST_PAIR, ON_GPU, PAIRS_IN_A_STEP, serve
+from trainer_clock import Clock
 from transformers.integrations.liger import apply_liger_kernel
 from trl import DPOConfig, DPOTrainer
 
-from packtrain.planner.gpu_memory import peak_memory, reset_peak_memory
+from packtrain.planner.gpu_memory import peak_memory
 from packtrain.tools.bench.timing import seconds
 
 if ON_GPU:  # Liger has no CPU kernels
@@ -29,19 +29,6 @@ SETTINGS = {
     "grouped": {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False},
     "precomputed": {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 3 * PAIRS_IN_A_STEP},
 }
-
-
-class Clock(transformers.TrainerCallback):
-    def __init__(self):
-        self.epoch_seconds = []
-
-    def on_epoch_begin(self, *_, **__):
-        reset_peak_memory(DEVICE)
-        self._started = time.perf_counter()
-
-    def on_epoch_end(self, *_, **__):
-        torch.get_device_module(DEVICE).synchronize()
-        self.epoch_seconds.append(time.perf_counter() - self._started)
 
 
 class Trainer(DPOTrainer):

@@ -11,6 +11,7 @@ import peer_dpo
 import torch
 import transformers
 from setting import DEVICE, EPOCHS, JOB, LONGEST_PAIR, ON_GPU, PAIRS_IN_A_STEP, serve
+from trainer_clock import Clock
 from trl import RewardConfig, RewardTrainer
 
 from packtrain.planner.gpu_memory import peak_memory
@@ -19,7 +20,7 @@ SETTINGS = peer_dpo.SETTINGS | {"tight": {"pad_to_multiple_of": None}}
 
 
 def measure(row):
-    inputs, clock = Path(JOB["inputs"]), peer_dpo.Clock()
+    inputs, clock = Path(JOB["inputs"]), Clock()
     pairs = json.loads((inputs / "pairs.json").read_text())
     settings = {key: value for word in row["name"].split("+") for key, value in SETTINGS[word].items()}
     settings |= {"per_device_train_batch_size": PAIRS_IN_A_STEP, "num_train_epochs": EPOCHS, "max_length": LONGEST_PAIR}

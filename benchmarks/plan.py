@@ -6,8 +6,8 @@ from packtrain.tools.bench.options import SCRATCH_BUDGETS_MIB
 
 
 class Comparison(NamedTuple):
-    kind: str  # step, dpo, reward, distill, grpo or loss
-    workload: str  # its name among packtrain's, whose model it uses
+    kind: str  # step, dpo, reward, distill, grpo, classify or loss
+    workload: str  # its name among packtrain's, whose model it uses; classify makes its own
     groups: dict[str, list[str]]
     patience: float = 120  # seconds to wait for one result
 
@@ -28,6 +28,7 @@ _RECOMPUTING = ["packtrain+recomputing", "packtrain+recomputing+fp8"]
 _STEPS = {CHANGING: [*_OWN, "trl+compile", "trl+liger"], EQUAL: [*_OWN, "unsloth"]}
 # Packed into one row, the peers would leak state across documents, or need a dense mask. So both get equal rows.
 _UNPACKED_PEERS = {EQUAL: [*_OWN, "unsloth", "trl+compile"], CHANGING: _OWN}
+_TRAINERS = ["packtrain", "trainer", "trainer+compile"]
 _LOSSES = [*(f"packtrain+{budget}" for budget in SCRATCH_BUDGETS_MIB), "torch.compile", "trl", "liger", "cce", "eager"]
 
 
@@ -65,6 +66,7 @@ COMPARISONS = {
     "grpo": Comparison(
         "grpo", "notebook", {"questions": ["packtrain", "packtrain+lora", "trl", "trl+flash", "trl+flash+continuous"]}
     ),
+    "bert": Comparison("classify", "tiny", dict.fromkeys(("32 texts", "128 texts"), _TRAINERS), patience=600),
     "loss": Comparison("loss", "notebook", dict.fromkeys(LOSS_SHAPES, _LOSSES)),
 }
 # Each is a slower form of another peer in its comparison, so it runs only when asked for by name.

@@ -1,4 +1,4 @@
-"""Print each row's log-probability as a line of JSON."""
+"""Print each row's log-probability, or a classifier's prediction, as a line of JSON."""
 
 from packtrain.config.commands import ScoreOptions
 from packtrain.console.terminal import emit

@@ -29,12 +29,12 @@ def checked_examples(
     """Encodes rows with `encode(row, place)`, and flattens any tree whose prefixes the model cannot share."""
     if isinstance(examples, Example | Mapping | str):
         raise UsageError("Give the engine a list of examples, even for one.")
-    positions = position_limit(model.config)
+    positions, vocabulary = position_limit(model.config), model.vocabulary  # reading a config is slow
     found: list[Example] = []
     for number, given in enumerate(examples, 1):
         place = f"Example {number}"
         example = given if isinstance(given, Example) else encode(given, place)
-        check_vocabulary(max(int(sequence.tokens.max()) for sequence in example.sequences), model.vocabulary, place)
+        check_vocabulary(max(int(sequence.tokens.max()) for sequence in example.sequences), vocabulary, place)
         if positions and (needed := model.positions_for(example)) > positions:
             raise UsageError(f"{place} has {needed} tokens, and the model {positions} positions. Cut it.")
         found.append(example if model.can_share(example) else example.flattened())
