@@ -16,7 +16,7 @@ from packtrain.engine.model_choice import open_model
 from packtrain.methods.distill.method import divergence_objective
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.distill.teacher import TeacherPass, teacher_options
-from tests.support import oracle, tiny
+from tests.support import faults, oracle, tiny
 from tests.support.runs import metrics_of, repeatable_metrics_of
 
 EXAMPLES = [*tiny.documents([2, 13]), tiny.tree(9, [4, 11])]
@@ -125,6 +125,18 @@ def test_a_resumed_run_repeats_an_unbroken_one_and_needs_the_same_teacher(model_
     save_file({name: each * 2 for name, each in weights.items()}, teacher / "model.safetensors")
     with pytest.raises(UsageError, match="teacher have changed"):
         packtrain.distill(model_folder, CHATS, tmp_path / "parts", resume=True, **settings | {"max_steps": 5})
+
+
+def test_a_run_resumes_after_the_teachers_own_run_has_moved_on(model_folder, job, tmp_path):
+    job |= {"num_train_epochs": 1, "save_steps": 2}
+    faults.die_in_step(3, **job)
+    teacher, student = job["output_dir"], tmp_path / "student"
+    settings = SMALL | {"teacher_model": teacher, "lmbda": 0, "lr_scheduler_type": "constant"}
+    packtrain.distill(model_folder, CHATS, student, **settings | {"max_steps": 1})
+    packtrain.sft(**job, resume=True)
+    assert packtrain.distill(model_folder, CHATS, student, resume=True, **settings | {"max_steps": 2})["step"] == 2
+    moved = shutil.move(teacher / "checkpoint-2", tmp_path / "moved")
+    assert packtrain.distill(model_folder, CHATS, student, resume=True, teacher_model=moved, max_steps=3)["step"] == 3
 
 
 @pytest.mark.slow

@@ -38,6 +38,8 @@ class Distill(TrainingMethod):
         with training.ranks.together():
             check_unchanged(self.run, "teacher", source, source.adapter)
             self._teacher = TeacherPass(source, self.engine, options)
+        # Of an unfinished run, the checkpoint that was chosen is recorded.
+        training.options = options.model_copy(update={"teacher_model": source.name})
         self._objective = divergence_objective(self._teacher, options.temperature)
         self.can_prefetch = not options.lmbda
         self._sampled: dict[int, LossBatch] = {}  # by its step, which may be repeated

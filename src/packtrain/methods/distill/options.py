@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from packtrain.config.base import Name, Options
+from packtrain.config.base import MayChange, Name, Options
 from packtrain.config.sampling import CompletionOptions
 from packtrain.config.training import TrainingOptions
 
@@ -12,7 +12,7 @@ from packtrain.config.training import TrainingOptions
 class TeacherOptions(Options):
     """distillation"""
 
-    teacher_model: Name
+    teacher_model: MayChange[Name]  # a resumed run compares its weights instead
     """the model to learn from, with the student's vocabulary: a folder or a Hugging Face name"""
     teacher_load_in_4bit: bool | None = None
     """keep the teacher's linear layers in 4 bits (default: as a stored adapter was trained)"""

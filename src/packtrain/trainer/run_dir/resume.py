@@ -69,8 +69,7 @@ def with_stored(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(given[key], str | os.PathLike)
     )
     repeated = {key for key in paths if os.path.realpath(given[key]) == stored.get(key)}  # the file may be gone by now
-    if _started_from_checkpoint_of(run, given.get("model")):
-        repeated.add("model")
+    repeated |= {key for key in given if key.endswith("model") and _started_from_checkpoint_of(run, key, given[key])}
     return override(stored, {key: value for key, value in given.items() if key not in repeated})
 
 
@@ -201,9 +200,9 @@ def _redacted_options(run: RunFolder) -> list[str]:
     return [key for key, value in run.settings.items() if key in candidates and HIDDEN in str(value)]
 
 
-def _started_from_checkpoint_of(run: RunFolder, model: object) -> bool:
-    """An unfinished run as `--model` is stored as the checkpoint that was chosen, and may be given again."""
-    start = Path(str(run.settings.get("model")))
+def _started_from_checkpoint_of(run: RunFolder, key: str, model: object) -> bool:
+    """An unfinished run as a model is stored as the checkpoint that was chosen, and may be given again."""
+    start = Path(str(run.settings.get(key)))
     if not isinstance(model, str | os.PathLike) or os.path.realpath(model) != str(start.parent):
         return False
     with run.refusing_on_failure():
