@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from packtrain.cli.main import main
-from tests.support import tiny
+from tests.support import seq2seq, tiny
 from tests.support.real import ROOT, SMOL
 from tests.support.runs import metrics_of
 
@@ -53,6 +53,11 @@ def test_the_guide_to_reward_models(blocks, capsys):
     run_commands(blocks("docs/reward-models.md", "sh"))
     exec(*blocks("docs/reward-models.md", "python"), {})
     assert capsys.readouterr().out.splitlines()[-1].startswith("[{'label': 'reward', 'score': ")
+
+
+def test_the_commands_for_encoder_decoder_models(blocks, tmp_path):
+    model = seq2seq.save_model(tmp_path / "t5", "t5")
+    run_commands(each.replace("google-t5/t5-small", str(model)) for each in blocks("docs/encoder-decoders.md", "sh"))
 
 
 def test_the_config_file_in_the_guide(blocks, tmp_path):

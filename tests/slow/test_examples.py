@@ -110,3 +110,17 @@ def test_the_gsm8k_example_takes_a_step(tmp_path):
     places = [f"--model={SMOL}", f"--data={data}", f"--eval-data={held}", f"--output-dir={tmp_path / 'run'}"]
     assert main(["grpo", "--config", str(ROOT / "examples/gsm8k.toml"), *small, *places]) == 0
     assert metrics_of(tmp_path / "run")[0]["eval_rewards/number/mean"] is not None
+
+
+def test_a_few_steps_of_the_rewriting_example_change_what_it_writes(example):
+    output = example("rewriting.py --max-steps 3 --unseen 2")
+    before, after = re.findall(r"  > .*\n  (.+)", output)
+    assert ":00" not in before
+    assert ":00" in after
+
+
+@pytest.mark.full
+def test_the_rewriting_example_rewrites_requests_with_unseen_names(example):
+    before, after = map(int, re.findall(r"(\d+)% right", example("rewriting.py")))
+    assert before == 0
+    assert after >= 90
