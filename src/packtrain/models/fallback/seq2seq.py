@@ -57,9 +57,8 @@ class Stacks:
 
         if self._noise.rate:  # the sources' rows and then the targets', whose positions count down from -1
             sources, targets = (torch.ones_like(each).cumsum(1).flatten() for each in (group.source, group.decoder))
-            self._noise.begin(
-                torch.cat([group.source.flatten(), group.decoder.flatten()]), torch.cat([sources, -targets])
-            )
+            tokens = torch.cat([group.source.flatten(), group.decoder.flatten()])
+            self._noise.begin(tokens, torch.cat([sources, -targets]))
         with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
             self.model(
                 input_ids=group.source, attention_mask=group.mask, decoder_input_ids=group.decoder, use_cache=False
@@ -81,9 +80,8 @@ class Seq2SeqChecks(Probes):
             expected = torch.cat([self._own_logprobs(*pair) for pair in pairs])
             tokens, length = torch.cat([each for pair in pairs for each in pair]), 2 * LENGTH - 1
             layout = Layout((Segment(-1, 0, length),) * 2, first_scored=(LENGTH, LENGTH - 1))
-            scored = torch.tensor(
-                [*range(LENGTH, length), *range(length + LENGTH - 1, 2 * length)], device=tokens.device
-            )
+            places = [*range(LENGTH, length), *range(length + LENGTH - 1, 2 * length)]
+            scored = torch.tensor(places, device=tokens.device)
             hidden = self._stacks.hidden(tokens, layout, scored - 1)
             fused, _ = Head(self._stacks.logits()).logprobs(hidden, tokens[scored])
             if not relative_error(fused, expected) < self._close:
@@ -140,9 +138,8 @@ class Seq2SeqModel(TransformersModel):
             return score_entries(hidden, Head(logits, scratch_bytes=self.head_scratch_bytes), batch, loss)
 
     def unevaluated_logits(self, batch: Batch) -> tuple[Tensor, Logits]:
-        return self._stacks.hidden(batch.tokens, batch.layout, batch.scored.rows), self._stacks.logits(
-            batch.temperature
-        )
+        hidden = self._stacks.hidden(batch.tokens, batch.layout, batch.scored.rows)
+        return hidden, self._stacks.logits(batch.temperature)
 
     @property
     def capabilities(self) -> Capabilities:
