@@ -36,7 +36,7 @@ def test(name, model, unseen):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-steps", type=int, default=40)
+    parser.add_argument("--max-steps", type=int, default=30)
     parser.add_argument("--unseen", type=int, default=40, help="how many requests to test on")
     given = parser.parse_args()
     unseen = list(rows(given.unseen, UNSEEN_NAMES))
