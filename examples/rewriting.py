@@ -7,7 +7,7 @@ import tempfile
 import packtrain
 
 MODEL = "google-t5/t5-small"
-NAMES = "Anna Ben Clara David Emma Frank Grace Henry Iris Jack Karen Leo Maria Nina Oscar Paul Rosa Sam Tom Vera"
+SYLLABLES = "ba ce di fo gu ha ji ko lu ma ne ri so ta vi wen lor nis ton mar"
 UNSEEN_NAMES = "Alice Bruno Diana Felix Laura Martin Sophie Victor"
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 EVENTS = "lunch dinner coffee tennis golf breakfast"
@@ -22,7 +22,7 @@ REQUESTS = [
 def rows(count, names):
     choose = random.Random(0).choice
     for _ in range(count):
-        facts = {"name": choose(names.split()), "day": choose(DAYS.split()), "event": choose(EVENTS.split())}
+        facts = {"name": choose(names), "day": choose(DAYS.split()), "event": choose(EVENTS.split())}
         facts["hour"] = choose(range(1, 13))
         entry = "{day} {hour}:00 - {event} ({name})".format(**facts)
         yield {"prompt": choose(REQUESTS).format(**facts), "completion": entry}
@@ -39,11 +39,13 @@ def main():
     parser.add_argument("--max-steps", type=int, default=30)
     parser.add_argument("--unseen", type=int, default=40, help="how many requests to test on")
     given = parser.parse_args()
-    unseen = list(rows(given.unseen, UNSEEN_NAMES))
+    unseen = list(rows(given.unseen, UNSEEN_NAMES.split()))
     test("Before", MODEL, unseen)
+    # With only a few names, the model would learn those by heart, and not to copy one.
+    invented = [(first + second).title() for first in SYLLABLES.split() for second in SYLLABLES.split()]
     with tempfile.TemporaryDirectory() as folder:
-        options = {"max_steps": given.max_steps, "batch_size": 8, "learning_rate": 1e-3}
-        metrics = packtrain.sft(MODEL, list(rows(400, NAMES)), folder, **options)
+        options = {"max_steps": given.max_steps, "batch_size": 8, "learning_rate": 3e-4}
+        metrics = packtrain.sft(MODEL, list(rows(400, invented)), folder, **options)
         print(f"Last loss: {metrics['loss']:.3f}")
         test("After", folder, unseen)
 
