@@ -24,7 +24,7 @@ def rows(count, names):
     for _ in range(count):
         facts = {"name": choose(names), "day": choose(DAYS.split()), "event": choose(EVENTS.split())}
         facts["hour"] = choose(range(1, 13))
-        entry = "{day} {hour}:00 - {event} ({name})".format(**facts)
+        entry = "{day} {hour}:00 - {name} - {event}".format(**facts)
         yield {"prompt": choose(REQUESTS).format(**facts), "completion": entry}
 
 
@@ -36,7 +36,7 @@ def test(name, model, unseen):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--max-steps", type=int, default=30)
+    parser.add_argument("--max-steps", type=int, default=40)
     parser.add_argument("--unseen", type=int, default=40, help="how many requests to test on")
     given = parser.parse_args()
     unseen = list(rows(given.unseen, UNSEEN_NAMES.split()))
@@ -44,7 +44,7 @@ def main():
     # With only a few names, the model would learn those by heart, and not to copy one.
     invented = [(first + second).title() for first in SYLLABLES.split() for second in SYLLABLES.split()]
     with tempfile.TemporaryDirectory() as folder:
-        options = {"max_steps": given.max_steps, "batch_size": 8, "learning_rate": 3e-4}
+        options = {"max_steps": given.max_steps, "batch_size": 8, "learning_rate": 5e-4}
         metrics = packtrain.sft(MODEL, list(rows(400, invented)), folder, **options)
         print(f"Last loss: {metrics['loss']:.3f}")
         test("After", folder, unseen)
