@@ -115,8 +115,8 @@ def test_the_gsm8k_example_takes_a_step(tmp_path):
 def test_a_few_steps_of_the_rewriting_example_change_what_it_writes(example):
     output = example("rewriting.py --max-steps 3 --unseen 2")
     before, after = re.findall(r"  > .*\n  (.+)", output)
-    assert ":00" not in before
-    assert ":00" in after
+    assert not before.startswith("Sunday")
+    assert after.startswith("Sunday")  # an entry begins with its day
 
 
 @pytest.mark.full
