@@ -189,6 +189,32 @@ def test_score_pipeline_and_peft_agree_on_the_result(tmp_path, capsys, family, p
         torch.testing.assert_close(adapted(**inputs).logits, pipeline.model(**inputs).logits, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("has_definition", [True, False])
+def test_token_types_that_only_the_tokenizers_class_asks_for_are_trained_and_saved(tmp_path, has_definition):
+    """As BERT is published."""
+    base, rows = saved(tmp_path / "model", "bert"), labelled.rows(3, inputs="pair")
+    words = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *tiny.WORDS]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(base)
+    if not has_definition:
+        (base / "tokenizer.json").unlink()
+        (base / "vocab.txt").write_text("\n".join(words))
+    (base / "tokenizer_config.json").write_text('{"do_lower_case": true}')
+    metrics, gradients = first_step(base, rows, tmp_path / "run")
+    assert gradients["bert.embeddings.token_type_embeddings.weight"][1].any()
+    oracle.assert_same_step((metrics["loss"], gradients), plain_step(tmp_path / "run", rows)[0])
+    assert first_step(base, rows, tmp_path / "adapter", lora_r=2)[0]["loss"] == pytest.approx(metrics["loss"])
+    ours, theirs = (transformers.AutoTokenizer.from_pretrained(each) for each in (tmp_path / "adapter", base))
+    assert ours(["a", "the red"], ["boat", "a"], padding=True) == theirs(["a", "the red"], ["boat", "a"], padding=True)
+
+
+def test_an_encoder_in_4_bits_trains_its_head_whole(tmp_path):
+    base, rows = saved(tmp_path / "model", "bert", hidden_size=64, intermediate_size=64), labelled.rows(6)
+    exact, expected = first_step(base, rows, tmp_path / "exact", lora_r=2)
+    rounded, gradients = first_step(base, rows, tmp_path / "rounded", lora_r=2, load_in_4bit=True)
+    assert gradients.keys() == expected.keys() >= {"bert.pooler.dense.weight", "classifier.bias"}
+    assert exact["loss"] != rounded["loss"] == pytest.approx(exact["loss"], rel=0.05)
+
+
 def test_an_adapter_of_pefts_is_scored_and_trained_further(tmp_path, capsys):
     base = encoders.save_model(tmp_path / "base", "bert", transformers.AutoModel)
     config = peft.LoraConfig(task_type="SEQ_CLS", target_modules="all-linear", init_lora_weights=False)

@@ -40,6 +40,7 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
         sources[0].require("--export", "answers", "pairs")
         check_is_free(target)
     model = open_model(model_in(options.model, read_weights=False), narrowed(options, EngineOptions), is_checked=True)
+    model.require("data", "causal", "classifier", "seq2seq")
     if target:
         model.require("--export", "causal")
     encoder = encoder_for(model, options)

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import get_args
+from typing import Final
 
 from packtrain.data.formats.labels import Label, canonical, is_number, is_whole, items_of
 from packtrain.data.label_counts import LabelCounts
@@ -16,7 +16,9 @@ from packtrain.models.classes import Classes, ProblemType
 
 logger = logging.getLogger(__name__)
 
-SINGLE, MULTI, REGRESSION = get_args(ProblemType)
+SINGLE: Final = "single_label_classification"
+MULTI: Final = "multi_label_classification"
+REGRESSION: Final = "regression"
 
 _FEW = 20  # so many classes need no explaining
 _MOST_SHOWN = 10

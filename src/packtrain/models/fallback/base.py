@@ -18,7 +18,15 @@ from packtrain.layers.four_bit import bnb_settings, check_hf_widths
 from packtrain.layers.lora import Lora
 from packtrain.models.causal import CausalModel, NamedSlice, Site
 from packtrain.models.fallback.file_layout import file_layout
-from packtrain.models.fallback.outline import KeyReader, class_head, end_names, per_layer_tables, sites_of, towers
+from packtrain.models.fallback.outline import (
+    KeyReader,
+    class_head,
+    end_names,
+    outline_of,
+    per_layer_tables,
+    sites_of,
+    towers,
+)
 from packtrain.models.fallback.probing import Probes, dropout_rates
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.weight_files import WeightFiles
@@ -193,7 +201,9 @@ def load_hf_model(loader: Any, source: Pretrained, config: Any, options: EngineO
     if hasattr(config, "quantization_config"):
         config.quantization_config["bnb_4bit_compute_dtype"] = str(like.dtype).removeprefix("torch.")
     elif options.load_in_4bit:
-        quantised["quantization_config"] = BitsAndBytesConfig(**bnb_settings(like.dtype))
+        head = class_head(outline_of(config, runs_own_code=source.runs_own_code)) if source.classes else ()
+        unrounded = {"llm_int8_skip_modules": list(head)} if head else {}
+        quantised["quantization_config"] = BitsAndBytesConfig(**bnb_settings(like.dtype), **unrounded)
     with quiet():
         try:
             loaded: Any = loader.from_pretrained(

@@ -81,7 +81,8 @@ def class_head(model: Any) -> tuple[str, ...]:
 def output_layer(model: Any) -> str:
     """The name of the linear layer that gives a classifier's logits."""
     last = class_head(model)[-1]
-    return [name for name, each in model.get_submodule(last).named_modules(prefix=last) if hasattr(each, "weight")][-1]
+    modules = model.get_submodule(last).named_modules(prefix=last)
+    return str([name for name, each in modules if hasattr(each, "weight")][-1])
 
 
 def is_inside(name: str, modules: Iterable[str]) -> bool:

@@ -50,6 +50,7 @@ from packtrain.models.hf.tokenizer_files import (
     is_rewritten,
     patch_added_tokens,
     patch_class,
+    patch_class_settings,
     patch_special_tokens,
     patch_template,
 )
@@ -221,6 +222,8 @@ class Pretrained(ModelSpec):
             own = read_files(adapter.name, adapter.commit, adapter.folder)
             own.pop(CONFIG, None)
             files = inherit(own, files, tokenizer) if has_tokenizer else files | only(own, [GENERATION])
+        if is_encoder(spec.config) and tokenizer.is_fast:
+            patch_class_settings(files, tokenizer, spec.config)
         if chat_template is not None:
             if replace_template(tokenizer, chat_template):
                 patch_template(files, tokenizer)

@@ -162,6 +162,19 @@ def patch_class(files: Files, tokenizer: PreTrainedTokenizerBase, config: PreTra
             return
 
 
+def patch_class_settings(files: Files, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+    """Writes into an encoder's files what they may leave to the tokenizer's class, which an adapter's folder lacks.
+
+    That includes whether there are `token_type_ids`, which `tokenizer` then gives too.
+    """
+    _require_definition(files, tokenizer)
+    patch_special_tokens(files, tokenizer.special_tokens_map)
+    by_class = _reloaded(files, config) if getattr(config, "type_vocab_size", 0) > 1 else None
+    if by_class is not None and "token_type_ids" in by_class.model_input_names:
+        tokenizer.model_input_names = names = list(by_class.model_input_names)
+        set_settings(files, TOKENIZER_CONFIG, settings_in(files, TOKENIZER_CONFIG) | {"model_input_names": names})
+
+
 def _is_mislabelled(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether a byte-level tokenizer names Llama's class. transformers 5.17 then drops all spaces; later ones notice.
 
