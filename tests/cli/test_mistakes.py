@@ -17,7 +17,7 @@ GOOD = {
     "grpo": f"{TRAINING} --reward regex:a",
     "reward": TRAINING.replace("chats", "pairs"),
     "classify": TRAINING.replace("chats", "labelled"),
-    "distill": f"{TRAINING} --teacher-model MODEL",
+    "distill": f"{TRAINING} --teacher-model MODEL --teacher-load-in-4bit",
     "generate": "--model MODEL --data chats.jsonl --max-new-tokens 1",
     "plan": "--model MODEL --data chats.jsonl --gpu h100",
     "data": "--model MODEL --data chats.jsonl",

@@ -169,6 +169,7 @@ def test_another_vocabulary_is_refused(model_folder, tmp_path, has_more):
         (CHATS, {"teacher_model": None}, "--teacher-model"),
         (CHATS, {"sharding": "full"}, "--sharding replicated, or --lmbda 0"),
         (CHATS, {"batch_tokens": 99}, "--batch-size instead"),
+        (CHATS, {"lora_r": 4}, "the student itself"),
         (CHATS, {"beta": 2}, "--beta cannot be 2"),
         (CHATS, {"teacher_fp8": True, "teacher_load_in_4bit": True}, "only one of"),
     ],
@@ -176,6 +177,13 @@ def test_another_vocabulary_is_refused(model_folder, tmp_path, has_more):
 def test_mistakes_are_refused_before_a_folder_is_made(model_folder, tmp_path, rows, options, message):
     with pytest.raises(UsageError, match=message):
         packtrain.distill(model_folder, rows, tmp_path / "run", **{"teacher_model": model_folder} | options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_head_that_cannot_be_fused_is_refused_before_a_step(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("packtrain.models.fallback.backbone.Backbone.logits", lambda _: None)
+    with pytest.raises(UsageError, match="changes its logits in a way that distill lacks"):
+        packtrain.distill(model_folder, CHATS, tmp_path / "run", teacher_model=tiny.save_model(tmp_path / "m", "gpt2"))
     assert not (tmp_path / "run").exists()
 
 
@@ -191,4 +199,5 @@ def test_the_plan_counts_the_teacher(model_folder, tmp_path, capsys):
         size = sum(each.numel() for each in AutoModelForCausalLM.from_config(config).parameters())
     for flags, each in (([], 2), (["--teacher-fp8"], 1), (["--teacher-load-in-4bit", "--lmbda", "0"], 0.52)):
         assert parts("--teacher-model", str(tmp_path), *flags)["teacher"] == pytest.approx(each * size, rel=0.05)
-    assert parts("--teacher-model", str(model_folder), "--lora-r", "4")["teacher"] < 100_000
+    Engine(model_folder, lora_r=4).save(adapter := tmp_path / "adapter")
+    assert parts("--teacher-model", str(model_folder), "--model", str(adapter))["teacher"] < 100_000

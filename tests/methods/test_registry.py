@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 import packtrain
@@ -35,6 +37,7 @@ def test_a_commands_options_are_validated_once(model_folder, tmp_path, monkeypat
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS[method])
     given = {"model": model_folder, "data": data, "output_dir": tmp_path / "run", "max_steps": 1, "recompute": "blocks"}
     given |= OWN.get(method, {})
-    given |= {"teacher_model": model_folder, "max_completion_length": 2} if method == "distill" else {}
+    if method == "distill":
+        given |= {"teacher_model": shutil.copytree(model_folder, tmp_path / "teacher"), "max_completion_length": 2}
     assert main([method, *flags_for(given).split()]) == 0
     assert sorted(key for key in validated if key != "seed") == sorted(given)

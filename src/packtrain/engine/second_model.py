@@ -27,9 +27,13 @@ def check_same_tokens(policy: Policy, other: Pretrained, flag: str, *, both_ways
     other.require(flag, "causal")
     ours, theirs = (_tokens_of(each) for each in (policy.pretrained, other))
     if differing := ours ^ theirs if both_ways else ours - theirs:
-        raise UsageError(
-            f"{other.name} has another tokenizer, as for {quoted(min(differing)[1])}. Choose another {flag}."
-        )
+        first = min(differing)
+        remedy = f"Choose another {flag}"
+        if first[0] >= len(ours) and first in theirs:
+            remedy += ", or give --add-tokens its further tokens, in order"
+        elif policy.options.add_tokens:
+            remedy += ", or leave out --add-tokens"
+        raise UsageError(f"{other.name} has another tokenizer, as for {quoted(first[1])}. {remedy}.")
     if (positions := position_limit(other.config)) and positions < policy.encoder.max_length:
         raise UsageError(f"{other.name} has only {positions} positions. Give --max-length {positions}.")
 

@@ -134,8 +134,9 @@ class Sublayer(nn.Module):
             return [self(inputs, context), *(context.sides[name] for name in writes)]
 
         assert inputs.plain is not None
-        outputs: Tensor
-        outputs, *sides = tape.record(run, [inputs.plain, *(context.sides[name] for name in reads)], self.parameters())
+        given = [inputs.plain, *(context.sides[name] for name in reads)]
+        results: list[Tensor] = tape.record(run, given, self.parameters())
+        outputs, *sides = results
         context.sides.update(zip(writes, sides, strict=True))
         return outputs
 

@@ -26,6 +26,7 @@ class Capabilities:
     """The defaults are those of a model on transformers' layers."""
 
     shares_up_to: int = 0  # the length of the longest sequence whose prefix can be computed once
+    fused_head: bool = True  # gives its logits; only loading a model on transformers' layers shows it
     cuda_graphs: bool = False
     fp8: bool = False
     paged_decoding: bool = False

@@ -50,6 +50,8 @@ def divergence_loss(
     Where one head has more rows of padding than the other, they are left out of its softmax.
     """
     hidden = hidden.contiguous()
+    if not len(hidden):
+        return None, backend.widen(hidden.sum(1))
     if loss is None or not head.needs_grad(hidden):
         with torch.no_grad():
             return None, torch.cat([values for _, values, _ in _blocks(head, hidden, teacher, needs_grad=False)])

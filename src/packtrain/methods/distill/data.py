@@ -8,7 +8,7 @@ from packtrain.engine.second_model import check_same_tokens, spec_of
 from packtrain.errors import UsageError
 from packtrain.methods.data import MethodData
 from packtrain.methods.distill.options import DistillOptions
-from packtrain.methods.distill.teacher import is_own_base, teacher_options
+from packtrain.methods.distill.teacher import is_own_base, is_same_base, teacher_options
 from packtrain.methods.sampled import PromptData, SampledData
 from packtrain.models.hf.pretrained import ModelSpec
 from packtrain.ops import backend
@@ -24,6 +24,8 @@ class Answers(MethodData):
     def check_model(self, student: Policy) -> None:
         self.teacher_source = open_model(self.options.teacher_model, teacher_options(self.options))
         check_same_tokens(student, self.teacher_source, "--teacher-model", both_ways=True)
+        if student.pretrained.adapter is None and is_same_base(self.teacher_source, student.pretrained, self.options):
+            raise UsageError("The teacher is the student itself, so it has nothing to teach. Change --teacher-model.")
         if self.options.teacher_fp8:
             self.teacher_source.capabilities().require("fp8", "--teacher-fp8", self.teacher_source.name)
             if not backend.has_fp8(student.device):

@@ -13,6 +13,7 @@ from packtrain.distributed.mesh import MeshShape, Ranks
 from packtrain.engine.adapter_switch import AdapterSwitch
 from packtrain.engine.policy import Policy
 from packtrain.engine.second_model import frozen_options
+from packtrain.errors import UsageError
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.models.hf.pretrained import ModelSpec, Pretrained
 from packtrain.ops.divergence import Teacher
@@ -24,16 +25,17 @@ def teacher_options(options: DistillOptions) -> EngineOptions:
     return frozen_options(options, load_in_4bit=options.teacher_load_in_4bit, fp8=options.teacher_fp8)
 
 
-def is_own_base(teacher: ModelSpec, student: ModelSpec, options: DistillOptions, mesh: MeshShape) -> bool:
-    """Whether turning the student's adapter off gives exactly the teacher."""
-    if student.adapter is None:
-        is_plain_lora = options.lora_r is not None and not options.lora_modules_to_save
-    else:
-        is_plain_lora = not student.adapter.whole
+def is_same_base(teacher: ModelSpec, student: ModelSpec, options: DistillOptions) -> bool:
+    """Whether the teacher is exactly the student without any adapter."""
     theirs = teacher_options(options)
     is_rounded_alike = (teacher.is_four_bit(theirs), theirs.fp8) == (student.is_four_bit(options), options.fp8)
-    is_same = teacher.adapter is None and Path(teacher.base).resolve() == Path(student.base).resolve()
-    return is_plain_lora and is_same and is_rounded_alike and mesh.keeps_model_whole
+    return teacher.adapter is None and Path(teacher.base).resolve() == Path(student.base).resolve() and is_rounded_alike
+
+
+def is_own_base(teacher: ModelSpec, student: ModelSpec, options: DistillOptions, mesh: MeshShape) -> bool:
+    """Whether turning the student's adapter off gives the teacher."""
+    can_turn_off = student.adapter is not None and not student.adapter.whole and mesh.keeps_model_whole
+    return can_turn_off and is_same_base(teacher, student, options)
 
 
 class TeacherPass:
@@ -48,6 +50,11 @@ class TeacherPass:
         else:
             self._policy = Policy(source, teacher_options(options), Ranks(device=student.device))
         self._model = self._policy.model
+        for policy in (student, self._policy):
+            if not policy.model.capabilities.fused_head:
+                raise UsageError(
+                    f"{policy.pretrained.name} changes its logits in a way that distill lacks. Choose another."
+                )
 
     def fitted(self, example: Example) -> Example:
         return example if self._model.can_share(example) else example.flattened()

@@ -39,7 +39,7 @@ class FallbackModel(TransformersModel):
             raise UsageError(f"{name} has no router loss in transformers. Leave out --router-aux-loss-coef.")
 
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
-        scored, logits = batch.scored, self._logits(batch, is_needed=batch.teacher is not None)
+        scored, logits = batch.scored, self._logits(batch)
         rows = self._rows(batch, hidden=logits is not None)
         auxiliary = rows.other_loss
         if self.route.router is not None:
@@ -48,6 +48,7 @@ class FallbackModel(TransformersModel):
             auxiliary = auxiliary[: len(scored.sequence_ids)].clone()  # padding comes last; FSDP2 warns of views
         values = rows.values.index_select(0, scored.rows)
         if logits is None:
+            assert batch.teacher is None
             losses = functional.cross_entropy(values.float() / batch.temperature, scored.targets, reduction="none")
             return Outputs(-losses, None, auxiliary)
         with phase("head"):
@@ -55,17 +56,14 @@ class FallbackModel(TransformersModel):
             return score_entries(values.to(logits.weight.dtype), head, batch, loss)._replace(auxiliary=auxiliary)
 
     def unevaluated_logits(self, batch: Batch) -> tuple[Tensor, Logits]:
-        logits = self._logits(batch, is_needed=True)
+        logits = self._logits(batch)
         assert logits is not None
         return self._rows(batch, hidden=True).values.index_select(0, batch.scored.rows).to(logits.weight.dtype), logits
 
-    def _logits(self, batch: Batch, *, is_needed: bool) -> Logits | None:
+    def _logits(self, batch: Batch) -> Logits | None:
         """None if the fused head does not give the model's logits."""
-        if (logits := self._backbone.logits()) is not None:
-            return replace(logits, temperature=logits.temperature * batch.temperature)
-        if is_needed:
-            raise UsageError(f"{self._name} cannot be distilled, since its logits need its own head. Choose another.")
-        return None
+        logits = self._backbone.logits()
+        return logits and replace(logits, temperature=logits.temperature * batch.temperature)
 
     def _rows(self, batch: Batch, *, hidden: bool) -> Rows:
         if self._backbone.can_pack(batch.layout.longest_path):
@@ -74,9 +72,9 @@ class FallbackModel(TransformersModel):
 
     @property
     def capabilities(self) -> Capabilities:
-        if not self.route.packs or self.route.router is not None:
-            return Capabilities()
-        return Capabilities(shares_up_to=self._backbone.packs_up_to or sys.maxsize)
+        shares = self.route.packs and self.route.router is None
+        shares_up_to = (self._backbone.packs_up_to or sys.maxsize) if shares else 0
+        return Capabilities(shares_up_to, fused_head=self._backbone.logits() is not None)
 
     @property
     def can_pad(self) -> bool:
