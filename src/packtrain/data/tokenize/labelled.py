@@ -42,7 +42,7 @@ class LabelledEncoder(Encoder):
 
     @cached_property
     def identity(self) -> str:
-        settings = self.tokenizer.truncation_side, self.tokenizer.model_input_names
+        settings = self._options.long_chats, self.tokenizer.truncation_side, self.tokenizer.model_input_names
         return repr((self._whole.identity, settings, self._read_label and self._read_label.identity))
 
     def render(self, document: Document) -> Sequence[Side]:
