@@ -88,6 +88,9 @@ def test_it_learns_and_score_prints_what_transformers_gives(model_folder, tmp_pa
     short, long = scored([{"text": "the red"}, {"text": "the red boat " * 9}], "--max-length", "8")
     assert short["score"] == pytest.approx(classifiers.logits(model, tokenizer, ["the red"]).item(), rel=1e-4)
     assert long["dropped"] == "longer than --max-length"
+    arguments = ["--data", str(tmp_path / "rows.jsonl"), "--max-length", "8", "--long-chats", "cut"]
+    assert main(["score", "--model", str(tmp_path / "run"), *arguments]) == 0  # the same file, which is now cached
+    assert json.loads(capsys.readouterr().out.splitlines()[1])["cut"]
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("llama", {"lora_r": 4}), ("gpt2", {"lora_r": 4})])
@@ -125,6 +128,7 @@ def test_two_ranks_take_the_steps_of_one(tmp_path, family, sharding, options):
     [
         (tiny.chats(2), {}, "and no pairs. reward takes"),
         ([PAIRS[0] | {"margin": "wide"}], {}, "row 1: its margin is 'wide'"),
+        ([PAIRS[0] | {"Margin": "wide"}], {}, "row 1: its margin is 'wide'"),
         (PAIRS, {"max_length": 4}, r"no pair left: longer than --max-length \(7\). Raise it"),
         (PAIRS, {"tensor_parallel": 2, "nproc": 2}, "--tensor-parallel"),
     ],

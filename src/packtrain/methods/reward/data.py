@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from packtrain.batch import Example
 from packtrain.data.formats.documents import Document
 from packtrain.data.preparation import Prepared, Task, by_label, encode_rows, prepare, store_chunks, tasks_of
-from packtrain.data.rows import RowError
+from packtrain.data.rows import RowError, column_key
 from packtrain.data.sources import Source
 from packtrain.data.statistics import DataStatistics
 from packtrain.data.store import Chunk, Store, chunk_of
@@ -49,7 +49,7 @@ class PairData(MethodData):
     def prepare(self, sources: Sequence[Source], encoder: Encoder) -> list[Prepared]:
         found = []
         for source in sources:
-            has_margins = any(_MARGIN in row.fields for row in source.sample)
+            has_margins = any(column_key(key) == _MARGIN for row in source.sample for key in row.fields)
             found.append(self._with_margins(source, encoder) if has_margins else prepare(source, encoder, self.options))
             found[-1].require_rows("has no pair left", "Give pairs whose sides differ", encoder.max_length)
         return found
@@ -80,8 +80,9 @@ class PairData(MethodData):
 
 def _with_number_as_margin(document: Document) -> Document:
     """An empty cell means no margin."""
-    given = document.columns.get(_MARGIN)
+    others = {key: value for key, value in document.columns.items() if column_key(key) != _MARGIN}
+    given = next((value for key, value in document.columns.items() if key not in others), None)
     with suppress(TypeError, ValueError, OverflowError):
         if math.isfinite(margin := 0.0 if given is None or given == "" else float(given)):
-            return by_label("drop false", document._replace(columns={**document.columns, _MARGIN: margin}))
+            return by_label("drop false", document._replace(columns=others | {_MARGIN: margin}))
     raise RowError(f"{document.place}: its margin is {quoted(given)}. Give a finite number.")
