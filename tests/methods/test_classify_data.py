@@ -62,6 +62,7 @@ def write_csv(path, rows):
         ([["b", "a"], [], ["it's"]], Classes(("a", "b", "it's"), MULTI), [(0, 1), (), (2,)]),
         ([[3, 1], [1]], Classes(("1", "3"), MULTI), [(0, 1), (0,)]),
         ([[0.0, 1.0, 1.0], [1.0, 0.0, 0.0]], Classes(("0", "1", "2"), MULTI), [(1, 2), (0,)]),
+        ([[False, True, True], [True, False, False]], Classes(("0", "1", "2"), MULTI), [(1, 2), (0,)]),
     ],
 )
 def test_labels_are_the_same_from_every_kind_of_file(read, tmp_path, labels, classes, values):

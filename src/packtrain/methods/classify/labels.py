@@ -22,6 +22,7 @@ REGRESSION: Final = "regression"
 
 _FEW = 20  # so many classes need no explaining
 _MOST_SHOWN = 10
+_BITS = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0}
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
@@ -54,13 +55,13 @@ class Targets:
     def _numbers(self, label: Label, place: str) -> tuple[float, ...]:
         names, problem = self.classes
         items = (label,) if isinstance(label, str) else label
-        is_valid = all(map(is_number, items)) if problem == REGRESSION else {*items} <= {"0", "1"}
+        is_valid = all(map(is_number, items)) if problem == REGRESSION else {*items} <= {*_BITS}
         if not is_valid or len(items) != len(names):
             each = "number" if problem == REGRESSION else "0 or 1"
             wanted = f"a {each}" if len(names) == 1 else f"a list with a {each} for each of {len(names)} classes"
             remedy = f"Correct that row, or give another --problem-type than {problem}"
             raise _refusal(place, label, f"must be {wanted}", remedy)
-        return tuple(map(float, items))
+        return tuple(float(_BITS.get(item, item)) for item in items)
 
 
 def choose_targets(counts: LabelCounts, options: ClassOptions, stored: Classes | None) -> Targets:
@@ -95,9 +96,11 @@ def _vector_width(labels: Collection[Label], problem: str) -> int:
     [(width, _)] = Counter(map(len, lists)).most_common(1)
     if problem == REGRESSION:
         return width
-    is_binary = all({*label} <= {"0", "1"} for label in lists)
-    is_no_set = any(len(set(label)) < len(label) for label in lists) or {*lists} == {("0", "1"), ("1", "0")}
-    return width if is_binary and is_no_set else 0
+    if not all({*label} <= {*_BITS} for label in lists):
+        return 0
+    rows = {tuple(_BITS[item] for item in label) for label in lists}
+    is_no_set = any(len(set(row)) < len(row) for row in rows) or rows == {(0, 1), (1, 0)}
+    return width if is_no_set else 0
 
 
 def _problem_of(counts: LabelCounts, names: Sequence[str]) -> ProblemType:
