@@ -239,11 +239,25 @@ def test_pretrained_parts_of_a_head_are_kept(tmp_path, family, auto, kept):
     assert torch.equal(result.weight, load_file(base / "model.safetensors")[f"{kept}.weight"])
 
 
+def test_the_engine_and_data_read_two_texts_as_training_does(tmp_path, capsys):
+    folder, rows = saved(tmp_path / "model", "bert", auto=CLASSIFIER), labelled.rows(2, inputs="pair")
+    rows = [row | {"label": 0} for row in rows]
+    model, tokenizer = classifiers.load(folder)
+    inputs = [tokenizer(row["text"], row["text_pair"], return_tensors="pt") for row in rows]
+    expected = torch.cat([model(**each).logits for each in inputs])
+    assert oracle.error(torch.cat(packtrain.Engine(folder, dtype="float32").logprobs(rows)), expected) < 1e-5
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    assert main(["data", "--model", str(folder), "--data", str(data), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens"] == sum(each.input_ids.numel() for each in inputs)
+
+
 def test_the_wrong_kind_of_model_is_named(tmp_path, chats_file, capsys):
     model = saved(tmp_path / "model", "bert")
     with pytest.raises(UsageError, match=r"is an encoder with no classes, and sft needs .* suits classify"):
         packtrain.sft(model, chats_file, tmp_path / "run")
     assert main(["score", "--model", str(model), "--data", str(chats_file)]) == 2
+    assert "is an encoder with no classes" in capsys.readouterr().err
+    assert main(["generate", "--model", str(model), "--prompt", "the red"]) == 2
     assert "is an encoder with no classes" in capsys.readouterr().err
     with pytest.raises(UsageError, match="has no chat template"):
         packtrain.classify(model, labelled.rows(3, inputs="chat"), tmp_path / "run")

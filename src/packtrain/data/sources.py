@@ -1,7 +1,7 @@
 """Opens the data and recognises its format. That reads only the first rows and needs no model, so it fails early."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, product
 
 from packtrain.config.data import DataOptions
@@ -120,15 +120,18 @@ class LabelledSource(Source):
 
 
 class ClassifiedSource(LabelledSource):
-    """The rows that `score` gives a classifier. They may also be answers or pairs, as a reward model's are."""
+    """The rows that `score` and `data` give a classifier. They may also be a reward model's answers or pairs."""
 
     def _format_of(self, sample: list[Row]) -> Format:
-        columns = {column.target for column in self._columns if column.path}
-        if columns.isdisjoint(("text", "messages")):
-            columns.update(column_key(key) for row in sample for key in row.fields)
-        if columns.isdisjoint((*ANSWERS, *SIDES, "input_ids")):
-            return super()._format_of(sample)
-        return Source._format_of(self, sample)
+        return _classified_format_of(sample, self._columns, sample[0].place.rpartition(", ")[0])
+
+
+def _classified_format_of(rows: Sequence[Row], columns: Sequence[Column], name: str) -> Format:
+    present = {column.target for column in columns if column.path}
+    if present.isdisjoint(("text", "messages")):
+        present.update(column_key(key) for row in rows for key in row.fields)
+    detect = labelled_format_of if present.isdisjoint((*ANSWERS, *SIDES, "input_ids")) else detect_format
+    return detect(rows, columns, name)
 
 
 def detect_format(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
@@ -140,11 +143,12 @@ def detect_format(rows: Sequence[Row], columns: Sequence[Column], name: str, *, 
         raise refusal(unclear, rows, name, detect) from None
 
 
-def read_document(value: object, place: str, *, prompts: bool = False) -> Document:
-    """Reads a single row that was given in Python, in any format."""
+def read_document(value: object, place: str, *, prompts: bool = False, classified: bool = False) -> Document:
+    """Reads a single row that was given in Python, in any format. A `classified` one is for a classifier."""
     if isinstance(row := checked_row(value, place, 0), RowError):
         raise row
-    return detect_format([row], (), place, prompts=prompts).read(row)
+    detect = _classified_format_of if classified else partial(detect_format, prompts=prompts)
+    return detect([row], (), place).read(row)
 
 
 def open_sources(

@@ -20,6 +20,8 @@ from packtrain.batch import Batch, Example
 from packtrain.config.engine import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS, EngineOptions
 from packtrain.data.sources import read_document
 from packtrain.data.tokenize.encoding import Encoder
+from packtrain.data.tokenize.labelled import LabelledEncoder
+from packtrain.data.tokenize.whole_texts import WholeTextEncoder
 from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.parallelize import check_layout, place
 from packtrain.distributed.pipeline import Pipeline
@@ -181,6 +183,10 @@ class Policy:
     def encoder(self) -> Encoder:
         return encoder_for(self.pretrained, self.options)
 
+    @cached_property
+    def _labelled_encoder(self) -> Encoder:
+        return LabelledEncoder(self.encoder, self.options.model_copy(update={"long_chats": "drop"}))
+
     def _open(self, source: Pretrained) -> None:
         """Makes every check that needs no weights."""
         self.pretrained = source
@@ -226,13 +232,15 @@ class Policy:
 
     def _encoded(self, row: Mapping[str, Any], place: str, *, training: bool) -> Example:
         """Returns the row's example, and notes the tokens or texts that end its answers."""
-        document = read_document(row, place)
+        is_classifier = isinstance(self.encoder, WholeTextEncoder)
+        document = read_document(row, place, classified=is_classifier)
         if training and not document.desirable:
             raise UsageError(f"{place} is labelled as a bad answer. Leave it out, or remove its label.")
-        if len(document.sides) > 1:
+        is_labelled = is_classifier and document.is_prompt  # a text, two texts or a chat, as `classify` reads them
+        if len(document.sides) > 1 and not is_labelled:
             raise UsageError(f"{place} is a preference pair. Give each side as a row of its own.")
-        result = self.encoder.encode_document(document)
-        if result.dropped or document.is_prompt:
+        result = (self._labelled_encoder if is_labelled else self.encoder).encode_document(document)
+        if result.dropped or (document.is_prompt and not is_labelled):
             raise UsageError(f"{place} has nothing to score: {result.dropped or 'it has no answer'}. Leave it out.")
         if result.cut:
             logger.warning("%s is cut at %d tokens (max_length).", place, self.encoder.max_length)

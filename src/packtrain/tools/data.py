@@ -15,10 +15,11 @@ from packtrain.data.packing import pack
 from packtrain.data.preparation import Prepared
 from packtrain.data.prompts import stored_prompts
 from packtrain.data.readers.locations import Location
-from packtrain.data.sources import open_sources
+from packtrain.data.sources import ClassifiedSource, Source, open_sources
 from packtrain.data.steps import StepPlan
 from packtrain.data.store import Store
 from packtrain.data.tokenize.encoding import LABELLED_FALSE, Encoder
+from packtrain.data.tokenize.labelled import LabelledEncoder
 from packtrain.engine.encoders import encoder_for
 from packtrain.engine.model_choice import model_in, open_model
 from packtrain.errors import UsageError
@@ -31,19 +32,22 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
     is_kto = options.loss_type == "kto"
     if is_kto and options.train_on == "all":
         raise UsageError("kto scores only answers, so --train-on cannot be all. Leave it out.")
-    sources, _ = open_sources(options, prompts=options.prompts)
+    model = open_model(model_in(options.model, read_weights=False), narrowed(options, EngineOptions), is_checked=True)
+    model.require("data", "causal", "classifier", "seq2seq")
+    if options.prompts:
+        model.require("--prompts", "causal", "seq2seq")
+    sources, _ = open_sources(options, prompts=options.prompts, kind=ClassifiedSource if model.classes else Source)
     if is_kto:
         for source in sources:
             source.require_labels()
     target = None if options.export is None else Location(options.export, cache_folder(options.cache_dir))
     if target:
+        model.require("--export", "causal")
         sources[0].require("--export", "answers", "pairs")
         check_is_free(target)
-    model = open_model(model_in(options.model, read_weights=False), narrowed(options, EngineOptions), is_checked=True)
-    model.require("data", "causal", "classifier", "seq2seq")
-    if target:
-        model.require("--export", "causal")
     encoder = encoder_for(model, options)
+    if sources[0].format.kind == "texts":
+        encoder = LabelledEncoder(encoder, options)
     if options.prompts:
         prepared = [stored_prompts(each, encoder, options)[0] for each in sources]
     else:

@@ -48,6 +48,7 @@ def generate(options: GenerateOptions) -> Iterator[list[Line]]:
                 attach(options.attach, hold_seconds=options.hold_seconds, parsed=engine_options)
             )
             logger.info("Sampling from the weights after %s updates.", stack.enter_context(policy.held()))
+        policy.pretrained.require("generate", "causal", "seq2seq")
         if options.base64:
             policy.pretrained.require("--base64", "causal")
         given = [prompt_of(each, f"--prompt {quoted(each)}", policy.encoder) for each in options.prompt]
