@@ -81,6 +81,13 @@ def test_labels_are_the_same_from_every_kind_of_file(read, tmp_path, labels, cla
     assert read(with_labels(*reversed(labels)))[1].summary["fingerprint"] not in fingerprints
 
 
+def test_numbers_in_evaluation_data_stand_only_for_classes_whose_order_was_given(read):
+    rows, evaluated = with_labels("spam", "ham"), with_labels(0, 1)
+    with pytest.raises(UsageError, match="the label '0' is none of the model's classes"):
+        read(rows, eval_data=evaluated)
+    assert values_of(read(rows, eval_data=evaluated, class_names="spam,ham")[2]) == [(0,), (1,)]
+
+
 def test_spellings_of_one_label_are_one_class(read):
     assert read(with_labels(1, "1", " 1 ", 1.0, "1.00E+00", -2, "\N{MINUS SIGN}2"))[0].names == ("-2", "1")
     assert read(with_labels("caf\xe9", "cafe\u0301", "a\xa0b", "a b"))[0].names == ("a b", "caf\xe9")

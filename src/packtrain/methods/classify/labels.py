@@ -29,13 +29,13 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 class Targets:
     """A label's numbers: its class, or the classes that it lists, or the values to predict."""
 
-    def __init__(self, classes: Classes, *, has_vectors: bool) -> None:
-        """With `has_vectors`, a list has a number for each class."""
+    def __init__(self, classes: Classes, *, has_vectors: bool, is_numbered: bool) -> None:
+        """With `has_vectors`, a list has a number for each class. With `is_numbered`, a label may be an index."""
         self.classes = classes
         self._has_vectors = has_vectors
-        self.identity = repr((classes, has_vectors))
+        self.identity = repr((classes, has_vectors, is_numbered))
         self._indices = {canonical(name): index for index, name in enumerate(classes.names)}
-        if not any(map(is_whole, self._indices)):
+        if is_numbered and not any(map(is_whole, self._indices)):
             self._indices |= {str(index): index for index in range(len(classes.names))}
 
     def __call__(self, label: Label, place: str) -> tuple[float, ...]:
@@ -71,6 +71,7 @@ def choose_targets(counts: LabelCounts, options: ClassOptions, stored: Classes |
         stored = None
     names = tuple(options.class_names) or (stored.names if stored else counts.declared)
     problem = options.problem_type or (stored.problem_type if stored else _problem_of(counts, names))
+    is_numbered = bool(names)  # the order of sorted labels is nobody's numbering
     width = _vector_width(labels, problem)
     if not names and (width or problem == REGRESSION):
         names = tuple(map(str, range(width))) if width > 1 else ("value",)
@@ -85,7 +86,7 @@ def choose_targets(counts: LabelCounts, options: ClassOptions, stored: Classes |
     if not names:
         raise UsageError(f"{counts.name}: every row's list of labels is empty. Add rows that have a class.")
     _describe(classes, counts, is_vector=bool(width))
-    return Targets(classes, has_vectors=bool(width))
+    return Targets(classes, has_vectors=bool(width), is_numbered=is_numbered)
 
 
 def _vector_width(labels: Collection[Label], problem: str) -> int:
