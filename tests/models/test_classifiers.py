@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, BartConfig, pipeline
 
 import packtrain
 from packtrain import Engine, Objective, Sampler, UsageError
@@ -211,5 +211,8 @@ def test_jobs_refuse_a_model_of_the_wrong_kind(tmp_path):
         Sampler(folder)
     with pytest.raises(UsageError, match="no next-token loss"):
         Engine(folder).forward_backward(tiny.chats(1))
+    BartConfig(architectures=["BartForSequenceClassification"]).save_pretrained(tmp_path / "mnli")
+    with pytest.raises(UsageError, match="is a classifier on an encoder-decoder model"):
+        Pretrained.open(str(tmp_path / "mnli"))
     with pytest.raises(UsageError, match="transformers has no class for sequence classification"):
         Pretrained.open(str(tiny.save_model(tmp_path / "lfm2", "lfm2"))).with_classes(COLOURS)

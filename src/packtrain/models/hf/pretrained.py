@@ -415,6 +415,11 @@ def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool, str | N
         config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust)
     except Exception as error:  # transformers has no one type for a bad file
         raise UsageError(f"{path} is not valid: {first_line(error)}. Restore it from a copy.") from error
+    if config.is_encoder_decoder and classes_of(config):
+        raise UsageError(
+            f"{name} is a classifier on an encoder-decoder model, which packtrain does not run. Choose one on an "
+            "encoder such as BERT, or on a causal language model."
+        )
     writes_text = (has_code and trust) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
     if (config.is_encoder_decoder or not writes_text) and not (seq2seq.is_seq2seq(config) or is_encoder(config)):
         raise UsageError(
