@@ -143,7 +143,7 @@ def test_an_adapter_loads_in_peft_and_is_merged_with_its_labels(tmp_path, monkey
     in_peft = PeftModel.from_pretrained(model, tmp_path / "adapter")
     assert oracle.error(classifiers.logits(in_peft, tokenizer, SIDES), expected) < 1e-5
     assert oracle.error(own_logits(Engine(tmp_path / "adapter", dtype="float32")), expected) < 1e-6
-    if family == "llama" and not options:  # as the guide has it
+    if family == "llama" and not options:  # without PEFT's classes, which transformers 5.17 gets wrong
         direct = AutoModelForSequenceClassification.from_pretrained(
             "adapter", num_labels=3, pad_token_id=tokenizer.pad_token_id
         )
