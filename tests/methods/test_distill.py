@@ -111,7 +111,10 @@ def test_mixed_steps_sample_from_the_prompts_that_rows_without_answers_give(mode
     assert mixed == [each for each in sampled if each["step"] in (2, 4)]
     assert mixed[0]["prompt"].endswith("<|im_start|>assistant\n")
     assert ["completions/mean_length" in each for each in metrics_of(tmp_path / "mixed")] == [False, True] * 2
-    assert main(["report", str(tmp_path / "mixed")]) == 0
+    assert main(["report", str(tmp_path / "mixed"), "--output", str(tmp_path / "page.html")]) == 0
+    page = (tmp_path / "page.html").read_text()
+    assert "Step 4" in page
+    assert "advantage <b>" not in page
 
 
 def test_a_resumed_run_repeats_an_unbroken_one_and_needs_the_same_teacher(model_folder, teacher, tmp_path):
