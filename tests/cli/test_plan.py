@@ -237,7 +237,7 @@ def test_a_job_for_a_cluster_is_planned_in_seconds(plan, run):
     [
         ("--model 8b --gpu h1000", "is not listed", "Did you mean h100?"),
         ("--model 8b --gpu-memory-gib 0", "--gpu-memory-gib cannot be", "greater than 0"),
-        ("--model 8b --gpu l4 --method ppo", "--method cannot be", "'dpo' or 'grpo'"),
+        ("--model 8b --gpu l4 --method ppo", "--method cannot be", "'sft', 'dpo', 'grpo'"),
         ("--model 8b --gpu l4 --beta 0.2", "--beta is for dpo", "--method dpo"),
         ("--model 8b --gpu l4 --lora-alpha 8", "LoRA, which is off", "Add --lora-r"),
         ("--model 8b --gpu l4 --load-in-4bit", "4 bits cannot be trained", "Add --lora-r"),

@@ -251,6 +251,15 @@ def test_the_engine_and_data_read_two_texts_as_training_does(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["tokens"] == sum(each.input_ids.numel() for each in inputs)
 
 
+def test_score_reads_a_classifiers_rows_only_as_classify_does(tmp_path, capsys):
+    packtrain.classify(saved(tmp_path / "model", "bert"), labelled.rows(12), run := tmp_path / "run", **SMALL)
+    plain, beside_an_answer = (scores_of(run, [{"text": "the red", **more}], capsys) for more in ({}, {"answer": "a"}))
+    assert beside_an_answer == plain
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"question": "the red", "answer": "boat"}])
+    assert main(["score", "--model", str(run), "--data", str(data)]) == 2
+    assert "text_pair names a second text" in capsys.readouterr().err
+
+
 def test_the_wrong_kind_of_model_is_named(tmp_path, chats_file, capsys):
     model = saved(tmp_path / "model", "bert")
     with pytest.raises(UsageError, match=r"is an encoder with no classes, and sft needs .* suits classify"):

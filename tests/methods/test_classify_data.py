@@ -126,6 +126,17 @@ def test_two_texts_are_tokenised_as_the_tokenizer_does(read, bert, tmp_path, col
     assert prepared.summary["ignored_columns"] == ["id"]
 
 
+def test_a_long_chat_keeps_its_first_token_and_its_end(model_folder):
+    rows = [{"messages": chat["messages"], "label": index % 2} for index, chat in enumerate(tiny.chats(4))]
+    options = parse(ClassifyOptions, {"model": model_folder, "data": rows, "output_dir": "unused", "max_length": 9})
+    data = LabelledData(options)
+    sources = data.open()
+    model = data.model_to_train(Pretrained.open(str(model_folder)))
+    data.load(*sources, encoder_for(model, options), 0)
+    whole = model.tokenizer.apply_chat_template(rows[1]["messages"])["input_ids"]
+    assert data.prepared[0].store[1].sequences[0].tokens.tolist() == whole[:1] + whole[-8:]
+
+
 def test_workers_keep_each_label_with_its_row(read, monkeypatch):
     monkeypatch.setattr(preparation, "TASK_ROWS", 300)
     labels = [None if index % 7 == 0 else index / 2 for index in range(1100)]

@@ -35,6 +35,14 @@ def completions_of(folder):
     return list(map(json.loads, (folder / "completions.jsonl").read_text().splitlines()))
 
 
+def test_a_margin_that_only_later_rows_have_counts(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("packtrain.data.sources._SAMPLE_ROWS", 2)
+    rows = [*PAIRS[:3], PAIRS[3] | {"margin": 400}]
+    assert packtrain.reward(model_folder, rows, tmp_path, batch_size=4, max_steps=1)["loss"] == pytest.approx(
+        100, abs=9
+    )
+
+
 @pytest.mark.parametrize(
     ("family", "rows", "options"),
     [

@@ -1,7 +1,7 @@
 """Opens the data and recognises its format. That reads only the first rows and needs no model, so it fails early."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, product
 
 from packtrain.config.data import DataOptions
@@ -103,7 +103,11 @@ class Source:
         return first
 
     def _format_of(self, sample: list[Row]) -> Format:
-        return detect_format(sample, self._columns, sample[0].place.rpartition(", ")[0], prompts=self._prompts)
+        return self.detect(sample, self._columns, sample[0].place.rpartition(", ")[0], prompts=self._prompts)
+
+    @staticmethod
+    def detect(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
+        return detect_format(rows, columns, name, prompts=prompts)
 
 
 class LabelledSource(Source):
@@ -115,23 +119,21 @@ class LabelledSource(Source):
     def advice(self) -> str:
         return labelled_advice(self.sample)
 
-    def _format_of(self, sample: list[Row]) -> Format:
-        return labelled_format_of(sample, self._columns, sample[0].place.rpartition(", ")[0])
+    @staticmethod
+    def detect(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
+        return labelled_format_of(rows, columns, name)
 
 
-class ClassifiedSource(LabelledSource):
-    """The rows that `score` and `data` give a classifier. They may also be a reward model's answers or pairs."""
+class ScoredSource(LabelledSource):
+    """The rows of a model that gives scores. It may be a reward model, so they may also be answers or pairs."""
 
-    def _format_of(self, sample: list[Row]) -> Format:
-        return _classified_format_of(sample, self._columns, sample[0].place.rpartition(", ")[0])
-
-
-def _classified_format_of(rows: Sequence[Row], columns: Sequence[Column], name: str) -> Format:
-    present = {column.target for column in columns if column.path}
-    if present.isdisjoint(("text", "messages")):
-        present.update(column_key(key) for row in rows for key in row.fields)
-    detect = labelled_format_of if present.isdisjoint((*ANSWERS, *SIDES, "input_ids")) else detect_format
-    return detect(rows, columns, name)
+    @staticmethod
+    def detect(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
+        present = {column.target for column in columns if column.path}
+        if present.isdisjoint(("text", "messages")):
+            present.update(column_key(key) for row in rows for key in row.fields)
+        detect = labelled_format_of if present.isdisjoint((*ANSWERS, *SIDES, "input_ids")) else detect_format
+        return detect(rows, columns, name)
 
 
 def detect_format(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
@@ -143,12 +145,11 @@ def detect_format(rows: Sequence[Row], columns: Sequence[Column], name: str, *, 
         raise refusal(unclear, rows, name, detect) from None
 
 
-def read_document(value: object, place: str, *, prompts: bool = False, classified: bool = False) -> Document:
-    """Reads a single row that was given in Python, in any format. A `classified` one is for a classifier."""
+def read_document(value: object, place: str, *, prompts: bool = False, kind: type[Source] = Source) -> Document:
+    """Reads a single row that was given in Python, in any format that such a source takes."""
     if isinstance(row := checked_row(value, place, 0), RowError):
         raise row
-    detect = _classified_format_of if classified else partial(detect_format, prompts=prompts)
-    return detect([row], (), place).read(row)
+    return kind.detect([row], (), place, prompts=prompts).read(row)
 
 
 def open_sources(

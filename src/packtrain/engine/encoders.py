@@ -1,10 +1,19 @@
-"""Chooses how a model's rows become examples."""
+"""Chooses how a model's rows are read, and how they become examples."""
 
 from packtrain.config.data import EncodingOptions
+from packtrain.data.sources import LabelledSource, ScoredSource, Source
 from packtrain.data.tokenize.encoding import Encoder
 from packtrain.data.tokenize.seq2seq import Seq2SeqEncoder
 from packtrain.data.tokenize.whole_texts import WholeTextEncoder
 from packtrain.models.hf.pretrained import Pretrained
+
+
+def source_kind(model: Pretrained) -> type[Source]:
+    """A model with classes reads rows exactly as `classify` does."""
+    if model.classes is None:
+        return Source
+    gives_scores = model.classes.problem_type == "regression" or len(model.classes.names) == 1
+    return ScoredSource if gives_scores else LabelledSource
 
 
 def encoder_for(source: Pretrained, options: EncodingOptions) -> Encoder:

@@ -26,7 +26,7 @@ from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.parallelize import check_layout, place
 from packtrain.distributed.pipeline import Pipeline
 from packtrain.engine.device import check_fp8, compute_dtype, default_device, device_name, fixed_order, start_copy
-from packtrain.engine.encoders import encoder_for
+from packtrain.engine.encoders import encoder_for, source_kind
 from packtrain.engine.examples import Examples, checked_examples, in_groups
 from packtrain.engine.micro_batches import Packed, pack_examples
 from packtrain.engine.model_choice import open_model
@@ -233,7 +233,7 @@ class Policy:
     def _encoded(self, row: Mapping[str, Any], place: str, *, training: bool) -> Example:
         """Returns the row's example, and notes the tokens or texts that end its answers."""
         is_classifier = isinstance(self.encoder, WholeTextEncoder)
-        document = read_document(row, place, classified=is_classifier)
+        document = read_document(row, place, kind=source_kind(self.pretrained))
         if training and not document.desirable:
             raise UsageError(f"{place} is labelled as a bad answer. Leave it out, or remove its label.")
         is_labelled = is_classifier and document.is_prompt  # a text, two texts or a chat, as `classify` reads them

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from packtrain.config.engine import EngineOptions, LoraOptions, Recompute
-from packtrain.errors import UsageError, first_line
+from packtrain.errors import UsageError
 from packtrain.layers.block import LayerSpec
 from packtrain.layers.linear import LinearBase
 from packtrain.layers.sublayer import CountPairs, Sublayer
@@ -33,7 +33,7 @@ from packtrain.models.fallback.outline import (
     towers,
 )
 from packtrain.models.families.architecture import Architecture
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.pretrained import ModelSpec, refusing_bad_sizes
 from packtrain.models.peft.files import is_within, weight_of
 from packtrain.models.peft.targets import layers_for_lora, saved_whole
 from packtrain.models.seq2seq import has_own_head
@@ -326,11 +326,8 @@ class _Skeleton(NamedTuple):
 def _skeleton(spec: ModelSpec) -> _Skeleton:
     config = copy.deepcopy(spec.config)
     if spec.why_fallback is None:
-        try:
-            with torch.device("meta"):
-                decoder = Decoder(config)
-        except (RuntimeError, ArithmeticError) as error:  # such as for a negative size
-            raise UsageError(f"{config.name_or_path}: {first_line(error)}. Check its config.json.") from error
+        with refusing_bad_sizes(config), torch.device("meta"):
+            decoder = Decoder(config)
         names = (
             (decoder.embedding_name, decoder.head_name),
             decoder.per_layer_tables,

@@ -15,12 +15,12 @@ from packtrain.data.packing import pack
 from packtrain.data.preparation import Prepared
 from packtrain.data.prompts import stored_prompts
 from packtrain.data.readers.locations import Location
-from packtrain.data.sources import ClassifiedSource, Source, open_sources
+from packtrain.data.sources import open_sources
 from packtrain.data.steps import StepPlan
 from packtrain.data.store import Store
 from packtrain.data.tokenize.encoding import LABELLED_FALSE, Encoder
 from packtrain.data.tokenize.labelled import LabelledEncoder
-from packtrain.engine.encoders import encoder_for
+from packtrain.engine.encoders import encoder_for, source_kind
 from packtrain.engine.model_choice import model_in, open_model
 from packtrain.errors import UsageError
 from packtrain.methods.counting import as_computed, counted_and_logged
@@ -36,7 +36,7 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
     model.require("data", "causal", "classifier", "seq2seq")
     if options.prompts:
         model.require("--prompts", "causal", "seq2seq")
-    sources, _ = open_sources(options, prompts=options.prompts, kind=ClassifiedSource if model.classes else Source)
+    sources, _ = open_sources(options, prompts=options.prompts, kind=source_kind(model))
     if is_kto:
         for source in sources:
             source.require_labels()

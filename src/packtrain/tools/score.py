@@ -13,9 +13,10 @@ from packtrain.config.commands import ScoreOptions
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import narrowed
 from packtrain.data.preparation import prepare
-from packtrain.data.sources import ClassifiedSource, Source, open_sources
+from packtrain.data.sources import open_sources
 from packtrain.data.tokenize.encoding import Encoded
 from packtrain.data.tokenize.labelled import LabelledEncoder
+from packtrain.engine.encoders import source_kind
 from packtrain.engine.policy import Policy
 from packtrain.methods.counting import counted_and_logged
 from packtrain.models.classes import Classes
@@ -28,7 +29,7 @@ def score(options: ScoreOptions) -> Iterator[dict[str, Any]]:
     policy = Policy(options.model, narrowed(options, EngineOptions))
     policy.pretrained.require("score", "causal", "classifier", "seq2seq")
     classes = policy.pretrained.classes
-    sources, _ = open_sources(options, kind=Source if classes is None else ClassifiedSource)
+    sources, _ = open_sources(options, kind=source_kind(policy.pretrained))
     sources[0].require("score", "answers", "pairs", "texts")
     encoder = policy.encoder
     if classes is not None and sources[0].format.kind == "texts":

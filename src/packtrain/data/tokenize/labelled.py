@@ -96,7 +96,8 @@ class LabelledEncoder(Encoder):
         return list(map(_Input, found["input_ids"], found.get("token_type_ids") or [None] * len(rows)))
 
     def _chat_input(self, ids: list[int]) -> _Input:
-        kept = ids[-self.max_length :] if self.tokenizer.truncation_side == "left" else ids[: self.max_length]
+        """A label is about the last turn, so a long chat keeps its end, and its first token, such as [CLS]."""
+        kept = ids[:1] + ids[1:][1 - self.max_length :]
         has_types = "token_type_ids" in self.tokenizer.model_input_names
         return _Input(kept, [0] * len(kept) if has_types else None, len(kept) < len(ids))
 

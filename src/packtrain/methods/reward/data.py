@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -49,9 +49,13 @@ class PairData(MethodData):
     def prepare(self, sources: Sequence[Source], encoder: Encoder) -> list[Prepared]:
         found = []
         for source in sources:
-            has_margins = any(column_key(key) == _MARGIN for row in source.sample for key in row.fields)
-            found.append(self._with_margins(source, encoder) if has_margins else prepare(source, encoder, self.options))
-            found[-1].require_rows("has no pair left", "Give pairs whose sides differ", encoder.max_length)
+            prepared = None
+            if not _has_margin(key for row in source.sample for key in row.fields):
+                prepared = prepare(source, encoder, self.options)
+            if prepared is None or _has_margin(prepared.summary["ignored_columns"]):  # in a later row
+                prepared = self._with_margins(source, encoder)
+            found.append(prepared)
+            prepared.require_rows("has no pair left", "Give pairs whose sides differ", encoder.max_length)
         return found
 
     def _with_margins(self, source: Source, encoder: Encoder) -> Prepared:
@@ -76,6 +80,10 @@ class PairData(MethodData):
         both = prepared.summary["fingerprint"].encode() + values.tobytes()
         prepared.summary["fingerprint"] = hashlib.sha256(both).hexdigest()
         return prepared
+
+
+def _has_margin(columns: Iterable[str]) -> bool:
+    return _MARGIN in map(column_key, columns)
 
 
 def _with_number_as_margin(document: Document) -> Document:

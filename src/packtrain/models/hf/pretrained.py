@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -90,7 +91,8 @@ class ModelSpec:
         if has_new_head := adapter is not None and adapter.config.task_type == "SEQ_CLS":
             config = config_with_head_of(adapter, config)
         is_native = not runs_own_code and unimplemented_setting(config) is None
-        architecture = architecture_of(config) if is_native else None  # which refuses settings that cannot work
+        with refusing_bad_sizes(config):
+            architecture = architecture_of(config) if is_native else None  # which refuses settings that cannot work
         if adapter is not None:
             if architecture is not None:
                 forget_unused(adapter, architecture.unused)
@@ -371,6 +373,15 @@ class Pretrained(ModelSpec):
             settings = self._generation_settings() | changes
             settings.pop("_from_model_config", None)  # would let config.json override this file
             set_settings(files, GENERATION, settings)
+
+
+@contextmanager
+def refusing_bad_sizes(config: PreTrainedConfig) -> Iterator[None]:
+    """Around building a model's parts, which fails in torch on a negative size, say."""
+    try:
+        yield
+    except (RuntimeError, ArithmeticError) as error:
+        raise UsageError(f"{config.name_or_path}: {first_line(error)}. Check its config.json.") from error
 
 
 def _context(config: PreTrainedConfig) -> int | None:
