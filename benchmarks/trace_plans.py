@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensorMode
 from packtrain.config.engine import EngineOptions
 from packtrain.data.workload import Workload
 from packtrain.distributed.mesh import MeshShape
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.ops import backend, nf4
 from packtrain.ops.graph_pool import Pool

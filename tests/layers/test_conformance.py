@@ -12,7 +12,7 @@ from packtrain.distributed.mesh import MeshShape
 from packtrain.layers.router import Router
 from packtrain.layers.sublayer import Sublayer
 from packtrain.layers.tape import Tape
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.splitting import check_splits
 from packtrain.models.summary import ModelSummary
 from packtrain.ops.fp8 import Operand

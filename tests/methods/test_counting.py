@@ -10,7 +10,7 @@ import pytest
 import packtrain
 from packtrain import Engine
 from packtrain.cli.main import main
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from tests.support import shrinking, tiny
 from tests.support.runs import metrics_of
 

@@ -10,7 +10,7 @@ from packtrain.config.engine import EngineOptions
 from packtrain.models.decoder import Decoder
 from packtrain.models.fallback.outline import outline_of, sites_of
 from packtrain.models.families import unimplemented_setting
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.splitting import check_splits
 from packtrain.models.summary import ModelSummary
 from packtrain.ops import backend

@@ -10,7 +10,7 @@ from packtrain import Engine, Example, UsageError
 from packtrain.layers.block import Block
 from packtrain.layers.router import Router
 from packtrain.models.decoder import Decoder
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from tests.support import mixtures, oracle, published, tiny
 from tests.support.faults import on_call, raiser
 from tests.support.runs import events_of, metrics_of

@@ -11,7 +11,7 @@ from packtrain import UsageError
 from packtrain.batch import Example
 from packtrain.config.engine import EngineOptions
 from packtrain.data.workload import BatchWorkload
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.planner.gpus import gpu_called
 from packtrain.tools.bench.workloads import WORKLOADS

@@ -14,7 +14,7 @@ from packtrain.config.engine import EngineOptions
 from packtrain.data.workload import Workload, blank_example
 from packtrain.distributed.mesh import MeshShape
 from packtrain.layers.block import Block
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.planner import memory_model
 from packtrain.planner.gpus import GPUS

@@ -5,7 +5,7 @@ import pytest
 from packtrain import Engine, Example, Sampler
 from packtrain.data.workload import Sampling, Workload
 from packtrain.distributed.mesh import MeshShape
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.planner.gpus import GPUS
 from packtrain.planner.sampling import SamplingCosts

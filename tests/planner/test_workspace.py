@@ -14,7 +14,7 @@ from packtrain.data.packing import collate, pack
 from packtrain.data.workload import Workload, blank_example, blank_group
 from packtrain.distributed.mesh import MeshShape
 from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.ops import attention, backend
 from packtrain.ops.attention import cudnn

@@ -15,7 +15,7 @@ from packtrain.distributed.reduce_scatter import ReduceScatter
 from packtrain.errors import UsageError
 from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.hf.weights import read_weight
 from packtrain.models.splitting import check_splits, keep_stage, narrow_block, plan_splits, split_vocabulary
 

@@ -8,7 +8,7 @@ from packtrain.batch import Example
 from packtrain.data.tokenize.encoding import check_vocabulary
 from packtrain.errors import UsageError
 from packtrain.models.causal import CausalModel
-from packtrain.models.hf.pretrained import position_limit
+from packtrain.models.hf.spec import position_limit
 
 Examples = Iterable[Example | Mapping[str, Any]]
 Item = TypeVar("Item")

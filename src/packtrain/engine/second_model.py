@@ -7,7 +7,8 @@ from packtrain.config.parsing import narrowed
 from packtrain.engine.model_choice import model_in
 from packtrain.engine.policy import Policy
 from packtrain.errors import UsageError, quoted
-from packtrain.models.hf.pretrained import ModelSpec, Pretrained, position_limit
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.spec import ModelSpec, position_limit
 
 
 def frozen_options(options: EngineOptions, **own: Any) -> EngineOptions:

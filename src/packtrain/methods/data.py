@@ -15,7 +15,7 @@ from packtrain.data.workload import Sampling, Workload, blank_example
 from packtrain.distributed.mesh import MeshShape
 from packtrain.engine.policy import Policy
 from packtrain.methods.counting import as_computed, counted_and_logged, unshared_workload
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.kinds import Kind
 from packtrain.planner.task import FrozenTask
 

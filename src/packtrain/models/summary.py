@@ -33,7 +33,7 @@ from packtrain.models.fallback.outline import (
     towers,
 )
 from packtrain.models.families.architecture import Architecture
-from packtrain.models.hf.pretrained import ModelSpec, refusing_bad_sizes
+from packtrain.models.hf.spec import ModelSpec, refusing_bad_sizes
 from packtrain.models.peft.files import is_within, weight_of
 from packtrain.models.peft.targets import layers_for_lora, saved_whole
 from packtrain.models.seq2seq import has_own_head

@@ -9,7 +9,7 @@ from packtrain.config.engine import EngineOptions, Recompute
 from packtrain.data.workload import BatchWorkload, Workload
 from packtrain.distributed.mesh import MeshShape
 from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.splitting import blocks_of
 from packtrain.models.summary import Matmul, ModelSummary
 from packtrain.ops.head import usual_scratch_bytes

@@ -22,7 +22,8 @@ from packtrain.methods.data import MethodData
 from packtrain.methods.registry import METHODS
 from packtrain.models.added_tokens import VOCABULARY_MULTIPLE, AddedTokens, read_tokens
 from packtrain.models.hf.hub import config_file
-from packtrain.models.hf.pretrained import ModelSpec, Pretrained
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.loading import resolve_four_bits
 from packtrain.models.markers import markers_among, untrained_markers
 from packtrain.models.peft.adapter import check_options

@@ -11,7 +11,7 @@ from packtrain.console.terminal import gib
 from packtrain.data.workload import Workload, uncut_tokens
 from packtrain.engine.engine import Engine
 from packtrain.errors import UsageError
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.planner import gpu_memory as readings
 from packtrain.planner.gpus import gpu_at

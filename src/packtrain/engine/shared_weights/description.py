@@ -18,8 +18,9 @@ from packtrain.engine.shared_weights.messages import Message
 from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.models.causal import use_fp8
 from packtrain.models.decoder import Decoder
-from packtrain.models.hf.pretrained import Pretrained, config_json, load_config
+from packtrain.models.hf.pretrained import Pretrained, config_json
 from packtrain.models.hf.reading import CONFIG, write_files
+from packtrain.models.hf.spec import load_config
 from packtrain.models.loading import Loaded
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.files import AdapterConfig

@@ -10,7 +10,7 @@ from packtrain.methods.data import MethodData
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.distill.teacher import is_own_base, is_same_base, teacher_options
 from packtrain.methods.sampled import PromptData, SampledData
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.ops import backend
 from packtrain.planner.task import FrozenTask
 

@@ -15,7 +15,8 @@ from packtrain.engine.policy import Policy
 from packtrain.engine.second_model import frozen_options
 from packtrain.errors import UsageError
 from packtrain.methods.distill.options import DistillOptions
-from packtrain.models.hf.pretrained import ModelSpec, Pretrained
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.ops.divergence import Teacher
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from packtrain.methods.rl.options import GrpoOptions
 from packtrain.methods.rl.rewards.model import check_reward_model
 from packtrain.methods.sampled import PromptData
 from packtrain.models.hf.hub import fetch
-from packtrain.models.hf.pretrained import ModelSpec
+from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.peft.files import ADAPTER_CONFIG
 from packtrain.planner.task import FrozenTask
 

@@ -19,7 +19,8 @@ from packtrain.models.fallback.base import TransformersModel, load_hf_model, qui
 from packtrain.models.fallback.checks import Checks
 from packtrain.models.fallback.host_checks import recurrent_layers_on
 from packtrain.models.fallback.outline import auto_class
-from packtrain.models.hf.pretrained import Pretrained, position_limit
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.spec import position_limit
 from packtrain.models.router_settings import router_coefficient
 from packtrain.ops.head import ChunkLoss, Head
 from packtrain.ops.profiling import phase

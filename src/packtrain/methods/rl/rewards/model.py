@@ -20,7 +20,8 @@ from packtrain.engine.policy import Policy
 from packtrain.engine.second_model import frozen_options
 from packtrain.errors import UsageError
 from packtrain.methods.rl.rewards.reward import Completion, Reward, Row
-from packtrain.models.hf.pretrained import ModelSpec, Pretrained
+from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
