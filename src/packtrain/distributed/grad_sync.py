@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, distributed, nn
 
 from packtrain.distributed.mesh import Ranks
-from packtrain.models.causal import CausalModel
+from packtrain.models.trainable import TrainableModel
 
 
 class GradSync:
     def __init__(
-        self, model: CausalModel, ranks: Ranks, flat: Tensor, spans: Mapping[nn.Parameter, slice], unit: int
+        self, model: TrainableModel, ranks: Ranks, flat: Tensor, spans: Mapping[nn.Parameter, slice], unit: int
     ) -> None:
         """`spans` say where in `flat` each parameter's gradient is. They start and stop at multiples of `unit`."""
         self._ranks, self._flat = ranks, flat

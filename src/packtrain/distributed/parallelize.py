@@ -13,11 +13,11 @@ from packtrain.distributed.fsdp import reduce_unused_too, shard
 from packtrain.distributed.mesh import MeshShape, Ranks
 from packtrain.distributed.reduce_scatter import ReduceScatter
 from packtrain.errors import UsageError
-from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
 from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.hf.weights import read_weight
 from packtrain.models.splitting import check_splits, keep_stage, narrow_block, plan_splits, split_vocabulary
+from packtrain.models.trainable import TrainableModel
 
 if TYPE_CHECKING:
     from packtrain.models.fallback.base import TransformersModel
@@ -44,7 +44,7 @@ def check_layout(spec: ModelSpec, options: EngineOptions, mesh: MeshShape) -> No
 
 
 @torch.no_grad()
-def place(model: CausalModel, ranks: Ranks, like: Tensor, convert: Callable[[nn.Module], None]) -> None:
+def place(model: TrainableModel, ranks: Ranks, like: Tensor, convert: Callable[[nn.Module], None]) -> None:
     """Splits and shards the model. Besides its own part, a rank holds one block at a time.
 
     `like` gives the device and the dtype. `convert` is called on each of our decoder's blocks before it is sharded.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from packtrain.distributed.fsdp import first_local_row, local
 from packtrain.layers.splits import Split
-from packtrain.models.causal import CausalModel, NamedSlice
+from packtrain.models.trainable import NamedSlice, TrainableModel
 from packtrain.storage.tensor_files import Piece
 
 
@@ -19,7 +19,7 @@ class Held(NamedTuple):
     first_row: int  # of the piece in this rank's rows of the parameter
 
 
-def held_by(model: CausalModel, slices: Iterator[NamedSlice] | None = None) -> Iterator[Held]:
+def held_by(model: TrainableModel, slices: Iterator[NamedSlice] | None = None) -> Iterator[Held]:
     """Yields this rank's pieces of the `slices`, or by default of every parameter."""
     for name, parameter, rows in slices or model.named_slices():
         values, offset, height = local(parameter), first_local_row(parameter), rows.stop - rows.start

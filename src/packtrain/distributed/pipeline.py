@@ -17,8 +17,8 @@ from packtrain.batch import Batch
 from packtrain.distributed.mesh import MeshDim, MeshShape
 from packtrain.errors import UsageError
 from packtrain.layers.heads import Outputs
-from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
+from packtrain.models.trainable import TrainableModel
 from packtrain.ops.head import ChunkLoss
 
 # For each stage, the micro-batches in one schedule. More leave the stages idle for less, but each holds two buffers.
@@ -39,7 +39,7 @@ def micro_batch_limit(most_tokens: int, step_tokens: int, mesh: MeshShape) -> in
 
 
 class Pipeline:
-    def __init__(self, model: CausalModel, stages: MeshDim, dtype: torch.dtype) -> None:
+    def __init__(self, model: TrainableModel, stages: MeshDim, dtype: torch.dtype) -> None:
         self._model = cast(Decoder, model)
         self._stages, self._dtype = stages, dtype
         self._is_first, self._is_last = stages.rank == 0, stages.rank + 1 == stages.size

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from packtrain.batch import Example
 from packtrain.data.tokenize.encoding import check_vocabulary
 from packtrain.errors import UsageError
-from packtrain.models.causal import CausalModel
 from packtrain.models.hf.spec import position_limit
+from packtrain.models.trainable import TrainableModel
 
 Examples = Iterable[Example | Mapping[str, Any]]
 Item = TypeVar("Item")
@@ -24,7 +24,7 @@ def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def checked_examples(
-    examples: Examples, model: CausalModel, encode: Callable[[Mapping[str, Any], str], Example]
+    examples: Examples, model: TrainableModel, encode: Callable[[Mapping[str, Any], str], Example]
 ) -> list[Example]:
     """Encodes rows with `encode(row, place)`, and flattens any tree whose prefixes the model cannot share."""
     if isinstance(examples, Example | Mapping | str):

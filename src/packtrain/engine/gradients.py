@@ -9,7 +9,7 @@ from packtrain.distributed.fsdp import local
 from packtrain.distributed.grad_sync import GradSync
 from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.pieces import held_by, rows_within, stretches
-from packtrain.models.causal import CausalModel
+from packtrain.models.trainable import TrainableModel
 from packtrain.ops.accumulate import Accumulator, attach_accumulator
 from packtrain.ops.adamw import TensorSlice
 from packtrain.storage.tensor_files import Piece
@@ -24,7 +24,7 @@ class _Room(NamedTuple):
 
 
 class Gradients:
-    def __init__(self, model: CausalModel, ranks: Ranks) -> None:
+    def __init__(self, model: TrainableModel, ranks: Ranks) -> None:
         overwritten = _overwritten(model, ranks)
         self._model = model
         self._overwrites = bool(overwritten)
@@ -84,7 +84,7 @@ class Gradients:
         return self._copies.counted_once(rows.double().square())
 
 
-def _overwritten(model: CausalModel, ranks: Ranks) -> set[nn.Parameter]:
+def _overwritten(model: TrainableModel, ranks: Ranks) -> set[nn.Parameter]:
     if ranks.stages.size > 1:  # a pipeline runs several forward passes before a backward one
         return set()
     # FSDP2 hands over a sharded head's gradient to be added, and single rows are added to as well.

@@ -15,7 +15,7 @@ from packtrain.distributed.pipeline import micro_batch_limit
 from packtrain.engine.objective import Objective
 from packtrain.errors import UsageError
 from packtrain.layers.heads import Outputs
-from packtrain.models.causal import CausalModel
+from packtrain.models.trainable import TrainableModel
 from packtrain.ops.profiling import phase
 
 
@@ -59,7 +59,7 @@ class Packed:
 
 
 def pack_examples(
-    examples: list[Example], objective: Objective, model: CausalModel, ranks: Ranks, most_tokens: int
+    examples: list[Example], objective: Objective, model: TrainableModel, ranks: Ranks, most_tokens: int
 ) -> Packed:
     """All ranks get the same number of micro-batches, and a pipeline enough to fill it."""
     if not 0 < objective.temperature < math.inf:
@@ -84,7 +84,7 @@ def pack_examples(
     return Packed(examples, objective, map(collated, range(count)), max(sizes, default=0))
 
 
-def _segments_for_equal_calls(model: CausalModel, by_rank: list[list[Tree]], rank: int) -> int:
+def _segments_for_equal_calls(model: TrainableModel, by_rank: list[list[Tree]], rank: int) -> int:
     """With so many, this rank runs the blocks as often as the busiest does: a segment of padding takes one call."""
     wholes = [Example.joined([tree.example for tree in trees]) for trees in by_rank]
     calls = [model.count_calls(whole) for whole in wholes]

@@ -36,18 +36,18 @@ from packtrain.errors import UsageError
 from packtrain.layers.four_bit import require_bitsandbytes
 from packtrain.layers.heads import Outputs
 from packtrain.layers.linear import LinearBase
-from packtrain.models.causal import CausalModel, use_fp8
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.weights import read_deferred
 from packtrain.models.loading import Loaded, load, resolve_four_bits
 from packtrain.models.peft.adapter import check_options
+from packtrain.models.trainable import TrainableModel, use_fp8
 from packtrain.ops import backend, fp8
 from packtrain.planner.gpu_memory import empty_cache
 from packtrain.planner.task import MemoryConfig
 
 logger = logging.getLogger(__name__)
 
-ModelSource = str | os.PathLike[str] | Pretrained | CausalModel
+ModelSource = str | os.PathLike[str] | Pretrained | TrainableModel
 
 
 class WeightsHook:
@@ -70,7 +70,7 @@ class Policy:
         self.options = options
         self.ranks = ranks or Ranks()
         self.device = self.ranks.device or default_device()
-        if isinstance(model, CausalModel) and ranks is None:
+        if isinstance(model, TrainableModel) and ranks is None:
             self.device = model.device
         self.dtype = compute_dtype(options.dtype, self.device)
         if options.fp8:
@@ -86,7 +86,7 @@ class Policy:
         self.stops: set[int | str] = set()  # what ends the answers in the data: tokens, or else plain text
         self.fullest = 0  # the most tokens in any micro-batch since OOM recovery last set it to 0
         self.hooks: WeakSet[WeightsHook] = WeakSet()
-        if isinstance(model, CausalModel):
+        if isinstance(model, TrainableModel):
             self.loaded = Loaded(model, None)
             self._place_and_configure(model)
         elif isinstance(model, str | os.PathLike | Pretrained):
@@ -176,7 +176,7 @@ class Policy:
         return loaded
 
     @property
-    def model(self) -> CausalModel:
+    def model(self) -> TrainableModel:
         return self.loaded.model
 
     @cached_property
@@ -203,7 +203,7 @@ class Policy:
         """The tokens whose embedding rows a new adapter trains."""
         return []
 
-    def _place_and_configure(self, model: CausalModel) -> None:
+    def _place_and_configure(self, model: TrainableModel) -> None:
         """Reads this rank's part of the deferred weights, in FP8 if asked, and applies the memory settings."""
         if self.ranks.split_the_model:
             like = torch.empty(0, device=self.device, dtype=self.dtype)
@@ -220,7 +220,7 @@ class Policy:
         model.check_kernels()
         self._apply_memory_config(model)
 
-    def _apply_memory_config(self, model: CausalModel) -> None:
+    def _apply_memory_config(self, model: TrainableModel) -> None:
         """Also forgets the CUDA graphs, which hold the old settings."""
         config = self.memory_config
         model.set_recomputation(config.recompute)

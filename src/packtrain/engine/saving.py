@@ -13,7 +13,6 @@ from packtrain.distributed.gathered_save import Assembly
 from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.pieces import held_by, rows_within
 from packtrain.errors import UsageError
-from packtrain.models.causal import CausalModel
 from packtrain.models.hf.config import SavedWeights
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.reading import CONFIG, TOKENIZER_FILES
@@ -21,6 +20,7 @@ from packtrain.models.loading import Loaded
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.experts import conversions_for_peft
 from packtrain.models.peft.files import ADAPTER_CONFIG, ADAPTER_STEM
+from packtrain.models.trainable import TrainableModel
 from packtrain.storage.manifest import is_weights, read_manifest
 from packtrain.storage.run_layout import METHOD_STATE
 from packtrain.storage.tensor_files import Piece, write_tensors
@@ -109,7 +109,7 @@ class Snapshot:
             self.write(staging, self.tensors, ranks)
 
 
-def _describe(model: CausalModel) -> SavedWeights:
+def _describe(model: TrainableModel) -> SavedWeights:
     config = copy.deepcopy(model.config)  # a fallback model changes its own while a save is running
     return SavedWeights(config, max(model.parameters(), key=Tensor.numel).dtype)
 
@@ -130,7 +130,7 @@ def _weights(loaded: Loaded, ranks: Ranks) -> Assembly:
     return Assembly("model", pieces, ranks, layout=model.file_layout)
 
 
-def _adapter_pieces(model: CausalModel, adapter: Adapter) -> Iterator[Piece]:
+def _adapter_pieces(model: TrainableModel, adapter: Adapter) -> Iterator[Piece]:
     for name, buffer in model.stored_buffers().items():
         if adapter.holds(name):
             yield Piece.whole(adapter.key_of(name), buffer)

@@ -49,7 +49,7 @@ class Context:
         self.rotations = rotations  # by `Rotary`
         self.plans = plans  # by spec: what its sublayers' `plan` made of the batch's layout
         self.dropout_keys = dropout_keys  # [tokens], for LoRA's dropout
-        self.overwrites = overwrites  # see `CausalModel.overwritten`
+        self.overwrites = overwrites  # see `TrainableModel.overwritten`
         self.sampling: Prefill | Decode | None = None
         self.sides: dict[str, Tensor] = {}  # what a sublayer hands to later ones; see `SublayerSpec.reads`
         self.side_grads: dict[str, Tensor] = {}

@@ -25,16 +25,16 @@ from packtrain.layers.rotary import rotaries_of
 from packtrain.layers.router_loss import JoinSums, RouterLoss, SplitSums
 from packtrain.layers.sublayer import Sublayer
 from packtrain.models.capabilities import Capabilities, decoder_capabilities
-from packtrain.models.causal import CausalModel, NamedSlice, Site
 from packtrain.models.classes import classes_of
 from packtrain.models.families import architecture_of
+from packtrain.models.trainable import NamedSlice, Site, TrainableModel
 from packtrain.ops.backend import uses_triton
 from packtrain.ops.head import ChunkLoss
 from packtrain.ops.profiling import phase
 from packtrain.ops.tiles import Logits
 
 
-class Decoder(CausalModel):
+class Decoder(TrainableModel):
     """Its parameters are built empty. A classifier's config gives it a class head, and no language-model head."""
 
     def __init__(self, config: PreTrainedConfig) -> None:

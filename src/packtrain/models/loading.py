@@ -14,7 +14,6 @@ from packtrain.config.engine import EngineOptions
 from packtrain.config.training import TrainingOptions
 from packtrain.errors import UsageError
 from packtrain.models.added_tokens import start_rows
-from packtrain.models.causal import CausalModel
 from packtrain.models.decoder import Decoder
 from packtrain.models.encoder.config import is_encoder
 from packtrain.models.families import FAMILIES, architecture_of
@@ -26,6 +25,7 @@ from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.record import EXPERTS_IN_4_BITS, LINEARS_IN_4_BITS, BaseRecord
 from packtrain.models.router_settings import router_coefficient
+from packtrain.models.trainable import TrainableModel
 
 if TYPE_CHECKING:
     from packtrain.models.fallback.base import TransformersModel
@@ -37,7 +37,7 @@ _NOISE_SETTINGS = "attention_dropout", "resid_pdrop", "router_jitter_noise"
 
 
 class Loaded(NamedTuple):
-    model: CausalModel
+    model: TrainableModel
     adapter: Adapter | None
 
 
@@ -115,7 +115,7 @@ def load(
     return Loaded(model, adapter)
 
 
-def _initialise_rows(model: CausalModel, rows: range, *, biases: bool = True) -> None:
+def _initialise_rows(model: TrainableModel, rows: range, *, biases: bool = True) -> None:
     for parameter in dict.fromkeys(model.vocabulary_parameters().values()):
         if rows and (biases or parameter.ndim > 1):
             start_rows(parameter, rows)

@@ -20,7 +20,6 @@ from packtrain.layers.sublayer import CountPairs, Sublayer
 from packtrain.models.added_tokens import AddedTokens
 from packtrain.models.cache_layout import CacheLayout
 from packtrain.models.capabilities import Capabilities, router_loss_is_on
-from packtrain.models.causal import Site
 from packtrain.models.costs import BlockBytes, block_bytes, entry_bytes, recomputed_share, sublayers_of, top_k_by_linear
 from packtrain.models.decoder import Decoder
 from packtrain.models.fallback.outline import (
@@ -37,6 +36,7 @@ from packtrain.models.hf.spec import ModelSpec, refusing_bad_sizes
 from packtrain.models.peft.files import is_within, weight_of
 from packtrain.models.peft.targets import layers_for_lora, saved_whole
 from packtrain.models.seq2seq import has_own_head
+from packtrain.models.trainable import Site
 from packtrain.ops.attention.paged import PAGE
 from packtrain.ops.head_plan import Sizes
 

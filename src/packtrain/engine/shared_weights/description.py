@@ -16,7 +16,6 @@ from packtrain.engine.policy import Policy
 from packtrain.engine.shared_weights.memory import Memory
 from packtrain.engine.shared_weights.messages import Message
 from packtrain.layers.grouped_linear import GroupedLinear
-from packtrain.models.causal import use_fp8
 from packtrain.models.decoder import Decoder
 from packtrain.models.hf.pretrained import Pretrained, config_json
 from packtrain.models.hf.reading import CONFIG, write_files
@@ -24,6 +23,7 @@ from packtrain.models.hf.spec import load_config
 from packtrain.models.loading import Loaded
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.files import AdapterConfig
+from packtrain.models.trainable import use_fp8
 from packtrain.ops import mxfp4
 
 INHERITED = {"max_length", "train_on", "long_chats", "seed", "full_determinism"}  # a reader's defaults

@@ -33,15 +33,15 @@ from packtrain.engine.shared_weights.messages import (
     send,
 )
 from packtrain.errors import UsageError, first_line
-from packtrain.models.causal import CausalModel
 from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.trainable import TrainableModel
 
 logger = logging.getLogger(__name__)
 
 _GPU_POLL_SECONDS = 0.0005
 
 
-def sharing_for(model: Pretrained | CausalModel, options: EngineOptions, ranks: Ranks) -> "Sharing | None":
+def sharing_for(model: Pretrained | TrainableModel, options: EngineOptions, ranks: Ranks) -> "Sharing | None":
     """Refuses what cannot be shared, and needs no weights for that. Only the first rank shares."""
     if options.share_weights is None:
         return None
@@ -65,7 +65,7 @@ class Sharing(WeightsHook):
         self._descriptors: list[int] = []
         self.is_urgent: Callable[[], bool] = lambda: False  # if so, the trainer ends all holds instead of waiting
 
-    def export(self, model: CausalModel) -> None:
+    def export(self, model: TrainableModel) -> None:
         """Makes the weights mappable. On the CPU they move, so call it before the optimizer takes views of them."""
         self._memory: memory.Memory | Refusal
         try:

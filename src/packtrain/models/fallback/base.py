@@ -16,7 +16,6 @@ from packtrain.config.engine import EngineOptions, Recompute
 from packtrain.errors import UsageError, first_line
 from packtrain.layers.four_bit import bnb_settings, check_hf_widths
 from packtrain.layers.lora import Lora
-from packtrain.models.causal import CausalModel, NamedSlice, Site
 from packtrain.models.fallback.file_layout import file_layout
 from packtrain.models.fallback.outline import (
     KeyReader,
@@ -31,13 +30,14 @@ from packtrain.models.fallback.probing import Probes, dropout_rates
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.weight_files import WeightFiles
 from packtrain.models.hf.weights import mismatch, some_of
+from packtrain.models.trainable import NamedSlice, Site, TrainableModel
 
 logger = logging.getLogger(__name__)
 
 _MAMBA_TYPES = {"falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h"}
 
 
-class TransformersModel(CausalModel):
+class TransformersModel(TrainableModel):
     """A subclass runs the model on a batch. Its constructor calls `examine`."""
 
     def __init__(self, hf_model: Any, name: str) -> None:

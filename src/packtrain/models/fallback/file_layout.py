@@ -17,7 +17,7 @@ def file_layout(hf_model: Any, reader: KeyReader, files: WeightFiles) -> FileLay
     """How to save `hf_model` in the form of the `files` that it came from. Its frozen tensors are carried over."""
     state = hf_model.state_dict(keep_vars=True)
     held = {name: each for name, each in state.items() if each.requires_grad or not isinstance(each, nn.Parameter)}
-    # A tied tensor goes by its first name, as in `CausalModel.named_slices`.
+    # A tied tensor goes by its first name, as in `TrainableModel.named_slices`.
     first_names = {each: name for name, each in reversed(held.items())}
     first_names[hf_model.get_input_embeddings().weight] = f"{end_names(hf_model)[0]}.weight"
 

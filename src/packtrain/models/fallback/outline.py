@@ -18,10 +18,10 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from packtrain.errors import UsageError, first_line
-from packtrain.models.causal import Site
 from packtrain.models.classes import classes_of
 from packtrain.models.encoder.config import is_encoder
 from packtrain.models.seq2seq import is_seq2seq
+from packtrain.models.trainable import Site
 
 _PER_LAYER_TABLE = ".embed_tokens_per_layer.weight"
 _LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "FalconLinear")  # some other subclasses are whole routers

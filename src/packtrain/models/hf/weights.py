@@ -17,13 +17,13 @@ from transformers import PreTrainedConfig
 from packtrain.errors import UsageError
 from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.layers.linear import LinearBase
-from packtrain.models.causal import CausalModel, use_fp8
 from packtrain.models.decoder import Decoder, untie_config
 from packtrain.models.families import architecture_of
 from packtrain.models.hf.file_layout import Conversion, FileLayout
 from packtrain.models.hf.model_tensors import ModelTensors
 from packtrain.models.hf.weight_files import WeightFiles
 from packtrain.models.quantisation import stored_format
+from packtrain.models.trainable import TrainableModel, use_fp8
 from packtrain.ops import mxfp4
 from packtrain.storage.tensor_files import Chunked
 
@@ -100,7 +100,7 @@ def load_decoder(
     return model
 
 
-def freeze_to_round(model: CausalModel, *, fp8: bool) -> None:
+def freeze_to_round(model: TrainableModel, *, fp8: bool) -> None:
     """For a model that is not trained: freezes the deferred weights that can then be held in FP8 or MXFP4."""
     for name, site in model.sites().items():
         if (fp8 or name in model.deferred_mxfp4) and _is_deferred(site.holder):
@@ -108,7 +108,7 @@ def freeze_to_round(model: CausalModel, *, fp8: bool) -> None:
 
 
 @torch.no_grad()
-def read_deferred(model: CausalModel, like: Tensor, *, fp8: bool = False) -> None:
+def read_deferred(model: TrainableModel, like: Tensor, *, fp8: bool = False) -> None:
     """Reads the deferred weights of a model that stays whole. With `fp8`, all its linear layers multiply in FP8."""
     slices = model.slices_by_parameter() if model.deferred else {}
     for module in list(model.modules()):
@@ -120,7 +120,7 @@ def read_deferred(model: CausalModel, like: Tensor, *, fp8: bool = False) -> Non
     model.deferred, model.deferred_mxfp4 = {}, {}
 
 
-def read_weight(model: CausalModel, linear: nn.Module, slices: Slices, like: Tensor) -> None:
+def read_weight(model: TrainableModel, linear: nn.Module, slices: Slices, like: Tensor) -> None:
     """Reads one deferred weight. Frozen experts in MXFP4 stay as they are."""
     outline, packed = linear.get_parameter("weight"), model.deferred_mxfp4.get(slices[0][0])
     if packed is not None and isinstance(linear, GroupedLinear) and not outline.requires_grad:

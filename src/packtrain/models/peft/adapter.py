@@ -16,7 +16,6 @@ from packtrain.config.engine import DEFAULT_LORA_ALPHA, LoraOptions
 from packtrain.errors import UsageError, quoted
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.lora import Lora, Target
-from packtrain.models.causal import CausalModel
 from packtrain.models.peft.classifier import CLASS_HEADS, classes_metadata
 from packtrain.models.peft.files import DOWN, ROWS, UP, AdapterConfig, StoredAdapter, is_stack, is_within, key_of
 from packtrain.models.peft.record import BaseRecord
@@ -29,6 +28,7 @@ from packtrain.models.peft.targets import (
     saved_whole,
     target_settings,
 )
+from packtrain.models.trainable import TrainableModel
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 class Adapter:
     """Freezes the model except for LoRA, the modules to save and the rows of trained tokens."""
 
-    def __init__(self, model: CausalModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
+    def __init__(self, model: TrainableModel, config: AdapterConfig, ranks: Mapping[str, int], like: Tensor) -> None:
         if model.class_head:
             # PEFT's all-linear puts LoRA on an encoder's pooler, which then is not saved whole.
             whole = [name for name in model.class_head if not any(is_within(layer, [name]) for layer in ranks)]
@@ -69,7 +69,7 @@ class Adapter:
 
     @classmethod
     @torch.no_grad()
-    def new(cls, model: CausalModel, base: str, options: LoraOptions, like: Tensor) -> "Adapter":
+    def new(cls, model: TrainableModel, base: str, options: LoraOptions, like: Tensor) -> "Adapter":
         assert options.lora_r is not None
         config = AdapterConfig(
             task_type=model.task_type,
@@ -102,7 +102,7 @@ class Adapter:
     @classmethod
     @torch.no_grad()
     def restored(
-        cls, model: CausalModel, stored: StoredAdapter, base: str, options: LoraOptions, like: Tensor
+        cls, model: TrainableModel, stored: StoredAdapter, base: str, options: LoraOptions, like: Tensor
     ) -> "Adapter":
         sites = model.sites()
         if unknown := stored.ranks.keys() - sites.keys():

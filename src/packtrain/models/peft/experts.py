@@ -22,12 +22,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from packtrain.layers.grouped_linear import GroupedLinear
-from packtrain.models.causal import Site
 from packtrain.models.decoder import Decoder
 from packtrain.models.families import architecture_of, unimplemented_setting
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.hf.file_layout import Conversion
 from packtrain.models.peft.files import DOWN, EXPERTS_VERSION, STACKS, UP, StoredAdapter, is_stack, key_of
+from packtrain.models.trainable import Site
 
 
 def decoder_sites(config: PreTrainedConfig, *, runs_own_code: bool) -> dict[str, Site]:

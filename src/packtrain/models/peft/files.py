@@ -13,9 +13,9 @@ from torch import Tensor
 
 from packtrain.config.engine import FourBitOptions
 from packtrain.errors import UsageError, quoted
-from packtrain.models.causal import Site
 from packtrain.models.hf.hub import commit_of, config_file, fetch, fetch_weights
 from packtrain.models.peft.record import DROPOUT, FOUR_BITS, BaseRecord, metadata_of
+from packtrain.models.trainable import Site
 from packtrain.storage.files import read_json, write_json
 from packtrain.storage.tensor_files import TensorFiles
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from packtrain.config.engine import LoraOptions
 from packtrain.errors import UsageError
-from packtrain.models.causal import CausalModel, Site
 from packtrain.models.fallback.outline import is_multimodal
 from packtrain.models.peft.files import STACKS, ends_with, is_within, weight_of
+from packtrain.models.trainable import Site, TrainableModel
 
 ALL_LINEAR = "all-linear"
 # The layers in each stack of experts, by the names that they have where each expert is a module
@@ -127,13 +127,13 @@ def _modules_in(paths: Iterable[str]) -> set[str]:
     return {".".join(path.split(".")[:stop]) for path in paths for stop in range(1, path.count(".") + 2)}
 
 
-def fused_experts(model: CausalModel) -> list[str]:
+def fused_experts(model: TrainableModel) -> list[str]:
     """The names of the parameters that hold a layer of each of a block's experts."""
     stacks = [name for name, site in model.sites().items() if site.experts]
     return stacks or [name for name, each in model.base_parameters().items() if each.ndim == 3 and "expert" in name]
 
 
-def saved_names(model: CausalModel, endings: Sequence[str]) -> list[str]:
+def saved_names(model: TrainableModel, endings: Sequence[str]) -> list[str]:
     """Chooses `modules_to_save`: full names where PEFT would also match a vision tower's modules, or a nested one."""
     modules = _modules_in(name.rpartition(".")[0] for name in model.base_parameters())
     matched = {name for name in modules if _has_ending(name, endings)}
@@ -144,7 +144,7 @@ def saved_names(model: CausalModel, endings: Sequence[str]) -> list[str]:
     return [name.rpartition(".")[2] if name in ends else name for name in outermost]
 
 
-def target_settings(model: CausalModel, chosen: Collection[str]) -> dict[str, list[str] | None]:
+def target_settings(model: TrainableModel, chosen: Collection[str]) -> dict[str, list[str] | None]:
     """PEFT's `target_modules` and `target_parameters` for the `chosen` layers."""
     sites = model.sites()
     modules = [name for name, site in sites.items() if name in chosen and not site.is_bare]

@@ -56,7 +56,7 @@ def use_fp8(module: nn.Module) -> None:
             each.use_fp8()
 
 
-class CausalModel(nn.Module, ABC):
+class TrainableModel(nn.Module, ABC):
     embedding_name: str
     head_name: str  # of the language-model head; empty if there is none
     class_head: tuple[str, ...] = ()  # the names of a classifier's modules after its backbone
