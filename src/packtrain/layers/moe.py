@@ -4,6 +4,7 @@ The experts are nearly all of the work, and have a hand-written backward pass. W
 around them, so it runs under autograd, in `before_experts`.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ class BeforeExperts(NamedTuple):
     addend: Tensor | None  # to the experts' output
 
 
-class MoeBase(Sublayer):
+class MoeBase(Sublayer, ABC):
     spec: MoeSpec
 
     def __init__(self, spec: MoeSpec) -> None:
@@ -50,8 +51,8 @@ class MoeBase(Sublayer):
         self.experts = Experts(spec.router.experts, spec.hidden, spec.experts)
         self.load: Tensor | None = None  # [experts]; a backward pass adds the tokens that each got
 
-    def before_experts(self, inputs: Tensor, context: Context) -> BeforeExperts:
-        raise NotImplementedError
+    @abstractmethod
+    def before_experts(self, inputs: Tensor, context: Context) -> BeforeExperts: ...
 
     @property
     def handwritten_linears(self) -> list[LinearBase]:
