@@ -40,13 +40,19 @@ def run_commands(blocks):
     "pages",
     [
         *("../README", "data", "sources", "adapters", "pretraining", "memory", "generation", "grpo", "doctor"),
-        *("models", "templates", "distillation", "classification"),
+        *("models", "templates", "classification"),
         "training checkpoints preferences report",  # each uses a run of those before
     ],
 )
 def test_the_commands_in_the_guides(blocks, pages):
     for page in pages.split():
         run_commands(blocks(f"docs/{page}.md", "sh"))
+
+
+def test_the_commands_for_distillation(blocks, tmp_path):
+    student = tiny.save_model(tmp_path / "student", "qwen3")
+    base = SMOL.removesuffix("-Instruct")
+    run_commands(each.replace(base, str(student)) for each in blocks("docs/distillation.md", "sh"))
 
 
 def test_the_guide_to_reward_models(blocks, capsys):

@@ -36,7 +36,7 @@ SETTINGS = {
     | {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 16},
     "phi3": {"partial_rotary_factor": 0.75},
     **{family: WINDOW | {"global_head_dim": 64} for family in FAMILIES if family.startswith("gemma4")},
-    "gemma4": WINDOW | tiny.GEMMA_4_EXPERTS | EXPERT_SIZES | {"global_head_dim": 64},
+    "gemma4": WINDOW | tiny.GEMMA_4_EXPERTS | EXPERT_SIZES | {"global_head_dim": 64, "num_global_key_value_heads": 2},
     "gpt_oss": WINDOW,
     **dict.fromkeys(("qwen3_moe", "qwen3_5_moe_text", "glm4_moe"), EXPERT_SIZES),
 }
