@@ -77,6 +77,7 @@ def choose_targets(counts: LabelCounts, options: ClassOptions, stored: Classes |
         names = tuple(map(str, range(width))) if width > 1 else ("value",)
     elif not names:
         names = _sorted_names({name for label in labels for name in _names_in(label, problem)})
+        _refuse_doubtful(names, counts, problem)
     classes = Classes(names, problem)
     if problem == SINGLE and min(len(names), len(labels)) < 2:
         raise UsageError(
@@ -151,15 +152,28 @@ def _describe(classes: Classes, counts: LabelCounts, *, is_vector: bool) -> None
         logger.warning("The labels are read as the numbers of these classes, from 0: %s.", _some_of(names))
     elif are_numbers and problem == SINGLE and len(names) > 2:
         logger.info("If these numbers are ratings on a scale, --problem-type %s predicts the rating.", REGRESSION)
-    if "-1" in names:
-        logger.warning("The label -1 is trained as a class. If it marks rows with no label, leave their label empty.")
+
+
+def _refuse_doubtful(names: Sequence[str], counts: LabelCounts, problem: str) -> None:
+    """Of classes that only the rows name: a mark for "no label", or a second spelling, would be trained as one."""
+
+    def doubtful(name: str, doubt: str, remedy: str) -> UsageError:
+        label = next(label for label in counts.labels if name in _names_in(label, problem))
+        return UsageError(
+            f"{counts.places[label]}: the label {quoted(name)} {doubt}. {remedy}, or, if it is a class, list all the "
+            f"classes: --class-names=A,B,C"
+        )
+
+    if "-1" in names and {*names} != {"-1", "1"}:
+        raise doubtful("-1", "often marks a row with no label", "Leave such labels empty")
     words = [name for name in names if not (is_number(name) or name.isdecimal())]
     if 0 < len(words) <= len(names) / 3:
-        logger.warning("Most labels are numbers, and these are trained as classes too: %s.", _some_of(words))
-    folded = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names}
-    spellings = Counter(folded.values())
-    if alike := [name for name in names if spellings[folded[name]] > 1]:
-        logger.warning("These labels look alike, and are trained as different classes: %s", _some_of(alike))
+        raise doubtful(words[0], "is no number, as most labels are", "Correct it or leave it empty")
+    spellings: dict[str, str] = {}
+    for name in names:
+        first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            raise doubtful(name, f"looks like {quoted(first)}", "Spell them alike")
 
 
 def _names_in(label: Label, problem: str) -> tuple[str, ...]:
