@@ -81,7 +81,7 @@ class FallbackScheduler:
             # Rounding may tip a near tie, and nothing after that can be compared.
             shared = next((at for at, token in enumerate(first.tokens) if token != second.tokens[at]), 3) + 1
             if not np.allclose(first.logprobs[:shared], second.logprobs[:shared], rtol=0, atol=self._tolerance):
-                logger.warning("This model generates otherwise in a batch, so it takes one sequence at a time.")
+                logger.warning("Batching changes this model's output, so it generates one sequence at a time.")
                 return False
         return True
 

@@ -12,7 +12,7 @@ from packtrain.models.kinds import Kind
 from packtrain.storage.files import write_text
 from packtrain.version import __version__
 
-# What the card calls a model of each kind, and the Hub's name of its task.
+# For each kind of model: its description in the model card, and its pipeline_tag on the Hub.
 _SHOWN = {
     "causal": ("A causal language model", "text-generation"),
     "classifier": ("A classifier", "text-classification"),
