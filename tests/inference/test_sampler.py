@@ -182,6 +182,17 @@ def test_requests_come_and_go_while_others_decode(engine):
     )
 
 
+def test_steps_give_what_has_finished_and_caching_outlives_an_empty_queue(engine):
+    sampler, (prompt,) = Sampler(engine), prompts_of([10])
+    with sampler.caching():
+        assert sampler.step() == []
+        for count in (1, 3):
+            sampler.add(prompt, max_new_tokens=count, ignore_eos=True)
+        assert [[each.request for each in sampler.step()] for _ in range(4)] == [[0], [], [1], []]
+        assert sampler._queue._cache is not None
+    assert sampler._queue._cache is None
+
+
 def test_other_threads_may_add(engine):
     sampler = Sampler(engine)
     threads = [threading.Thread(target=lambda: [sampler.add("the boat", **FREE) for _ in range(10)]) for _ in range(3)]

@@ -18,7 +18,7 @@ RECORD = Path(__file__).with_name("surface.txt")
 METHODS = {
     "Engine": ["logprobs", "forward_backward", "step", "save", "held", "close"],
     "Example": ["of", "with_token_columns", "with_sequence_columns"],
-    "Sampler": ["add", "cancel", "results", "generate"],
+    "Sampler": ["add", "cancel", "results", "step", "caching", "generate"],
 }
 INTERNAL_ARGUMENTS = {"self", "ranks", "parsed", "meanwhile"}
 INTERNAL_FIELDS = {"reply"}

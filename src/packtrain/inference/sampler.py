@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -49,6 +50,7 @@ class Sampler(WeightsHook):
         self._cancelled: set[int] = set()
         self._finished: deque[Completion] = deque()
         self._awaited: dict[int, list[Completion]] = {}  # by request, where a call of `generate` collects them
+        self._open_caching_blocks = 0
 
     def add(
         self, prompt: Any, *, seed: int | None = None, parsed: RequestOptions | None = None, **settings: Any
@@ -71,6 +73,25 @@ class Sampler(WeightsHook):
                     completion = self._finished.popleft() if self._finished else None
                 if completion is not None:
                     yield completion
+
+    def step(self) -> list[Completion]:
+        """Decodes a few tokens of each running request, and returns the completions that have finished, if any."""
+        with self._policy.held():
+            self._advance()
+        with self._lock:  # another thread may be adding to them
+            return [self._finished.popleft() for _ in range(len(self._finished))]
+
+    @contextmanager
+    def caching(self) -> Iterator[None]:
+        """Keeps the KV cache while no request is left, so that later prompts can start from its tokens."""
+        with self._lock:
+            self._open_caching_blocks += 1
+        try:
+            yield
+        finally:
+            with self._decoding, self._lock:
+                self._open_caching_blocks -= 1
+                self._release_if_idle()
 
     def generate(
         self,
@@ -203,7 +224,10 @@ class Sampler(WeightsHook):
             if state.finish_reason:
                 self._awaited.get(state.request.number, self._finished).append(state.completion())
                 self._queue.remove(state)
-        if not any(self._queue):
+        self._release_if_idle()
+
+    def _release_if_idle(self) -> None:
+        if not self._open_caching_blocks and not any(self._queue):
             self._queue.release()
 
 
