@@ -21,6 +21,9 @@ from torch.nn import functional
 
 from packtrain.errors import UsageError
 
+# A gathered key is small beside a token's activations, and only one block's are alive at a time.
+KEYS_PER_TOKEN = 8
+
 _BY_ENTRY = "rows", "targets", "weights", "sequences", "positions"  # the fields of `Scored` that are [entries]
 
 

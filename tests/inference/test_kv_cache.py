@@ -17,7 +17,16 @@ from packtrain.layers.attention import Attention
 from packtrain.layers.context import LayerCache
 from packtrain.ops.attention.paged import PAGE
 from tests.support import tiny
-from tests.support.generation import greedy, in_bursts, layout_of, prompts_of, trainers_logprobs
+from tests.support.generation import (
+    cache_of,
+    greedy,
+    in_bursts,
+    layout_of,
+    lengths_in,
+    note_prefills,
+    prompts_of,
+    trainers_logprobs,
+)
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 MODELS = {
@@ -90,16 +99,11 @@ def test_a_preempted_sequence_goes_on_as_it_would_have(engine_of, monkeypatch, n
             sampler.add([5, 6, 7], max_new_tokens=new, ignore_eos=True, seed=seed)
         return {each.request: each.token_ids for each in in_bursts(sampler, 8).results()}
 
-    engine, prefilled, prefill = engine_of(name), [], ModelRunner.prefill
+    engine = engine_of(name)
     expected = tokens(Sampler(engine))
-
-    def noted(self, cache, sequences, most):
-        prefilled.extend(len(tokens) for tokens, _ in sequences)
-        prefill(self, cache, sequences, most)
-
-    monkeypatch.setattr(ModelRunner, "prefill", noted)
+    prefilled = note_prefills(monkeypatch)
     assert tokens(tight(engine, 93, 2.1)) == expected
-    assert max(prefilled) > 3
+    assert max(lengths_in(prefilled)) > 3
 
 
 @pytest.mark.parametrize("name", ["gemma3, window 5", "lfm2"])
@@ -109,11 +113,11 @@ def test_the_kernels_find_a_new_cache_through_the_first_ones_arguments(route, fo
         pytest.skip("tests/gpu has the real graphs")
     caches, kept = ModelRunner._caches, {}
 
-    def as_captured(self, cache, page_ids):
-        found = caches(self, cache, page_ids)
+    def as_captured(self, cache, page_ids, *read):
+        found = caches(self, cache, page_ids, *read)
         if page_ids.ndim == 2:  # a prefill
             return found
-        for sublayer, (pages, table, states) in found.items():
+        for sublayer, (pages, table, states, _) in found.items():
             pages, states = (each._replace(values=each.values.to("meta")) for each in (pages, states))
             kept.setdefault((sublayer, page_ids.shape), LayerCache(pages, table, states))
         return {sublayer: kept[sublayer, page_ids.shape] for sublayer in found}
@@ -123,18 +127,22 @@ def test_the_kernels_find_a_new_cache_through_the_first_ones_arguments(route, fo
     for prompt in prompts_of([3, 31]):
         sampler.add(prompt, temperature=0, max_new_tokens=3, ignore_eos=True)
         sampler._advance()
-        ballast.append(sampler._queue._cache)  # so that the next one lies elsewhere
+        ballast.append(cache_of(sampler))  # so that the next one lies elsewhere
         assert next(sampler.results()).logprobs == pytest.approx(greedy(folder_of(name), prompt, 3)[1], abs=1e-4)
 
 
-def check_books(cache, running, prefix, steps):
-    """Each page and slot is free or held, never both, and a sequence writes only to pages that are its alone."""
-    held = [*running.values(), *([prefix.held] if prefix else [])]
-    assert sorted([*cache._free_slots, *(each.slot for each in held)]) == list(range(1, cache.size.slots + 1))
+def check_books(cache, running, queue, steps):
+    """Each page and slot is free or held, never both, and a sequence writes only where no other holder reads."""
+    prefixes = queue._memory.prefixes.held
+    held = [*queue._running.values(), *prefixes.values()]
+    slots = [each.slot for each in held if each.slot]
+    assert len(slots) == len(held) * cache.has_states
+    assert sorted([*cache._slots.free, *slots]) == list(range(1, cache.size.slots + 1))
     for number, group in enumerate(cache._groups):
         holders = Counter(page for each in held for page in each.tables[number] if page)
         assert sorted([*group.free, *holders]) == list(range(1, cache.size.pages[group.window] + 1))
-        assert holders == {page: count for page, count in enumerate(group._holders) if count}
+        assert holders == {page: count for page, count in enumerate(group.holders) if count}
+        writers = Counter(page for each in queue._running.values() for page in each.tables[number] if page)
         for state, each in running.items():
             table, written = (
                 each.tables[number],
@@ -142,7 +150,10 @@ def check_books(cache, running, prefix, steps):
             )
             read = range(max(state.length - (group.window or state.length), 0), written.stop)
             assert {at for at, page in enumerate(table) if page} == {position // PAGE for position in read}
-            assert all(holders[table[position // PAGE]] == 1 for position in written)
+            assert all(writers[table[position // PAGE]] == 1 for position in written)
+            for prefix, kept in prefixes.items():
+                if table[written[0] // PAGE] in kept.tables[number]:
+                    assert prefix.tokens <= written[0]
 
 
 @pytest.mark.parametrize("name", [*MODELS, "only states"])
@@ -153,7 +164,7 @@ def test_nothing_leaks_or_is_held_twice_and_each_burst_makes_progress(engine_of,
     def checked(self, cache, running, steps):
         assert running
         assert bytes_of(cache) <= sampler._options.kv_cache_mib * MIB
-        check_books(cache, running, sampler._queue._prefix, steps)
+        check_books(cache, running, sampler._queue, steps)
         return decode(self, cache, running, steps)
 
     monkeypatch.setattr(ModelRunner, "decode", checked)
@@ -183,7 +194,7 @@ def test_nothing_leaks_or_is_held_twice_and_each_burst_makes_progress(engine_of,
         assert all(
             each.finish_reason == "cancelled" or len(each.token_ids) == requests[each.request][1] for each in found
         )
-        assert queue._cache is None
+        assert cache_of(sampler) is None
 
 
 def test_five_windowed_layers_to_a_full_one_hold_about_a_sixth(engine_of):
@@ -193,7 +204,7 @@ def test_five_windowed_layers_to_a_full_one_hold_about_a_sixth(engine_of):
     sampler._advance()
     attention = [each for each in engine.model.sublayers if isinstance(each, Attention)]
     whole = 1920 * sum(2 * each.spec.num_kv_heads * each.spec.head_dim * 4 for each in attention)
-    assert 1 / 6 < bytes_of(sampler._queue._cache) / whole < 1 / 5
+    assert 1 / 6 < bytes_of(cache_of(sampler)) / whole < 1 / 5
 
 
 def test_a_sequence_far_longer_than_the_window_fits_a_few_pages(engine_of, folder_of):
@@ -209,8 +220,8 @@ def test_slots_are_for_the_waiting_sequences_and_are_freed_with_the_pages(engine
         sampler.add([5, 6, 7], num_generations=count, max_new_tokens=4, ignore_eos=True)
         sampler._advance()
         assert len(sampler._queue._running) == count
-        assert {(len(each), each.dtype) for each in sampler._queue._cache.states} == {(count + 1, torch.float32)}
-        storages = [StorageWeakRef(each.untyped_storage()) for each in sampler._queue._cache.states]
+        assert {(len(each), each.dtype) for each in cache_of(sampler).states} == {(count + 1, torch.float32)}
+        storages = [StorageWeakRef(each.untyped_storage()) for each in cache_of(sampler).states]
         gc.disable()  # training needs the memory at once
         try:
             sampler.release_memory()
@@ -245,7 +256,7 @@ def test_memory_is_divided_anew_when_the_queue_changes(engine_of):
     sampler = tight(engine_of("lfm2"), 1000, 1.02)
     sampler.add([5, 6], max_new_tokens=998, ignore_eos=True)
     sampler._advance()
-    assert sampler._queue._cache.size.slots == 1
+    assert cache_of(sampler).size.slots == 1
     sampler.cancel(0)
     for prompt in prompts_of([4] * 8):
         sampler.add(prompt, max_new_tokens=9, ignore_eos=True)

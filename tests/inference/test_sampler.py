@@ -13,7 +13,16 @@ from packtrain.errors import TrainingError
 from packtrain.inference import cache_sizing
 from packtrain.inference.model_runner import ModelRunner
 from tests.support import tiny
-from tests.support.generation import greedy, in_bursts, page_bytes, prompts_of, trainers_logprobs
+from tests.support.generation import (
+    cache_of,
+    greedy,
+    in_bursts,
+    lengths_in,
+    note_prefills,
+    page_bytes,
+    prompts_of,
+    trainers_logprobs,
+)
 from tests.support.statistics import assert_drawn_from
 
 ORIGINAL = {"original_max_position_embeddings": 24, "rope_theta": 10_000.0}
@@ -65,15 +74,7 @@ def engine(folder):
 
 @pytest.fixture
 def prefilled(monkeypatch):
-    """The lengths of the sequences that have gone through a prefill."""
-    lengths, prefill = [], ModelRunner.prefill
-
-    def noted(self, cache, sequences, most):
-        lengths.extend(len(tokens) for tokens, _ in sequences)
-        prefill(self, cache, sequences, most)
-
-    monkeypatch.setattr(ModelRunner, "prefill", noted)
-    return lengths
+    return note_prefills(monkeypatch)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -121,7 +122,7 @@ def test_pairs_of_tokens_have_the_models_probabilities(folder, engine):
 
 def test_a_prompt_is_prefilled_once_for_all_its_completions(engine, prefilled):
     found = Sampler(engine, max_sequences=3).generate(prompts_of([40, 16]), num_generations=7, **FREE)
-    assert prefilled == [40, 16]
+    assert lengths_in(prefilled) == [40, 16]
     assert len({tuple(each.token_ids) for each in found}) == 14
 
 
@@ -140,9 +141,8 @@ def test_no_cache_is_too_small_to_give_the_same_completions(engine, requests, sp
             sampler.add(prompts_of([length])[0], seed=number, max_new_tokens=new, num_generations=count)
         for turn in range(31 * is_disturbed):
             sampler._advance()
-            if cache := sampler._queue._cache:
-                prefix = sampler._queue._prefix
-                held = [*sampler._queue._running.values(), *([prefix.held] if prefix else [])]
+            if cache := cache_of(sampler):
+                held = [*sampler._queue._running.values(), *sampler._queue._memory.prefixes.held.values()]
                 (group,) = cache._groups
                 used = {page for each in held for page in each.tables[0]}
                 assert len(group.free) + len(used) == cache.size.pages[None] <= pages
@@ -161,7 +161,7 @@ def test_a_full_cache_has_sequences_computed_again(engine, prefilled):
     sampler = Sampler(engine, kv_cache_mib=7.5 * page_bytes(engine.model) / 2**20)
     found = sampler.generate(prompts_of([9, 9, 9]), max_new_tokens=70, ignore_eos=True)
     assert [len(each.token_ids) for each in found] == [70] * 3
-    assert max(prefilled) > 9
+    assert max(lengths_in(prefilled)) > 9
 
 
 def test_requests_come_and_go_while_others_decode(engine):
@@ -189,8 +189,8 @@ def test_steps_give_what_has_finished_and_caching_outlives_an_empty_queue(engine
         for count in (1, 3):
             sampler.add(prompt, max_new_tokens=count, ignore_eos=True)
         assert [[each.request for each in sampler.step()] for _ in range(4)] == [[0], [], [1], []]
-        assert sampler._queue._cache is not None
-    assert sampler._queue._cache is None
+        assert cache_of(sampler) is not None
+    assert cache_of(sampler) is None
 
 
 def test_other_threads_may_add(engine):
@@ -219,15 +219,15 @@ def test_training_takes_the_cache_and_loses_no_request(folder):
     sampler.add(prompt, max_new_tokens=3, ignore_eos=True)
     sampler.add(prompt, **FREE)
     next(results := sampler.results())
-    assert sampler._queue._cache is not None
+    assert cache_of(sampler) is not None
     engine.forward_backward(tiny.documents([30]))
-    assert sampler._queue._cache is None
+    assert cache_of(sampler) is None
     engine.step()
     (completion,) = results
     assert completion.logprobs[3:] == pytest.approx(
         trainers_logprobs(engine, [prompt], [completion], 1)[0][3:], abs=1e-4
     )
-    assert sampler._queue._cache is None
+    assert cache_of(sampler) is None
 
 
 def test_keys_from_between_a_gradient_and_its_update_are_computed_again(folder):

@@ -121,17 +121,21 @@ def test_it_is_saved_as_it_was_stored_and_only_trained_tensors_move(engine_with,
 
 
 def check_decoding(engine, tolerance):
-    """Completions fork from their prompts, wait for a place, and are preempted."""
+    """Completions fork from their prompts, wait for a place, and are preempted. A second turn continues some."""
     sampler, prompts = Sampler(engine, max_sequences=4, kv_cache_mib=0.25), prompts_of([1, 2, 16, 17, 33])
     sampler._queue._burst = 3
-    found = sampler.generate(prompts, num_generations=3, max_new_tokens=20, ignore_eos=True, seed=0)
-    sequences = [(prompts[number // 3], each.token_ids) for number, each in enumerate(found)]
+    with sampler.caching():
+        found = sampler.generate(prompts, num_generations=3, max_new_tokens=20, ignore_eos=True, seed=0)
+        prompts = [each for each in prompts for _ in range(3)]
+        later = [prompts[-1] + found[-1].token_ids + [7, 8], *prompts_of([5, 45], seed=1)]  # the last one in chunks
+        found += sampler.generate(later, max_new_tokens=20, ignore_eos=True, seed=0)
+    sequences = zip(prompts + later, (each.token_ids for each in found), strict=True)
     examples = [Example.of((prompt + new, [0] * len(prompt) + [1] * len(new))) for prompt, new in sequences]
     assert oracle.error([each.logprobs for each in found], torch.stack(engine.logprobs(examples))) < tolerance
 
 
 def test_decoding_equals_one_pass_over_the_whole_sequence(engine_with):
-    check_decoding(engine_with(lora_r=4), 1e-5)
+    check_decoding(engine_with(lora_r=4, micro_batch_tokens=40), 1e-5)
 
 
 @pytest.mark.parametrize("recompute", ["nothing", "cheap", "blocks"])
@@ -226,4 +230,4 @@ def test_graphs_equal_launches_bit_for_bit(engine_with, options):
 
 @pytest.mark.gpu
 def test_decoding_in_a_graph_equals_one_pass(engine_with):
-    check_decoding(engine_with(lora_r=4, dtype="bfloat16"), ROUNDING)
+    check_decoding(engine_with(lora_r=4, micro_batch_tokens=40, dtype="bfloat16"), ROUNDING)

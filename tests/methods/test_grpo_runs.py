@@ -9,7 +9,7 @@ from packtrain import UsageError
 from packtrain.cli.main import main
 from packtrain.errors import TrainingError
 from packtrain.inference import model_runner as decoding
-from packtrain.inference.model_runner import ModelRunner
+from packtrain.inference.scheduler import Scheduler
 from packtrain.layers.block import Block
 from tests.support import tiny
 from tests.support.runs import events_of, metrics_of, repeatable_metrics_of
@@ -168,7 +168,7 @@ def test_a_changed_reference_is_refused(tmp_path, rewards):
         packtrain.grpo(folder, ROWS, tmp_path / "run", resume=True, **settings)
 
 
-@pytest.mark.parametrize(("owner", "name", "call"), [(ModelRunner, "decode", 8), (Block, "taped_backward", 4)])
+@pytest.mark.parametrize(("owner", "name", "call"), [(Scheduler, "advance", 8), (Block, "taped_backward", 4)])
 def test_a_step_that_runs_out_of_memory_is_repeated(model_folder, tmp_path, rewards, monkeypatch, owner, name, call):
     settings, original, calls = (
         SMALL | {"reward": rewards, "adam_epsilon": 1e-4},

@@ -11,7 +11,7 @@ from packtrain.planner.gpus import GPUS
 from packtrain.planner.sampling import SamplingCosts
 from packtrain.planner.task import Task
 from tests.support import tiny
-from tests.support.generation import layout_of, prompts_of
+from tests.support.generation import cache_of, layout_of, prompts_of
 
 WINDOWED = {
     "sliding_window": 128,
@@ -43,7 +43,7 @@ def test_the_planned_cache_is_the_samplers(engine, prompt, new):
     for each in prompts:
         sampler.add(each, num_generations=COMPLETIONS, max_new_tokens=new, ignore_eos=True)
     sampler._advance()
-    cache = sampler._queue._cache
+    cache = cache_of(sampler)
     allocated = sum(each[1:].nbytes for each in cache.pages) + sum(each.nbytes for each in cache.states)
     assert planned[0] == pytest.approx(allocated, rel=0.01)
     Sampler(engine, kv_cache_mib=planned[-1] / 2**20).add(prompts[0], max_new_tokens=new)  # is not refused

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from packtrain import Example
+from packtrain.inference.model_runner import ModelRunner
 from packtrain.models.cache_layout import CacheLayout
 from tests.support import tiny
 
@@ -22,6 +23,26 @@ def in_bursts(sampler, steps):
     """As on a GPU."""
     sampler._queue._burst = steps
     return sampler
+
+
+def cache_of(sampler):
+    return sampler._queue._memory and sampler._queue._memory.cache
+
+
+def note_prefills(monkeypatch):
+    """A list that gets each prefill's positions: a range for each of its sequences."""
+    passes, prefill = [], ModelRunner.prefill
+
+    def noted(self, cache, chunks):
+        passes.append([each.positions for each in chunks])
+        prefill(self, cache, chunks)
+
+    monkeypatch.setattr(ModelRunner, "prefill", noted)
+    return passes
+
+
+def lengths_in(passes):
+    return [len(each) for some in passes for each in some]
 
 
 def prompts_of(lengths, seed=0):

@@ -8,10 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packtrain.batch import Batch, Example, Layout, Scored, Segment, TokenSequence
-
-# A gathered key is small beside a token's activations, and only one block's are alive at a time.
-KEYS_PER_TOKEN = 8
+from packtrain.batch import KEYS_PER_TOKEN, Batch, Example, Layout, Scored, Segment, TokenSequence
 
 
 class Tree(NamedTuple):

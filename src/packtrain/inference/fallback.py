@@ -39,6 +39,7 @@ class FallbackScheduler:
         self._most = min(options.max_sequences, _MOST_SEQUENCES)
         self._sampling_params = SamplingParams(self._most, model.vocabulary, model.device)
         self._tolerance = 1e-3 if next(model.parameters()).element_size() > 2 else 0.3
+        self.keeps_prefixes = False  # it has none to keep
         self.waiting: deque[SequenceState] = deque()
 
     def __iter__(self) -> Iterator[SequenceState]:

@@ -1,4 +1,4 @@
-"""Runs the trainer's own blocks over the cache: a prefill of whole prompts, or a burst of decoding steps.
+"""Runs the trainer's own blocks over the cache: a prefill of prompts or their chunks, or a burst of decoding steps.
 
 Within a burst the GPU feeds each sampled token back to itself. A step is one CUDA graph, which outlives the cache.
 Programmatic dependent launch would save only 1% to 3% of it.
@@ -6,7 +6,9 @@ Programmatic dependent launch would save only 1% to 3% of it.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from packtrain.batch import Example, sent
-from packtrain.data.packing import collate, pack
+from packtrain.data.packing import Tree, collate
 from packtrain.inference.kv_cache import Allocation, KVCache
 from packtrain.inference.sampling_params import SamplingParams
 from packtrain.inference.sequence import SequenceState
@@ -22,18 +24,27 @@ from packtrain.layers.context import Context, Decode, LayerCache, Prefill
 from packtrain.layers.cuda_graphs import chained
 from packtrain.layers.heads import LanguageModelHead
 from packtrain.layers.tape import Tape
-from packtrain.models.cache_layout import STATE_DTYPE, CacheLayout, pages_for
+from packtrain.models.cache_layout import STATE_DTYPE, CacheLayout
 from packtrain.models.decoder import Decoder
 from packtrain.ops import backend
 from packtrain.ops.accumulate import add_matmul
+from packtrain.ops.attention.continued import pages_read
 from packtrain.ops.attention.contract import rounded_up
-from packtrain.ops.attention.paged import PAGE
+from packtrain.ops.attention.paged import PAGE, pages_for
 from packtrain.ops.graph_pool import Pool
 from packtrain.ops.movable import Movable, new_anchor, shift_between
 from packtrain.ops.sampling import SamplingTensors, sample
 
 _ROW_MULTIPLE = 32  # to which a graph's rows are rounded, or below that to a power of two
 _LEAST_TABLE_WIDTH = 256
+_WATCHED_STOPS = 8
+
+
+class PrefillChunk(NamedTuple):
+    sequence: list[int]
+    positions: range  # of the tokens to prefill; those before are cached
+    held: Allocation
+    tables_before: list[list[int]]  # which hold the cached tokens
 
 
 class ModelRunner:
@@ -53,6 +64,7 @@ class ModelRunner:
         self._shifts = weight.new_zeros(2, len(model.sublayers), dtype=torch.int64)  # of the pages, and of the states
         self._page_shifts, self._state_shifts = (each.unbind() for each in self._shifts)
         self._row_slots = weight.new_zeros(most_rows, dtype=torch.int64)
+        self._row_ends = weight.new_zeros(most_rows, 1 + _WATCHED_STOPS, dtype=torch.int64)  # a position, and tokens
         self._results = weight.new_zeros(most_rows, 3, dtype=torch.float32)
         self._frequencies = {
             each: each.frequencies_for(1).to(weight.device).repeat(most_rows, 1) for each in model.rotaries
@@ -67,43 +79,71 @@ class ModelRunner:
         states = [shift_between(self._state_anchor, each) for each in cache.states]
         self._shifts.copy_(torch.tensor([pages, states]))
 
-    def _caches(self, cache: KVCache, page_ids: Tensor) -> dict[nn.Module, LayerCache]:
-        """`page_ids` has a part for each group."""
+    def _caches(self, cache: KVCache, page_ids: Tensor, read: Sequence[Tensor] = ()) -> dict[nn.Module, LayerCache]:
+        """`page_ids` has a part for each group, and so has `read` in a prefill that continues."""
         by_window = dict(zip(self._windows, page_ids, strict=True))
+        read_by_window = dict(zip(self._windows, read, strict=False))
         no_pages = page_ids.new_empty(0)
         return {
             sublayer: LayerCache(
                 Movable(cache.pages[at], self._page_anchor, self._page_shifts[at]),
                 by_window.get(sublayer.window, no_pages),
                 Movable(cache.states[at], self._state_anchor, self._state_shifts[at]),
+                read_by_window.get(sublayer.window),
             )
             for at, sublayer in enumerate(self._model.sublayers)
         }
 
     @torch.no_grad()
-    def prefill(self, cache: KVCache, sequences: Sequence[tuple[list[int], Allocation]], most_tokens: int) -> None:
-        """Fills each sequence's pages and states from its tokens."""
-        model = self._model
-        examples = [Example.of((tokens, np.zeros(len(tokens)))) for tokens, _ in sequences]
-        for trees in pack(examples, most_tokens, split=False)[0]:
-            batch = collate(trees).to(model.device)
-            held = [sequences[tree.first_sequence][1] for tree in trees]
-            lengths = [tree.example.num_tokens for tree in trees]
-            pages = self._pages_of_tokens(held, lengths)
-            tables = pages, np.array([each.slot for each in held]), np.cumsum(lengths) - 1
-            page_ids, slots, last_rows = (sent(torch.from_numpy(each), model.device) for each in tables)
-            residual = model.embed(batch.tokens)
-            context = model.context(batch, residual)
-            context.sampling = Prefill(self._caches(cache, page_ids), batch.positions, slots, last_rows)
-            chained(model.caching_stages, residual, context, Tape(records=False))
+    def prefill(self, cache: KVCache, chunks: Sequence[PrefillChunk]) -> None:
+        """Fills each sequence's pages and states from its chunk, in one micro-batch."""
+        model, device = self._model, self._model.device
+        spans = [each.positions for each in chunks]
+        continues = any(each.start for each in spans)
+        tokens = (each.sequence[each.positions.start : each.positions.stop] for each in chunks)
+        batch = collate([Tree(Example.of((each, np.zeros(len(each)))), 0) for each in tokens])
+        positions = [np.arange(each.start, each.stop) for each in spans]
+        batch = replace(batch, positions=torch.from_numpy(np.concatenate(positions))).to(device)
+        ends = np.cumsum([len(each) for each in spans])
+        tables = self._pages_of_tokens(chunks, positions), np.array([each.held.slot for each in chunks]), ends - 1
+        page_ids, slots, last_rows = (sent(torch.from_numpy(each), device) for each in tables)
+        read = self._pages_read(chunks) if continues else ()
+        is_first = sent(torch.tensor([not each.start for each in spans]), device) if continues else None
+        residual = model.embed(batch.tokens)
+        context = model.context(batch, residual, spans if continues else None)
+        for rotary in model.rotaries:
+            if rotary.depends_on_length:  # that of the whole sequence
+                own = [rotary.frequencies_for(len(each.sequence)).expand(len(each.positions), -1) for each in chunks]
+                context.rotations[rotary] = rotary.at(batch.positions, sent(torch.cat(own), device))
+        context.sampling = Prefill(self._caches(cache, page_ids, read), batch.positions, slots, last_rows, is_first)
+        chained(model.caching_stages, residual, context, Tape(records=False))
 
-    def _pages_of_tokens(self, held: Sequence[Allocation], lengths: Sequence[int]) -> NDArray[np.int64]:
+    def _pages_of_tokens(
+        self, chunks: Sequence[PrefillChunk], positions: Sequence[NDArray[np.int64]]
+    ) -> NDArray[np.int64]:
         """[groups, tokens]"""
-        pages = np.empty((len(self._windows), sum(lengths)), np.int64)
+        pages = np.empty((len(self._windows), sum(map(len, positions))), np.int64)
         for group, row in enumerate(pages):
-            own = [np.repeat(each.tables[group], PAGE)[:length] for each, length in zip(held, lengths, strict=True)]
+            own = [np.array(each.held.tables[group])[at // PAGE] for each, at in zip(chunks, positions, strict=True)]
             np.concatenate(own, out=row)
         return pages
+
+    def _pages_read(self, chunks: Sequence[PrefillChunk]) -> list[Tensor]:
+        """For each group, the pages that attention gathers. Page 0 stands for those that hold no token yet."""
+        found = []
+        for group, window in enumerate(self._windows):
+            pages: list[int] = []
+            for each in chunks:
+                read = pages_read(each.positions, window)
+                cached = each.tables_before[group][read.start : read.stop]
+                pages += cached + [0] * (len(read) - len(cached))
+            found.append(sent(torch.from_numpy(np.array(pages)), self._model.device))
+        return found
+
+    def keeps_last_state(self, state: SequenceState) -> bool:
+        """Whether the steps of a burst after the sequence's end have left its recurrent state alone."""
+        is_seen = state.length == state.request.limit or state.tokens[-1] in _watched(state.request.stop_tokens)
+        return is_seen or not self._has_states
 
     @torch.no_grad()
     def decode(self, cache: KVCache, held: Mapping[SequenceState, Allocation], steps: int) -> NDArray[np.float32]:
@@ -113,10 +153,11 @@ class ModelRunner:
         tables = self._page_tables(held.values(), rows, max(each.length for each in states) + steps)
         self._load_frequencies(states)
         if self._has_states:
-            self._row_slots[:rows] = torch.tensor([each.slot for each in held.values()] + [0] * (rows - len(held)))
+            self._load_slots(held, rows)
         step: Callable[[], None] = partial(self._step, cache, tokens, tables, sampling)
         if self._replays:
-            step = self._graph((*tables.shape, sampling.max_k, sampling.has_top_p_or_min_p), step).replay
+            key = *tables.shape, sampling.max_k, sampling.has_top_p_or_min_p, self._model.is_lora_off
+            step = self._graph(key, step).replay
         history = self._results.new_empty(steps, len(held), 3)
         for results in history:
             step()
@@ -138,6 +179,11 @@ class ModelRunner:
         tables = self._tables[width][:, :rows]
         tables[:, :, : used.shape[2]] = torch.from_numpy(used)
         return tables
+
+    def _load_slots(self, held: Mapping[SequenceState, Allocation], rows: int) -> None:
+        self._row_slots[:rows] = torch.tensor([each.slot for each in held.values()] + [0] * (rows - len(held)))
+        ends = [(each.request.limit - 1, *_watched(each.request.stop_tokens)) for each in held]
+        self._row_ends[: len(held)] = torch.from_numpy(np.array(ends))
 
     def _load_frequencies(self, states: Sequence[SequenceState]) -> None:
         for rotary, frequencies in self._frequencies.items():
@@ -174,3 +220,12 @@ class ModelRunner:
         self._results[:rows] = sample(head.transform(logits)[0], sampling, fused=self._is_fused)
         tokens.copy_(self._results[:rows, 0])
         positions += 1
+        if self._has_states:  # a row that has ended goes on in slot 0, so that the prefix cache can have its state
+            ends = self._row_ends[:rows]
+            self._row_slots[:rows].mul_((positions < ends[:, 0]) & (tokens[:, None] != ends[:, 1:]).all(1))
+
+
+@lru_cache(256)
+def _watched(stop_tokens: frozenset[int]) -> tuple[int, ...]:
+    """The stop tokens that a decoding step looks for, padded."""
+    return (*sorted(stop_tokens), *[-1] * _WATCHED_STOPS)[:_WATCHED_STOPS]

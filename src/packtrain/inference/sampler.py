@@ -147,6 +147,7 @@ class Sampler(WeightsHook):
             request = Request(
                 number=number,
                 prompt=prompt.tokens.tolist(),
+                prefix_keys=prompt.tokens,
                 options=options,
                 seed=seed_from(policy.options.seed, "request", number) if seed is None else _seed(seed),
                 limit=min(len(prompt.tokens) + options.max_new_tokens, encoder.limit_after(len(prompt.tokens))),
@@ -197,6 +198,7 @@ class Sampler(WeightsHook):
 
     def _decode(self) -> None:
         queue, active = self._queue, None
+        queue.keeps_prefixes = bool(self._open_caching_blocks)
         try:
             active = queue.advance()
         except BaseException:

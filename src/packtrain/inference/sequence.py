@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from packtrain.config.sampling import RequestOptions
 from packtrain.data.templates.calls import Tools
 from packtrain.data.templates.replies import Reply, ReplyParser, message_of
@@ -42,6 +45,7 @@ class Completion:
 class Request:
     number: int
     prompt: list[int]
+    prefix_keys: NDArray[np.integer]  # of the prompt
     options: RequestOptions
     seed: int
     limit: int  # of the prompt and a completion together
@@ -124,6 +128,11 @@ class SequenceState:
     @property
     def sequence(self) -> list[int]:
         return self.request.prompt + self.tokens
+
+    @property
+    def prefix_keys(self) -> NDArray[np.int64]:
+        """As in `TokenSequence`."""
+        return np.concatenate([self.request.prefix_keys, np.array(self.tokens, np.int64)])
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]) -> None:
         """Appends sampled tokens, up to the first that ends the sequence."""

@@ -26,6 +26,7 @@ from packtrain.ops.attention import (
     kernel_for,
     planned_attention,
 )
+from packtrain.ops.attention.continued import ContinuedAttention
 from packtrain.ops.attention.contract import QKV, AttentionParams, Kernel, Sizes, has_kernel, rounded_up
 from packtrain.ops.attention.paged import PAGE, Paged, store
 from packtrain.ops.backend import widen
@@ -82,10 +83,13 @@ class AttentionBase(Sublayer):
         self.is_capturable = has_kernel(spec.head_dim)
 
     def plan(self, layout: Layout, like: Tensor) -> Kernel:
-        spec = self.spec
-        return kernel_for(
-            layout, Sizes(spec.num_heads, spec.num_kv_heads, spec.head_dim, like.dtype, like.device), spec.params
-        )
+        return kernel_for(layout, self._sizes(like), self.spec.params)
+
+    def plan_continued(self, layout: Layout, positions: Sequence[range], like: Tensor) -> ContinuedAttention:
+        return ContinuedAttention.plan(positions, self._sizes(like), self.spec.params)
+
+    def _sizes(self, like: Tensor) -> Sizes:
+        return Sizes(self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_dim, like.dtype, like.device)
 
     def _attend(self, heads: QKV, context: Context) -> tuple[Tensor, Tensor]:
         step = context.sampling
@@ -94,8 +98,24 @@ class AttentionBase(Sublayer):
             return Paged(*cache.pages, cache.page_ids, step.positions).forward(heads, self.spec.params, self.sinks)
         if isinstance(step, Prefill):
             cache = step.caches[self]
-            store(cache.pages.values, heads, cache.page_ids, step.positions)
-        return attend(context.plans[self.spec], heads, self.spec.params, self.sinks)
+            new = heads
+            if cache.pages_read is not None:
+                heads = self._gather(heads, context, cache.pages.values, cache.pages_read)
+            store(cache.pages.values, new, cache.page_ids, step.positions)
+        return self._attend_by_plan(heads, context)
+
+    def _gather(self, heads: QKV, context: Context, pages: Tensor, page_ids: Tensor) -> QKV:
+        plan: ContinuedAttention = context.plans[self.spec]
+        gathered = plan.gather(pages, page_ids, heads)
+        if self.spec.writes:  # its readers cannot gather, since a window's pages are overwritten by then
+            context.gathered[self.spec.writes] = gathered[1:]
+        return gathered
+
+    def _attend_by_plan(self, heads: QKV, context: Context) -> tuple[Tensor, Tensor]:
+        plan = context.plans[self.spec]
+        if isinstance(plan, ContinuedAttention):
+            return plan.forward(heads, self.spec.params, self.sinks), plan.new_rows  # no backward pass reads the second
+        return attend(plan, heads, self.spec.params, self.sinks)
 
     def _attend_under_autograd(self, heads: QKV, context: Context) -> Tensor:
         """[tokens, num_heads, head_dim], for a subclass that has only `forward`."""

@@ -14,18 +14,30 @@ class LayerCache(NamedTuple):
     pages: Movable  # [pages, *page_shape]
     page_ids: Tensor  # in a prefill each token's page, [tokens]; in decoding the page table, [sequences, pages]
     states: Movable  # [slots, *state_shape] in fp32
+    pages_read: Tensor | None = None  # by a prefill that continues; its `page_ids` may overwrite them
 
 
 class Prefill(NamedTuple):
-    """Whole prompts pass through the layers, which fill their caches.
+    """Prompts, or chunks of them, pass through the layers, which fill their caches.
 
-    Decoding begins by taking a prompt's last token again, so a recurrent state is the one *before* that token.
+    Decoding, or the next chunk, begins by taking the last token again, so a recurrent state is the one *before* that.
     """
 
     caches: Mapping[nn.Module, LayerCache]
     positions: Tensor  # [tokens]
     slots: Tensor  # [sequences]
     last_rows: Tensor  # [sequences]
+    is_first: Tensor | None = None  # [sequences] which have nothing cached; None if none has anything
+
+    @property
+    def continues(self) -> bool:
+        """Whether any sequence starts from cached tokens. The plans are then those of `plan_continued`."""
+        return self.is_first is not None
+
+    def states_before(self, states: Tensor) -> Tensor:
+        """[slots, ...] -> [sequences, ...]: what each starts from, in a prefill that continues."""
+        assert self.is_first is not None
+        return states[self.slots].masked_fill_(self.is_first.view(-1, *[1] * (states.ndim - 1)), 0)
 
 
 class Decode(NamedTuple):
@@ -52,6 +64,7 @@ class Context:
         self.overwrites = overwrites  # see `TrainableModel.overwritten`
         self.sampling: Prefill | Decode | None = None
         self.sides: dict[str, Tensor] = {}  # what a sublayer hands to later ones; see `SublayerSpec.reads`
+        self.gathered: dict[tuple[str, ...], tuple[Tensor, ...]] = {}  # side tensors with their cached rows
         self.side_grads: dict[str, Tensor] = {}
         self.router_sums: Tensor | None = None  # see `layers/router_loss.py`
         self.router_grad: Tensor | None = None  # of those sums

@@ -1,15 +1,17 @@
 """LFM2's mixer: a short gated convolution between two linear layers. Its backward pass is autograd's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from packtrain.batch import Layout
 from packtrain.layers.context import Context, Decode, Prefill
 from packtrain.layers.linear import Linear
 from packtrain.layers.sublayer import Sublayer, SublayerSpec, divided
-from packtrain.ops.conv import ConvPlan, conv_step, gated_conv, history
+from packtrain.ops.conv import ConvPlan, as_gates, conv_step, gated_conv, history
 
 
 @dataclass(frozen=True)
@@ -39,20 +41,28 @@ class ShortConv(Sublayer):
     def plan(self, layout: Layout, like: Tensor) -> ConvPlan:
         return ConvPlan.of(layout, self.spec.taps, like.device)
 
+    def plan_continued(self, layout: Layout, positions: Sequence[range], like: Tensor) -> ConvPlan:
+        return ConvPlan.after_histories(layout, self.spec.taps, like.device)
+
     def forward(self, inputs: Tensor, context: Context) -> Tensor:
         gates, weight, step = self.gates(inputs, context), self.conv.weight.squeeze(1), context.sampling
         if isinstance(step, Decode):
             states = step.caches[self].states
             mixed, after = conv_step(gates, states.rows(step.slots), weight, self.conv.bias)
             states.set_rows(step.slots, after.to(gates.dtype))
+        elif isinstance(step, Prefill):
+            mixed = self._prefill(step, gates, weight, context.plans[self.spec])
         else:
-            plan = context.plans[self.spec]
-            mixed = gated_conv(gates, weight, self.conv.bias, plan)
-            if isinstance(step, Prefill):
-                before = history(gates, plan.sources[step.last_rows])
-                step.caches[self].states.set_rows(step.slots, before.to(gates.dtype))
+            mixed = gated_conv(gates, weight, self.conv.bias, context.plans[self.spec])
         outputs: Tensor = self.output(mixed, context)
         return outputs
+
+    def _prefill(self, step: Prefill, gates: Tensor, weight: Tensor, plan: ConvPlan) -> Tensor:
+        states, tokens = step.caches[self].states, len(gates)
+        if step.continues:
+            gates = torch.cat([as_gates(step.states_before(states.values).to(gates.dtype)), gates])
+        states.set_rows(step.slots, history(gates, plan.sources[-tokens:][step.last_rows]).to(gates.dtype))
+        return gated_conv(gates, weight, self.conv.bias, plan)[-tokens:]
 
     @property
     def transient_width(self) -> int:

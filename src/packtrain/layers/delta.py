@@ -4,6 +4,7 @@ One matmul gives `projected`, [tokens, ...], whose columns are the convolution's
 logits of beta and of the decay. The backward pass overwrites each part with its gradient.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -83,10 +84,15 @@ class DeltaNet(Sublayer):
             self._has_kernels = self.is_capturable = False
 
     def plan(self, layout: Layout, like: Tensor) -> DeltaNetPlan:
-        conv, spans = ConvPlan.of(layout, self.spec.taps, like.device), spans_of(layout)
+        return DeltaNetPlan(ConvPlan.of(layout, self.spec.taps, like.device), self._rule(layout, like))
+
+    def plan_continued(self, layout: Layout, positions: Sequence[range], like: Tensor) -> DeltaNetPlan:
+        return DeltaNetPlan(ConvPlan.after_histories(layout, self.spec.taps, like.device), self._rule(layout, like))
+
+    def _rule(self, layout: Layout, like: Tensor) -> DeltaKernel:
         if self._has_kernels and backend.uses_triton(like):
-            return DeltaNetPlan(conv, TreeDelta.plan(spans, self.spec.sizes, like.device))
-        return DeltaNetPlan(conv, ReferenceDelta(tuple(spans), self.spec.sizes))
+            return TreeDelta.plan(spans_of(layout), self.spec.sizes, like.device)
+        return ReferenceDelta(tuple(spans_of(layout)), self.spec.sizes)
 
     def input_buffer(self, residual: Tensor, tape: Tape) -> Operand:
         return self.projection.input_buffer(residual, tape)
@@ -100,22 +106,28 @@ class DeltaNet(Sublayer):
         if isinstance(step, Decode):
             states = step.caches[self].states
             heads = delta_step(conv_inputs, logits, self._taps, self._decay, states, step.slots, self.spec.sizes)
+        elif isinstance(step, Prefill):
+            heads = self._prefill(step, conv_inputs, logits, context.plans[self.spec])
         else:
             plan: DeltaNetPlan = context.plans[self.spec]
             qkv = conv_qkv(conv_inputs, self._taps, plan.conv, self.spec.sizes)
-            rule_inputs = DeltaInputs(qkv, *log_decay_and_beta(logits, self._decay))
-            finals = None if step is None else self._prefill(step, conv_inputs, rule_inputs, plan.conv)
-            heads, chunks = plan.rule.forward(rule_inputs, finals)
+            heads, chunks = plan.rule.forward(DeltaInputs(qkv, *log_decay_and_beta(logits, self._decay)))
             tape.save(projected, qkv if tape.saves_all else None, heads, *chunks)
         return Operand(gated_norm(heads, gate, self.norm.scale))
 
-    def _prefill(self, step: Prefill, conv_inputs: Tensor, inputs: DeltaInputs, conv: ConvPlan) -> FinalStates:
-        """Decoding takes each last token again, so here it neither decays the state nor writes to it."""
+    def _prefill(self, step: Prefill, conv_inputs: Tensor, logits: Tensor, plan: DeltaNetPlan) -> Tensor:
         matrices, history = state_parts(step.caches[self].states.values, self.spec.sizes)
-        history[step.slots] = inputs_at(conv_inputs, conv.sources[step.last_rows]).to(history.dtype)
-        for gate in (inputs.log_decay, inputs.beta):
+        tokens, initial = len(conv_inputs), None
+        if step.continues:
+            initial = step.states_before(matrices).contiguous()
+            conv_inputs = torch.cat([step.states_before(history).flatten(0, 1).to(conv_inputs.dtype), conv_inputs])
+        qkv = conv_qkv(conv_inputs, self._taps, plan.conv, self.spec.sizes)[-tokens:]
+        history[step.slots] = inputs_at(conv_inputs, plan.conv.sources[-tokens:][step.last_rows]).to(history.dtype)
+        gates = log_decay_and_beta(logits, self._decay)
+        for gate in gates:  # each last token is taken again, so here it neither decays the state nor writes to it
             gate.index_fill_(0, step.last_rows, 0)
-        return FinalStates(matrices, step.slots, step.last_rows)
+        finals = FinalStates(matrices, step.slots, step.last_rows, initial)
+        return plan.rule.forward(DeltaInputs(qkv, *gates), finals)[0]
 
     def taped_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> InputGrad:
         plan: DeltaNetPlan = context.plans[self.spec]

@@ -12,7 +12,7 @@ from torch import Tensor
 from packtrain.layers.attention import AttentionBase, AttentionSpec
 from packtrain.layers.context import Context, Decode
 from packtrain.layers.sublayer import Sublayer
-from packtrain.ops.attention.contract import QKV, Kernel
+from packtrain.ops.attention.contract import QKV
 from packtrain.ops.rotary import HeadNorm, norm_and_rotate
 
 
@@ -76,8 +76,7 @@ class SharedKvAttention(AttentionBase):
             return super()._attend(heads, context)
         if isinstance(context.sampling, Decode):  # the new key and value are stored again, which changes nothing
             return self._writer(context.sampling)._attend(heads, context)
-        kernel: Kernel = context.plans[self.spec]
-        return kernel.forward(heads, self.spec.params)
+        return self._attend_by_plan(QKV(heads.queries, *context.gathered.get(self.spec.sides, heads[1:])), context)
 
     def _writer(self, step: Decode) -> "SharedKvAttention":
         """The layer whose keys and values it reuses, which has the same window and scale."""

@@ -108,6 +108,10 @@ class Sublayer(nn.Module):
         """
         return None
 
+    def plan_continued(self, layout: Layout, positions: Sequence[range], like: Tensor) -> Any:
+        """`plan` for a prefill from cached tokens. Each sequence is a root of `layout`, and has these positions."""
+        return self.plan(layout, like)
+
     def forward(self, inputs: Tensor, context: Context) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """One decoder for every family: the embedding, a block for each of the family's layer specs, a norm and a head."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -136,8 +136,13 @@ class Decoder(TrainableModel):
         rows: list[Tensor] = [each(tokens) for each in (self.embed_tokens, *self.tables)]
         return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
 
-    def context(self, batch: Batch, residual: Tensor) -> Context:
-        plans: Any = {spec: sublayer.plan(batch.layout, residual) for spec, sublayer in self._one_of_each.items()}
+    def context(self, batch: Batch, residual: Tensor, continued: Sequence[range] | None = None) -> Context:
+        """`continued` has each segment's positions, in a prefill from cached tokens."""
+        layout = batch.layout
+        plans: Any = {
+            spec: each.plan(layout, residual) if continued is None else each.plan_continued(layout, continued, residual)
+            for spec, each in self._one_of_each.items()
+        }
         rotations: Any = {rotary: rotary(batch.layout, batch.positions) for rotary in self.rotaries}
         self.noise.begin(batch.tokens, batch.positions)
         return Context(rotations, plans, self.noise.dropout_keys, self.overwrites and torch.is_grad_enabled())

@@ -75,6 +75,7 @@ class TrainableModel(nn.Module, ABC):
         self.partial_grads: set[str] = set()  # the whole ones that see only this rank's part of the work
         self.tied_across_stages: str | None = None  # the tensor that the other end of a pipeline holds too
         self.head_scratch_bytes: int | None = None
+        self.is_lora_off = False
         self.token_multiple = 1  # to which batches are padded
         self.needs_equal_calls = False  # on all ranks, since it gathers its weights for each; see `count_calls`
         self.overwrites = False  # true until a step's first backward pass; see `overwritten`
@@ -144,12 +145,14 @@ class TrainableModel(nn.Module, ABC):
         holders: dict[Any, Lora | ExpertLora] = {
             each: lora for each in self.modules() if isinstance(lora := getattr(each, "lora", None), Lora | ExpertLora)
         }
+        was_off, self.is_lora_off = self.is_lora_off, True
         try:
             for holder in holders:
                 holder.lora = None
             with self.without_graphs():  # they would replay it
                 yield
         finally:
+            self.is_lora_off = was_off
             for holder, lora in holders.items():
                 holder.lora = lora
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from packtrain.batch import Layout, sent
+from packtrain.batch import Layout, Segment, sent
 from packtrain.ops import backend
 from packtrain.ops.backend import widen
 
@@ -37,6 +38,13 @@ class ConvPlan(NamedTuple):
         bounds = np.cumsum(np.bincount(sources.ravel() + 1, minlength=tokens + 1))
         return cls(*(sent(torch.from_numpy(each.astype(np.int32)), device) for each in (sources, readers, bounds)))
 
+    @classmethod
+    def after_histories(cls, layout: Layout, taps: int, device: torch.device) -> "ConvPlan":
+        """For a layout of roots, before all of whose rows come `taps - 1` rows for each: the tokens that it follows."""
+        histories = [Segment(-1, 0, taps - 1)] * len(layout.segments)
+        own = (Segment(index, taps - 1, each.length) for index, each in enumerate(layout.segments))
+        return cls.of(Layout((*histories, *own)), taps, device)
+
 
 def gated_conv(gates: Tensor, weight: Tensor, bias: Tensor | None, plan: ConvPlan) -> Tensor:
     """[tokens, channels], under autograd. Only `gates` is saved."""
@@ -53,6 +61,11 @@ def history(gates: Tensor, sources: Tensor) -> Tensor:
     """[rows, taps - 1, channels]: the convolution's inputs at the `sources`. This is a sequence's recurrent state."""
     in_gate, _, values = widen(inputs_at(gates, sources)).chunk(3, -1)
     return in_gate * values
+
+
+def as_gates(histories: Tensor) -> Tensor:
+    """[sequences * (taps - 1), 3 * channels]: rows whose `history` this is."""
+    return functional.pad(histories.flatten(0, 1), (0, 2 * histories.shape[2]), value=1)
 
 
 def conv_step(gates: Tensor, before: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

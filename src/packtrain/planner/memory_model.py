@@ -153,8 +153,12 @@ class _Rank:
         return max((each._forward_bytes(tokens) for each in ranks), default=0)
 
     def _prefill_bytes(self, most_tokens: int) -> float:
-        prompts = max(sum(each.num_tokens - each.num_scored for each in step) for step in self._task.workload.steps)
-        return self._forward_bytes(min(prompts, most_tokens))
+        task, steps = self._task, self._task.workload.steps
+        prompts = max(sum(each.num_tokens - each.num_scored for each in step) for step in steps)
+        sequences = max(sum(len(each.segments) for each in step[:: task.data_ranks]) for step in steps)
+        lengths = [task.workload.trained.largest] * sequences
+        gathered = task.summary.cache_layout(task.itemsize).gathered_bytes(lengths, most_tokens)
+        return self._forward_bytes(min(prompts, most_tokens)) + gathered
 
     def scoring(self, most_tokens: Callable[[int, int], int]) -> float:
         """The memory of a pass with no gradient, the head included."""

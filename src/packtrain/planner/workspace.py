@@ -2,7 +2,7 @@
 
 import math
 
-from packtrain.data.packing import KEYS_PER_TOKEN
+from packtrain.batch import KEYS_PER_TOKEN
 from packtrain.data.workload import BatchWorkload, Workload
 from packtrain.layers.sublayer import WorstBatch
 from packtrain.ops.attention import CUDNN_FROM_KEYS, cudnn

@@ -13,6 +13,15 @@ from packtrain.ops.attention.reference import softmax_with_sinks
 PAGE = 16  # tokens
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def first_page(length: int, window: int | None) -> int:
+    """The first page that a sequence of this length still reads. Its next step takes its last token."""
+    return 0 if window is None else max(length - window, 0) // PAGE
+
+
 class Paged(NamedTuple):
     """One block's plan. The Triton kernel finds the pages through `shift`, so a CUDA graph outlives them."""
 

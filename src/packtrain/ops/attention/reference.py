@@ -60,12 +60,13 @@ def reference_attention(
         values.repeat_interleave(group, 1).split(key_counts),
         strict=True,
     )
-    return torch.cat([_attend_to_path(*segment, params, sinks) for segment in segments if len(segment[0])])
+    return torch.cat([attend_to_path(*segment, params, sinks) for segment in segments if len(segment[0])])
 
 
-def _attend_to_path(
+def attend_to_path(
     queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams, sinks: Tensor | None
 ) -> Tensor:
+    """The queries are those of the last keys, and have as many heads."""
     start, reach = len(keys) - len(queries), params.window or len(keys)
     is_plain = params.softcap is None and sinks is None
     if is_plain and start == 0 and len(keys) <= reach:

@@ -115,6 +115,21 @@ class TreeAttention(NamedTuple):
         return Pass(self.tiles[index], *self.tables.split_with_sizes(self.heights)[2 * index : 2 * index + 2])
 
 
+def forward_pass(queries: Sequence[int], keys: Sequence[range], sizes: Sizes, params: AttentionParams) -> Pass:
+    """For sequences with so many queries each, which are those of the last of their rows in other tensors of keys."""
+    tile = _tiles(sizes, params)[0]
+    span, stops = tile.own // tile.pack, np.cumsum(queries).tolist()
+    links = [(own.start, own.stop, stop - own.stop, own.stop) for own, stop in zip(keys, stops, strict=True)]
+    blocks = [
+        (first, min(first + span, stop), link, link + 1)
+        for link, (count, stop) in enumerate(zip(queries, stops, strict=True))
+        for first in range(stop - count, stop, span)
+    ]
+    blocks.sort(key=lambda block: stops[block[2]] - block[1] - len(keys[block[2]]))  # those with most keys first
+    tables = sent(torch.from_numpy(np.array(blocks + links, np.int32)), sizes.device)
+    return Pass(tile, *tables.split_with_sizes([len(blocks), len(links)]))
+
+
 class _Links:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self._lengths = np.array([segment.length for segment in segments])

@@ -65,6 +65,7 @@ class FinalStates(NamedTuple):
     states: Tensor  # [slots, *state_shape] in fp32, with any stride between slots
     slots: Tensor
     last_rows: Tensor
+    initial: Tensor | None = None  # [segments, *state_shape], contiguous: what each starts from, if all are roots
 
 
 class DeltaKernel(Protocol):

@@ -22,7 +22,7 @@ class ReferenceDelta(NamedTuple):
         chunks = zip(*(each.split([length for own in lengths for length in own], 1) for each in by_head), strict=True)
         outputs, states = [], {-1: inputs.beta.new_zeros(self.sizes.state_shape)}
         for index, span in enumerate(self.spans):
-            state = states[span.parent]
+            state = states[span.parent] if finals is None or finals.initial is None else finals.initial[index]
             for _ in lengths[index]:
                 output, state = _chunk(state, *next(chunks))
                 outputs.append(output.transpose(0, 1))

@@ -41,7 +41,7 @@ class TreeDelta(NamedTuple):
             roots.append(index if span.parent < 0 else roots[span.parent])
         parents = {span.parent for span in spans} - {-1}
         inner = sorted(parents, key=lambda index: (roots[index], index))
-        leaves = sorted(set(range(len(spans))) - parents, key=lambda index: spans[index].parent < 0)
+        leaves = sorted(set(range(len(spans))) - parents, key=lambda index: (spans[index].parent < 0, index))
         places = {index: place for place, index in enumerate([*inner, *leaves])}
         ordered = [spans[index]._replace(parent=places.get(spans[index].parent, -1)) for index in places]
 

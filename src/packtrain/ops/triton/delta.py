@@ -191,11 +191,18 @@ def band_of(dim: int, device: torch.device) -> int:
 
 
 def scan(
-    kernel: Any, plan: TreeDelta, walks: tuple[Tensor, ...], inputs: DeltaInputs, saved: Chunks, *others: Any
+    kernel: Any,
+    plan: TreeDelta,
+    walks: tuple[Tensor, ...],
+    inputs: DeltaInputs,
+    saved: Chunks,
+    *others: Any,
+    forks: Tensor | None = None,
 ) -> None:
     """Launches a scan's kernel for each of the two sets of `walks`."""
     sizes, band = plan.sizes, band_of(plan.sizes.value_dim, plan.spans.device)
-    forks = inputs.beta.new_empty(plan.forked, *sizes.state_shape)
+    if forks is None:
+        forks = inputs.beta.new_empty(plan.forked, *sizes.state_shape)
     stages = 2 if _has_room(forks.device) else 1
     for each in walks:
         grid = (len(each) * sizes.num_value_heads * -(-sizes.value_dim // band),)
@@ -213,7 +220,10 @@ def forward(plan: TreeDelta, inputs: DeltaInputs, finals: FinalStates | None) ->
         offsets = torch.full((len(outputs),), -1, device=outputs.device)  # by row: where the state after it goes
         offsets[finals.last_rows] = finals.slots * finals.states.stride(0)
         targets = finals.states, offsets
-    scan(_scan_states, plan, plan.walks.unbind(), inputs, saved, outputs, None, targets)
+    if (initial := None if finals is None else finals.initial) is not None:  # each span finds it as its parent's state
+        plan = plan._replace(spans=plan.spans.clone())
+        plan.spans[:, 3] = torch.arange(len(plan.spans), device=outputs.device)
+    scan(_scan_states, plan, plan.walks.unbind(), inputs, saved, outputs, None, targets, forks=initial)
     return outputs, saved
 
 
