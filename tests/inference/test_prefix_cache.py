@@ -3,14 +3,19 @@
 import logging
 import random
 from functools import cache
+from os.path import commonprefix
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from packtrain import Engine, Sampler
 from packtrain.engine.adapter_switch import AdapterSwitch
 from packtrain.inference.model_runner import ModelRunner
+from packtrain.inference.prefix_cache import Prefix, PrefixIndex
 from packtrain.models.decoder import Decoder
+from packtrain.ops.attention.paged import PAGE
 from tests.inference.test_kv_cache import bytes_of, check_books, tight
 from tests.inference.test_sampler import MODELS
 from tests.support import oracle, tiny
@@ -95,7 +100,7 @@ def test_a_reader_of_shared_keys_gets_the_cached_ones_too(engine_of, monkeypatch
     assert oracle.error(last_chunk[-1], decoded[0]) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "qwen3.5", "lfm2"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", pytest.param("qwen3.5", marks=pytest.mark.slow), "lfm2"])
 @pytest.mark.parametrize("route", ["triton"], indirect=True)
 def test_the_kernels_continue_as_the_references_do(route, engine_of, monkeypatch, name):
     """One pass has a sequence that continues and one that begins. Only prefills take the kernels."""
@@ -119,7 +124,7 @@ def test_the_kernels_continue_as_the_references_do(route, engine_of, monkeypatch
         assert completion.logprobs == pytest.approx(logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize("seeds", [5, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [pytest.param(5, marks=pytest.mark.slow), pytest.param(100, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", KINDS)
 def test_episodes_at_random_in_a_tight_cache_score_as_a_whole_pass_does(engine_of, monkeypatch, name, seeds):
     """Prompts continue, repeat and fork from earlier sequences, which stop at tokens and texts within bursts."""
@@ -156,11 +161,39 @@ def test_episodes_at_random_in_a_tight_cache_score_as_a_whole_pass_does(engine_o
             while memory.prefixes.evict():
                 pass
             assert memory.cache.free == [memory.cache.size.slots, *memory.cache.size.pages.values()]
-            assert not memory.coming._root.children | memory.prefixes._index._root.children
+            assert not memory.coming._roots | memory.prefixes._index._roots
         expected = trainers_logprobs(engine, [asked[each.request] for each in found], found, 1)
         for completion, logprobs in zip(found, expected, strict=True):
             assert completion.logprobs == pytest.approx(logprobs, abs=1e-4), seed
     assert any(each.start for some in passes for each in some)
+
+
+@pytest.mark.parametrize("can_rewind", [False, True])
+def test_the_index_finds_what_a_search_of_all_entries_finds(can_rewind):
+    def drawn():
+        keys = [key for _ in range(rng.randint(0, 5)) for key in [rng.randint(0, 1)] * rng.choice([1, 15, 16])]
+        return tuple(keys), rng.choice([1.0, 2.0])
+
+    def spared(entry, prompt):
+        shared = len(commonprefix([entry[0], prompt[0]]))
+        return shared if shared == len(entry[0]) else can_rewind * (shared - shared % PAGE)
+
+    def prefix(keys, rotation):
+        return Prefix.of(np.array(keys), rotation)
+
+    rng, entries = random.Random(0), []
+    index = PrefixIndex(SimpleNamespace(can_rewind=lambda *_: can_rewind))
+    for _ in range(1500):
+        if (entry := drawn()) not in entries:
+            entries.append(entry)
+            index.add(prefix(*entry))
+        while rng.random() < len(entries) / 60:
+            index.remove(prefix(*entries.pop(rng.randrange(len(entries)))))
+        prompt = drawn()
+        found = {prefix(*each): spared(each, prompt) for each in entries if each[1] == prompt[1]}
+        match = index.match(prefix(*prompt))
+        assert (match.tokens if match else 0) == max(found.values(), default=0)
+        assert match is None or found[match.entry] >= match.tokens
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -41,6 +41,17 @@ def test_generate_gives_content_reasoning_and_calls_apart(model, tmp_path, capsy
     ]
 
 
+@pytest.mark.parametrize(
+    ("stop", "content", "reasoning"), [([], "7", "Perhaps \\boxed{9}?"), (["P", "9"], "", "Perhaps \\boxed{9")]
+)
+def test_a_reply_that_the_prompt_began_has_the_parts_of_the_whole_turn(model, stop, content, reasoning):
+    row = SUM | {"messages": [turn("user", "3+4?"), turn("assistant", "", "Perhaps")]}
+    sampler = packtrain.Sampler(model, dtype="float32")
+    (found,) = sampler.generate([row], continue_final_message=True, temperature=0, stop=stop)
+    assert (found.content, found.reasoning_content) == (content, reasoning)
+    assert found.text.startswith(" \\boxed{9")
+
+
 REPLY = "<|channel>thought\nPerhaps \\boxed{9}?\n<channel|>7<turn|>"
 
 

@@ -21,11 +21,14 @@ from packtrain.data.statistics import MOST_BAD_ROWS, DataStatistics
 from packtrain.data.store import Chunk, chunk_of
 from packtrain.data.templates.replies import message_of
 from packtrain.data.tokenize.encoding import Encoded, Encoder
+from packtrain.data.tokenize.tokenizer import Rendering
 from packtrain.errors import UsageError, quoted
 
 logger = logging.getLogger(__name__)
 
 Messages = list[dict[str, Any]]
+
+_END = "end4be0a91c"  # marks where a turn's words end, however the template trims and closes it
 
 
 class Prompt(NamedTuple):
@@ -36,6 +39,7 @@ class Prompt(NamedTuple):
     dropped: str | None = None
     tools: tuple[dict[str, Any], ...] = ()  # their schemas give a generated call's arguments their types
     cut: bool = False  # only an encoder-decoder model's source is ever cut
+    begun: int = 0  # how many of the last tokens are the reply's own beginning
 
 
 def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iterator[Prompt]:
@@ -74,13 +78,46 @@ def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     if is_ids and 0 <= min(value) <= max(value) < encoder.vocabulary:  # valid ids need not be read as a row
         return Prompt(np.array(value, np.int32), "", {}, place)
     document = _unless_empty(_document_of(value, place, encoder))
-    prompt = _prompt(document, encoder.encode_document(document), encoder)
+    prompt = _unless_dropped(_prompt(document, encoder.encode_document(document), encoder), encoder)
+    if prompt.cut:
+        logger.warning("%s is cut at %d tokens (--max-length).", place, encoder.max_length)
+    return prompt
+
+
+def begun_prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
+    """The prompt that ends inside a chat's last turn, which is written as training writes it up to there."""
+    row = value if isinstance(value, Mapping) else {"messages": value}
+    refusal = UsageError(
+        f"{place} has no turn to continue. With continue_final_message, give messages, or a row with 'messages', "
+        "that end with the assistant's answer to an earlier turn, without a tool call."
+    )
+    if not (
+        isinstance(messages := row.get("messages"), list | tuple) and all(isinstance(m, Mapping) for m in messages)
+    ):
+        raise refusal
+    left_out = {"role": "assistant", "content": ""}  # as a row's last answer is
+    document = read_document({**row, "messages": [*messages, left_out]}, place, prompts=True)
+    chat = next(iter(document.sides), None)
+    if not isinstance(chat, Chat) or len(chat.turns) < 2 or chat.turns[-1].role != "assistant" or chat.turns[-1].calls:
+        raise refusal
+    *earlier, last = chat.turns
+    if last.reasoning and not last.content:
+        marked = last._replace(trained=True, reasoning=last.reasoning + _END)
+    else:
+        marked = last._replace(trained=True, content=last.content + _END)
+    *_, written = encoder.chats.render([chat._replace(turns=(*earlier, marked))], place, encoder.max_length, "last")[0]
+    end = written.text.rindex(_END)
+    spans, cuts = ((written.spans[-1][0], end),), tuple(cut for cut in written.cuts if cut < end)
+    (encoded,) = encoder.tokenise([document], [[[Rendering(written.text[:end], spans, cuts=cuts)]]])
+    prompt = _unless_dropped(_prompt(document, encoded, encoder), encoder)
+    return prompt._replace(begun=encoded.examples[0].num_scored)
+
+
+def _unless_dropped(prompt: Prompt, encoder: Encoder) -> Prompt:
     if prompt.dropped:
         is_long = "--max-length" in prompt.dropped
         remedy = f"Shorten it, or raise that from {encoder.max_length}" if is_long else "Give some text"
-        raise UsageError(f"{place}: {prompt.dropped}. {remedy}.")
-    if prompt.cut:
-        logger.warning("%s is cut at %d tokens (--max-length).", place, encoder.max_length)
+        raise UsageError(f"{prompt.place}: {prompt.dropped}. {remedy}.")
     return prompt
 
 

@@ -9,9 +9,8 @@ turn of an episode does, that entry is *superseded* and goes before all others. 
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,6 @@ from packtrain.inference.kv_cache import Allocation, KVCache
 from packtrain.ops.attention.paged import PAGE
 
 _KEY_BYTES = 8
-_PAGE_BYTES = PAGE * _KEY_BYTES
 
 
 class Prefix(NamedTuple):
@@ -38,15 +36,17 @@ class Prefix(NamedTuple):
     def tokens(self) -> int:
         return len(self.keys) // _KEY_BYTES
 
-    def path(self) -> Iterator[float | bytes]:
-        """Its edges in the trie: the rotation, and then each whole page."""
-        yield self.rotation
-        for stop in range(_PAGE_BYTES, len(self.keys) + 1, _PAGE_BYTES):
-            yield self.keys[stop - _PAGE_BYTES : stop]
+    def key_at(self, position: int) -> bytes:
+        """Empty at the end."""
+        return self.keys[position * _KEY_BYTES : (position + 1) * _KEY_BYTES]
 
-    @property
-    def tail(self) -> bytes:
-        return self.keys[len(self.keys) - len(self.keys) % _PAGE_BYTES :]
+    def first_difference(self, other: "Prefix", start: int, stop: int) -> int:
+        """From `start` on, or `stop` if there is none before. `other` has that many tokens."""
+        own, theirs = (each.keys[start * _KEY_BYTES : stop * _KEY_BYTES] for each in (self, other))
+        if theirs.startswith(own):
+            return start + len(own) // _KEY_BYTES
+        differs = np.frombuffer(own, np.int64) != np.frombuffer(theirs[: len(own)], np.int64)
+        return start + int(differs.argmax())
 
 
 class Match(NamedTuple):
@@ -57,55 +57,69 @@ class Match(NamedTuple):
 
 @dataclass(slots=True)
 class _Node:
-    children: dict[float | bytes, "_Node"] = field(default_factory=dict)
-    below: dict[Prefix, None] = field(default_factory=dict)  # all that begin with this node's pages
-    ending: dict[bytes, Prefix] = field(default_factory=dict)  # by their tails, those with no further whole page
+    """The first `depth` tokens of `newest`, which is an entry at it or below it."""
+
+    depth: int
+    newest: Prefix
+    entry: Prefix | None = None
+    children: dict[bytes, "_Node"] = field(default_factory=dict)  # by their next key
 
 
 class PrefixIndex:
-    """A trie with a page on each edge. Each operation takes a time in proportion to its prefix's length."""
+    """A radix tree. An operation compares its prefix's keys once, and visits only the forks and entries along them."""
 
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
-        self._root = _Node()
+        self._roots: dict[float, _Node] = {}  # by rotation
 
     def add(self, prefix: Prefix) -> None:
-        node = self._root
-        for edge in prefix.path():
-            node = node.children.get(edge) or node.children.setdefault(edge, _Node())
-            node.below[prefix] = None
-        node.ending[prefix.tail] = prefix
+        if prefix.rotation not in self._roots:
+            self._roots[prefix.rotation] = _Node(0, prefix)
+        path, shared = self._walk(prefix)
+        if shared < (last := path[-1]).depth:
+            fork = _Node(shared, prefix, children={last.newest.key_at(shared): last})
+            path[-1] = path[-2].children[prefix.key_at(path[-2].depth)] = fork
+        if shared < prefix.tokens:
+            path.append(path[-1].children.setdefault(prefix.key_at(shared), _Node(prefix.tokens, prefix)))
+        path[-1].entry = prefix
+        for node in path:
+            node.newest = prefix
 
     def remove(self, prefix: Prefix) -> None:
-        edges = list(prefix.path())
-        nodes = list(accumulate(edges, lambda node, edge: node.children[edge], initial=self._root))
-        stored = nodes[-1].ending.pop(prefix.tail)  # the very object, whose keys no node need compare
-        for edge, (parent, node) in zip(edges, pairwise(nodes), strict=True):
-            del node.below[stored]
-            if not node.below:
-                del parent.children[edge]
-                return
+        path, _ = self._walk(prefix)
+        removed, path[-1].entry = path[-1].entry, None
+        while path:
+            node = path.pop()
+            if node.entry is not None or node.children:
+                if node.newest is removed:
+                    node.newest = node.entry or next(reversed(node.children.values())).newest
+            elif path:
+                del path[-1].children[prefix.key_at(path[-1].depth)]
+            else:
+                del self._roots[prefix.rotation]
 
     def match(self, prompt: Prefix) -> Match | None:
         """The entry that spares the most of the prompt's prefill."""
-        nodes: list[_Node] = []
-        passed: list[Prefix] = []
-        node = self._root
-        for edge in prompt.path():
-            if edge not in node.children:
-                break
-            node = node.children[edge]
-            if node.ending:
-                rest = prompt.keys[len(nodes) * _PAGE_BYTES : (len(nodes) + 1) * _PAGE_BYTES]
-                tails = (rest[:stop] for stop in range(0, len(rest) + 1, _KEY_BYTES))
-                passed += (node.ending[tail] for tail in tails if tail in node.ending)
-            nodes.append(node)
+        if prompt.rotation not in self._roots:
+            return None
+        path, shared = self._walk(prompt)
+        passed = [node.entry for node in path if node.entry is not None and node.depth <= shared]
         whole = Match(passed[-1].tokens, passed[-1], passed) if passed else None
-        for pages in range(len(nodes) - 1, whole.tokens // PAGE if whole else 0, -1):
-            newest = next(reversed(nodes[pages].below))
-            if self._cache.can_rewind(newest.tokens, pages * PAGE):
-                return Match(pages * PAGE, newest, passed)
+        for node in reversed(path):
+            tokens = min(node.depth, shared) // PAGE * PAGE  # whole pages need no copy
+            if tokens <= (whole.tokens if whole else 0):
+                break
+            if self._cache.can_rewind(node.newest.tokens, tokens):
+                return Match(tokens, node.newest, passed)
         return whole
+
+    def _walk(self, prefix: Prefix) -> tuple[list[_Node], int]:
+        """The nodes along the prefix, and how many of the last one's tokens it has."""
+        path, shared = [self._roots[prefix.rotation]], 0
+        while shared == path[-1].depth and (node := path[-1].children.get(prefix.key_at(shared))):
+            path.append(node)
+            shared = prefix.first_difference(node.newest, shared, node.depth)
+        return path, shared
 
 
 class PrefixCache:

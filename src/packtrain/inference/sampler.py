@@ -13,7 +13,7 @@ from packtrain.config.base import SeedOptions
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import keys_of, parse, refuse_unknown
 from packtrain.config.sampling import CacheOptions, RequestOptions
-from packtrain.data.prompts import prompt_of, stops_of
+from packtrain.data.prompts import begun_prompt_of, prompt_of, stops_of
 from packtrain.data.tokenize.encoding import check_vocabulary
 from packtrain.engine.policy import Policy, WeightsHook
 from packtrain.errors import UsageError
@@ -53,10 +53,20 @@ class Sampler(WeightsHook):
         self._open_caching_blocks = 0
 
     def add(
-        self, prompt: Any, *, seed: int | None = None, parsed: RequestOptions | None = None, **settings: Any
+        self,
+        prompt: Any,
+        *,
+        seed: int | None = None,
+        continue_final_message: bool = False,
+        parsed: RequestOptions | None = None,
+        **settings: Any,
     ) -> int:
-        """Queues a prompt, and returns the request's number. `settings` are those of `packtrain generate`."""
-        request = self._request(prompt, "The prompt", parsed or parse(RequestOptions, settings), seed)
+        """Queues a prompt, and returns the request's number. `settings` are those of `packtrain generate`.
+
+        With `continue_final_message`, the prompt's last message is the beginning of the assistant's reply.
+        """
+        options = parsed or parse(RequestOptions, settings)
+        request = self._request(prompt, "The prompt", options, seed, continue_final_message)
         self._arrived.append(request)
         return request.number
 
@@ -98,6 +108,7 @@ class Sampler(WeightsHook):
         prompts: Iterable[Any],
         *,
         seed: int | Sequence[int] | None = None,
+        continue_final_message: bool = False,
         parsed: RequestOptions | None = None,
         **settings: Any,
     ) -> list[Completion]:
@@ -114,7 +125,10 @@ class Sampler(WeightsHook):
             seeds = seed if isinstance(seed, Sequence) else [seed_from(_seed(seed), at) for at in range(len(given))]
         if len(seeds) != len(given):
             raise UsageError(f"There are {len(seeds)} seeds for {len(given)} prompts. Give one, or one for each.")
-        requests = [self._request(each, f"Prompt {at + 1}", options, seeds[at]) for at, each in enumerate(given)]
+        requests = [
+            self._request(each, f"Prompt {at + 1}", options, seeds[at], continue_final_message)
+            for at, each in enumerate(given)
+        ]
         found: list[Completion] = []
         self._awaited |= {each.number: found for each in requests}
         self._arrived += requests
@@ -137,10 +151,12 @@ class Sampler(WeightsHook):
         with self._decoding, self._lock:  # a thread that holds either may still be making the queue
             self._queue.release()
 
-    def _request(self, given: Any, place: str, options: RequestOptions, seed: int | None) -> Request:
+    def _request(self, given: Any, place: str, options: RequestOptions, seed: int | None, is_begun: bool) -> Request:
         policy, encoder = self._policy, self._policy.encoder
         with self._lock:
-            prompt = prompt_of(given, place, encoder)
+            if is_begun:
+                policy.pretrained.require("continue_final_message", "causal")
+            prompt = (begun_prompt_of if is_begun else prompt_of)(given, place, encoder)
             check_vocabulary(max(options.stop_token_ids, default=0), policy.pretrained.vocabulary, "--stop-token-ids")
             ends = set() if options.ignore_eos else self._own_ends | policy.stops
             number = next(self._numbers)
@@ -156,6 +172,7 @@ class Sampler(WeightsHook):
                 decode=policy.pretrained.tokenizer.backend_tokenizer.decode,
                 parser=encoder.reply_parser(has_tools=bool(prompt.tools)),
                 tools=prompt.tools,
+                begun=prompt.begun,
             )
             self._queue.check(request)
         return request

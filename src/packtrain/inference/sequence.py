@@ -54,6 +54,19 @@ class Request:
     decode: Decode
     parser: ReplyParser
     tools: Tools
+    begun: int  # how many of the prompt's last tokens are the reply's own beginning
+
+    def reply_of(self, words: list[int], stop: str) -> Reply:
+        """Its text is that of the sampled `words` alone, and its parts are those of the whole turn."""
+        reply = self.parser.parse(self.prompt, words, self.tools, stop, self.trimmed)
+        if not self.begun:
+            return reply
+        after_stop = self.decode(words, skip_special_tokens=True).removeprefix(reply.text)
+        before, beginning = self.prompt[: -self.begun], self.prompt[-self.begun :]
+        whole = self.parser.parse(
+            before, beginning + words, self.tools, stop, lambda text: text.removesuffix(after_stop)
+        )
+        return whole._replace(text=reply.text)
 
     def trimmed(self, text: str) -> str:
         """Cuts the text at the first stop text."""
@@ -155,7 +168,7 @@ class SequenceState:
         words, stop = tokens, ""
         if tokens and tokens[-1] in request.stop_tokens:
             words, stop = tokens[:-1], request.decode(tokens[-1:], skip_special_tokens=False)
-        reply = request.parser.parse(request.prompt, words, request.tools, stop, request.trimmed)
+        reply = request.reply_of(words, stop)
         return Completion(
             *(request.number, self.index, reply.text, tokens, self.logprobs, self.entropies, self.finish_reason),
             content=reply.parts.content,

@@ -77,6 +77,12 @@ def test_the_sampler_has_no_gap_in_fp32(tmp_path):
     assert report["sequence"]["effective_share"] == pytest.approx(1)
 
 
+def test_episodes_are_sampled_with_and_without_sleeps_and_trained_on():
+    sampling, training = reports("episodes.py --tiny")
+    assert sampling["seconds_with_sleeps"] > sampling["slowest_episodes_sleep"] > 0
+    assert training["tokens_per_second"] * training["milliseconds"] / 1000 == pytest.approx(2 * (40 + 2 * 32))
+
+
 def test_a_shortage_is_compared_with_an_undisturbed_run():
     _, short = reports("shortage.py --workload tiny --cases 6")
     assert short["largest_gap"] < 1e-3

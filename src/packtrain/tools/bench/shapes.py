@@ -74,6 +74,8 @@ GEMMA4_E2B = _shape(262_144, 1536, 35, 8, 256) | {
     "final_logit_softcapping": 30.0,
 }
 
+QWEN3_4B = _shape(151_936, 2560, 36, 32, 128) | {"intermediate_size": 9728, "num_key_value_heads": 8}
+
 QWEN3_30B_A3B = _shape(151_936, 2048, 48, 32, 128) | {
     "model_type": "qwen3_moe",
     "tie_word_embeddings": False,
