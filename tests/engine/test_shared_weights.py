@@ -18,13 +18,14 @@ from contextlib import suppress
 import pytest
 import torch
 
-from packtrain import Engine, Objective, UsageError, attach, sft
+from packtrain import Engine, Objective, Sampler, UsageError, attach, sft
 from packtrain.distributed.mesh import MeshDim, Ranks
 from packtrain.engine.policy import WeightsHook
 from packtrain.engine.shared_weights import gate, sockets
 from packtrain.launch.signals import StopRequest
 from packtrain.ops import backend
 from tests.support import mixtures, tiny
+from tests.support.generation import prompts_of, trainers_logprobs
 from tests.support.live import Other, digest, take_step
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's weights cannot be attached in one process")
@@ -150,6 +151,14 @@ def test_a_reader_has_the_trainers_ways_to_end_and_forgets_what_came_from_older_
                 verb()
     with pytest.raises(UsageError, match="detached"):
         engine.logprobs(tiny.chats(1))
+
+
+def test_a_readers_cached_prefixes_do_not_outlive_an_update(trainer, path):
+    with attach(path) as engine, (sampler := Sampler(engine)).caching():
+        for _ in range(2):
+            found = sampler.generate(prompts := prompts_of([40]), max_new_tokens=2, ignore_eos=True)
+            assert found[0].logprobs == pytest.approx(trainers_logprobs(trainer, prompts, found, 1)[0], abs=1e-4)
+            take_step(trainer)
 
 
 def test_a_busy_reader_sees_only_whole_steps_and_neither_side_starves(trainer, reader, monkeypatch):
