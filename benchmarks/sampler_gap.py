@@ -10,14 +10,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 from random_model import save_with_random_weights
 from transformers import AutoConfig
 
-from packtrain import Engine, Sampler
+from packtrain import Engine, Example, Sampler
 from packtrain.data.prompts import prompt_of
 from packtrain.engine.device import device_name
-from packtrain.methods.rl.groups import Groups
 from packtrain.methods.rl.options import CorrectionOptions
 
 QUESTIONS = [
@@ -50,14 +48,16 @@ def measure(model, options):
     prompts = [prompt_of(chat, "A question", engine.encoder).tokens.tolist() for chat in chats]
     settings = {key: getattr(options, key) for key in ("num_generations", "max_new_tokens", "temperature", "seed")}
     completions = Sampler(engine).generate(prompts, ignore_eos=options.random, **settings)
-    groups = Groups.of(completions, np.zeros((len(completions), 1)), masks_cut=False)
-    trained = torch.cat(engine.logprobs(groups.examples(prompts), temperature=options.temperature)).double().numpy()
+    own = [(prompts[each.request], each.token_ids) for each in completions]
+    examples = [Example.of((prompt + new, [0] * len(prompt) + [1] * len(new))) for prompt, new in own]
+    trained = engine.logprobs(examples, temperature=options.temperature)
+    tokens = sum(len(each.token_ids) for each in completions)
     return {
         "device": device_name(engine.device),
         "native": engine.model.capabilities.paged_decoding,
-        "tokens": len(groups.tokens),
-        "entropy": groups.entropies.sum() / len(groups.tokens),
-        **summary(np.split(trained - groups.sampled, groups.lengths.cumsum()[:-1])),
+        "tokens": tokens,
+        "entropy": sum(sum(each.entropies) for each in completions) / tokens,
+        **summary([ours.double().numpy() - each.logprobs for ours, each in zip(trained, completions, strict=True)]),
     }
 
 

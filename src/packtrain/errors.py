@@ -22,8 +22,8 @@ class OutOfRoom(TrainingError):
     """Out of memory, and this process cannot retry with smaller settings."""
 
 
-class RewardFailed(TrainingError):
-    """A reward function failed. The run can be resumed once that is fixed."""
+class UserCodeFailed(TrainingError):
+    """A reward function or an environment failed. The run can be resumed once that is fixed."""
 
 
 class HalfUpdated(TrainingError):

@@ -42,7 +42,7 @@ def test_old_and_reference_logprobs_stay_with_their_tokens_around_tool_output(mo
             kl = (start - new).exp() - (start - new) - 1
             losses.append((-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + 0.3 * kl).mean())
         group = group.with_token_columns(old=torch.cat(old)).with_token_columns(reference=torch.cat(reference))
-        examples.append(group.with_sequence_columns(advantage=ADVANTAGES, length=list(map(len, own))))
+        examples.append(group.with_sequence_columns(advantage=ADVANTAGES, length=list(map(len, own)), count=[1] * 4))
     (loss := torch.stack(losses).mean()).backward()
 
     options = grpo_options(loss_type="grpo", beta=0.3, use_bias_correction_kl=False, importance_sampling_level=level)

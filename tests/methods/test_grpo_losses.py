@@ -37,6 +37,7 @@ CASES = [
     {"num_iterations": 4, "importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 0.3, "beta": 0.1},
     {"num_iterations": 2, "importance_sampling_level": "sequence", "mask_truncated_completions": True},
     {"num_iterations": 2, "importance_sampling_level": "sequence", "loss_type": "dr_grpo"},
+    {"num_iterations": 2, "loss_type": "cispo", "epsilon_high": 1.1},
 ]
 
 
@@ -46,6 +47,13 @@ def evenness(completion_ids, level, **_):
 
 def opening(completion_ids, **_):
     return [None if ids[0] % 3 == 0 else ids[0] / 100 for ids in completion_ids]
+
+
+def gaps_in_opening(completion_ids, **_):
+    """Only for TRL, to which a None among numbers is a 0. This adds the mean of the group's others."""
+    values = np.array(opening(completion_ids), float).reshape(-1, 4)
+    means = np.nansum(values, 1, keepdims=True) / np.maximum((~np.isnan(values)).sum(1, keepdims=True), 1)
+    return (np.isnan(values) * means).flatten().tolist()
 
 
 @pytest.fixture(scope="module")
@@ -105,9 +113,11 @@ def run_trl(folder, output, options, batches, sampled=None, load=oracle.load):
 
     settings = {"per_device_train_batch_size": 8, "logging_steps": 1, "model_init_kwargs": None}
     settings |= {"router_aux_loss_coef": 0.0}
-    arguments = trl.GRPOConfig(str(output), **settings, **PLAIN, **SHARED, **options)
+    settings |= SHARED | {"reward_weights": [1.0, 0.3, 0.3]}
+    arguments = trl.GRPOConfig(str(output), **settings, **PLAIN, **options)
     data = datasets.Dataset.from_list(ROWS)
-    trainer = Replaying(model, [evenness, opening], arguments, data, processing_class=tokenizer, callbacks=[Noting])
+    rewards = [evenness, opening, gaps_in_opening]
+    trainer = Replaying(model, rewards, arguments, data, processing_class=tokenizer, callbacks=[Noting])
     trainer.use_vllm = sampled is not None  # only now, or it would start vLLM
     trainer.train()
     return trainer.state.log_history[:4], gradients
@@ -120,17 +130,21 @@ def test_losses_gradients_and_metrics_are_trls(folder, tmp_path, monkeypatch, op
     lines = metrics_of(tmp_path / "ours")
     assert 0 < lines[0]["completions/clipped_ratio"] < 1
     assert lines[0]["sampling/sampling_logp_difference/mean"] < 1e-5
-    assert any(line["clip_ratio/region_mean"] for line in lines) == ("num_iterations" in options)
+    assert any(line[clipped_name(options)] for line in lines) == ("num_iterations" in options)
     assert not any(line[OUT_OF_BOUNDS] for line in lines)
     assert ("kl" in lines[0]) == ("beta" in options)
     assert_same_steps(lines, history, our_gradients, gradients, options)
+
+
+def clipped_name(options):
+    return "cispo_clip_ratio" if options.get("loss_type") == "cispo" else "clip_ratio/region_mean"
 
 
 def assert_same_steps(lines, history, our_gradients, gradients, options):
     for step, (ours, theirs) in enumerate(zip(lines, history, strict=True)):
         is_fresh = step % options.get("num_iterations", 1) == 0  # later, TRL's entropy is that of the newer weights
         names = ours.keys() & theirs.keys() - {"epoch", "num_tokens"} - ({"entropy"} if not is_fresh else set())
-        assert {"loss", "grad_norm", "clip_ratio/high_mean", *(["rewards/opening/std"] if is_fresh else [])} <= names
+        assert {"loss", "grad_norm", clipped_name(options), *(["rewards/opening/std"] if is_fresh else [])} <= names
         for name in names:
             expected = theirs[name] if theirs[name] is None else pytest.approx(theirs[name], rel=1e-3, abs=2e-5)
             assert ours[name] == expected, (step, name)
@@ -152,19 +166,16 @@ def assert_same_steps(lines, history, our_gradients, gradients, options):
     ids=lambda each: "-".join(map(str, each.values())) or "default",
 )
 def test_the_samplers_gap_is_corrected_as_trl_corrects_vllms(folder, tmp_path, monkeypatch, correction, options):
-    generate, generator, sampled = Sampler.generate, np.random.default_rng(0), []
+    step, caching, generator, sampled = Sampler.step, Sampler.caching, np.random.default_rng(0), []
 
-    def with_a_gap(*arguments, **keywords):
-        completions = [
-            replace(each, logprobs=generator.normal(each.logprobs, 0.7).tolist())
-            for each in generate(*arguments, **keywords)
-        ]
-        sampled.append({})
-        for each in completions:
+    def with_a_gap(sampler):
+        completions = [replace(each, logprobs=generator.normal(each.logprobs, 0.7).tolist()) for each in step(sampler)]
+        for each in sorted(completions, key=lambda each: (each.request, each.index)):
             sampled[-1].setdefault(tuple(each.token_ids), []).append(each.logprobs)
         return completions
 
-    monkeypatch.setattr(Sampler, "generate", with_a_gap)
+    monkeypatch.setattr(Sampler, "caching", lambda sampler: sampled.append({}) or caching(sampler))  # once a batch
+    monkeypatch.setattr(Sampler, "step", with_a_gap)
     ours = {f"importance_sampling_{key}": value for key, value in correction.items()}
     theirs = {f"vllm_{key}": value for key, value in ({"importance_sampling_mode": "token_truncate"} | ours).items()}
     batches, our_gradients = run_ours(folder, tmp_path / "ours", options | ours, monkeypatch)

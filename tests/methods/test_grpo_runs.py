@@ -16,6 +16,7 @@ from tests.support.runs import events_of, metrics_of, repeatable_metrics_of
 
 ROWS = [{"question": " ".join(tiny.WORDS[at : at + 3]), "answer": at} for at in range(7)]
 SMALL = {"num_generations": 4, "batch_size": 8, "max_completion_length": 6, "learning_rate": 1e-3, "max_steps": 6}
+SMALL |= {"reward_retries": 0}
 REWARDS = """
 import os
 
@@ -233,3 +234,11 @@ def test_mistakes_are_refused_before_a_folder_is_made(model_folder, tmp_path, op
     with pytest.raises(UsageError, match=message):
         packtrain.grpo(model_folder, ROWS, tmp_path / "run", **SMALL | {"reward": "number"} | options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_none_among_numbers_is_neither_punished_nor_favoured(model_folder, tmp_path):
+    rewards = [lambda: [1, 1, 1, 1], lambda: [10, None, 12, 14], lambda: [None, -5, -5, -5]]
+    settings = SMALL | {"reward": rewards, "batch_size": 4, "max_steps": 1, "scale_rewards": "none"}
+    packtrain.grpo(model_folder, ROWS, tmp_path / "run", **settings)
+    shown = map(json.loads, (tmp_path / "run/completions.jsonl").read_text().splitlines())
+    assert [each["advantage"] for each in shown] == [-2, 0, 0, 2]

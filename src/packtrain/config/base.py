@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Sequence, Set
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
 BUILT_IN_REWARDS = ("number", "regex")
+CODE_OPTIONS = ("reward", "tools", "environment_factory")  # lists that may name the user's code
 
 
 def path_as_text(value: object) -> object:
@@ -26,6 +27,18 @@ def listed(value: object) -> Sequence[object]:
 def comma_separated(value: object) -> object:
     values = [] if value is None else listed(value)
     return [part for each in values for part in (each.split(",") if isinstance(each, str) else [each])]
+
+
+def one_message(message: str) -> Callable[[object, Callable[[object], object]], object]:
+    """A validator that gives this message, where pydantic would give one for each type of a union."""
+
+    def validate(value: object, check: Callable[[object], object]) -> object:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(message) from None
+
+    return validate
 
 
 def _sorted_if_set(value: object, check: Callable[[object], list[Any]]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, time, timedelta
 from itertools import chain
 from numbers import Number
@@ -27,6 +27,7 @@ from packtrain.errors import UsageError, quoted
 logger = logging.getLogger(__name__)
 
 Messages = list[dict[str, Any]]
+Select = Callable[[Document], Document]  # may change a row, or drop it
 
 _END = "end4be0a91c"  # marks where a turn's words end, however the template trims and closes it
 
@@ -40,24 +41,27 @@ class Prompt(NamedTuple):
     tools: tuple[dict[str, Any], ...] = ()  # their schemas give a generated call's arguments their types
     cut: bool = False  # only an encoder-decoder model's source is ever cut
     begun: int = 0  # how many of the last tokens are the reply's own beginning
+    chat: Chat | None = None  # what the tokens were rendered from, for an episode to go on
 
 
 def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iterator[Prompt]:
     """Yields a prompt for each row, in order. Open the source with `open_sources(..., prompts=True)`."""
     skipped = 0
-    for prompts, _, statistics in _batches(source, encoder, options):
+    for prompts, _, statistics in _batches(source, encoder, options, unless_empty):
         for problem in statistics.bad_rows[: max(MOST_BAD_ROWS - skipped, 0)]:
             logger.warning("Skipped %s", problem)
         skipped += len(statistics.bad_rows)
         yield from prompts
 
 
-def stored_prompts(source: Source, encoder: Encoder, options: DataOptions) -> tuple[Prepared, list[Prompt]]:
+def stored_prompts(
+    source: Source, encoder: Encoder, options: DataOptions, select: Select | None = None
+) -> tuple[Prepared, list[Prompt]]:
     """A store with one example for each kept row, and those rows' prompts in the same order. Nothing is cached."""
     kept: list[Prompt] = []
 
     def chunks() -> Iterator[tuple[Chunk, DataStatistics]]:
-        for prompts, rows, statistics in _batches(source, encoder, options):
+        for prompts, rows, statistics in _batches(source, encoder, options, select or unless_empty):
             kept.extend(each for each in prompts if not each.dropped)
             yield chunk_of(rows), statistics
 
@@ -77,7 +81,7 @@ def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     is_ids = isinstance(value, list) and len(value) < encoder.max_length and set(map(type, value)) == {int}
     if is_ids and 0 <= min(value) <= max(value) < encoder.vocabulary:  # valid ids need not be read as a row
         return Prompt(np.array(value, np.int32), "", {}, place)
-    document = _unless_empty(_document_of(value, place, encoder))
+    document = unless_empty(_document_of(value, place, encoder))
     prompt = _unless_dropped(_prompt(document, encoder.encode_document(document), encoder), encoder)
     if prompt.cut:
         logger.warning("%s is cut at %d tokens (--max-length).", place, encoder.max_length)
@@ -128,7 +132,7 @@ def stops_of(encoder: Encoder) -> set[int | str]:
 
 
 def _batches(
-    source: Source, encoder: Encoder, options: DataOptions
+    source: Source, encoder: Encoder, options: DataOptions, select: Select
 ) -> Iterator[tuple[list[Prompt], list[Encoded], DataStatistics]]:
     if source.format.raw and encoder.chats.has_template and source.format.prompt:
         logger.info(
@@ -136,7 +140,7 @@ def _batches(
             source.name,
         )
     for task in tasks_of(source):
-        documents, rows, statistics = encode_rows(task, encoder, options, _unless_empty)
+        documents, rows, statistics = encode_rows(task, encoder, options, select)
         # No column counts as ignored, since the rewards are given all of them.
         statistics.ignored = {name[:40] for document in documents for name in document.unread_within}
         if any(isinstance(encoder.supported(side), Chat) for document in documents for side in document.sides):
@@ -144,7 +148,7 @@ def _batches(
         yield [_prompt(*pair, encoder) for pair in zip(documents, rows, strict=True)], rows, statistics
 
 
-def _unless_empty(document: Document) -> Document:
+def unless_empty(document: Document) -> Document:
     match document.sides:
         case (Text(text),):
             is_empty = not text.strip()
@@ -163,14 +167,15 @@ def _prompt(document: Document, row: Encoded, encoder: Encoder) -> Prompt:
     tokens = row.examples[0].sequences[0].tokens
     given: Messages | str
     tools: tuple[dict[str, Any], ...] = ()
-    match encoder.supported(document.sides[0]):
+    match side := encoder.supported(document.sides[0]):
         case Text(text):
             given = text
         case Chat(turns, tools):
             given = list(map(message_of, turns))
         case _:
             given = str(encoder.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
-    return Prompt(tokens, given, dict(document.columns), document.place, tools=tools, cut=row.cut)
+    chat = side if isinstance(side, Chat) else None
+    return Prompt(tokens, given, dict(document.columns), document.place, tools=tools, cut=row.cut, chat=chat)
 
 
 def _document_of(value: Any, place: str, encoder: Encoder) -> Document:

@@ -13,7 +13,7 @@ from packtrain.data.formats.documents import Document
 from packtrain.data.formats.format import Format, Kind
 from packtrain.data.formats.labelled import COLUMNS, labelled_advice, labelled_format_of
 from packtrain.data.formats.names import ANSWERS, NAMES, SIDES
-from packtrain.data.formats.prompts import prompt_format_of
+from packtrain.data.formats.prompts import prompt_format_of, task_format_of
 from packtrain.data.readers.inputs import HeldOut, Input, inputs_in, open_input
 from packtrain.data.rows import Hints, Row, RowError, Rows, checked_row, column_key
 from packtrain.errors import UsageError, quoted
@@ -108,6 +108,14 @@ class Source:
     @staticmethod
     def detect(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
         return detect_format(rows, columns, name, prompts=prompts)
+
+
+class TaskSource(Source):
+    """Rows for an environment. They need no prompt, since its `reset` may write that."""
+
+    @staticmethod
+    def detect(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
+        return task_format_of(rows, columns, name) or detect_format(rows, columns, name, prompts=True)
 
 
 class LabelledSource(Source):

@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import distributed
 
-from packtrain.config.base import flag
+from packtrain.config.base import CODE_OPTIONS, flag
 from packtrain.config.training import TrainingOptions
 from packtrain.credentials import public_name
 from packtrain.data.preparation import Prepared
@@ -29,7 +29,7 @@ from packtrain.version import __version__
 Settings = TypeVar("Settings", bound=TrainingOptions)
 
 # The data may lie elsewhere on each node. It is compared by its tokens instead.
-_FREE_ON_EACH_NODE = {"data", "eval_data", "cache_dir", "dataset_num_proc", "nproc", "reward"}
+_FREE_ON_EACH_NODE = {"data", "eval_data", "cache_dir", "dataset_num_proc", "nproc", *CODE_OPTIONS}
 INTERFACE = "GLOO_SOCKET_IFNAME"
 
 _LOOPBACK = "127.0.0.1"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from packtrain.config.base import flag, listed
+from packtrain.config.base import CODE_OPTIONS, flag, listed
 from packtrain.config.training import TrainingOptions
 from packtrain.data.readers.inputs import inputs_in, is_pipe
 from packtrain.distributed.mesh import Ranks
@@ -56,12 +56,13 @@ def _pickled(given: Mapping[str, Any]) -> bytes:
     for key in ("data", "eval_data"):
         if any(isinstance(each, Iterator) for each in inputs_in(given.get(key))):
             raise UsageError(f"{key} is an iterator, which gives its rows once, and every rank must read it. {remedy}.")
-    for reward in listed(given.get("reward", [])):
-        if not isinstance(reward, str) and not _can_be_imported(reward):
-            raise UsageError(
-                f"The processes of nproc cannot import the reward {quoted(reward)}. Put it in a module of its own, "
-                "give it as file.py:function, or start this script with torchrun."
-            )
+    for key in CODE_OPTIONS:
+        for code in listed(given.get(key) or ()):
+            if not isinstance(code, str) and not _can_be_imported(code):
+                raise UsageError(
+                    f"The processes of nproc cannot import the {key} {quoted(code)}. Put it in a module of its own, "
+                    "give it as file.py:name, or start this script with torchrun."
+                )
     try:
         return pickle.dumps(dict(given))
     except (pickle.PicklingError, AttributeError, TypeError) as error:

@@ -1,28 +1,35 @@
 """The data of methods that sample their examples. The planner gets each completion at its longest."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from packtrain.batch import Example
+from packtrain.data.formats.documents import Document
 from packtrain.data.preparation import Prepared
-from packtrain.data.prompts import Prompt, stored_prompts
-from packtrain.data.sources import Source, open_sources
+from packtrain.data.prompts import Prompt, stored_prompts, unless_empty
+from packtrain.data.sources import Source, TaskSource, open_sources
 from packtrain.data.steps import StepPlan
 from packtrain.data.store import ExampleIndex, Store
 from packtrain.data.tokenize.encoding import Encoder
 from packtrain.data.workload import Sampling, Trees, Workload, blank_group
 from packtrain.methods.data import MethodData
+from packtrain.methods.episodes.toolbox import Toolbox
 
 
 class SampledData(MethodData):
-    """Takes each stored example to be a prompt. The options include `CompletionOptions`."""
+    """Takes each stored example to be a prompt. The options include `EpisodeOptions`."""
 
     options: Any
     completions = 1  # of each prompt
     scores_reference = holds_reference = False
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.options)
 
     @property
     def sampling(self) -> Sampling:  # type: ignore[override]
@@ -63,12 +70,19 @@ class PromptData(SampledData):
         self.prompts: dict[Store, list[Prompt]] = {}
 
     def open(self) -> tuple[list[Source], list[Source]]:
-        return open_sources(self.options, self.options.eval_data, prompts=True)
+        kind = TaskSource if self.toolbox.has_environments else Source
+        return open_sources(self.options, self.options.eval_data, prompts=True, kind=kind)
 
     def prepare(self, sources: Sequence[Source], encoder: Encoder) -> list[Prepared]:
-        found = [stored_prompts(each, encoder, self.options) for each in sources]
+        found = [stored_prompts(each, encoder, self.options, self._as_played) for each in sources]
         self.prompts |= {prepared.store: prompts for prepared, prompts in found}
         return [prepared for prepared, _ in found]
+
+    def _as_played(self, document: Document) -> Document:
+        toolbox = self.toolbox
+        if not toolbox.has_environments:  # or else `reset` may give the text
+            document = unless_empty(document)
+        return document if toolbox.is_empty else toolbox.with_tools(document)
 
 
 def completion_metrics(lengths: ArrayLike, is_cut: ArrayLike) -> dict[str, float]:

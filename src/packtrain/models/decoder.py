@@ -101,6 +101,10 @@ class Decoder(TrainableModel):
         return residual
 
     @property
+    def has_auxiliary_loss(self) -> bool:
+        return self._router_loss is not None
+
+    @property
     def _sums_width(self) -> int:
         """The columns beside the residual that carry the router loss's sums."""
         return 0 if self._router_loss is None else 2 * self._routers[0].experts

@@ -157,6 +157,11 @@ class TrainableModel(nn.Module, ABC):
                 holder.lora = lora
 
     @property
+    def has_auxiliary_loss(self) -> bool:
+        """Whether the model itself adds a term to the loss, such as a router's."""
+        return False
+
+    @property
     def expert_load(self) -> Tensor | None:
         """[layers, experts], to which each backward pass adds how many tokens this rank's experts got."""
         return None

@@ -10,7 +10,7 @@ import torch
 
 from packtrain.config.training import TrainingOptions
 from packtrain.engine.engine import Engine
-from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, RewardFailed, TrainingError, first_line
+from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, UserCodeFailed, first_line
 from packtrain.launch.restarts import Restart
 from packtrain.storage.checkpoint_state import Position
 from packtrain.storage.run_layout import EVENTS, METRICS, WANDB_RUN
@@ -158,7 +158,7 @@ class RunState:
                     self._save_what_is_left()
                 cause = str(error) if isinstance(error, TrainingError) else "Out of memory."
                 raise TrainingError(f"{cause} {self._how_to_resume()}") from error
-            except RewardFailed as error:
+            except UserCodeFailed as error:
                 self._save_what_is_left()
                 raise TrainingError(f"{error} {self._how_to_resume()}") from error.__cause__
             except TrainingError as error:

@@ -6,8 +6,7 @@ import pytest
 
 from packtrain import UsageError
 from packtrain.config.base import is_code
-from packtrain.methods.rl.rewards.scoring import Rewards
-from tests.methods.rewards.calls import rows_of, scored
+from tests.methods.rewards.calls import rewards_of, rows_of, scored
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +62,7 @@ def test_a_file_is_read_again_after_an_edit_and_a_module_is_found_in_the_working
 def test_a_mistake_is_refused_at_once(spec, source, message):
     Path("given.py").write_text(source)
     with pytest.raises(UsageError, match=message):
-        Rewards([spec])
+        rewards_of([spec])
 
 
 def test_only_built_in_rewards_run_no_code():
@@ -72,6 +71,6 @@ def test_only_built_in_rewards_run_no_code():
 
 
 def test_rewards_load_without_torch():
-    loading = "from packtrain.methods.rl.rewards.scoring import Rewards; Rewards(['number'])"
+    loading = "from packtrain.methods.rl.rewards.scoring import *; Rewards(RewardOptions(reward='number'), None, None)"
     code = f"{loading}; import sys; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

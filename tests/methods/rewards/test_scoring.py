@@ -1,10 +1,15 @@
 import asyncio
 import json
 import pickle
+import re
+import signal
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -12,8 +17,8 @@ import torch
 
 from packtrain import UsageError
 from packtrain.errors import TrainingError
-from packtrain.methods.rl.rewards.scoring import Rewards
-from tests.methods.rewards.calls import rows_of, score, scored
+from packtrain.methods.user_code.threads import BackgroundLoop
+from tests.methods.rewards.calls import rewards_of, rows_of, score, scored
 
 CHAT = [{"role": "user", "content": "Why?"}]
 
@@ -26,7 +31,7 @@ def test_a_function_is_called_as_trl_calls_it():
         return [0, 0]
 
     rows = [*rows_of({"answer": 1, "completions": "a column"}, given=CHAT), *rows_of({}, {"Hard one": True})]
-    rewards = Rewards([reward])
+    rewards = rewards_of([reward])
     rewards.check(rows)
     score(rewards, rows[:2], ["a", "b"])
     state = seen.pop("trainer_state")
@@ -53,7 +58,7 @@ def test_every_kind_of_callable_and_of_result():
             return [None, Decimal(answer[1])]
 
     specs = [partial(scaled, scale=2), partial(scaled, scale=3), Judge(), Slow(), lambda answer: map(np.bool_, answer)]
-    assert Rewards(specs).names == ["scaled", "scaled_2", "Judge", "Slow", "<lambda>"]
+    assert rewards_of(specs).names == ["scaled", "scaled_2", "Judge", "Slow", "<lambda>"]
     values = scored(specs, rows_of({"answer": 0, "id": 1}, {"answer": 4})).values
     np.testing.assert_array_equal(values, [[0, 0, 0.5, np.nan, 0], [8, 12, 1, 4, 1]])
 
@@ -68,7 +73,7 @@ def test_trls_own_rewards_work_unchanged():
     ]
     scores = scored(specs, rows_of({}, {}, given=CHAT), ["<think>a</think>", "ababa"])
     np.testing.assert_allclose(scores.values, [[1, -0.6, -1 / 3], [0, 0, -0.5]])
-    assert Rewards(specs).names[1] == "soft_overlong_punishment_reward"
+    assert rewards_of(specs).names[1] == "soft_overlong_punishment_reward"
 
 
 def test_changed_arguments_reach_neither_the_rows_nor_the_next_function():
@@ -95,11 +100,11 @@ def test_async_functions_run_together_on_one_loop_even_inside_another():
     async def notebook():
         return [score(rewards, rows_of({})).values.tolist() for _ in range(2)]
 
-    rewards = Rewards([meet, meet])
+    rewards = rewards_of([meet, meet], background := BackgroundLoop())
     assert asyncio.run(notebook()) == [[[1, 1]]] * 2
-    rewards.close()
+    background.close()
     assert [loop.is_closed() for loop in loops] == [True]
-    assert "rewards" not in [thread.name for thread in threading.enumerate()]
+    assert "packtrain event loop" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_logs_are_plain_and_cross_processes(caplog):
@@ -159,6 +164,66 @@ def test_a_failure_names_the_function_the_row_and_the_cause(function, message):
 
 
 def test_a_missing_column_is_refused_before_training():
-    rewards = Rewards([lambda completions, solution, scale=1, **others: []])
+    rewards = rewards_of([lambda completions, solution, scale=1, **others: []])
     with pytest.raises(UsageError, match="needs 'solution', and the data's columns are 'answer'"):
         rewards.check(rows_of({"answer": 1}))
+
+
+@pytest.fixture
+def no_waits(monkeypatch):
+    monkeypatch.setattr("packtrain.methods.rl.rewards.scoring._SECONDS_BEFORE_A_RETRY", 0)
+
+
+@pytest.mark.usefixtures("no_waits")
+def test_a_reward_that_fails_now_and_then_is_tried_again_and_then_group_by_group():
+    def judge(by, log_extra, log_metric):
+        sizes.append(len(by))
+        log_extra("seen", by)
+        log_metric("size", len(by))
+        if len(sizes) in (1, 2, 4):
+            raise ConnectionError("busy")
+        return by
+
+    sizes, rows = [], [row for row in rows_of({"by": 1}, {"by": 2}) for _ in range(2)]
+    scores = scored([judge], rows, reward_retries=3)
+    assert sizes == [4, 4, 2, 2, 2]
+    assert (scores.values[:, 0].tolist(), scores.extras, scores.metrics) == (
+        [1, 1, 2, 2],
+        {"seen": [1, 1, 2, 2]},
+        {"size": [2, 2]},
+    )
+
+
+def sleeps_once(calls):
+    try:
+        time.sleep(20 * (next(calls[0]) == 0))
+    except Exception:
+        return [0]
+    return [1]
+
+
+def spins_once(calls):
+    return [re.match(r"(a+)+$", "a" * 29 + "b" * (next(calls[0]) == 0)) is not None]
+
+
+async def stalls_once(calls):
+    await asyncio.sleep(20 * (next(calls[0]) == 0))
+    return [1]
+
+
+@pytest.mark.usefixtures("no_waits")
+@pytest.mark.parametrize("function", [sleeps_once, spins_once, stalls_once])
+def test_a_reward_has_a_time_limit(function):
+    assert scored([function], rows_of({"calls": count()}), reward_timeout=0.3, reward_retries=1).values.item() == 1
+    with pytest.raises(TrainingError, match=r"No answer within 0.1 seconds.*raise --reward-timeout"):
+        scored([function], rows_of({"calls": count()}), reward_timeout=0.1)
+
+
+def test_a_plain_reward_can_set_alarms_and_has_a_limit_off_the_main_thread_too():
+    def with_an_alarm():
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # only the main thread may
+        return [1]
+
+    assert scored([with_an_alarm], rows_of({})).values.item() == 1
+    with ThreadPoolExecutor() as pool, pytest.raises(TrainingError, match="No answer"):
+        pool.submit(scored, [sleeps_once], rows_of({"calls": count()}), reward_timeout=0.1).result()

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from packtrain.data.arrays import as_list
-from packtrain.data.formats import names
+from packtrain.data.formats import extras, names
 from packtrain.data.formats.columns import Column
 from packtrain.data.formats.detection import Sample, UnclearFormat
 from packtrain.data.formats.documents import Content, Document, Text, Tokens, Turn, as_context
 from packtrain.data.formats.fields import Fields, Scope
 from packtrain.data.formats.format import Format
+from packtrain.data.formats.turns import with_system
 from packtrain.data.rows import Row, RowError, column_key
 
 _PRECEDENCE = ("input_ids", "prompt", *names.PROMPTS)  # `prompt` wins, as in TRL
@@ -68,6 +69,19 @@ class PromptFormat(Format):
         is_question = self.prompt in names.QUESTIONS[2:] and len(turns) == 1 and not side.tools
         plain = Text(text := f"{turns[0].content}\n", len(text)) if is_question else None  # as training joins them
         return side._replace(turns=as_context(turns), without_template=plain)
+
+
+class _TaskFormat(PromptFormat):
+    """For rows with no prompt. Each gets an empty turn of the user's."""
+
+    def _contents(self, fields: Fields) -> tuple[Content, ...]:
+        return tuple(extras.chats_of([with_system(fields, (Turn("user", ""),))], [fields]))
+
+
+def task_format_of(rows: Sequence[Row], columns: Sequence[Column], name: str) -> Format | None:
+    """None if the rows have a prompt."""
+    sample = Sample(rows, columns, name)
+    return None if sample.prompt(_PRECEDENCE) else sample.applied_to(_TaskFormat("tasks", "prompts", None))
 
 
 def _holds_objects(value: object) -> bool:

@@ -230,6 +230,23 @@ class TemplateProfile:
         other = CALL._replace(calls=(Call("probe_other", {}),))
         return self._probe(CALL, other, RESULT._replace(name=CALL.calls[0].name)).count("probe_other") > 1
 
+    @cached_property
+    def after_last_argument(self) -> str:
+        """What closes a turn's calls after a last argument that is a string, short of the turn's ending."""
+        call = CALL._replace(calls=(Call("probe_tool", {"probe_key": "Probe4"}),))
+        return self.template.probe(QUESTION, call).partition("Probe4")[2].removesuffix(self.call_ending.written)
+
+    def tries_a_call(self, reply: str) -> bool:
+        """Whether a reply, spelt with its special tokens, has a marker after its reasoning that only calls have."""
+        return any(marker in reply.rpartition(self.tags.closer)[2] for marker in self._call_markers)
+
+    @cached_property
+    def _call_markers(self) -> list[str]:
+        opening = self.grammar.calls.opening if self.grammar.calls else ""
+        markers = [*self.template.marker.findall(opening)[:1], self.call_ending.stop]
+        plain = self._probe(ANSWER._replace(reasoning=REASONING)) + self.ending.stop
+        return [marker for marker in markers if marker not in plain]
+
     def holds_special_tokens(self, text: str) -> bool:
         return any(token in text for token in self._special)
 

@@ -134,7 +134,7 @@ class _ChatSequences:
         chat = self._chat._replace(variables=self._variables(len(self._turns) - 1))
         text = self._profile.template.render(self._messages, chat, prompt=prompt)
         check_prompt(text, self._turns, chat)
-        return _finished(Rendering(text))
+        return with_cuts(text)
 
     def trained(self, max_length: int) -> list[Rendering]:
         """Renders the sequences that hold the trained turns. A first turn has no prompt, so is not trained."""
@@ -314,6 +314,11 @@ def _concatenated(pieces: Sequence[Rendering]) -> Rendering:
     spans = tuple(chain.from_iterable(piece.spans for piece in placed))
     stops = tuple(chain.from_iterable(piece.stops for piece in placed))
     return Rendering("".join(piece.text for piece in placed), spans, stops, placed[-1].cuts)
+
+
+def with_cuts(text: str) -> Rendering:
+    """A rendered text with nothing scored, ready to be tokenised."""
+    return _finished(Rendering(text))
 
 
 def _finished(piece: Rendering) -> Rendering:

@@ -118,6 +118,17 @@ class Encoder:
     def encode_document(self, document: Document) -> Encoded:
         return self.tokenise([document], [self.render(document)])[0]
 
+    def ids_of(self, rendering: Rendering, *, continues: bool) -> NDArray[np.int32]:
+        """With `continues`, the text follows other tokens, so SentencePiece must put no space before it."""
+        lead = "." * continues
+        cuts = (1, *(cut + 1 for cut in rendering.cuts)) if continues else rendering.cuts
+        (skipped, _), (ids, _) = self._text.encode([Rendering(lead), Rendering(lead + rendering.text, cuts=cuts)])
+        return ids[len(skipped) :].astype(np.int32)
+
+    def spelling(self, ids: list[int]) -> str:
+        """The tokens as text, with the special ones."""
+        return str(self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
+
     def supported(self, side: Content) -> Content:
         """The side in a form that this tokenizer can take: with no chat template, a lone question becomes text."""
         if isinstance(side, Chat) and side.without_template and not self.chats.has_template:

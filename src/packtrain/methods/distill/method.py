@@ -1,26 +1,26 @@
 """Distillation on the student's own samples, on the data's answers, or on both in turn."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from packtrain.batch import Example, Scored
-from packtrain.config.parsing import narrowed
-from packtrain.config.sampling import RequestOptions
+from packtrain.data.prompts import Prompt
 from packtrain.data.store import ExampleIndex
 from packtrain.engine.objective import CROSS_ENTROPY, Objective
-from packtrain.inference.sampler import Sampler
 from packtrain.inference.sequence import seed_from
 from packtrain.methods.distill.data import Answers, AnswersAndPrompts, Prompts
 from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.distill.teacher import TeacherPass
-from packtrain.methods.sampled import completion_metrics
-from packtrain.methods.training import Training, TrainingMethod
+from packtrain.methods.episodes.episode import episode_metrics, sequences_of
+from packtrain.methods.episodes.runner import EpisodeRunner
+from packtrain.methods.sampled import SampledData, completion_metrics
+from packtrain.methods.training import Metrics, Training, TrainingMethod
 from packtrain.trainer.method import LossBatch
 from packtrain.trainer.run_dir.resume import check_unchanged
 
@@ -31,6 +31,13 @@ class Distill(TrainingMethod):
     @classmethod
     def data_for(cls, options: DistillOptions) -> Answers:
         return {0.0: Answers, 1.0: Prompts}.get(options.lmbda, AnswersAndPrompts)(options)
+
+    @classmethod
+    def train(cls, training: Training[DistillOptions]) -> Metrics:
+        if not isinstance(training.data, SampledData):
+            return training.complete(cls)
+        with closing(training.data.toolbox):
+            return training.complete(cls)
 
     def __init__(self, training: Training[DistillOptions]) -> None:
         super().__init__(training)
@@ -43,49 +50,50 @@ class Distill(TrainingMethod):
         self._objective = divergence_objective(self._teacher, options.temperature)
         self.can_prefetch = not options.lmbda
         self._sampled: dict[int, LossBatch] = {}  # by its step, which may be repeated
+        self._data = cast(Prompts, training.data)
         if options.lmbda:
-            self._sampler = Sampler(self.engine, parsed=options)
-            self._request = narrowed(options, RequestOptions, max_new_tokens=options.max_completion_length)
+            rows = training.data.rows_in_a_step or 1
+            self._runner = EpisodeRunner(self.engine, self._data.toolbox, options, size=1, rows=rows)
+        if options.lmbda == 1:
+            with training.ranks.together():
+                self._runner.check([each for some in self._data.prompts.values() for each in some])
 
     def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:
-        stored = (store[index] for store, index in indices)
         if not self.options.is_on_policy(step):
-            return LossBatch(map(self._teacher.fitted, stored), self._objective)
+            return LossBatch((self._teacher.fitted(store[index]) for store, index in indices), self._objective)
         if step is None:
-            return self._sample(list(map(self._prompt_of, stored)), 0)
+            return self._sample(list(map(self._prompt_at, indices)), 0)
         if step not in self._sampled:
-            self._sampled = {step: self._sample(list(map(self._prompt_of, stored)), step)}
+            self._sampled = {step: self._sample(list(map(self._prompt_at, indices)), step)}
         return self._sampled[step]
 
-    def _prompt_of(self, example: Example) -> NDArray[np.int32]:
+    def _prompt_at(self, index: ExampleIndex) -> Prompt:
         """If answers are stored too, all before the last stretch of scored tokens."""
-        tokens, weights = example.sequences[-1]
+        store, position = index
         if self.options.lmbda == 1:
-            return tokens
-        return tokens[: np.flatnonzero((weights[1:] != 0) & (weights[:-1] == 0))[-1] + 1]
+            return self._data.prompts[store][position]
+        tokens, weights = store[position].sequences[-1]
+        return Prompt(tokens[: np.flatnonzero((weights[1:] != 0) & (weights[:-1] == 0))[-1] + 1], "", {}, "")
 
-    def _sample(self, prompts: Sequence[NDArray[np.int32]], step: int) -> LossBatch:
-        """Each rank samples a share of the prompts, and all get the result."""
+    def _sample(self, prompts: Sequence[Prompt], step: int) -> LossBatch:
+        """Each rank plays a share of the prompts, and all get the result."""
         ranks = self.engine.ranks
         own = ranks.share_of(len(prompts))
         seeds = [seed_from(self.options.seed, "step", step, at) for at in range(len(prompts))]
         with ranks.together():
-            share = self._sampler.generate(
-                [each.tolist() for each in prompts[own]], seed=seeds[own], parsed=self._request
-            )
-        pairs = list(zip(prompts, chain(*ranks.gather(share)), strict=True))
-        examples = [
-            Example.of(([*prompt, *each.token_ids], [0] * len(prompt) + [1] * len(each.token_ids)))
-            for prompt, each in pairs
-        ]
+            share = [play.episode for plays in self._runner.play(prompts[own], seeds[own]) for play in plays]
+        episodes = [*chain(*ranks.gather(share))]
+        pairs = list(zip(prompts, episodes, strict=True))
+        examples = [self._teacher.fitted(Example.of(*sequences_of(each.turns, row.tokens))) for row, each in pairs]
         decode = self.engine.pretrained.tokenizer.decode
+        has_tools = self.options.has_tools_or_environment
         shown = [
-            {"prompt": decode(prompt), "completion": each.text, "finish_reason": each.finish_reason}
-            for prompt, each in pairs[: self.options.num_completions_to_log]
+            {"prompt": each.prompt if has_tools else decode(row.tokens), "completion": each.reply.text, **each.shown()}
+            for row, each in pairs[: self.options.num_completions_to_log]
         ]
-        lengths = [len(each.token_ids) for _, each in pairs]
-        metrics = completion_metrics(lengths, [each.finish_reason != "stop" for _, each in pairs])
-        return LossBatch(examples, self._objective, metrics, shown)
+        is_cut = [each.finish_reason == "length" for each in episodes]
+        metrics = completion_metrics([each.length for each in episodes], is_cut)
+        return LossBatch(examples, self._objective, metrics | (episode_metrics(episodes) if has_tools else {}), shown)
 
 
 def divergence_objective(teacher: TeacherPass, temperature: float) -> Objective:

@@ -5,8 +5,8 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from packtrain.config.base import MayChange, Name, Options
-from packtrain.config.sampling import CompletionOptions
 from packtrain.config.training import TrainingOptions
+from packtrain.methods.episodes.options import EpisodeOptions
 
 
 class TeacherOptions(Options):
@@ -25,7 +25,7 @@ class TeacherOptions(Options):
     """the share of the steps that train on the student's own samples. The others train on the data's answers"""
 
 
-class DistillOptions(TrainingOptions, TeacherOptions, CompletionOptions):
+class DistillOptions(TrainingOptions, TeacherOptions, EpisodeOptions):
     common = (*TrainingOptions.common, "teacher_model", "lmbda", "beta")
     without = ("tensor_parallel", "pipeline_parallel")
     plan_note = "Every sampled completion is taken to be as long as it may be."
@@ -49,6 +49,8 @@ class DistillOptions(TrainingOptions, TeacherOptions, CompletionOptions):
             raise ValueError("a sample's length is not known ahead; give --batch-size instead of --batch-tokens")
         if 0 < self.lmbda < 1 and self.train_on == "all":
             raise ValueError("with --train-on all no prompt is left to sample from; leave it out, or give --lmbda 0")
+        if self.has_tools_or_environment and self.lmbda != 1:
+            raise ValueError("tools and environments need --lmbda 1, so that every step samples")
         if self.teacher_fp8 and self.teacher_load_in_4bit:
             raise ValueError("give only one of --teacher-fp8 and --teacher-load-in-4bit")
         return self

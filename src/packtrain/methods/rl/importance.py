@@ -18,9 +18,17 @@ from packtrain.batch import Scored
 from packtrain.methods.rl.options import CorrectionOptions
 
 
+def episode_sums(values: Tensor, scored: Scored, elsewhere: str) -> Tensor:
+    """[entries] -> [entries]: the sum over each one's episode. The column `elsewhere` has its other sequences'."""
+    sums = scored.sequence_sums(values)
+    if elsewhere in scored.sequence_columns:
+        sums = sums + scored.sequence_columns[elsewhere].to(sums.dtype)
+    return scored.per_entry(sums)
+
+
 def importance_weights(gap: Tensor, scored: Scored, options: CorrectionOptions) -> tuple[Tensor, Tensor]:
     """[entries] of trainer's minus sampler's log-probability -> the weights, and which were out of bounds."""
-    ratio = (scored.per_entry(scored.sequence_sums(gap)) if options.weighs_sequences else gap).exp()
+    ratio = (episode_sums(gap, scored, "gap_elsewhere") if options.weighs_sequences else gap).exp()
     bounded = ratio.clamp(options.importance_sampling_clip_min, options.importance_sampling_clip_max)
     is_outside = bounded != ratio
     return (bounded * ~is_outside if options.importance_sampling_mode.endswith("mask") else bounded), is_outside

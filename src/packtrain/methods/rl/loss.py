@@ -1,8 +1,10 @@
-"""The clipped policy loss of GRPO, with TRL's three ways of averaging it and its metrics.
+"""The clipped policy loss of GRPO, or CISPO's, with TRL's ways of averaging it and its metrics.
 
 It reads these columns, so it does not matter where in a sequence the scored tokens lie:
 
-    advantage, length  for each sequence; the length is its number of scored tokens
+    advantage, length  for each sequence, its episode's; the length is the number of scored tokens
+    count              for each sequence, its share of the loss's divisor
+    *_elsewhere        for each sequence, a sum over its episode's other sequences, if a whole episode's is needed
     old                for each token, its log-probability under the weights that sampled it, once those have changed
     sampled            for each token, the sampler's own log-probability, if a sampler chose it
     reference          for each token, its log-probability under the starting model, if there is a KL penalty
@@ -13,14 +15,14 @@ it were an update. Until the weights change, `old` is this pass's own result, an
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from packtrain.batch import Example, Scored
 from packtrain.engine.objective import Objective
-from packtrain.methods.rl.importance import importance_weights
+from packtrain.methods.rl.importance import episode_sums, importance_weights
 from packtrain.methods.rl.options import GrpoOptions
 
 SAMPLING_GAP = "sampling/sampling_logp_difference/mean"
@@ -30,6 +32,7 @@ OUT_OF_BOUNDS = "sampling/frac_modified_importance_sampling_ratio"
 class Sizes(NamedTuple):
     completions: int
     tokens: int
+    skipped: int = 0  # of the tokens, those that get no pass
 
     def divisor(self, options: GrpoOptions) -> int:
         """What the summed loss of this many is divided by."""
@@ -45,7 +48,7 @@ def policy_objective(whole: Sizes, options: GrpoOptions, *, is_on_policy: bool) 
     """`whole` counts the step or evaluation, so that the way it is cut cannot matter to the metrics."""
 
     def count(example: Example) -> float:
-        return Sizes(len(example.sequences), example.num_scored).divisor(options)
+        return sum(cast(float, each.sequence_columns["count"]) for each in example.sequences)
 
     # While every ratio is 1, both levels have the same gradient.
     per_token = (is_on_policy or options.importance_sampling_level == "token") and not options.weighs_sequences
@@ -60,17 +63,20 @@ def policy_loss(logprobs: Tensor, scored: Scored, *, whole: Sizes, options: Grpo
     length = scored.per_entry(scored.sequence_columns["length"].float()).clamp(min=1)
     by_sequence = options.importance_sampling_level == "sequence"
     low = 1 - options.epsilon
-    high = 1 + (options.epsilon if options.epsilon_high is None else options.epsilon_high)
+    high = options.highest_ratio
 
     old = columns.get("old", logprobs.detach())
     log_ratio = (logprobs - old) * mask
     if by_sequence and "old" in columns:
         # The sequence's value with each token's own gradient, so that a token's importance weight stays with it.
-        mean = scored.per_entry(scored.sequence_sums(log_ratio.detach())) / length
+        mean = episode_sums(log_ratio.detach(), scored, "log_ratio_elsewhere") / length
         ratio = (mean + (log_ratio - log_ratio.detach())).exp()
     else:
         ratio = log_ratio.exp()
-    losses = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
+    if options.loss_type == "cispo":
+        losses = -ratio.detach().clamp(max=high) * advantage * logprobs
+    else:
+        losses = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
 
     # The engine divides every sum by the loss's divisor. These factors turn a metric into a mean instead.
     token_mean = whole.divisor(options) / max(whole.tokens, 1)
@@ -82,7 +88,7 @@ def policy_loss(logprobs: Tensor, scored: Scored, *, whole: Sizes, options: Grpo
     sums = {}
     if "sampled" in columns:
         sampling_gap = (old - columns["sampled"]) * mask
-        sums[SAMPLING_GAP] = sampling_gap.abs().sum() * token_mean
+        sums[SAMPLING_GAP] = sampling_gap.abs().sum() * whole.divisor(options) / max(whole.tokens - whole.skipped, 1)
         if options.importance_sampling_correction:
             weights, is_outside = importance_weights(sampling_gap, scored, options)
             losses = losses * weights
@@ -94,5 +100,8 @@ def policy_loss(logprobs: Tensor, scored: Scored, *, whole: Sizes, options: Grpo
         sums["kl"] = kl.detach().sum() * token_mean
     below = share((ratio < low) & (advantage < 0), of_completions=by_sequence)
     above = share((ratio > high) & (advantage > 0), of_completions=by_sequence)
-    sums |= {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below + above}
+    if options.loss_type == "cispo":
+        sums["cispo_clip_ratio"] = above
+    else:
+        sums |= {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below + above}
     return {"loss": (losses * (mask / length if options.loss_type == "grpo" else mask)).sum(), **sums}

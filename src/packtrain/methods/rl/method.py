@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import compress
 from typing import cast
 
 import numpy as np
@@ -17,7 +18,9 @@ from packtrain.data.store import ExampleIndex
 from packtrain.engine.adapter_switch import AdapterSwitch
 from packtrain.engine.policy import Policy
 from packtrain.inference.sequence import seed_from
+from packtrain.methods.episodes.runner import EpisodeRunner
 from packtrain.methods.rl.advantages import advantages_of
+from packtrain.methods.rl.columns import ByToken, placeholder_for, with_columns
 from packtrain.methods.rl.data import GroupData
 from packtrain.methods.rl.groups import Groups
 from packtrain.methods.rl.loss import SAMPLING_GAP, Sizes, policy_objective
@@ -46,7 +49,11 @@ class Grpo(TrainingMethod):
     @classmethod
     def train(cls, training: Training[GrpoOptions]) -> Metrics:
         """Loads the rewards first, so that a mistake in them does not wait for the data and the model."""
-        with closing(Rewards(training.options.reward, training.options.reward_weights)) as rewards:
+        toolbox = cast(GroupData, training.data).toolbox
+        with closing(toolbox):
+            rewards = Rewards(training.options, toolbox.loader, toolbox.loop)
+            if not toolbox.has_environments:
+                rewards.require()
             return training.complete(partial(cls, rewards=rewards))
 
     def __init__(self, training: Training[GrpoOptions], rewards: Rewards) -> None:
@@ -59,12 +66,15 @@ class Grpo(TrainingMethod):
             for number, (model, source) in enumerate(zip(rewards.models, data.reward_sources, strict=True), 1):
                 check_unchanged(self.run, f"reward_model_{number}", source, source.adapter)
                 cast(RewardModel, model).load(source, self.engine)
-        self._rollouts = Rollouts(self.engine, rewards, self.options)
+        size = self.options.num_generations
+        runner = EpisodeRunner(self.engine, data.toolbox, self.options, size=size, rows=data.rows_in_a_step)
+        self._rollouts = Rollouts(runner, rewards, training.ranks, self.options)
         self._reference = _starting_policy(training) if data.holds_reference else None
         self._adapter = AdapterSwitch(self.engine)
         prompts = [each for some in self._prompts.values() for each in some]
-        rewards.check(prompts)
-        self._rollouts.check(max(prompts, key=lambda each: len(each.tokens)))
+        rewards.check(prompts, [kind.cls for kind in data.toolbox.kinds.values()])
+        with training.ranks.together():
+            runner.check(prompts)
         if (count := data.rows_in_a_step) < (ranks := training.ranks.size):
             logger.warning("A step has %d prompts, so not all %d ranks sample. Raise --batch-size.", count, ranks)
         self._has_warned = False
@@ -87,20 +97,27 @@ class Grpo(TrainingMethod):
 
         rollout = self._kept.get(batch) or self._sample(prompts, batch, step)
         groups = rollout.groups
-        examples = groups.examples([each.tokens for each in prompts])
-        if options.beta and groups.reference is None:
-            groups.reference = self._reference_logprobs(examples)
-        if step is not None and options.num_iterations > 1 and groups.old is None:
-            groups.old = self._logprobs(self.engine, examples)  # the sampler's rounding would read as a change
-
-        rewards = groups.totals(self._rewards.weights).reshape(len(prompts), -1)
+        rewards = groups.totals(self._rewards.weights, len(prompts))
         advantages, deviations = advantages_of(rewards, options.scale_rewards)
-        metrics = groups.metrics(self._rewards.names, self._rewards.weights)
+        metrics = groups.metrics(self._rewards.names, rewards)
         metrics["frac_reward_zero_std"] = float(np.isclose(deviations, 0).mean())
-        self._metrics = metrics = metrics | signal_metrics(examples, rewards)
+        self._metrics = metrics = metrics | signal_metrics(groups, rewards)
 
-        examples = groups.with_columns(examples, advantages, is_on_policy=not iteration)
-        whole = Sizes(len(groups.lengths), len(groups.tokens))
+        trees = groups.examples([each.tokens for each in prompts])
+        # A group with no advantage has no gradient, unless the loss has another term.
+        is_needed = np.any(advantages, axis=1) | bool(options.beta or self.engine.model.has_auxiliary_loss)
+        if options.beta and groups.reference is None:
+            groups.reference = self._reference_logprobs(trees, is_needed)
+        if step is not None and options.num_iterations > 1 and groups.old is None:
+            groups.old = self._logprobs(self.engine, trees, is_needed)  # the sampler's rounding would read as a change
+
+        known = {"sampled": groups.sampled, "old": groups.old if iteration else None, "reference": groups.reference}
+        by_token = {name: values for name, values in known.items() if values is not None}
+        summed = self._summed_over_episodes(groups, trees, is_needed, is_on_policy=not iteration)
+        pairs = zip(with_columns(trees, advantages, by_token, summed, options), is_needed, strict=True)
+        examples = [example if needed else placeholder_for(example) for example, needed in pairs]
+        skipped = len(groups.tokens) - sum(example.num_scored for example in examples)
+        whole = Sizes(len(groups.lengths), len(groups.tokens), skipped)
         objective = policy_objective(whole, options, is_on_policy=not iteration)
         if iteration:
             return LossBatch(examples, objective, metrics)
@@ -134,16 +151,34 @@ class Grpo(TrainingMethod):
             self._kept = {batch: rollout}
         return rollout
 
-    def _reference_logprobs(self, examples: list[Example]) -> NDArray[np.float32]:
+    def _summed_over_episodes(
+        self, groups: Groups, trees: list[Example], is_needed: NDArray[np.bool_], *, is_on_policy: bool
+    ) -> ByToken:
+        """What the loss sums over a whole episode, if one has several sequences, which a micro-batch may part."""
+        if sum(len(tree.sequences) for tree in trees) == len(groups.lengths):
+            return {}
+        summed = {}
+        if self.options.weighs_sequences:
+            old = self._logprobs(self.engine, trees, is_needed) if groups.old is None else groups.old
+            summed["gap_elsewhere"] = old - groups.sampled
+        if self.options.importance_sampling_level == "sequence" and not is_on_policy and groups.old is not None:
+            summed["log_ratio_elsewhere"] = self._logprobs(self.engine, trees, is_needed) - groups.old
+        return summed
+
+    def _reference_logprobs(self, trees: list[Example], is_needed: NDArray[np.bool_]) -> NDArray[np.float32]:
         if self._reference is not None:
             self._reference.use(self.engine.memory_config._replace(cuda_graphs=False))
-            return self._logprobs(self._reference, examples)
+            return self._logprobs(self._reference, trees, is_needed)
         with self._adapter.off():
-            return self._logprobs(self.engine, examples)
+            return self._logprobs(self.engine, trees, is_needed)
 
-    def _logprobs(self, policy: Policy, examples: list[Example]) -> NDArray[np.float32]:
-        parts = policy.logprobs(examples, temperature=self.options.temperature)
-        return torch.cat([torch.zeros(0), *parts]).float().numpy()
+    def _logprobs(self, policy: Policy, trees: list[Example], is_needed: NDArray[np.bool_]) -> NDArray[np.float32]:
+        """Of all scored tokens, with zeros for the trees that are not needed."""
+        parts = policy.logprobs(list(compress(trees, is_needed)), temperature=self.options.temperature)
+        is_computed = np.repeat(is_needed, [tree.num_scored for tree in trees])
+        logprobs = np.zeros(len(is_computed), np.float32)
+        logprobs[is_computed] = torch.cat([torch.zeros(0), *parts]).float().numpy()
+        return logprobs
 
 
 def _starting_policy(training: Training[GrpoOptions]) -> Policy:

@@ -1,26 +1,18 @@
 """The options of `grpo`. Imports no torch."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
-from packtrain.config.base import MayChange, Name, Options, comma_separated, listed
-from packtrain.config.sampling import CompletionOptions
+from packtrain.config.base import MayChange, Options, comma_separated, listed, one_message
 from packtrain.config.training import TrainingOptions
+from packtrain.methods.episodes.options import Code, EpisodeOptions
 
 REWARD_FORMS = "file.py:function, module:function, a reward model, number[:COLUMN] or regex:PATTERN"
 
 
-def _name_or_function(value: object, check: Callable[[object], object]) -> object:
-    """Gives one message, where pydantic would give one for each of the two types."""
-    try:
-        return check(value)
-    except ValidationError:
-        raise ValueError(f"give {REWARD_FORMS}, or in Python the function itself") from None
-
-
-_Reward = Annotated[Name | Callable[..., Any], WrapValidator(_name_or_function)]
+_Reward = Annotated[Code, WrapValidator(one_message(f"give {REWARD_FORMS}, or in Python the function itself"))]
+_CISPO_CAP = 5.0
 
 
 def _scaling(value: object) -> object:
@@ -37,9 +29,13 @@ class RewardOptions(Options):
     """a weight for each --reward (default: all 1)"""
     scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
     """divide the advantages by the standard deviation of their group's rewards, of the batch's, or by nothing"""
+    reward_timeout: MayChange[float] = Field(600.0, gt=0, le=1e6)
+    """seconds for one call of a reward function, which scores a whole batch"""
+    reward_retries: MayChange[int] = Field(3, ge=0, le=10)
+    """how often a reward that raises or runs out of time is tried again, after 1, 2, 4... seconds"""
 
 
-class RolloutOptions(CompletionOptions):
+class RolloutOptions(EpisodeOptions):
     """sampling"""
 
     num_generations: int = Field(8, ge=2, le=1024)
@@ -51,13 +47,14 @@ class RolloutOptions(CompletionOptions):
 class PolicyLossOptions(Options):
     """policy loss"""
 
-    loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo"] = "dapo"
     """how token losses are averaged. grpo: per completion, then over completions. dapo: over all tokens.
-    dr_grpo: divided by batch size x --max-completion-length"""
+    dr_grpo: divided by batch size x --max-completion-length. cispo: as dapo, but a clipped token keeps its gradient"""
     epsilon: float = Field(0.2, ge=0)
     """the importance ratio is clipped this far below 1"""
     epsilon_high: float | None = Field(None, ge=0)
-    """the importance ratio is clipped this far above 1 (default: --epsilon)"""
+    """the importance ratio is clipped this far above 1 (default: --epsilon). For cispo, it is the highest
+    ratio (default: 5)"""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """an importance ratio for each token, or their geometric mean for each completion (GSPO)"""
     beta: float = Field(0.0, ge=0)
@@ -66,6 +63,12 @@ class PolicyLossOptions(Options):
     """multiply the KL penalty by the importance ratio, which makes its gradient unbiased"""
     mask_truncated_completions: bool = False
     """leave completions that hit the length limit out of the loss"""
+
+    @property
+    def highest_ratio(self) -> float:
+        if self.loss_type == "cispo":
+            return self.epsilon_high or _CISPO_CAP
+        return 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
 
 
 class CorrectionOptions(Options):
@@ -113,6 +116,8 @@ class GrpoOptions(TrainingOptions, PolicyLossOptions, CorrectionOptions, Rollout
             raise ValueError(f"--batch-size counts completions, so give a multiple of --num-generations {group}")
         if self.reward_weights and len(self.reward_weights) != len(self.reward):
             raise ValueError("give --reward-weights one weight for each --reward")
+        if self.loss_type == "cispo" and self.epsilon_high is not None and self.epsilon_high < 1:
+            raise ValueError("with cispo, --epsilon-high is the highest ratio itself, so give 1 or more, such as 5")
         if not self.temperature or self.top_k == 1:
             raise ValueError("greedy completions are all equal, and teach nothing; raise --temperature or --top-k")
         if self.sharding in ("full", "hybrid"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packtrain.batch import Example
+from packtrain.methods.rl.groups import Groups
 from packtrain.methods.rl.options import GrpoOptions
 from packtrain.trainer.logging.events import Events, event
 
@@ -18,15 +18,16 @@ PATIENCE = 3  # batches; one or two may lack a signal by chance
 _SIGNAL, _IDENTICAL = "frac_groups_with_signal", "frac_groups_identical"
 
 
-def signal_metrics(groups: Sequence[Example], rewards: NDArray[np.float64]) -> dict[str, float]:
-    """`rewards` is [groups, completions], with NaN for None. A masked completion has no scored token."""
+def signal_metrics(groups: Groups, rewards: NDArray[np.float64]) -> dict[str, float]:
+    """`rewards` is [groups, completions], with NaN for None."""
     with_signal = identical = 0
-    for group, values in zip(groups, rewards, strict=True):
+    sampled = iter(groups.sampled_by_episode())
+    for values, is_learnt in zip(rewards, groups.is_learnt.reshape(rewards.shape), strict=True):
         known = values[~np.isnan(values)]
-        is_learnt = np.array([each.weights.any() for each in group.sequences])
+        distinct = {next(sampled).tobytes() for _ in values}
         with_signal += len(set(known.tolist())) > 1 and bool((is_learnt & ~np.isnan(values)).any())
-        identical += bool(is_learnt.all()) and len({each.tokens.tobytes() for each in group.sequences}) == 1
-    return {_SIGNAL: with_signal / len(groups), _IDENTICAL: identical / len(groups)}
+        identical += bool(is_learnt.all()) and len(distinct) == 1
+    return {_SIGNAL: with_signal / len(rewards), _IDENTICAL: identical / len(rewards)}
 
 
 class SignalWatch:

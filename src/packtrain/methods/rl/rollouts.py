@@ -1,4 +1,4 @@
-"""Samples a batch's completions and has them rewarded. Each rank takes whole groups, and all get the result."""
+"""Plays a batch's episodes and has them rewarded. Each rank takes whole groups, and all get the result."""
 
 import logging
 import math
@@ -8,16 +8,16 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from packtrain.config.parsing import narrowed
-from packtrain.config.sampling import RequestOptions
 from packtrain.data.prompts import Prompt
-from packtrain.engine.policy import Policy
-from packtrain.inference.sampler import Sampler
-from packtrain.inference.sequence import Completion
+from packtrain.distributed.mesh import Ranks
+from packtrain.methods.episodes.episode import Episode, episode_metrics
+from packtrain.methods.episodes.play import Play
+from packtrain.methods.episodes.runner import EpisodeRunner
 from packtrain.methods.rl.groups import Groups
 from packtrain.methods.rl.options import GrpoOptions
-from packtrain.methods.rl.rewards import reward
+from packtrain.methods.rl.rewards.reward import Completion
 from packtrain.methods.rl.rewards.scoring import Rewards, Scores, TrainerState
 
 logger = logging.getLogger(__name__)
@@ -25,81 +25,86 @@ logger = logging.getLogger(__name__)
 
 class Rollout(NamedTuple):
     groups: Groups
-    metrics: dict[str, float]  # the time, and what the rewards logged
-    shown: list[dict[str, Any]]  # the first few completions
+    metrics: dict[str, float]  # the time, the turns and calls, and what the rewards logged
+    shown: list[dict[str, Any]]  # the first few episodes
 
 
 class Rollouts:
-    def __init__(self, policy: Policy, rewards: Rewards, options: GrpoOptions) -> None:
-        self._ranks = policy.ranks
+    def __init__(self, runner: EpisodeRunner, rewards: Rewards, ranks: Ranks, options: GrpoOptions) -> None:
+        self._runner = runner
         self._rewards = rewards
+        self._ranks = ranks
         self._options = options
-        self._sampler = Sampler(policy, parsed=options)
-        self._request = narrowed(options, RequestOptions, max_new_tokens=options.max_completion_length)
         self._has_warned = False
-
-    def check(self, longest: Prompt) -> None:
-        """Refuses options with which the longest prompt could not be sampled."""
-        with self._ranks.together():
-            self._sampler.cancel(self._sampler.add(longest, parsed=self._request))
-        list(self._sampler.results())
 
     def __call__(self, prompts: Sequence[Prompt], seeds: Sequence[int], state: TrainerState) -> Rollout:
         ranks = self._ranks
-        started = time.perf_counter()
         own = ranks.share_of(len(prompts))
-        with ranks.together():
-            sampled = self._sampler.generate(prompts[own], seed=seeds[own], parsed=self._request)
-            seconds = time.perf_counter() - started
-            share = (sampled, self._scored(prompts[own], sampled, state), seconds) if sampled else None
-        by_rank, scores, times = zip(*filter(None, ranks.gather(share)), strict=True)
-        completions = [*chain(*by_rank)]
-        values = np.concatenate([each.values for each in scores])
-        groups = Groups.of(completions, values, masks_cut=self._options.mask_truncated_completions)
-        self._warn_if_unrewarded(groups, prompts)
+        with ranks.together():  # the ranks wait on the host, with no time limit, so a slow tool cannot fail the others
+            share = self._played(prompts[own], seeds[own], state)
+        by_rank, scores_by_rank, times = zip(*ranks.gather(share), strict=True)
+        episodes, scores = [*chain(*by_rank)], [*chain(*scores_by_rank)]
+        is_rewarded = np.array([each.finish_reason != "error" for each in episodes])
+        values = np.full((len(episodes), len(self._rewards.names)), np.nan)
+        values[is_rewarded] = np.concatenate([each.values for each in scores])
+        masks_cut = self._options.mask_truncated_completions
+        groups = Groups.of([each.tokens for each in prompts], episodes, values, masks_cut=masks_cut)
+        self._warn_if_unrewarded(np.isnan(values).all(1) & is_rewarded, prompts)
         logged = [each.metrics for each in scores]
         metrics = {name: float(np.mean([*chain(*(each.get(name, ()) for each in logged))])) for name in chain(*logged)}
         metrics["sampling/seconds"] = max(times)
-        shown = self._shown(prompts, completions, scores, groups)
+        if self._options.has_tools_or_environment:
+            metrics |= episode_metrics(episodes)
+        shown = self._shown(episodes, scores, groups)
         return Rollout(groups, metrics, list(islice(shown, self._options.num_completions_to_log)))
 
-    def _scored(self, prompts: Sequence[Prompt], completions: list[Completion], state: TrainerState) -> Scores:
-        repeated = [prompt for prompt in prompts for _ in range(self._options.num_generations)]
-        return self._rewards.score(list(map(_for_rewards, repeated, completions)), state)
+    def _played(
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], state: TrainerState
+    ) -> tuple[list[Episode], list[Scores], float]:
+        """The episodes, the scores of those that had no error, and the seconds spent on playing."""
+        episodes: list[Episode] = []
+        scores = []
+        seconds = 0.0
+        started = time.perf_counter()
+        for plays in self._runner.play(prompts, seeds):
+            seconds += time.perf_counter() - started
+            episodes += (play.episode for play in plays)
+            scores.append(self._rewards.score([_for_rewards(play) for play in plays if not play.error], state))
+            started = time.perf_counter()
+        return episodes, scores, seconds
 
-    def _warn_if_unrewarded(self, groups: Groups, prompts: Sequence[Prompt]) -> None:
-        if len(silent := np.flatnonzero(np.isnan(groups.rewards).all(1))) and not self._has_warned:
+    def _warn_if_unrewarded(self, is_silent: NDArray[np.bool_], prompts: Sequence[Prompt]) -> None:
+        if is_silent.any() and not self._has_warned:
             self._has_warned = True
-            place = prompts[silent[0] // self._options.num_generations].place
+            place = prompts[int(is_silent.argmax()) // self._options.num_generations].place
             logger.warning("%s: every reward returned None for a completion. Such completions teach nothing.", place)
 
-    def _shown(
-        self, prompts: Sequence[Prompt], completions: list[Completion], scores: Sequence[Scores], groups: Groups
-    ) -> Iterator[dict[str, Any]]:
+    def _shown(self, episodes: list[Episode], scores: Sequence[Scores], groups: Groups) -> Iterator[dict[str, Any]]:
         extras = (
             {column: values[at] for column, values in each.extras.items()}
             for each in scores
             for at in range(len(each.values))
         )
-        rows = zip(completions, groups.totals(self._rewards.weights), groups.rewards, extras, strict=True)
-        for at, (completion, total, rewards, extra) in enumerate(rows):
-            prompt = prompts[at // self._options.num_generations].given
-            parts = {"content": completion.text} if isinstance(prompt, str) else completion.reply.message
+        totals = groups.totals(self._rewards.weights, len(episodes) // self._options.num_generations)
+        for episode, total, rewards in zip(episodes, totals.flat, groups.rewards, strict=True):
+            reply = episode.reply
+            parts = {"content": reply.text} if isinstance(episode.prompt, str) else reply.message
             apart = {key: value for key, value in parts.items() if key not in ("role", "content")}
             yield {
-                "prompt": prompt,
-                "completion": parts["content"],
-                "finish_reason": completion.finish_reason,
+                "prompt": episode.prompt,
+                "completion": parts.get("content", ""),
+                **episode.shown(),
                 "reward": _known(total),
                 "rewards": dict(zip(self._rewards.names, map(_known, rewards), strict=True)),
-                "extra": apart | extra,
+                "extra": apart | ({} if episode.finish_reason == "error" else next(extras)),
             }
 
 
-def _for_rewards(prompt: Prompt, completion: Completion) -> reward.Completion:
-    reply = completion.reply
-    answer = completion.content if completion.finish_reason == "stop" else None
-    return reward.Completion(prompt, completion.text, completion.token_ids, reply.message, reply.readable, answer)
+def _for_rewards(play: Play) -> Completion:
+    episode, reply = play.episode, play.episode.reply
+    answer = None if episode.finish_reason == "length" else reply.parts.content
+    row = play.row._replace(given=episode.prompt)
+    return Completion(row, reply.text, episode.token_ids, episode.messages, reply.readable, answer, play.session)
 
 
 def _known(value: float) -> float | None:

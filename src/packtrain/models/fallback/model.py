@@ -72,6 +72,10 @@ class FallbackModel(TransformersModel):
         return self._backbone.separate(batch.tokens, batch.layout, hidden=hidden)
 
     @property
+    def has_auxiliary_loss(self) -> bool:
+        return self.route.router is not None or self.route.has_other_loss
+
+    @property
     def capabilities(self) -> Capabilities:
         shares = self.route.packs and self.route.router is None
         shares_up_to = (self._backbone.packs_up_to or sys.maxsize) if shares else 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from packtrain.credentials import redacted
 from packtrain.tools.report.records import Completion, opened, parsed
@@ -14,7 +14,9 @@ from packtrain.tools.report.records import Completion, opened, parsed
 MOST_STEPS = 6
 MOST_IN_A_STEP = 8
 MOST_CHARACTERS = 4000
+MOST_PARTS = 200  # of an episode
 WINDOW_BYTES = 2**21
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 _MOST_EXTRAS = 20
 _MOST_CHARACTERS_IN_AN_EXTRA = 200
 
@@ -61,6 +63,27 @@ def _prompt_of(completion: Completion) -> str:
     if isinstance(completion.prompt, str):
         return completion.prompt
     return "\n".join(f"{turn.get('role')}: {_text(turn.get('content') or '')}" for turn in completion.prompt)
+
+
+def turns_of(completion: Completion) -> list[tuple[str, str]]:
+    """An episode's turns as (label, text), with reasoning and calls apart. A long one loses its middle."""
+    parts = [part for turn in completion.turns for part in _parts_of(turn)]
+    if (spare := len(parts) - MOST_PARTS) > 0:
+        parts[MOST_PARTS // 2 : -MOST_PARTS // 2] = [("left out", f"{spare:,} parts")]
+    return [(shortened(label, _MOST_CHARACTERS_IN_AN_EXTRA), shortened(text)) for label, text in parts]
+
+
+def _parts_of(turn: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield from (("reasoning", _text(turn[key])) for key in _REASONING if turn.get(key))
+    calls = turn.get("tool_calls") or []
+    if turn.get("content") or not calls:
+        yield " ".join(_text(turn[key]) for key in ("role", "name") if turn.get(key)), _text(turn.get("content") or "")
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict):
+            yield f"call {_text(function.get('name'))}", _text(function.get("arguments"))
+        else:
+            yield "call", _text(call)
 
 
 def extras_of(completion: Completion) -> list[tuple[str, str]]:

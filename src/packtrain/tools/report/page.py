@@ -20,7 +20,7 @@ from packtrain.errors import UsageError
 from packtrain.storage.files import partial_path, write_text
 from packtrain.tools.report import tables, timeline
 from packtrain.tools.report.charts import charts_of, step_axis
-from packtrain.tools.report.completions import by_prompt, extras_of, shortened
+from packtrain.tools.report.completions import by_prompt, extras_of, shortened, turns_of
 from packtrain.tools.report.runs import Run, read_runs
 from packtrain.tools.report.units import BYTES, PLAIN
 from packtrain.version import __version__
@@ -73,7 +73,8 @@ def _render(runs: Sequence[Run]) -> str:
     # After a resume, events may lie beyond the last line of the metrics.
     steps = step_axis(max(step for run in runs for step in (run.last_step, *(each.step or 0 for each in run.events))))
     templates.globals.update(runs=runs, steps=steps, tables=tables, timeline=timeline, size=BYTES)
-    templates.globals.update(plain=PLAIN, shortened=shortened, extras_of=extras_of, by_prompt=by_prompt)
+    templates.globals.update(plain=PLAIN, shortened=shortened)
+    templates.globals.update(extras_of=extras_of, by_prompt=by_prompt, turns_of=turns_of)
     return _OPENING + templates.get_template("page.html").render(
         sections=charts_of(runs, steps),
         style=style,

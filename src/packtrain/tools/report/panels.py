@@ -40,10 +40,17 @@ _EXPERTS = [
 ]
 _LENGTHS = {f"completions/{name}_length": name for name in ("mean", "max", "min")}
 _CLIPPED = {"clip_ratio/region_mean": "all", "clip_ratio/high_mean": "high", "clip_ratio/low_mean": "low"}
+_TURNS = {f"episodes/{name}_turns": name for name in ("mean", "max")}
+_FAILED = {"tools/failure_frequency": "all", "tools/timeout_frequency": "timed out"}
+_ENDED = {f"episodes/{name}_ratio": name for name in ("unanswered", "error")}
 _SAMPLING = [
     _with_evaluation("Groups with equal rewards", "frac_reward_zero_std", SHARE),
     *_with_evaluation_apart(Panel("Tokens in a completion", _LENGTHS, COUNT, from_zero=True)),
     _with_evaluation("Completions cut off", "completions/clipped_ratio", SHARE),
+    *_with_evaluation_apart(Panel("Turns in an episode", _TURNS, from_zero=True)),
+    _with_evaluation("Tool calls in an episode", "tools/call_frequency"),
+    *_with_evaluation_apart(Panel("Tool calls that failed", _FAILED, SHARE, from_zero=True)),
+    *_with_evaluation_apart(Panel("Episodes that ended early", _ENDED, SHARE, from_zero=True)),
     *_with_evaluation_apart(Panel("Tokens clipped", _CLIPPED, SHARE, from_zero=True)),
     _with_evaluation("Sampler's gap in log-probability", "sampling/sampling_logp_difference/mean"),
     _with_evaluation("Importance weights out of bounds", "sampling/frac_modified_importance_sampling_ratio", SHARE),

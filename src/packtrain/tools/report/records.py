@@ -61,6 +61,7 @@ class Completion(_Partial):
     step: Step
     prompt: str | list[dict[str, Any]] = ""
     completion: str = ""
+    turns: list[dict[str, Any]] = []  # of an episode
     finish_reason: str = ""
     reward: Amount | None = None
     advantage: Amount | None = None

@@ -2,13 +2,13 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from packtrain.config.base import flag, is_code, is_path_option
+from packtrain.config.base import CODE_OPTIONS, flag, is_code, is_path_option, listed
 from packtrain.config.command_line import command_line, fits_a_command, flags_for
 from packtrain.config.engine import LoraOptions
 from packtrain.config.parsing import override
@@ -36,14 +36,13 @@ logger = logging.getLogger(__name__)
 
 
 def how_to_resume(run: RunFolder) -> str:
-    rewards = run.settings.get("reward") or ()  # None stands for a function that was given in Python
-    if run.record.get("given_in_python") or None in rewards:
+    code = _options_with_code(run)  # None stands for a function that was given in Python
+    if run.record.get("given_in_python") or any(None in each for each in code.values()):
         return f"Continue by calling packtrain.{run.method} again, with resume=True."
     options: dict[str, Any] = {"output_dir": run.location, "resume": True}
     if run.settings.get("trust_remote_code"):
         options["trust_remote_code"] = True
-    if _has_reward_code(run):
-        options["reward"] = rewards
+    options |= code
     options |= {key: "URL" if key in DATA_OPTIONS else "VALUE" for key in _redacted_options(run)}
     return f"Continue with: {command_line(run.method, options)}"
 
@@ -58,8 +57,10 @@ def with_stored(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
     for key in _redacted_options(run):
         if key not in given:
             raise UsageError(f"{run.name} does not store the secret in its {flag(key)}. Give {flag(key)} again.")
-    if _has_reward_code(run) and "reward" not in given:
-        raise UsageError(f"A run folder cannot name code to run, so give --reward again. {how_to_resume(run)}")
+    if missing := [flag(key) for key in _options_with_code(run) if key not in given]:
+        raise UsageError(
+            f"A run folder cannot name code to run, so give {' and '.join(missing)} again. {how_to_resume(run)}"
+        )
     stored = {key: value for key, value in run.settings.items() if value is not None}
     stored.pop("trust_remote_code", None)  # a folder must not be able to vouch for its own code
     stored.pop("accept_changed_data", None)  # nor give a standing permission
@@ -128,6 +129,9 @@ def check_continues(
     before, now = (comparable_rewards(each.get("reward") or ()) for each in (redacted_settings(run.settings), settings))
     if before != now:
         raise UsageError(f"{run.name} was started with --reward {', '.join(before)}, not {', '.join(now)}. {remedy}")
+    had, has = (len(each.get("environment_factory") or ()) for each in (run.settings, settings))
+    if had != has:  # other tools show as other data, since the prompts describe them
+        raise UsageError(f"{run.name} was started with {had} of --environment-factory, not {has}. {remedy}")
     if data["fingerprint"] != run.record["data"].get("fingerprint") and not options.accept_changed_data:
         raise _changed_data(run, given)
     done, planned = run.position.step, run.record["total_steps"]
@@ -190,8 +194,10 @@ def _changed_data(run: RunFolder, given: Mapping[str, Any]) -> UsageError:
     )
 
 
-def _has_reward_code(run: RunFolder) -> bool:
-    return any(map(is_code, run.settings.get("reward") or ()))
+def _options_with_code(run: RunFolder) -> dict[str, Sequence[object]]:
+    """The stored options that name the user's code. It is imported only if the user names it again."""
+    stored = {key: listed(run.settings.get(key) or ()) for key in CODE_OPTIONS}
+    return {key: values for key, values in stored.items() if any(key != "reward" or is_code(each) for each in values)}
 
 
 def _redacted_options(run: RunFolder) -> list[str]:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from packtrain.config.base import flag, is_built_in, is_code, is_path_option, is_reward_model
+from packtrain.config.base import CODE_OPTIONS, flag, is_built_in, is_code, is_path_option, is_reward_model
 from packtrain.config.training import TrainingOptions
 from packtrain.credentials import keep_visible, public_name, redacted_json, without_secrets
 from packtrain.data.readers.inputs import inputs_in, recorded, would_read
@@ -256,15 +256,15 @@ def settings_to_store(options: TrainingOptions) -> dict[str, Any]:
             settings[key] = [recorded(each) for each in value]
         else:
             settings[key] = recorded(value) if isinstance(value, str) else None
-    if "reward" in settings:
-        settings["reward"] = list(map(_stored_reward, settings["reward"]))
+    for key in settings.keys() & CODE_OPTIONS:
+        settings[key] = list(map(_stored_code, settings[key]))
     return settings
 
 
-def _stored_reward(reward: Any) -> str | None:
-    if is_reward_model(reward) and Path(reward).exists():
-        return str(Path(reward).resolve())
-    return reward if isinstance(reward, str) else None
+def _stored_code(named: Any) -> str | None:
+    if is_reward_model(named) and Path(named).exists():
+        return str(Path(named).resolve())
+    return named if isinstance(named, str) else None
 
 
 def redacted_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class RewardModel(Reward):
     def _scores(self, batch: Sequence[Completion], log_metric: Callable[[str, float], None]) -> list[float | None]:
         sequences = [self._sequence(each, log_metric) for each in batch]
         readable = [(each.row, sequence) for each, sequence in zip(batch, sequences, strict=True) if sequence]
-        groups = groupby(readable, lambda pair: id(pair[0]))  # a prompt is computed once for all its completions
+        groups = groupby(readable, lambda pair: pair[0].place)  # a prompt is computed once for all its completions
         examples = [Example.of(*(sequence for _, sequence in group)) for _, group in groups]
         self._policy.use(self._trained.memory_config._replace(cuda_graphs=False))
         scores = iter(torch.cat([torch.zeros(0, 1), *self._policy.logprobs(examples)])[:, 0].tolist())

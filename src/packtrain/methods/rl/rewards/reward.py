@@ -1,17 +1,14 @@
 """One reward function, and the arguments that it is given."""
 
-import inspect
-import traceback
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import numpy as np
+from packtrain.errors import UsageError, quoted
+from packtrain.methods.user_code.calling import Keywords, file_of, name_of
 
-from packtrain.errors import UsageError, first_line, quoted
-
-if TYPE_CHECKING:  # its module would import torch
+if TYPE_CHECKING:  # their modules would import torch
     from packtrain.data.prompts import Prompt
+    from packtrain.methods.episodes.session import Session
 
 Row: TypeAlias = "Prompt"
 
@@ -19,41 +16,39 @@ _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "l
 
 
 class Completion(NamedTuple):
+    """An episode, as the rewards see it. The three texts are those of the model's last turn."""
+
     row: Row
     text: str  # without special tokens
     token_ids: list[int]
-    message: dict[str, Any]  # what a function is given for a chat
+    messages: list[dict[str, Any]]  # what a function is given for a chat
     readable: str  # the text, less any reasoning and calls that only special tokens set apart
-    answer: str | None  # the content alone; None if the reply was cut off
+    answer: str | None  # the content alone; None if the episode was cut off
+    session: "Session | None" = None
 
     @property
     def given(self) -> list[dict[str, Any]] | str:
-        return self.text if isinstance(self.row.given, str) else [self.message]
+        return self.text if isinstance(self.row.given, str) else self.messages
+
+    @property
+    def environment(self) -> Any:
+        return self.session and self.session.environment
 
 
 class Reward:
     may_fail_on_a_row = True  # or else its errors are the run's own, such as running out of memory
+    limits_its_time = False
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = inner = function
-        while isinstance(inner, partial):
-            inner = inner.func
-        self.name: str = getattr(inner, "__name__", type(inner).__name__)
-        code = getattr(inspect.unwrap(inner), "__code__", None) or getattr(type(inner).__call__, "__code__", None)
-        self.file: str | None = code.co_filename if code else None
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):  # one written in C need not have a signature
-            parameters = [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
-        if any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
+        self.function = function
+        self.name = name_of(function)
+        self.file = file_of(function)
+        self._keywords = Keywords(function)
+        if not self._keywords.suffice:
             raise UsageError(f"The reward {self.name} is called with keywords. Remove the / from its signature.")
-        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self._named = {each.name for each in named}
-        self._needed = [each.name for each in named if each.default is each.empty]
 
     def check(self, rows: Sequence[Row], columns: Collection[str]) -> None:
-        for name in self._needed:
+        for name in self._keywords.needed:
             if name not in _ALWAYS_GIVEN and name not in columns:
                 raise UsageError(
                     f"The reward {self.name} needs {name!r}, and {listing(columns)}. Name its arguments after those, "
@@ -67,27 +62,11 @@ class Reward:
             "completions": [each.given for each in batch],
             "completion_ids": [each.token_ids for each in batch],
         }
-        return {
-            name: _copied(value) for name, value in (lists | others).items() if self._takes_all or name in self._named
-        }
+        if batch[0].environment is not None:
+            lists["environments"] = [each.environment for each in batch]
+        return self._keywords.among(lists | others)
 
 
 def listing(columns: Collection[str]) -> str:
     names = [quoted(name) for name in columns]
     return f"the data's columns are {', '.join(names[:20])}" if names else "the data has no other column"
-
-
-def cause_of(error: BaseException, file: str | None) -> str:
-    """The error, with the last line of `file` that it went through."""
-    kind, words = type(error).__name__, first_line(error)
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return (kind if words == kind else f"{kind}: {words}") + (f" ({file}, line {lines[-1]})" if lines else "")
-
-
-def _copied(value: Any) -> Any:
-    """Copies containers only, since other objects may not allow it."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if type(value) is dict:
-        return {key: _copied(each) for key, each in value.items()}
-    return value.copy() if isinstance(value, set | bytearray | np.ndarray) else value

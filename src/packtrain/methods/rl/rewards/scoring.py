@@ -1,33 +1,32 @@
-"""Calls every reward on a batch of completions, and names the row on which one fails."""
+"""Calls every reward on a batch of completions, tries one again that fails, and names the row if that does not help."""
 
-import asyncio
-import inspect
 import logging
 import math
-import threading
 import time
-import traceback
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import groupby
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packtrain.config.base import is_reward_model
-from packtrain.credentials import redacted
-from packtrain.errors import RewardFailed, UsageError, quoted
-from packtrain.methods.rl.options import REWARD_FORMS
-from packtrain.methods.rl.rewards.loading import Spec, load
-from packtrain.methods.rl.rewards.reward import Completion, Reward, Row, cause_of
+from packtrain.config.base import is_built_in, is_reward_model
+from packtrain.errors import UsageError, UserCodeFailed, quoted
+from packtrain.methods.rl.options import REWARD_FORMS, RewardOptions
+from packtrain.methods.rl.rewards.built_in import BUILT_IN
+from packtrain.methods.rl.rewards.environment import EnvironmentReward
+from packtrain.methods.rl.rewards.reward import Completion, Reward, Row
+from packtrain.methods.user_code.calling import cause_of, fit_to_show
+from packtrain.methods.user_code.loading import Loader, Spec
+from packtrain.methods.user_code.threads import BackgroundLoop, Pending, TimedOut, call_here
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_FIND_THE_ROW = 10
-_SECONDS_TO_END = 5
+_SECONDS_BEFORE_A_RETRY = 1  # and twice as long before each further one
 _MOST_NESTING = 20
 
 
@@ -58,84 +57,118 @@ class Log:
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         self.extras.setdefault(str(column), []).extend(map(_for_json, values))
 
+    def extend(self, other: "Log") -> None:
+        for name, values in other.metrics.items():
+            self.metrics.setdefault(name, []).extend(values)
+        for column, extras in other.extras.items():
+            self.extras.setdefault(column, []).extend(extras)
+
+
+class _Call(NamedTuple):
+    reward: Reward
+    batch: Sequence[Completion]
+    state: TrainerState
+    log: Log
+    pending: Pending
+
 
 class Rewards:
-    def __init__(self, specs: Sequence[Spec], weights: Sequence[float] = ()) -> None:
-        if not specs:
-            raise UsageError(f"--reward is required. Give {REWARD_FORMS}.")
-        self.weights = np.array(weights or [1] * len(specs), np.float64)
-        self._rewards = load(specs)
-        self.models = [each for spec, each in zip(specs, self._rewards, strict=True) if is_reward_model(spec)]
+    def __init__(self, options: RewardOptions, loader: Loader, loop: BackgroundLoop) -> None:
+        self._options = options
+        self._loop = loop
+        self._rewards: list[Reward] = []
         self.names: list[str] = []
-        for reward in self._rewards:
-            numbered = (f"{reward.name}_{number}" for number in range(2, len(specs) + 2))
-            reward.name = next(name for name in (reward.name, *numbered) if name not in self.names)
-            self.names.append(reward.name)
+        self.weights = np.zeros(0)
+        for spec, weight in zip(options.reward, options.reward_weights or [1] * len(options.reward), strict=True):
+            self._add(_loaded(spec, loader), weight)
+        self.models = [each for spec, each in zip(options.reward, self._rewards, strict=True) if is_reward_model(spec)]
         self._columns: dict[str, None] = {}  # all that any row has, in order
-        self._loop: BackgroundLoop | None = None
         self._uneven: set[str] = set()
 
-    def check(self, prompts: Sequence[Row]) -> None:
-        """Takes all the rows that will be scored, so that every call gets the same columns."""
+    def check(self, prompts: Sequence[Row], environments: Sequence[type] = ()) -> None:
+        """Takes all the rows that will be scored, so that every call gets the same columns, and adds `get_reward`s."""
+        for cls in dict.fromkeys(environments):
+            if hasattr(cls, "get_reward"):
+                self._add(EnvironmentReward(cls, self._options.reward_timeout), 1)
+        self.require()
         self._columns = {name: None for row in prompts for name in row.columns}
         for reward in self._rewards:
-            reward.check(prompts, self._columns)
+            reward.check(prompts, [*self._columns, *(["environments"] if environments else [])])
+
+    def require(self) -> None:
+        if not self._rewards:
+            raise UsageError(f"--reward is required, unless an environment has get_reward. Give {REWARD_FORMS}.")
 
     def score(self, batch: Sequence[Completion], state: TrainerState) -> Scores:
         scores = Scores(np.empty((len(batch), len(self._rewards))), {}, {})
-        logs = [Log() for _ in self._rewards]
-        calls = [self._start(reward, batch, state, log) for reward, log in zip(self._rewards, logs, strict=True)]
+        calls = [self._start(reward, batch, state, self._options.reward_timeout) for reward in self._rewards]
         try:
-            for index, (reward, call, log) in enumerate(zip(self._rewards, calls, logs, strict=True)):
-                if isinstance(outcome := _outcome(call), BaseException):
-                    raise self._failure(reward, outcome, batch, state) from _fit_to_show(outcome)
-                scores.values[:, index] = _checked(reward, outcome, batch)
-                self._keep(reward, log, scores)
+            for index, call in enumerate(calls):
+                log = Log()
+                scores.values[:, index] = self._values(call, log, retries=0)
+                self._keep(call.reward, log, scores)
         finally:
             for call in calls:
-                call.cancel()
+                call.pending.cancel()
         return scores
 
-    def close(self) -> None:
-        if self._loop:
-            self._loop.close()
-        self._loop = None
+    def _add(self, reward: Reward, weight: float) -> None:
+        numbered = (f"{reward.name}_{number}" for number in range(2, len(self.names) + 2))
+        reward.name = next(name for name in (reward.name, *numbered) if name not in self.names)
+        self._rewards.append(reward)
+        self.names.append(reward.name)
+        self.weights = np.append(self.weights, weight)
 
-    def _start(self, reward: Reward, batch: Sequence[Completion], state: TrainerState, log: Log) -> Future[object]:
+    def _start(self, reward: Reward, batch: Sequence[Completion], state: TrainerState, seconds: float) -> _Call:
         """Calls a reward. A plain function has finished when this returns, and an async one runs in the background."""
+        log = Log()
         others = {"trainer_state": state, "log_extra": log.log_extra, "log_metric": log.log_metric}
         arguments = reward.arguments(batch, self._columns, **others)
-        try:
-            returned = reward.function(**arguments)
-        except (Exception, SystemExit) as error:  # a reward that runs the model's code may meet an exit()
-            if not reward.may_fail_on_a_row:
-                raise
-            returned = error
-        if inspect.isawaitable(returned):
-            self._loop = self._loop or BackgroundLoop()
-            return self._loop.submit(returned)
-        call = Future[object]()
-        call.set_result(returned)
-        return call
 
-    def _failure(
-        self, reward: Reward, error: BaseException, batch: Sequence[Completion], state: TrainerState
-    ) -> RewardFailed:
+        def call() -> object:
+            return _listed(reward.function(**arguments))  # a generator runs here
+
+        returned = call_here(call, seconds) if reward.may_fail_on_a_row and not reward.limits_its_time else call()
+        return _Call(reward, batch, state, log, Pending(self._loop.started(returned), seconds))
+
+    def _values(self, call: _Call, log: Log, retries: int) -> list[float]:
+        """The call's values, from further tries if need be. `log` gets what the calls that succeed have logged.
+
+        From the second retry on, each group is scored apart: a judge that fails on one completion in a hundred would
+        rarely get through a whole batch.
+        """
+        reward, batch, state = call[:3]
+        if not isinstance(outcome := _outcome(call), BaseException):
+            log.extend(call.log)
+            return _checked(reward, outcome, batch)
+        if retries == self._options.reward_retries:
+            raise self._failure(call, outcome) from fit_to_show(outcome)
+        logger.warning("The reward %s failed, and is tried again: %s.", reward.name, cause_of(outcome, reward.file))
+        time.sleep(_SECONDS_BEFORE_A_RETRY * 2**retries)
+        parts = [list(group) for _, group in groupby(batch, lambda each: each.row.place)] if retries else [batch]
+        calls = (self._start(reward, part, state, self._options.reward_timeout) for part in parts)
+        return [value for each in calls for value in self._values(each, log, retries + 1)]
+
+    def _failure(self, call: _Call, error: BaseException) -> UserCodeFailed:
         """Finds the row that fails alone. It must give the same error, since a function may need whole groups."""
+        reward, batch, state = call[:3]
         cause = cause_of(error, reward.file)
+        if isinstance(error, TimedOut):
+            return UserCodeFailed(
+                f"The reward {reward.name} failed on {_name_of(batch)}: {cause}. If it is only slow, raise "
+                "--reward-timeout."
+            )
         deadline = time.monotonic() + _SECONDS_TO_FIND_THE_ROW
         for completion in batch:
             if (seconds := deadline - time.monotonic()) <= 0:
                 break
-            call = self._start(reward, [completion], state, Log())
-            alone = _outcome(call, seconds)
-            call.cancel()
+            alone = _outcome(self._start(reward, [completion], state, seconds))
             if isinstance(alone, BaseException) and cause_of(alone, reward.file) == cause:
-                return RewardFailed(
+                return UserCodeFailed(
                     f"The reward {reward.name} failed on {completion.row.place}, for the completion "
                     f"{quoted(completion.text)}: {cause}."
                 )
-        return RewardFailed(f"The reward {reward.name} failed on {_name_of(batch)}: {cause}.")
+        return UserCodeFailed(f"The reward {reward.name} failed on {_name_of(batch)}: {cause}.")
 
     def _keep(self, reward: Reward, log: Log, scores: Scores) -> None:
         for name, values in log.metrics.items():
@@ -151,60 +184,36 @@ class Rewards:
                 )
 
 
-class BackgroundLoop:
-    """Runs all async rewards. It outlives a step, so clients stay connected, and its thread works in a notebook too."""
+def _loaded(spec: Spec, loader: Loader) -> Reward:
+    if isinstance(spec, str) and is_reward_model(spec):
+        from packtrain.methods.rl.rewards.model import RewardModel  # which needs torch
 
-    def __init__(self) -> None:
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self._loop = self._runner.get_loop()
-        self._thread = threading.Thread(target=self._run, name="rewards", daemon=True)
-        self._thread.start()
-
-    def submit(self, work: Awaitable[object]) -> Future[object]:
-        """Starts `work`. An error becomes the future's result, since a SystemExit would otherwise end the loop."""
-
-        async def outcome() -> object:
-            try:
-                return await work
-            except BaseException as error:
-                return error
-
-        return asyncio.run_coroutine_threadsafe(outcome(), self._loop)
-
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join(_SECONDS_TO_END)
-
-    def _run(self) -> None:
-        with self._runner:  # it cancels what is left
-            self._loop.run_forever()
+        return RewardModel(spec)
+    if isinstance(spec, str) and is_built_in(spec):
+        name, _, argument = spec.partition(":")
+        return BUILT_IN[name](argument)
+    return Reward(loader.function(spec, "--reward", REWARD_FORMS))
 
 
-def _outcome(call: Future[object], seconds: float | None = None) -> object:
-    """What the reward returned, or its error. If it returned a generator, that runs here."""
+def _outcome(call: _Call) -> object:
+    """What the reward returned, or its error."""
     try:
-        return _listed(call.result(seconds))
+        return _listed(call.pending.outcome())
     except (Exception, SystemExit) as error:
         return error
-
-
-def _fit_to_show(error: BaseException) -> BaseException:
-    """The error, or a redacted stand-in if its traceback holds a secret. Python prints it as the cause of ours."""
-    frames = "".join(traceback.format_exception(error)).rstrip()
-    return error if redacted(frames) == frames else RuntimeError(redacted(frames))
 
 
 def _checked(reward: Reward, returned: object, batch: Sequence[Completion]) -> list[float]:
     if not isinstance(returned, list) or len(returned) != len(batch):
         what = f"a list of {len(returned)}" if isinstance(returned, list) else f"{quoted(returned)}"
-        raise RewardFailed(
+        raise UserCodeFailed(
             f"The reward {reward.name} returned {what} for {_name_of(batch)}. Return a list with a number or None for "
             "each."
         )
     values = []
     for value, completion in zip(returned, batch, strict=True):
         if (number := np.nan if value is None else _finite(value)) is None:
-            raise RewardFailed(
+            raise UserCodeFailed(
                 f"The reward {reward.name} returned {quoted(value)} on {completion.row.place}, for the completion "
                 f"{quoted(completion.text)}. Return a finite number, or None where the reward does not apply."
             )

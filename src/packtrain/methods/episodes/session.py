@@ -1,0 +1,71 @@
+"""What one episode acts on: the tools, and any environment with the thread that it lives on."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from packtrain.data.formats.documents import Call
+from packtrain.methods.user_code.threads import BackgroundLoop, Pending, TimedOut, Worker
+
+Function = Callable[..., Any]
+
+_NOT_TOOLS = ("reset", "get_reward", "get_user_turn")
+
+
+class Session:
+    """An environment is made and called on one thread, since objects such as SQLite's connections insist on that."""
+
+    def __init__(self, tools: Mapping[str, Function], loop: BackgroundLoop, seconds: float) -> None:
+        self.tools = dict(tools)
+        self.environment: Any = None
+        self.is_reusable = True
+        self._loop = loop
+        self._seconds = seconds
+        self._worker = Worker()
+
+    def make_environment(self, factory: Function) -> BaseException | None:
+        """Returns the error, if there is one."""
+        if isinstance(made := self.call(factory), BaseException):
+            return made
+        self.environment = made
+        self.tools |= methods_of(made)
+        return None
+
+    def call(self, function: Function, /, *arguments: Any, **keywords: Any) -> object:
+        """The function's value or error."""
+        return self.outcome(self.start(partial(function, *arguments, **keywords)))
+
+    def start(self, function: Callable[[], object], seconds: float | None = None) -> Pending:
+        return Pending(self._worker.submit(lambda: self._loop.started(function())), seconds or self._seconds)
+
+    def outcome(self, pending: Pending) -> object:
+        if isinstance(outcome := pending.outcome(), TimedOut):  # the call may go on, and change the environment later
+            self._worker.close()
+            self._worker = Worker()
+            self.is_reusable = False
+        return outcome
+
+    def answer(self, calls: Sequence[Call]) -> list[object]:
+        """Each call's value or error. As in TRL, the plain functions run in order, and then the async ones together."""
+        outcomes: dict[int, object] = {}
+        later = {}
+        for at, call in enumerate(calls):
+            if (tool := self.tools.get(call.name)) is None:
+                outcomes[at] = LookupError(f"Tool {call.name} not found.")
+            elif inspect.iscoroutinefunction(tool):
+                later[at] = partial(tool, **call.arguments)
+            else:
+                outcomes[at] = self.call(tool, **call.arguments)
+        started = {at: self.start(function) for at, function in later.items()}
+        outcomes |= {at: self.outcome(pending) for at, pending in started.items()}
+        return [outcomes[at] for at in range(len(calls))]
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+def methods_of(environment: object) -> dict[str, Function]:
+    """Its tools, in alphabetical order. They are looked up on the class, so that no property is evaluated."""
+    names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
+    return {name: getattr(environment, name) for name in names if name not in _NOT_TOOLS and not name.startswith("_")}

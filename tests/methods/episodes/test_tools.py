@@ -1,0 +1,303 @@
+"""Tools and environments, with a model that says what each test has written."""
+
+import asyncio
+import sqlite3
+import sys
+import threading
+from itertools import count
+
+import datasets
+import pytest
+import trl
+
+import packtrain
+from packtrain import UsageError
+from packtrain.cli.main import main
+from packtrain.errors import TrainingError
+from tests.methods.test_grpo_losses import PLAIN
+from tests.support import oracle, scripted, tiny
+from tests.support.scripted import chatml_call, episodes_of
+
+END = "<|im_end|>"
+ROWS = [{"question": "Go"}]
+SMALL = {"num_generations": 2, "batch_size": 2, "max_steps": 1, "reward": "regex:x"}
+
+
+def calls_then_stops(*turns):
+    """A script that says these, and then "Done"."""
+    return lambda context, _: [*turns, "Done"][context.count("<|im_start|>assistant") - 1] + END
+
+
+def results_of(run):
+    return [[each["content"] for each in episode["turns"] if each["role"] == "tool"] for episode in episodes_of(run)]
+
+
+def divide(a: int, b: int) -> float:
+    """Divides.
+
+    Args:
+        a: This.
+        b: By this.
+    """
+    return a / b
+
+
+class Counter:
+    def reset(self, start, prompt, **_):
+        self.value = start
+        return f" It is at {start}, after {len(prompt)} turn."
+
+    def add(self, step: int) -> dict:
+        """Adds.
+
+        Args:
+            step: How much.
+        """
+        self.value += step
+        return {"value": self.value}
+
+    async def double(self) -> int:
+        """Doubles."""
+        await asyncio.sleep(0)
+        self.value *= 2
+        return self.value
+
+    def get_reward(self):
+        return self.value / 10
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tool_calling_iterations": 2}, {"max_completion_length": 250}])
+def test_an_environment_and_tools_give_what_they_give_under_trl(tmp_path, monkeypatch, limit):
+    def script(context, _):
+        turn = context.count("<|im_start|>assistant")
+        if turn == 1 and "at 5" in context:
+            return f"No need{END}"
+        turns = (
+            f"{chatml_call('add', step=3)}\n{chatml_call('double')}",
+            f"{chatml_call('divide', a=1, b=0)}\n{chatml_call('absent')}",
+            f"Once more\n{chatml_call('add', step=-1)}",
+            "Done",
+        )
+        return turns[turn - 1] + END
+
+    def noting(prompts, completions, completion_ids, environments, **_):
+        values = [each.value for each in environments]
+        seen.append(sorted(zip(values, prompts, completions, completion_ids, strict=True), key=lambda each: each[0]))
+        return [len(each) for each in completions]
+
+    class Scripted(trl.GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *_, **__):
+            contexts.extend(prompt_ids)
+            return [scripted.ids_of(tokenizer, script(tokenizer.decode(ids), None)) for ids in prompt_ids], None, None
+
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    folder, seen, contexts = scripted.save_model(tmp_path / "model"), [], []
+    rows = [{"prompt": [{"role": "user", "content": "Count."}], "start": start} for start in (1, 5)]
+    shared = {"num_generations": 2, "max_steps": 1, "max_completion_length": 900} | limit
+    code = {"tools": [divide], "environment_factory": Counter}
+    said = scripted.scripted(monkeypatch, script)
+    ours = packtrain.grpo(folder, rows, tmp_path / "ours", reward=noting, batch_size=4, **code, **shared)
+
+    tokenizer = type(scripted.tokenizer_for("qwen2_5")).from_pretrained(folder, eos_token=END)
+    arguments = trl.GRPOConfig(str(tmp_path / "trl"), per_device_train_batch_size=4, logging_steps=1, **PLAIN, **shared)
+    data = datasets.Dataset.from_list(rows)
+    trainer = Scripted(oracle.load(folder), noting, arguments, data, processing_class=tokenizer, **code)
+    trainer._compute_loss = lambda model, _: next(model.parameters()).sum()  # only the rollouts are compared
+    trainer.train()
+    theirs = trainer.state.log_history[0]
+
+    assert seen[0] == seen[1]
+    assert sorted(each.context for each in said) == sorted(contexts)
+    assert ours["tools/call_frequency"] > 0
+    assert (ours["episodes/unanswered_ratio"] > 0) == bool(limit)
+    names = ["reward", "reward_std", "rewards/Counter/mean", "rewards/noting/mean", "completions/mean_length"]
+    for name in (*names, "tools/call_frequency", "tools/failure_frequency"):
+        assert ours[name] == pytest.approx(theirs[name]), name
+
+
+def test_whatever_goes_wrong_in_a_call_is_its_result(chatml, tmp_path, monkeypatch, caplog):
+    def hangs():
+        """Waits."""
+        never.wait()
+
+    async def stalls():
+        """Waits."""
+        await asyncio.Event().wait()
+
+    async def quits():
+        """Exits."""
+        sys.exit("bye")
+
+    def blocks(kind: str):
+        """Shows.
+
+        Args:
+            kind: Which.
+        """
+        return [{"type": kind, kind: "odd \ud800"}]
+
+    never = threading.Event()
+    calls = [*map(chatml_call, ("hangs", "stalls", "quits", "divide"))]
+    calls += [chatml_call("blocks", kind=kind) for kind in ("text", "image")]
+    turns = "\n".join(calls), '<tool_call>{"name": divide}</tool_call>', chatml_call("divide", a=1, b=2)
+    scripted.scripted(monkeypatch, calls_then_stops(*turns))
+    options = {"tools": [hangs, stalls, quits, divide, blocks], "tool_timeout": 0.5, "max_completion_length": 2000}
+    last = packtrain.grpo(chatml, ROWS, tmp_path / "run", **options, **SMALL)
+    never.set()
+    expected = ["0.5 seconds", "0.5 seconds", "{'error': 'bye'}", "missing 2", "odd ?", "an image", "malformed", "0.5"]
+    for results in results_of(tmp_path / "run"):
+        assert all(part in result for part, result in zip(expected, results, strict=True))
+    counts = [last[f"tools/{name}_frequency"] for name in ("call", "failure", "timeout")]
+    assert counts == [8, 6 / 8, 2 / 8]
+    assert "the tool divide failed: TypeError" in caplog.text
+
+
+def test_a_slow_tool_holds_up_only_its_own_episode(chatml, tmp_path, monkeypatch):
+    def step():
+        """Steps."""
+        number = next(numbers)
+        if number == 3:  # the other episode's third call
+            far.set()
+        return number > 0 or far.wait(20)
+
+    numbers, far = count(), threading.Event()
+    scripted.scripted(monkeypatch, calls_then_stops(*[chatml_call("step")] * 3))
+    packtrain.grpo(chatml, ROWS, tmp_path / "run", tools=step, **SMALL)
+    assert results_of(tmp_path / "run") == [["True"] * 3] * 2
+
+
+def test_environments_keep_their_threads_and_are_used_again(chatml, tmp_path, monkeypatch):
+    class Database:
+        def __init__(self):
+            made.append(self)
+            self._connection = sqlite3.connect(":memory:")  # it refuses any other thread
+
+        async def reset(self, level):
+            return f"Level {level}"
+
+        def query(self) -> int:
+            """Asks."""
+            return self._connection.execute("select 7").fetchone()[0]
+
+        def get_reward(self):
+            return self.query()
+
+    class Riddle:
+        def reset(self, **row):
+            return f"Guess {sorted(row)}"
+
+    made = []
+    scripted.scripted(monkeypatch, calls_then_stops(chatml_call("query")))
+    rows = [{"environment": "sql", "level": 1}, {"environment": "riddle"}]  # with no prompt
+    options = SMALL | {"batch_size": 4, "max_steps": 2, "reward": [], "eval_data": rows[:1] * 2}
+    last = packtrain.grpo(
+        chatml, rows, tmp_path / "run", environment_factory={"sql": Database, "riddle": Riddle}, **options
+    )
+    assert (last["reward"], last["eval_rewards/Database/mean"], last["tools/call_frequency"]) == (7, 7, 0.5)
+    assert len(made) == 4
+    prompts = {each["prompt"][0]["content"] for each in episodes_of(tmp_path / "run")}
+    assert prompts == {"Level 1", "Guess ['level', 'prompt']"}
+
+
+def test_an_episode_whose_environment_fails_teaches_nothing_and_a_batch_of_them_ends_the_run(
+    chatml, tmp_path, monkeypatch, caplog
+):
+    class Flaky:
+        def reset(self, fault):
+            self.fault = fault
+            if fault == "reset" or next(resets) == 0:
+                raise OSError("no sandbox")
+            return "word " * 4096 if fault == "long" else None
+
+        def get_user_turn(self, content):
+            return {"turn": 3}.get(self.fault)
+
+        def get_reward(self):
+            return 1.0 if self.fault == "none" else 1 / 0
+
+    resets = count()
+    scripted.scripted(monkeypatch, calls_then_stops())
+    rows = [{"question": "Go", "fault": fault} for fault in ("none", "reset", "long", "turn")]
+    options = SMALL | {"environment_factory": Flaky, "batch_size": 8, "num_completions_to_log": 8, "reward": []}
+    last = packtrain.grpo(chatml, rows, tmp_path / "run", **options)
+    assert (last["episodes/error_ratio"], last["reward"]) == (0.75, 1)
+    outcomes = {(each["finish_reason"], each["reward"], each["advantage"]) for each in episodes_of(tmp_path / "run")}
+    assert outcomes == {("stop", 1, 0), ("error", None, 0)}
+    assert "Such episodes end there" in caplog.text
+    with pytest.raises(TrainingError, match=r"all 2 episodes.*reset failed: OSError: no sandbox \(.*test_tools.py"):
+        packtrain.grpo(chatml, rows[1:2], tmp_path / "dead", **options)
+
+
+CODE = '''
+from pathlib import Path
+
+with Path(__file__).with_suffix(".log").open("a") as file:
+    file.write("imported ")
+
+def look():
+    """Looks."""
+    return "<script>alert(1)</script>"
+
+class Room:
+    def reset(self): ...
+
+def reward(completions):
+    return [len(each) for each in completions]
+'''
+
+
+def test_code_is_imported_once_and_only_where_the_user_names_it(chatml, tmp_path, monkeypatch, capsys):
+    (file := tmp_path / "agent.py").write_text(CODE)
+    scripted.scripted(monkeypatch, calls_then_stops(chatml_call("look")))
+    run, data = tmp_path / "run", tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    tools, room = ["--tools", f"{file}:look"], ["--environment-factory", f"{file}:Room"]
+    start = ["--model", str(chatml), "--data", str(data), "--num-generations=2", "--lr-scheduler-type=constant"]
+    command = ["grpo", "--output-dir", str(run)]
+    assert main([*command, *start, *tools, *room, "--reward=regex:x", "--max-steps=1"]) == 0
+    capsys.readouterr()
+    for named, missing in (([], "--tools and --environment-factory"), (room, "--tools"), (tools, "--environment")):
+        assert main([*command, "--resume", *named]) == 2
+        assert f"so give {missing}" in " ".join(capsys.readouterr().err.split())
+    assert main(["report", str(run), "--output", str(tmp_path / "page.html")]) == 0
+    assert file.with_suffix(".log").read_text() == "imported "
+    assert main([*command, "--resume", "--max-steps=2", *tools, *room]) == 0
+    assert str(tmp_path) not in (run / "README.md").read_text().partition("tools")[2].splitlines()[0]
+
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;script&gt;alert(1)" in page
+    assert "<script>alert" not in page
+    assert all(label in page for label in ("call look", "tool look", "Turns in an episode"))
+
+
+def undocumented(a: int): ...
+
+
+class NeedsMore:
+    def reset(self, level): ...
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": [undocumented]}, "undocumented cannot be described.*no docstring"),
+        ({"tools": [divide, divide]}, "Two tools are named divide"),
+        ({"tools": ["absent.py:f"]}, "--tools absent.py: No such file"),
+        ({"tools": [3]}, "--tools cannot be 3: give file.py:function"),
+        ({"environment_factory": object}, "object has no reset"),
+        ({"environment_factory": lambda: Counter(), "nproc": 2}, "cannot import the environment_factory"),
+        ({"environment_factory": undocumented}, r"Calling undocumented\(\) gave TypeError"),
+        ({"environment_factory": NeedsMore}, "NeedsMore.reset needs 'level'"),
+        ({"environment_factory": NeedsMore, "reward": []}, "--reward is required, unless"),
+        ({"environment_factory": [Counter, NeedsMore]}, "a name of its own"),
+        ({"environment_factory": {"a": Counter}}, "its environment is 'None'. Give one of a"),
+        ({"tools": divide, "data": [{"prompt": "Go"}]}, "is no chat"),
+        ({"tools": divide, "chat_template": "SMOL"}, "leaves out 'divide'.*--chat-template"),
+        ({"tools": divide, "reward": lambda environments: []}, "needs 'environments'"),
+        ({"loss_type": "cispo", "epsilon_high": 0.28}, "the highest ratio itself"),
+    ],
+)
+def test_mistakes_are_refused_before_a_folder_is_made(chatml, model_folder, tmp_path, options, message):
+    options = options | ({"chat_template": model_folder} if "chat_template" in options else {})
+    with pytest.raises(UsageError, match=message):
+        packtrain.grpo(**{"model": chatml, "data": ROWS, "output_dir": tmp_path / "run"} | SMALL | options)
+    assert not (tmp_path / "run").exists()
