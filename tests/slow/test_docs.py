@@ -92,8 +92,11 @@ def test_a_script_moved_from_trl_has_the_same_loss(blocks, model_folder, tmp_pat
 
 
 def test_the_samplers_example(blocks, capsys):
-    exec(*blocks("docs/generation.md", "python"), {})
+    first, *others = blocks("docs/generation.md", "python")
+    exec(first, names := {})
     assert capsys.readouterr().out.splitlines()[-1].startswith("cancelled")
+    exec("\n".join(others), names)
+    assert names["completion"].content.startswith("The longest in Africa is")
 
 
 def test_the_python_examples(blocks, tmp_path):
