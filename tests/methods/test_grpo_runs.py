@@ -242,3 +242,14 @@ def test_a_none_among_numbers_is_neither_punished_nor_favoured(model_folder, tmp
     packtrain.grpo(model_folder, ROWS, tmp_path / "run", **settings)
     shown = map(json.loads, (tmp_path / "run/completions.jsonl").read_text().splitlines())
     assert [each["advantage"] for each in shown] == [-2, 0, 0, 2]
+
+
+def test_a_run_outlives_a_reward_that_fails_once(model_folder, tmp_path):
+    def judge(completion_ids):
+        return [ids[0] / next(divisors, 1) for ids in completion_ids]
+
+    divisors = iter([0])
+    packtrain.grpo(
+        model_folder, ROWS, tmp_path / "run", **SMALL | {"reward": judge, "reward_retries": 1, "max_steps": 2}
+    )
+    assert [line.get("rewards/retried_calls") for line in metrics_of(tmp_path / "run")] == [1, None]

@@ -55,6 +55,13 @@ def test_the_commands_for_distillation(blocks, tmp_path):
     run_commands(each.replace(base, str(student)) for each in blocks("docs/distillation.md", "sh"))
 
 
+def test_the_guide_to_agents(blocks, tmp_path):
+    run_commands(blocks("docs/agents.md", "sh"))
+    exec(*blocks("docs/agents.md", "python"), {})
+    assert "tools/call_frequency" in metrics_of(tmp_path / "runs/calculator")[0]
+    assert "rewards/Guess/mean" in metrics_of(tmp_path / "runs/guess")[0]
+
+
 def test_the_guide_to_reward_models(blocks, capsys):
     run_commands(blocks("docs/reward-models.md", "sh"))
     exec(*blocks("docs/reward-models.md", "python"), {})

@@ -71,6 +71,12 @@ def test_the_sums_example_raises_its_reward_on_unseen_sums(example):
     assert after > before + 30
 
 
+@pytest.mark.full
+def test_the_calculator_example_teaches_its_tool_for_unseen_tasks(example):
+    before, after = map(int, re.findall(r"(\d+)% right", example("calculator.py")))
+    assert after > before + 50
+
+
 def test_two_steps_of_the_classifier_example_give_a_model_for_the_pipeline(example):
     output = example("classifier.py --max-steps 2")
     assert len(series("Accuracy on unseen sentences", output)) == 1

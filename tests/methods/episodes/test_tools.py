@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import subprocess
 import sys
 import threading
 from itertools import count
@@ -152,6 +153,19 @@ def test_whatever_goes_wrong_in_a_call_is_its_result(chatml, tmp_path, monkeypat
     assert "the tool divide failed: TypeError" in caplog.text
 
 
+def test_calls_that_hang_do_not_block_the_exit():
+    code = """
+import asyncio, threading
+from packtrain.methods.user_code.threads import *
+loop, hang = BackgroundLoop(), threading.Event().wait
+for started in (in_a_thread(hang), loop.started(asyncio.to_thread(hang))):
+    assert isinstance(Pending(started, 0.1).outcome(), TimedOut)
+assert Pending(loop.started(asyncio.to_thread(int, "7")), 9).outcome() == 7
+loop.close()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=30)
+
+
 def test_a_slow_tool_holds_up_only_its_own_episode(chatml, tmp_path, monkeypatch):
     def step():
         """Steps."""
@@ -240,9 +254,6 @@ def look():
 
 class Room:
     def reset(self): ...
-
-def reward(completions):
-    return [len(each) for each in completions]
 '''
 
 
@@ -261,7 +272,8 @@ def test_code_is_imported_once_and_only_where_the_user_names_it(chatml, tmp_path
     assert main(["report", str(run), "--output", str(tmp_path / "page.html")]) == 0
     assert file.with_suffix(".log").read_text() == "imported "
     assert main([*command, "--resume", "--max-steps=2", *tools, *room]) == 0
-    assert str(tmp_path) not in (run / "README.md").read_text().partition("tools")[2].splitlines()[0]
+    assert (card := (run / "README.md").read_text()).count("agent.py") == 2
+    assert str(file) not in card
 
     page = (tmp_path / "page.html").read_text()
     assert "&lt;script&gt;alert(1)" in page

@@ -67,13 +67,17 @@ class Groups:
     @classmethod
     def restored(cls, tensors: Mapping[str, Tensor]) -> Self:
         arrays: dict[str, Any] = {name: each.clone().numpy() for name, each in tensors.items()}
-        if "turns" not in arrays:  # version 0.1 had one turn after each prompt
+        if "turns" not in arrays:
             edits = [(number, 0, 0, arrays["lengths"][number]) for number in np.flatnonzero(arrays["is_learnt"])]
             arrays |= {"turns": np.array(edits, np.int64).reshape(-1, 4), "added": np.zeros(0, np.int32)}
         return cls(**arrays)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: torch.from_numpy(array) for name, array in vars(self).items() if array is not None}
+        """Where each episode is one turn after its prompt, the lengths say it all, and the edits are left out."""
+        arrays = {name: array for name, array in vars(self).items() if array is not None}
+        if len(self.turns) == self.is_learnt.sum() and not self.turns[:, 1:3].any():
+            del arrays["turns"], arrays["added"]
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     @property
     def learnt_lengths(self) -> NDArray[np.int64]:

@@ -41,8 +41,9 @@ class Rollouts:
         ranks = self._ranks
         own = ranks.share_of(len(prompts))
         with ranks.together():  # the ranks wait on the host, with no time limit, so a slow tool cannot fail the others
-            share = self._played(prompts[own], seeds[own], state)
-        by_rank, scores_by_rank, times = zip(*ranks.gather(share), strict=True)
+            before = self._rewards.retried
+            share = *self._played(prompts[own], seeds[own], state), self._rewards.retried - before
+        by_rank, scores_by_rank, times, retried = zip(*ranks.gather(share), strict=True)
         episodes, scores = [*chain(*by_rank)], [*chain(*scores_by_rank)]
         is_rewarded = np.array([each.finish_reason != "error" for each in episodes])
         values = np.full((len(episodes), len(self._rewards.names)), np.nan)
@@ -53,6 +54,8 @@ class Rollouts:
         logged = [each.metrics for each in scores]
         metrics = {name: float(np.mean([*chain(*(each.get(name, ()) for each in logged))])) for name in chain(*logged)}
         metrics["sampling/seconds"] = max(times)
+        if any(retried):
+            metrics["rewards/retried_calls"] = sum(retried)
         if self._options.has_tools_or_environment:
             metrics |= episode_metrics(episodes)
         shown = self._shown(episodes, scores, groups)

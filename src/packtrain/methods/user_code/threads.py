@@ -2,12 +2,14 @@
 
 import asyncio
 import inspect
+import os
 import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from queue import SimpleQueue
+from typing import Any
 
 _SECONDS_TO_END = 5
 _WAKE_UP = signal.SIGVTALRM  # SIGALRM is left to the user's code, which often has its own alarms
@@ -85,9 +87,31 @@ class BackgroundLoop:
             thread.join(_SECONDS_TO_END)
 
 
+class _DaemonExecutor(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. It has as many places as the usual one, whose threads would block the exit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._places = threading.Semaphore(min(32, (os.cpu_count() or 1) + 4))
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        def run() -> None:
+            with self._places:
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(function(*arguments, **keywords))
+                    except BaseException as error:
+                        future.set_exception(error)
+
+        future = Future[Any]()
+        in_a_thread(run)
+        return future
+
+
 def _new_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
+    loop.set_default_executor(_DaemonExecutor())
 
     def run() -> None:
         with runner:  # it cancels what is left

@@ -84,6 +84,7 @@ class Rewards:
         self.models = [each for spec, each in zip(options.reward, self._rewards, strict=True) if is_reward_model(spec)]
         self._columns: dict[str, None] = {}  # all that any row has, in order
         self._uneven: set[str] = set()
+        self.retried = 0  # calls so far
 
     def check(self, prompts: Sequence[Row], environments: Sequence[type] = ()) -> None:
         """Takes all the rows that will be scored, so that every call gets the same columns, and adds `get_reward`s."""
@@ -144,6 +145,7 @@ class Rewards:
         if retries == self._options.reward_retries:
             raise self._failure(call, outcome) from fit_to_show(outcome)
         logger.warning("The reward %s failed, and is tried again: %s.", reward.name, cause_of(outcome, reward.file))
+        self.retried += 1
         time.sleep(_SECONDS_BEFORE_A_RETRY * 2**retries)
         parts = [list(group) for _, group in groupby(batch, lambda each: each.row.place)] if retries else [batch]
         calls = (self._start(reward, part, state, self._options.reward_timeout) for part in parts)
