@@ -5,6 +5,7 @@ Each prompt shows one call, so that the model sometimes tries one. Only the fina
 
 import argparse
 import json
+import logging
 import random
 import tempfile
 from pathlib import Path
@@ -64,6 +65,7 @@ def main():
     parser.add_argument("--max-steps", type=int, default=15)
     parser.add_argument("--unseen", type=int, default=16, help="how many tasks to keep for the test")
     given = parser.parse_args()
+    logging.getLogger("packtrain").setLevel(logging.ERROR)  # the untrained model's bad calls would get warnings
     generator = random.Random(0)
     pairs = generator.sample([(a, b) for a in range(12, 100) for b in range(12, 100)], 1000)
     unseen = tasks(pairs[: given.unseen], UNSEEN_GOODS, generator)

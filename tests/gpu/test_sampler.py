@@ -116,3 +116,25 @@ def test_grpo_raises_a_reward(tmp_path, options):
     assert last["reward"] > first["reward"] + 0.2
     assert 0 < first["sampling/sampling_logp_difference/mean"] < 0.1
     assert first["kl"] < 1e-2 < last["kl"]
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_r": 8}])
+def test_episodes_are_scored_where_they_were_sampled_and_a_step_may_have_no_pass(tmp_path, options):
+    class Game:
+        def reset(self):
+            self.said = []
+
+        def get_user_turn(self, content):
+            self.said.append(content)
+            return "the red boat " * 9 if len(self.said) < 3 else None
+
+    def reward(completion_ids, trainer_state):
+        return [ids[0] * (trainer_state.global_step % 2) for ids in completion_ids]
+
+    rows, run = [{"question": word} for word in tiny.WORDS], tmp_path / "run"
+    options = options | {"batch_size": 16, "max_steps": 4, "stop_token_ids": list(range(40, 80))}
+    packtrain.grpo(saved(tmp_path / "model", "qwen3"), rows, run, reward=reward, environment_factory=Game, **options)
+    lines = metrics_of(run)
+    assert [line["grad_norm"] > 0 for line in lines] == [False, True] * 2
+    assert lines[1]["episodes/max_turns"] == 3
+    assert 0 < lines[1]["sampling/sampling_logp_difference/mean"] < 0.1

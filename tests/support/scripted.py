@@ -1,14 +1,13 @@
 """A stand-in for the sampler that says what a test has written, since a random model calls no tool."""
 
 import json
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
-from packtrain import Engine
+from packtrain import Engine, Sampler
 from packtrain.engine.optimizer import AdamW
-from packtrain.inference.sequence import Request, SequenceState, seed_from
+from packtrain.inference.sequence import SequenceState, seed_from
 from tests.support import tiny
 from tests.support.templates import tokenizer_for
 
@@ -26,36 +25,14 @@ def scripted(monkeypatch, script, logprobs=lambda context, tokens: [-1.0] * len(
     """
     said = []
 
-    class Scripted:
-        caching = nullcontext
-
-        def __init__(self, policy, parsed):
-            self._encoder, self._waiting, self._count = policy.encoder, {}, 0
-
-        def add(self, prompt, *, parsed, seed=0):
-            encoder, context = self._encoder, prompt.tokens.tolist()
-            self._count += 1
-            limit = min(len(context) + parsed.max_new_tokens, encoder.max_length)
-            decode = encoder.tokenizer.backend_tokenizer.decode
-            parser = encoder.reply_parser(has_tools=bool(prompt.tools))
-            self._waiting[self._count] = Request(
-                self._count, context, parsed, seed, limit, encoder.turn_ends, (), decode, parser, prompt.tools
-            )
-            return self._count
-
-        def cancel(self, number):
-            self._waiting.pop(number, None)
-
-        def results(self):
-            return []
-
+    class Scripted(Sampler):
         def step(self):
-            request = self._waiting.pop(next(iter(self._waiting)))
+            request = self._arrived.popleft()
             return [self._completion(request, index) for index in range(request.options.num_generations)]
 
         def _completion(self, request, index):
-            generator = np.random.default_rng(seed_from(request.seed, index))
-            tokens = ids_of(self._encoder.tokenizer, script(self._encoder.spelling(request.prompt), generator))
+            encoder, generator = self._policy.encoder, np.random.default_rng(seed_from(request.seed, index))
+            tokens = ids_of(encoder.tokenizer, script(encoder.spelling(request.prompt), generator))
             state = SequenceState(request, index)
             state.extend(tokens, logprobs(request.prompt, tokens), [0.0] * len(tokens))
             said.append(Said(request.prompt, state.tokens, state.logprobs))
