@@ -62,7 +62,7 @@ def by_prompt(completions: list[Completion]) -> list[tuple[str, list[Completion]
 def _prompt_of(completion: Completion) -> str:
     if isinstance(completion.prompt, str):
         return completion.prompt
-    return "\n".join(f"{turn.get('role')}: {_text(turn.get('content') or '')}" for turn in completion.prompt)
+    return "\n".join(f"{label}: {text}" for turn in completion.prompt for label, text in _parts_of(turn))
 
 
 def turns_of(completion: Completion) -> list[tuple[str, str]]:
