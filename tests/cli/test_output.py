@@ -73,7 +73,7 @@ def test_a_reward_cannot_get_a_secret_printed_or_stored(run, model_folder, monke
 
     options = {"batch_size": 2, "num_generations": 2, "max_completion_length": 2, "max_steps": 2}
     with pytest.raises(TrainingError, match=r"refused \S*\*\*\*") as caught:
-        grpo(model_folder, "chats.jsonl", "run", reward=judge, **options)
+        grpo(model_folder, "chats.jsonl", "run", reward=judge, reward_retries=1, **options)
     assert SECRET not in "".join([*traceback.format_exception(caught.value), *capsys.readouterr()])
     assert "asked" in Path("run/completions.jsonl").read_text()
     assert [path for path, content in contents_of(Path("run")).items() if SECRET.encode() in content] == []

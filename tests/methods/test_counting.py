@@ -80,7 +80,7 @@ def test_grpo_counts_the_prompt_for_each_completion(tmp_path):
     model = tiny.save_model(tmp_path / "m", "lfm2_moe", **HYBRID)
     options = {"num_generations": 4, "batch_size": 4, "max_completion_length": 3, "ignore_eos": True}
     last = packtrain.grpo(
-        model, [{"prompt": "the red boat"}], tmp_path / "run", reward="regex:a", max_steps=1, **options
+        model, [{"prompt": "the red boat"}], tmp_path / "run", reward=lambda: range(4), max_steps=1, **options
     )
     assert last["num_tokens"] == 4 * (len(tiny.tokenizer().encode("the red boat")) + 3)
 
