@@ -42,6 +42,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, in
     hoppers_own = {
         "_matmul",
         "_matmul_through_gate",
+        "_gated_backward_to_fp8",
         "_quantise",
         "_transpose",
         "_low_rank_partials",

@@ -15,9 +15,17 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from packtrain.ops.attention.contract import QKV, AttentionParams, rounded_up
 from packtrain.ops.attention.tree import Pass
-from packtrain.ops.triton.tiles import tanh
+from packtrain.ops.triton.rows import LOG2_E
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0, where the form with an exponential cancels, the series is accurate to fp32."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    decay = tl.exp(-2 * tl.abs(x))
+    far = (1 - decay) / (1 + decay)
+    return tl.where(square < 0.0625, series, tl.where(x < 0, -far, far))
 
 
 @triton.jit
@@ -48,7 +56,7 @@ def scores_of(qk: tl.tensor, scale: tl.tensor, softcap: "tl.tensor | None") -> A
     if softcap is None:
         qk_scale, slope = scale * LOG2_E, 1.0
     else:
-        qk = tanh(qk * (scale / softcap))
+        qk = _tanh(qk * (scale / softcap))
         qk_scale, slope = softcap * LOG2_E, 1 - qk * qk
     return qk, qk_scale, slope
 
@@ -284,10 +292,10 @@ def attend_backward(
     grad: Tensor,
     grads: QKV,
 ) -> None:
-    logsumexp, (of_queries, of_keys), stride = logsumexp.T.contiguous(), works, grads.queries.stride(0)
+    logsumexp, (of_queries, of_keys) = logsumexp.T.contiguous(), works
     deltas = torch.empty_like(logsumexp)
     tensors = outputs, logsumexp, grad, deltas, grads.queries
-    _over_queries(_attend_query_gradient, heads, params, of_queries, *tensors, GRAD_STRIDE=stride)
+    _over_queries(_attend_query_gradient, heads, params, of_queries, *tensors, GRAD_STRIDE=grads.queries.stride(0))
     _attend_key_gradient[(len(of_keys.blocks) * heads.keys.shape[1],)](
         _descriptor(heads.queries, of_keys),
         heads.keys,
@@ -299,6 +307,6 @@ def attend_backward(
         grads.values,
         KEY_STRIDE=heads.keys.stride(0),
         VALUE_STRIDE=heads.values.stride(0),
-        GRAD_STRIDE=stride,
+        GRAD_STRIDE=grads.keys.stride(0),
         **_shared_arguments(heads, params, of_keys),
     )

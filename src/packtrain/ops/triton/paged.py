@@ -8,7 +8,8 @@ from torch import Tensor
 from packtrain.ops import backend
 from packtrain.ops.attention.contract import QKV, WIDEST_FLASH_HEAD, AttentionParams, rounded_up
 from packtrain.ops.attention.paged import PAGE, Paged
-from packtrain.ops.triton.attention import LOG2_E, scores_of
+from packtrain.ops.triton.attention import scores_of
+from packtrain.ops.triton.rows import LOG2_E
 
 _TILE_CELLS, _WARPS, _STAGES = 8192, 2, 2
 _WIDE_WARPS = 4  # with two, the accumulator of a head of 512 spills

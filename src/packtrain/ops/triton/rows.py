@@ -3,7 +3,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 _BLOCK = 1024
+
+
+@triton.jit
+def sigmoid_of(x: tl.tensor) -> tl.tensor:
+    """To a few bits of fp32, in half the instructions of `tl.sigmoid`, whose steps each guard against subnormals."""
+    root = tl.rsqrt(1 + tl.exp2(-LOG2_E * x))
+    return root * root
 
 
 @triton.jit

@@ -8,20 +8,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from packtrain.ops import backend, tiles
 from packtrain.ops.tiles import Logits, RowTerms
+from packtrain.ops.triton.rows import LOG2_E, sigmoid_of
 
 _BAND = 16  # row blocks
 _HEADROOM = tl.constexpr(tiles.HEADROOM)
-_LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0, where the form with an exponential cancels, the series is accurate to fp32."""
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
-    decay = tl.exp(-2 * tl.abs(x))
-    far = (1 - decay) / (1 + decay)
-    return tl.where(square < 0.0625, series, tl.where(x < 0, -far, far))
 
 
 @triton.jit(
@@ -94,7 +84,7 @@ def _exponentiate(
             if bias is not None:
                 acc += tl.load(bias + columns, real_columns, 0.0).to(tl.float32)[None, :]
             if softcap is not None:
-                acc = tanh(acc / softcap)  # `scale` has the factor of `softcap`
+                acc = 2 * sigmoid_of(acc * (2 / softcap)) - 1  # tanh; `scale` has the factor of `softcap`
                 slope = 1 - acc * acc
             # The tensor cores idle from here on, so each instruction counts, above all before the maximum.
             # Warp specialisation would hide some of that (0.3 ms of a 0.6B step), but needs Triton's Gluon dialect.
@@ -104,7 +94,7 @@ def _exponentiate(
                     acc = tl.where(real_columns[None, :], acc, -float("inf"))
                 peak = tl.max(acc, 1) * scale
                 shift = tl.where(peak > anchor + _HEADROOM, peak, anchor)
-            exponents = acc * (scale * _LOG2_E) - (shift * _LOG2_E)[:, None]
+            exponents = acc * (scale * LOG2_E) - (shift * LOG2_E)[:, None]
             exponentials, is_target = tl.exp2(exponents), tl.arange(0, COLUMNS)[None, :] == target[:, None]
             if MOMENTS or tilt is not None:
                 exponents = tl.maximum(exponents, -1e4)  # so that a masked column gives 0 rather than 0 * inf
@@ -115,11 +105,11 @@ def _exponentiate(
                 tl.store(results, shift, real_rows)
                 tl.store(results + plane, tl.sum(exponentials, 1), real_rows)
                 if MOMENTS:
-                    tl.store(results + 2 * plane, tl.sum(exponentials * exponents, 1) / _LOG2_E, real_rows)
+                    tl.store(results + 2 * plane, tl.sum(exponentials * exponents, 1) / LOG2_E, real_rows)
             if out is not None:
                 if tilt is not None:
                     level, rate = tl.load(tilt + 2 * rows, real_rows, 0.0), tl.load(tilt + 2 * rows + 1, real_rows, 0.0)
-                    exponentials *= level[:, None] + (rate / _LOG2_E)[:, None] * exponents
+                    exponentials *= level[:, None] + (rate / LOG2_E)[:, None] * exponents
                 if softcap is not None:
                     exponentials *= slope
                 if balances is not None:
