@@ -22,9 +22,9 @@ from packtrain.ops.attention import (
     attend,
     attend_backward,
     cudnn,
-    has_choice_of_kernels,
     kernel_for,
     planned_attention,
+    suits_cudnn,
 )
 from packtrain.ops.attention.continued import ContinuedAttention
 from packtrain.ops.attention.contract import QKV, AttentionParams, Kernel, Sizes, has_kernel, rounded_up
@@ -134,11 +134,7 @@ class AttentionBase(Sublayer):
         """cuDNN's backward pass sums the queries' gradient in fp32, and forms grouped keys' for each query head."""
         spec, params = self.spec, self.spec.params
         suits = params.softcap is None and params.window is None and not spec.head_dim % cudnn.HEAD_MULTIPLE
-        if not (
-            suits
-            and worst.keys_per_query >= CUDNN_FROM_KEYS
-            and has_choice_of_kernels(worst.gpu_generation, spec.head_dim)
-        ):
+        if not (suits and worst.keys_per_query >= CUDNN_FROM_KEYS and suits_cudnn(worst.gpu_generation, spec.head_dim)):
             return 0
         is_grouped = spec.num_heads > spec.num_kv_heads
         dense = (_FP32 + 2 * _BF16 * is_grouped) * spec.num_heads * worst.dense_tokens

@@ -57,14 +57,14 @@ def ranking(layout: Layout, sizes: Sizes, params: AttentionParams) -> list[Kerne
     flash_suits = params.softcap is None and sizes.head_dim <= WIDEST_FLASH_HEAD
     if not flash_suits or not backend.has_fast_path(sizes.device, sizes.dtype):
         return ["tree", "reference"]
-    if not has_choice_of_kernels(backend.gpu_properties(sizes.device).generation, sizes.head_dim):
+    if (generation := backend.gpu_properties(sizes.device).generation) != 9:  # ours is tuned only for Hopper
         return ["flash"]
     is_long = params.window is None and _keys_per_query(layout) >= CUDNN_FROM_KEYS
-    return ["cudnn", "tree", "flash"] if is_long else ["tree", "flash"]
+    return ["cudnn", "tree", "flash"] if is_long and suits_cudnn(generation, sizes.head_dim) else ["tree", "flash"]
 
 
-def has_choice_of_kernels(generation: int, head_dim: int) -> bool:
-    """Whether cuDNN's and our own are known to beat PyTorch's flash kernel."""
+def suits_cudnn(generation: int, head_dim: int) -> bool:
+    """Whether cuDNN's kernel is known to beat the others on long sequences."""
     return generation == 9 and head_dim <= 128
 
 
@@ -136,9 +136,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, sinks, outputs, logsumexp = ctx.saved_tensors
-        tokens, heads, head_dim = queries.shape
-        grads = QKV.within(queries.new_empty(tokens, heads + 2 * keys.shape[1], head_dim), heads)
         inputs = QKV(queries, keys, values)
+        grads = QKV(*(each.new_empty(each.shape) for each in inputs))  # torch joins contiguous parts far faster
         grad_sinks = torch.zeros_like(sinks, dtype=backend.wide_dtype(sinks)) if ctx.needs_input_grad[3] else None
         grad_queries = attend_backward(
             ctx.kernel, inputs, ctx.params, sinks, outputs, logsumexp, grad.contiguous(), grads, grad_sinks

@@ -53,7 +53,7 @@ class Kernel(Protocol):
     def backward(
         self, heads: QKV, params: AttentionParams, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: QKV
     ) -> Tensor:
-        """Fills `grads`, which are parts of one tensor, and returns the queries' gradient.
+        """Fills `grads`, whose keys and values have the same strides, and returns the queries' gradient.
 
         A kernel that cannot write that one with a stride returns a contiguous tensor, and leaves its part as it was.
         It must take the softmax's divisor from `logsumexp`, which may include a sink.

@@ -59,6 +59,9 @@ def _tiles(sizes: Sizes, params: AttentionParams) -> tuple[Tile, Tile, Tile]:
         return forward._replace(pack=pack), of_queries._replace(pack=pack), of_keys
     if is_hopper and sizes.head_dim <= 128 and params.softcap is None:
         return Tile(64, 64, 4, 3, pack), Tile(128, 32, 8, 3, pack, registers=128), Tile(64, 64, 4, 2)
+    if is_hopper and params.softcap is None:
+        keys = 64 if sizes.num_kv_heads > 1 else 32  # one KV head would leave too few programs
+        return Tile(128, 64, 8, 2, pack), Tile(128, 32, 8, 3, pack), Tile(keys, 64, 8, 2)
     # Within the 99 KB of shared memory of the smallest Ampere GPU.
     tile = Tile(64, 32, 4, 2) if sizes.head_dim <= 128 else Tile(64 if is_hopper else 32, 32, 8, 2)
     return tile._replace(pack=pack), tile._replace(pack=pack), tile
@@ -70,7 +73,7 @@ def _wide_tiles(generation: int) -> tuple[Tile, Tile, Tile]:
     The last pass has two accumulators in fp32, which for 64 keys would be all of an SM's registers.
     """
     if generation == 9:  # 227 KB; wgmma needs 64 rows
-        return Tile(64, 32, 8, 2), Tile(64, 16, 8, 2), Tile(16, 32, 8, 2)
+        return Tile(64, 32, 8, 2), Tile(64, 32, 8, 1), Tile(16, 32, 4, 2)
     if generation == 10:  # 227 KB; below 64 rows it keeps its accumulators out of the scarce tensor memory
         return Tile(32, 32, 8, 2), Tile(32, 32, 8, 2), Tile(16, 32, 8, 2)
     if generation == 8:  # 99 KB, and with no TMA the tiles pass through registers
