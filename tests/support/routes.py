@@ -35,6 +35,7 @@ class Route:
         elif self.name == "ampere":
             processors = backend.gpu_properties(torch.device("cuda")).multiprocessors
             monkeypatch.setattr(backend, "gpu_properties", lambda device: backend.GpuProperties(8, processors))
+            monkeypatch.setenv("DISABLE_MMA_V3", "1")  # Ampere's tiles then get its matmul instructions on Hopper too
         return self
 
     def normal(self, *shape, seed, scale=1.0):

@@ -30,11 +30,16 @@ def cells_of(rows: tl.tensor, STRIDE: tl.constexpr, start: tl.tensor, columns: t
 
 
 @triton.jit
-def qkv_cells(rows: tl.tensor, PART: tl.constexpr, head: tl.tensor, columns: tl.tensor, SIZES: tl.constexpr) -> Any:
-    """Where a value head's queries (part 0), keys (1) or values (2) are."""
-    KEYS: tl.constexpr = SIZES[KEY_HEADS] * SIZES[KEY_DIM]
+def qkv_start(PART: tl.constexpr, head: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """The first channel of a value head's queries (part 0), keys (1) or values (2)."""
     start = head * SIZES[VALUE_DIM] if PART == 2 else head // (SIZES[VALUE_HEADS] // SIZES[KEY_HEADS]) * SIZES[KEY_DIM]
-    return cells_of(rows, 2 * KEYS + SIZES[VALUE_HEADS] * SIZES[VALUE_DIM], PART * KEYS + start, columns)
+    return PART * SIZES[KEY_HEADS] * SIZES[KEY_DIM] + start
+
+
+@triton.jit
+def qkv_cells(rows: tl.tensor, PART: tl.constexpr, head: tl.tensor, columns: tl.tensor, SIZES: tl.constexpr) -> Any:
+    CHANNELS: tl.constexpr = 2 * SIZES[KEY_HEADS] * SIZES[KEY_DIM] + SIZES[VALUE_HEADS] * SIZES[VALUE_DIM]
+    return cells_of(rows, CHANNELS, qkv_start(PART, head, SIZES), columns)
 
 
 @triton.jit
@@ -176,8 +181,13 @@ def _scan_states(
         tl.debug_barrier()  # the next span may read this state
 
 
-def launch_sizes(sizes: DeltaSizes) -> dict[str, Any]:
-    return {"SIZES": tuple(sizes), "KEY_WIDTH": rounded_up(sizes.key_dim, 16), "num_warps": 4}
+def width_of(dim: int, device: torch.device) -> int:
+    """A head's size in a tile. With tiles of 32, Hopper's matmul instructions have read outside shared memory."""
+    return rounded_up(dim, 64 if _has_room(device) else 16)
+
+
+def launch_sizes(sizes: DeltaSizes, device: torch.device) -> dict[str, Any]:
+    return {"SIZES": tuple(sizes), "KEY_WIDTH": width_of(sizes.key_dim, device), "num_warps": 4}
 
 
 def _has_room(device: torch.device) -> bool:
@@ -187,7 +197,7 @@ def _has_room(device: torch.device) -> bool:
 
 def band_of(dim: int, device: torch.device) -> int:
     """How many of a state's columns, or of its rows, one program holds."""
-    return min(rounded_up(dim, 16), 64 if _has_room(device) else 32)
+    return min(width_of(dim, device), 64 if _has_room(device) else 32)
 
 
 def scan(
@@ -197,23 +207,24 @@ def scan(
     inputs: DeltaInputs,
     saved: Chunks,
     *others: Any,
+    stages: int,
     forks: Tensor | None = None,
 ) -> None:
     """Launches a scan's kernel for each of the two sets of `walks`."""
     sizes, band = plan.sizes, band_of(plan.sizes.value_dim, plan.spans.device)
     if forks is None:
         forks = inputs.beta.new_empty(plan.forked, *sizes.state_shape)
-    stages = 2 if _has_room(forks.device) else 1
+    stages = stages if _has_room(forks.device) else 1
     for each in walks:
         grid = (len(each) * sizes.num_value_heads * -(-sizes.value_dim // band),)
         arguments = tuple(inputs), tuple(saved), plan.spans, each, forks, *others
-        kernel[grid](*arguments, BAND=band, STAGES=stages, **launch_sizes(sizes))
+        kernel[grid](*arguments, BAND=band, STAGES=stages, **launch_sizes(sizes, forks.device))
 
 
 def forward(plan: TreeDelta, inputs: DeltaInputs, finals: FinalStates | None) -> tuple[Tensor, Chunks]:
     sizes, saved = plan.sizes, Chunks.empty(inputs)
     grid = (len(plan.chunks) * sizes.num_value_heads,)
-    _invert_chunks[grid](tuple(inputs), tuple(saved), plan.chunks, **launch_sizes(sizes))
+    _invert_chunks[grid](tuple(inputs), tuple(saved), plan.chunks, **launch_sizes(sizes, plan.chunks.device))
     outputs = inputs.qkv.new_empty(*inputs.beta.shape, sizes.value_dim)
     targets = None
     if finals is not None:
@@ -223,7 +234,7 @@ def forward(plan: TreeDelta, inputs: DeltaInputs, finals: FinalStates | None) ->
     if (initial := None if finals is None else finals.initial) is not None:  # each span finds it as its parent's state
         plan = plan._replace(spans=plan.spans.clone())
         plan.spans[:, 3] = torch.arange(len(plan.spans), device=outputs.device)
-    scan(_scan_states, plan, plan.walks.unbind(), inputs, saved, outputs, None, targets, forks=initial)
+    scan(_scan_states, plan, plan.walks.unbind(), inputs, saved, outputs, None, targets, stages=2, forks=initial)
     return outputs, saved
 
 
@@ -231,5 +242,5 @@ def replay(plan: TreeDelta, inputs: DeltaInputs, saved: Chunks) -> tuple[Tensor,
     """Each chunk's first state, and each token's update. Saving them would take more than the layer's inputs."""
     states = inputs.qkv.new_empty(len(plan.chunks), *plan.sizes.state_shape)
     updates = inputs.qkv.new_empty(*inputs.beta.shape, plan.sizes.value_dim)
-    scan(_scan_states, plan, plan.walks.unbind(), inputs, saved, None, (states, updates), None)
+    scan(_scan_states, plan, plan.walks.unbind(), inputs, saved, None, (states, updates), None, stages=3)
     return states, updates

@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from packtrain.ops.attention.contract import rounded_up
 from packtrain.ops.delta.contract import Chunks, DeltaInputs
 from packtrain.ops.delta.tree import TreeDelta
 from packtrain.ops.triton.delta import (
@@ -31,6 +30,7 @@ from packtrain.ops.triton.delta import (
     replay,
     scan,
     state_cells,
+    width_of,
 )
 
 
@@ -216,7 +216,9 @@ def backward(plan: TreeDelta, inputs: DeltaInputs, saved: Chunks, grad: Tensor) 
     sizes = plan.sizes
     states, updates = replay(plan, inputs, saved)
     grad_states, grad_errors = torch.empty_like(states), torch.empty_like(updates)
-    scan(_scan_state_gradients, plan, plan.walks.unbind()[::-1], inputs, saved, grad, grad_states, grad_errors)
+    scan(
+        _scan_state_gradients, plan, plan.walks.unbind()[::-1], inputs, saved, grad, grad_states, grad_errors, stages=1
+    )
 
     band = band_of(sizes.key_dim, grad.device)
     bands = -(-sizes.key_dim // band)
@@ -225,8 +227,8 @@ def backward(plan: TreeDelta, inputs: DeltaInputs, saved: Chunks, grad: Tensor) 
     grad_gates = tuple(each.new_empty(*each.shape, 1 + bands) for each in inputs[1:])
     by_value = updates, grad_errors, grad
     tensors = tuple(inputs), saved.cumulative_decay, plan.chunks, by_value, grad_pairs, grad_qkv, grad_gates
-    common = {"VALUE_WIDTH": rounded_up(sizes.value_dim, 16), "TERMS": 1 + bands}
-    _pair_gradients[(len(plan.chunks) * sizes.num_value_heads,)](*tensors, **launch_sizes(sizes), **common)
+    common = {"VALUE_WIDTH": width_of(sizes.value_dim, grad.device), "TERMS": 1 + bands}
+    _pair_gradients[(len(plan.chunks) * sizes.num_value_heads,)](*tensors, **launch_sizes(sizes, grad.device), **common)
     grid = (len(plan.chunks) * sizes.num_key_heads * bands,)
     _query_key_gradients[grid](*tensors, states, grad_states, tuple(sizes), band, **common)
     return DeltaInputs(grad_qkv, grad_gates[0].sum(2), grad_gates[1].sum(2))

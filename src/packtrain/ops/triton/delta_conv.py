@@ -15,6 +15,7 @@ from packtrain.ops.conv import ConvPlan
 from packtrain.ops.delta.contract import DeltaSizes
 from packtrain.ops.delta.conv import NORM_EPS
 from packtrain.ops.triton.delta import KEY_DIM, KEY_HEADS, VALUE_DIM, VALUE_HEADS
+from packtrain.ops.triton.rows import sigmoid_of
 
 _EPS = tl.constexpr(NORM_EPS)
 _CELLS = 1024  # of a tile: 8 for each thread, so that no two threads hold one cell and working in place is safe
@@ -43,7 +44,7 @@ def _inverse_norm(activated: tl.tensor, head: tl.tensor, SIZES: tl.constexpr) ->
 
 @triton.jit
 def activate(mixed: tl.tensor, head: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
-    activated = mixed * tl.sigmoid(mixed)
+    activated = mixed * sigmoid_of(mixed)
     inverse, length = _inverse_norm(activated, head, SIZES)
     return activated * tl.where(head < 2 * SIZES[KEY_HEADS], inverse * length, 1.0)
 
@@ -123,7 +124,7 @@ def _activate_backward(
         cells, is_real = grad + rows.to(tl.int64) * CHANNELS + channels, inside & (rows < num_rows)
         grad_activated = tl.load(cells, is_real, 0.0).to(tl.float32)
         mixed, window = _convolve(inputs + channels, taps, sources, rows, inside, rows < num_rows, STRIDE)
-        sigmoid = tl.sigmoid(mixed)
+        sigmoid = sigmoid_of(mixed)
         if head < 2 * SIZES[KEY_HEADS]:
             inverse, length = _inverse_norm(mixed * sigmoid, head, SIZES)
             unit = mixed * sigmoid * inverse
@@ -145,6 +146,7 @@ def _activate_backward(
 def _conv_input_gradient(
     grad_inputs: tl.tensor,
     weight: tl.tensor,
+    sources: tl.tensor,
     readers: tl.tensor,
     bounds: tl.tensor,
     grad_mixed: tl.tensor,
@@ -156,20 +158,27 @@ def _conv_input_gradient(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each row sums over the rows that read it: `TAPS - 1` of them, and more before a fork."""
+    """Each row sums over the rows that read it. Those are the next `TAPS - 1`, unless it ends a sequence or forks."""
     index, _head, channels, inside = own_head(SIZES, WIDTH)
-    rows, taps = index * ROWS + tl.arange(0, ROWS)[:, None], _taps(weight, channels, inside, CHANNELS, TAPS)
-    is_real = inside & (rows < num_rows)
-    total = tl.load(grad_mixed + rows.to(tl.int64) * CHANNELS + channels, is_real, 0.0).to(tl.float32) * taps[TAPS - 1]
-    first, stop = tl.load(bounds + rows, rows < num_rows, 0), tl.load(bounds + rows + 1, rows < num_rows, 0)
-    for step in range(tl.max(stop - first)):
-        reads = first + step < stop
-        entry = tl.load(readers + first + step, reads, 0)
-        theirs = tl.load(grad_mixed + (entry // (TAPS - 1)).to(tl.int64) * CHANNELS + channels, inside & reads, 0.0)
-        factor = taps[0]
-        for tap in tl.static_range(1, TAPS - 1):
-            factor = tl.where(entry % (TAPS - 1) == tap, taps[tap], factor)
-        total += theirs.to(tl.float32) * factor
+    lanes, taps = index * ROWS + tl.arange(0, ROWS), _taps(weight, channels, inside, CHANNELS, TAPS)
+    rows, last = lanes[:, None], TAPS - 1
+    is_real, cells = inside & (rows < num_rows), grad_mixed + rows.to(tl.int64) * CHANNELS + channels
+    first, stop = tl.load(bounds + lanes, lanes < num_rows, 0), tl.load(bounds + lanes + 1, lanes < num_rows, 0)
+    total, others = tl.load(cells, is_real, 0.0).to(tl.float32) * taps[TAPS - 1], stop - first
+    for ahead in tl.static_range(1, TAPS):
+        reads = tl.load(sources + (lanes + ahead) * last + last - ahead, lanes + ahead < num_rows, -1) == lanes
+        total += tl.load(cells + ahead * CHANNELS, inside & reads[:, None], 0.0).to(tl.float32) * taps[TAPS - 1 - ahead]
+        others -= reads.to(tl.int32)
+    for step in range(tl.max(tl.where(others > 0, stop - first, 0))):  # the first rows of branches
+        entry = tl.load(readers + first + step, first + step < stop, 0)
+        reader, tap = entry // last, entry % last
+        is_other = (first + step < stop) & (reader != lanes + last - tap)
+        theirs = tl.load(
+            grad_mixed + reader.to(tl.int64)[:, None] * CHANNELS + channels, inside & is_other[:, None], 0.0
+        )
+        total += theirs.to(tl.float32) * tl.load(weight + tap[:, None] * CHANNELS + channels, inside, 0.0).to(
+            tl.float32
+        )
     tl.store(grad_inputs + rows.to(tl.int64) * STRIDE + channels, total, is_real)
 
 
@@ -200,4 +209,4 @@ def conv_qkv_backward_(
     if grad_sum is not None and partials is not None:
         grad_sum += partials.sum(0).T
     grid = (heads * -(-tokens // (2 * rows)),)
-    _conv_input_gradient[grid](inputs, taps, plan.readers, plan.bounds, grad, tokens, ROWS=2 * rows, **common)
+    _conv_input_gradient[grid](inputs, taps, *plan, grad, tokens, ROWS=2 * rows, **common)

@@ -14,10 +14,10 @@ from packtrain.ops.attention.contract import rounded_up
 from packtrain.ops.delta.contract import DeltaSizes
 from packtrain.ops.delta.step import DecayWeights, state_size
 from packtrain.ops.movable import Movable
-from packtrain.ops.triton.delta import KEY_DIM, VALUE_DIM, VALUE_HEADS, qkv_cells, state_cells
+from packtrain.ops.triton.delta import KEY_DIM, VALUE_DIM, VALUE_HEADS, qkv_start, state_cells
 from packtrain.ops.triton.delta_conv import activate, head_sizes, own_head
 
-_BAND = 32  # columns of a state that one program holds
+_BAND, _WARPS = 32, 4  # the columns of a state that one program holds
 
 
 @triton.jit
@@ -77,26 +77,28 @@ def _delta_step(
     outputs: tl.tensor,
     STATE: tl.constexpr,
     SIZES: tl.constexpr,
+    CHANNELS: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
     band, head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    dims, columns, rows = tl.arange(0, KEY_WIDTH), band * BAND + tl.arange(0, BAND), row + tl.arange(0, 1)
-    in_keys, in_values = (dims < SIZES[KEY_DIM])[None, :], (columns < SIZES[VALUE_DIM])[None, :]
+    dims, columns = tl.arange(0, KEY_WIDTH), band * BAND + tl.arange(0, BAND)
+    in_keys, in_values = dims < SIZES[KEY_DIM], columns < SIZES[VALUE_DIM]
     cells = _own_state((anchor, shift, slots), row, STATE) + state_cells(0, head, dims, columns, SIZES)
-    state = tl.load(cells, in_keys.T & in_values, 0.0)
-    query = tl.load(qkv + qkv_cells(rows, 0, head, dims, SIZES), in_keys, 0.0).to(tl.float32).T
-    key = tl.load(qkv + qkv_cells(rows, 1, head, dims, SIZES), in_keys, 0.0).to(tl.float32).T
-    value = tl.load(qkv + qkv_cells(rows, 2, head, columns, SIZES), in_values, 0.0).to(tl.float32)
+    state = tl.load(cells, in_keys[:, None] & in_values[None, :], 0.0)
+    qkv += row * CHANNELS
+    query = tl.load(qkv + qkv_start(0, head, SIZES) + dims, in_keys, 0.0).to(tl.float32)
+    key = tl.load(qkv + qkv_start(1, head, SIZES) + dims, in_keys, 0.0).to(tl.float32)
+    value = tl.load(qkv + qkv_start(2, head, SIZES) + columns, in_values, 0.0).to(tl.float32)
     gates += row * GATE_STRIDE + head
     rate, bias = tl.exp(tl.load(weights[0] + head).to(tl.float32)), tl.load(weights[1] + head).to(tl.float32)
     state *= tl.exp(-rate * _softplus(tl.load(gates + SIZES[VALUE_HEADS]).to(tl.float32) + bias))
-    update = tl.sigmoid(tl.load(gates).to(tl.float32)) * (value - tl.sum(key * state, 0, keep_dims=True))
-    state += key * update
-    tl.store(cells, state, in_keys.T & in_values)
-    output = tl.sum(query * state, 0, keep_dims=True)
-    tl.store(outputs + (row * SIZES[VALUE_HEADS] + head) * SIZES[VALUE_DIM] + columns[None, :], output, in_values)
+    update = tl.sigmoid(tl.load(gates).to(tl.float32)) * (value - tl.sum(key[:, None] * state, 0))
+    state += key[:, None] * update[None, :]
+    tl.store(cells, state, in_keys[:, None] & in_values[None, :])
+    output = tl.sum(query[:, None] * state, 0)
+    tl.store(outputs + (row * SIZES[VALUE_HEADS] + head) * SIZES[VALUE_DIM] + columns, output, in_values)
 
 
 def delta_step(
@@ -117,5 +119,8 @@ def delta_step(
     outputs = inputs.new_empty(rows, sizes.num_value_heads, sizes.value_dim)
     tile = rounded_up(sizes.key_dim, 1), _BAND
     grid = -(-sizes.value_dim // _BAND), sizes.num_value_heads, rows
-    _delta_step[grid](qkv, gates, tuple(weights), *cache, outputs, size, tuple(sizes), gates.stride(0), *tile)
+    strides = qkv.stride(0), gates.stride(0)
+    _delta_step[grid](
+        qkv, gates, tuple(weights), *cache, outputs, size, tuple(sizes), *strides, *tile, num_warps=_WARPS
+    )
     return outputs
