@@ -73,7 +73,8 @@ def launch_hoppers_own(zeros, backward):
     add_norm(weight, None, NormWeight(weight[0], 1e-6), fp8.Operand.empty(weight, 256, in_fp8=True))
     gated(weight, "silu", fp8.Operand.empty(weight, 128, in_fp8=True))
     gated_backward_(weight, weight[:, :128], "silu", recompute=True, fp8_scales=scales)
-    matmul_through_gate_(zeros(256, 512).detach(), weight, weight, "gelu_tanh", recompute=True)
+    for lora in (None, LowRank(low[:256], weight[:64])):
+        matmul_through_gate_(zeros(256, 512).detach(), weight, weight, "gelu_tanh", lora, recompute=True)
     for rank in (3, 16, 32):
         up_backward(rows, low[:, :rank], weight[:, :rank], 2.0, low[:, :rank], weight.float())
     for source in (weight, values):

@@ -17,7 +17,7 @@ from packtrain.ops import fp8
 from packtrain.ops.accumulate import WriteGrad, add_matmul
 from packtrain.ops.backend import wide_dtype
 from packtrain.ops.fp8 import Operand
-from packtrain.ops.matmul import fp8_matmul, matmul
+from packtrain.ops.matmul import Addend, fp8_matmul, matmul
 
 DeferredWeightGrad = Callable[[Tensor], None]  # takes the matmul's inputs, and adds the gradients that need them
 
@@ -92,9 +92,8 @@ class Linear(LinearBase):
         del self.weight
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it multiplies by `weight` as it is and by nothing else, so that another kernel can do that."""
-        return self.lora is None and self._four_bit is None and self._unit_scales is None
+    def is_in_fp8(self) -> bool:
+        return self._unit_scales is not None
 
     def use_fp8(self) -> None:
         if self._unit_scales is not None:
@@ -112,9 +111,8 @@ class Linear(LinearBase):
 
     def input_buffer(self, like: Tensor, tape: Tape) -> Operand:
         """Room for the inputs of `like`'s tokens, in the forms that it multiplies and saves."""
-        in_fp8 = self._unit_scales is not None
-        plain = tape.saves_all or not in_fp8 or self.lora is not None
-        return Operand.empty(like, self.inputs, plain=plain, in_fp8=in_fp8)
+        plain = tape.saves_all or not self.is_in_fp8 or self.lora is not None
+        return Operand.empty(like, self.inputs, plain=plain, in_fp8=self.is_in_fp8)
 
     def taped_forward(self, inputs: Operand, context: Context, tape: Tape) -> Tensor:
         """Does not save the inputs. The backward pass asks for them last, by when a kernel has recomputed them."""
@@ -129,9 +127,9 @@ class Linear(LinearBase):
             outputs = fp8_matmul(quantised, weight.values.T, weight.scales, self._dtype, update)
             tape.save(weight.scales)
         elif update is None and bias is not None:
-            return torch.addmm(bias, plain, self._dense().T)
+            return torch.addmm(bias, plain, self.dense().T)
         else:
-            outputs = matmul(plain, self._dense().T, update)
+            outputs = matmul(plain, self.dense().T, update)
         return outputs if bias is None else outputs.add_(bias)
 
     def refill_tape(self, inputs: Operand, context: Context, tape: Tape) -> None:
@@ -158,6 +156,20 @@ class Linear(LinearBase):
     ) -> tuple[Tensor | None, DeferredWeightGrad | None]:
         """Returns the inputs' gradient, and the deferred weight gradient. `grad` must stay as it is until that ran."""
         scales = None if self._unit_scales is None else tape.pop(1)[0]
+        addend, deferred = self.start_backward(grad, context, tape, needs_input_grad)
+        if not needs_input_grad:
+            return None, deferred
+        if scales is None or self._unit_scales is None:
+            return matmul(grad, self.dense(), addend), deferred
+        stored = self.weight if self.fp8_bytes is None else self._in_fp8().values
+        weight = fp8.transposed(stored, scales, grad).T
+        quantised = quantised or fp8.quantised(grad, scales)
+        return fp8_matmul(quantised, weight, self._unit_scales, grad.dtype, addend), deferred
+
+    def start_backward(
+        self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool = True
+    ) -> tuple[Addend, DeferredWeightGrad | None]:
+        """All of the backward pass but `grad @ self.dense()`. Returns what LoRA adds to that."""
         lora, dropout_keys = self.lora, context.dropout_keys
         grad_low = None if lora is None else lora.up_backward(grad, tape)
         if (bias_grad := tape.grad_sum_if_trained(self.bias)) is not None and self.adds_bias:
@@ -170,17 +182,11 @@ class Linear(LinearBase):
                 lora.add_down_grad(grad_low, inputs, dropout_keys, tape)
 
         deferred = add_weight_grads if self.is_trained or lora is not None else None
-        if not needs_input_grad:
+        if lora is None or grad_low is None or not needs_input_grad:
             return None, deferred
-        addend = None if lora is None or grad_low is None else lora.input_gradient(grad_low, dropout_keys)
-        if scales is None or self._unit_scales is None:
-            return matmul(grad, self._dense(), addend), deferred
-        stored = self.weight if self.fp8_bytes is None else self._in_fp8().values
-        weight = fp8.transposed(stored, scales, grad).T
-        quantised = quantised or fp8.quantised(grad, scales)
-        return fp8_matmul(quantised, weight, self._unit_scales, grad.dtype, addend), deferred
+        return lora.input_gradient(grad_low, dropout_keys), deferred
 
-    def _dense(self) -> Tensor:
+    def dense(self) -> Tensor:
         return self.weight if self._four_bit is None else self._four_bit()
 
     def _in_fp8(self) -> fp8.Quantised:

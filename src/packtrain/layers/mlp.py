@@ -58,19 +58,22 @@ class Mlp(Sublayer):
         return activated
 
     def taped_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> InputGrad:
-        # One buffer holds the activation's gradient and then the activation. A plain matmul needs only the latter.
-        buffer, deferred = self.down.taped_backward(grad, context, tape, needs_input_grad=not self.down.is_plain)
+        # One buffer holds the activation's gradient and then the activation. A fused matmul needs only the latter.
+        buffer = addend = quantised = None
+        if self.down.is_in_fp8:
+            buffer, deferred = self.down.taped_backward(grad, context, tape)
+        else:
+            addend, deferred = self.down.start_backward(grad, context, tape)
         gate_up, activated = tape.pop(2)
-        recompute = deferred is not None and activated is None
-        quantised = None
+        activation, recompute = self.spec.activation, deferred is not None and activated is None
         if buffer is None:
-            buffer = matmul_through_gate_(gate_up, grad, self.down.weight, self.spec.activation, recompute=recompute)
+            buffer = matmul_through_gate_(gate_up, grad, self.down.dense(), activation, addend, recompute=recompute)
         else:
             scales = self.gate_up.gradient_scales(tape)
-            quantised = gated_backward_(gate_up, buffer, self.spec.activation, recompute=recompute, fp8_scales=scales)
+            quantised = gated_backward_(gate_up, buffer, activation, recompute=recompute, fp8_scales=scales)
         if deferred is not None:
             deferred(buffer if recompute and buffer is not None else activated)
-        del buffer, activated
+        del buffer, activated, addend
         return self.gate_up.taped_backward(gate_up, context, tape, needs_input_grad, quantised)  # now its gradient
 
     @property

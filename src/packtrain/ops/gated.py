@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from packtrain.ops import backend
 from packtrain.ops.fp8 import Operand, Quantised, quantised
+from packtrain.ops.matmul import Addend, matmul
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -42,15 +43,17 @@ def gated_backward_(
 
 
 def matmul_through_gate_(
-    gate_up: Tensor, grad: Tensor, weight: Tensor, activation: Activation, *, recompute: bool
+    gate_up: Tensor, grad: Tensor, weight: Tensor, activation: Activation, addend: Addend = None, *, recompute: bool
 ) -> Tensor | None:
-    """`gated_backward_` of `grad @ weight`. With `recompute` it returns the forward result."""
-    if backend.uses_hopper_kernels(grad):
+    """`gated_backward_` of `grad @ weight + addend`. With `recompute` it returns the forward result."""
+    if backend.uses_hopper_kernels(grad) and not isinstance(addend, Tensor):
         from packtrain.ops.triton import gated_matmul
 
-        if gated_matmul.is_faster(weight):
-            return gated_matmul.matmul_through_gate_(gate_up, grad, weight, activation == "gelu_tanh", recompute)
-    gated_backward_(gate_up, out := grad @ weight, activation, recompute=recompute)
+        if gated_matmul.is_faster(weight, addend):
+            return gated_matmul.matmul_through_gate_(
+                gate_up, grad, weight, addend, activation == "gelu_tanh", recompute
+            )
+    gated_backward_(gate_up, out := matmul(grad, weight, addend), activation, recompute=recompute)
     return out if recompute else None
 
 
