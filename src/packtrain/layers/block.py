@@ -21,6 +21,7 @@ from packtrain.layers.norm import NormSpec, RmsNorm
 from packtrain.layers.sublayer import Sublayer, SublayerSpec
 from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops.fp8 import Operand
+from packtrain.ops.rows import scale_rows
 
 UNNAMED = "unnamed"  # begins a branch's name, if the checkpoint has its sublayer's tensors directly on the layer
 
@@ -133,7 +134,7 @@ class Block(Stage):
         residual, pending = self._branches(residual, pending, context, tape, needs_outputs=True)
         if self.spec.output_scale is None:
             return residual, pending
-        return added(residual, pending) * getattr(self, self.spec.output_scale), None
+        return self._times(added(residual, pending), self.spec.output_scale), None
 
     def _branches(
         self, residual: Tensor, pending: Tensor | None, context: Context, tape: Tape, *, needs_outputs: bool
@@ -165,7 +166,7 @@ class Block(Stage):
         if self.recompute == "blocks":
             self._branches(tape.pop(1)[0], None, context, tape, needs_outputs=False)
         if self.spec.output_scale is not None:
-            grad = grad * getattr(self, self.spec.output_scale)
+            grad = self._times(grad, self.spec.output_scale)
         stale = self.handwritten_linears if context.overwrites else []
         tape.stale = set(stale)
         for branch in reversed(self.spec.branches):
@@ -192,6 +193,9 @@ class Block(Stage):
         if deferred is not None:
             deferred(inputs)
         return added(grad, grad_inputs)
+
+    def _times(self, values: Tensor, name: str) -> Tensor:
+        return scale_rows(values.contiguous(), getattr(self, name)[0], values.new_empty(values.shape))
 
     def _scaled(self, values: Tensor) -> Tensor:
         return values if self.spec.branch_scale == 1 else torch.mul(values, self.spec.branch_scale)

@@ -23,9 +23,10 @@ from torch.autograd.function import once_differentiable
 
 from packtrain.ops.accumulate import Accumulator
 from packtrain.ops.backend import wide_dtype
-from packtrain.ops.head_gradients import Gradients, scale_rows
+from packtrain.ops.head_gradients import Gradients
 from packtrain.ops.head_plan import Plan, Sizes, cheapest_plan, spans
 from packtrain.ops.logsumexp import Softmax, VocabularyShard, softmax, tiles_for
+from packtrain.ops.rows import scale_rows
 from packtrain.ops.tiles import Logits
 
 GPU_SCRATCH_BYTES = 1536 << 20

@@ -12,6 +12,7 @@ from packtrain.ops import backend
 from packtrain.ops.accumulate import Accumulator, add_matmul
 from packtrain.ops.head_plan import Plan, spans, sums_in_own_type
 from packtrain.ops.logsumexp import Softmax, tiles_for
+from packtrain.ops.rows import scale_rows
 from packtrain.ops.tiles import RowTerms
 
 if TYPE_CHECKING:
@@ -90,15 +91,6 @@ def _stored(out: Tensor, tokens: Tensor | None) -> Blocks:
         aligned = functional.pad(tokens, (0, -len(tokens) % 8))  # which keeps the matmul on its fast kernels
         out = out.index_select(1, aligned)[:, : len(tokens)]
     yield slice(0, None), out
-
-
-def scale_rows(values: Tensor, factors: Tensor, out: Tensor) -> Tensor:
-    """`out = values * factors[:, None]`, rounded once. `factors` is [rows] or a scalar; all are contiguous."""
-    if backend.uses_triton(out) and values.numel():
-        from packtrain.ops.triton import rows
-
-        return rows.scale_rows(values, factors, out)
-    return torch.mul(values, factors[..., None], out=out)
 
 
 def weight_sum_dtype(hidden: Tensor, plan: Plan) -> torch.dtype:
