@@ -16,7 +16,7 @@ from packtrain.ops.triton.matmul import corner
 _BAND = 8  # row tiles that stay in the L2 cache while their experts' weights stream past them
 _NARROW = 64  # up to this width, as of LoRA's ranks, a matmul only waits for memory
 _FEW_ROWS = 256  # below this, as in decoding, only small tiles give every SM some of the weights to read
-_DEEP = 1024  # from this depth, a large tile gains more than it loses by having no neighbour to hide its stores
+_DEEP = 512  # from this depth, a large tile gains more than it loses by having no neighbour to hide its stores
 
 
 class Tile(NamedTuple):
