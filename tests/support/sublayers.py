@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from packtrain.layers.block import Branch, LayerSpec
+from packtrain.layers.gated_attention import GatedAttentionSpec
 from packtrain.layers.linear import Linear
 from packtrain.layers.mlp import Mlp, MlpSpec
 from packtrain.layers.moe import MoeSpec
@@ -66,9 +67,9 @@ class Routed(Sublayer):
         self.down = Linear(spec.width, [HIDDEN], ["down_proj"], bias=True)
 
     def forward(self, inputs, context):
-        first, second = functional.linear(inputs, self.router).softmax(1).chunk(2, 1)
-        # A scalar's gradient is one sum. Scaling both terms, it nearly cancels, and bf16 keeps one digit of it.
-        mixed = first * self.up(inputs, context).tanh() + second * self.scale * self.up(inputs.square(), context)
+        # A scalar's gradient is one sum. As a factor of the outputs, it nearly cancels, and bf16 keeps one digit of it.
+        first, second = (self.scale * functional.linear(inputs, self.router)).softmax(1).chunk(2, 1)
+        mixed = first * self.up(inputs, context).tanh() + second * self.up(inputs.square(), context)
         return self.down((mixed + self.shift) * self.gain, context)
 
 
@@ -148,11 +149,15 @@ def _kind(spec):
 
 
 def _smoothed(branch):
-    """Gemma 4 does not scale its scores. With random weights, its softmax would then amplify the rounding to bf16."""
+    """Gemma 4 does not scale its scores, and Qwen3.5's QK norms add 1 to weights that are around 1 here.
+
+    With random weights, so sharp a softmax would amplify the rounding to bf16, in plain torch as in the kernels.
+    """
     spec = branch.sublayer
-    if not isinstance(spec, SharedKvAttentionSpec):
+    if not isinstance(spec, SharedKvAttentionSpec | GatedAttentionSpec):
         return branch
-    return branch._replace(sublayer=replace(spec, params=spec.params._replace(scale=spec.head_dim**-0.5)))
+    scale = spec.head_dim**-0.5 / (1 + spec.norm.offset) ** 2
+    return branch._replace(sublayer=replace(spec, params=spec.params._replace(scale=scale)))
 
 
 def _three_layers(branches, entry=None):
