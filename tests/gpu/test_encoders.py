@@ -6,6 +6,7 @@ import transformers
 
 import packtrain
 from packtrain.data.packing import Tree, collate
+from packtrain.models.encoder.config import CAPTURABLE
 from packtrain.models.hf.pretrained import Pretrained
 from tests.support import classifiers, encoders, oracle, tiny
 
@@ -42,6 +43,29 @@ def test_packed_texts_are_as_accurate_as_eager_bf16_and_the_host_never_waits(tmp
     ours = results(model.hf_model, logits)
     for actual, eager, exact in zip(ours, plain(torch.bfloat16), plain(torch.float64), strict=True):
         assert oracle.error(actual, exact) <= 2 * oracle.error(eager, exact)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((each, {}) for each in CAPTURABLE),
+        ("bert", {"lora_r": 4, "lora_dropout": 0.3, "recompute": "blocks"}),
+        ("bert", {"lora_r": 4, "load_in_4bit": True}),
+    ],
+    ids=str,
+)
+def test_graphs_equal_launches_as_the_texts_change(tmp_path, family, options):
+    folder = encoders.save_classifier(tmp_path, family, intermediate_size=256, **SIZES)
+    graphed, eager = (packtrain.Engine(folder, **options) for _ in range(2))
+    eager.model.graphs = None  # which keeps the padding, and so cuBLAS's choice of kernels
+    for seed, lengths in enumerate([[100, 90], [2], [3] * 70, [150, 2, 177], [40, 120]]):
+        examples = encoders.texts(lengths, seed)
+        for engine in (graphed, eager):
+            engine.forward_backward(examples, encoders.SQUARES)
+        assert oracle.error(graphed.gradients.flat, eager.gradients.flat) < 0.01  # flash attention adds with atomics
+        assert graphed.step(learning_rate=0) == pytest.approx(eager.step(learning_rate=0), rel=0.01)
+        assert oracle.error(*(torch.cat(each.logprobs(examples)) for each in (graphed, eager))) < 1e-5
+    assert len(graphed.model.graphs) > 1
 
 
 def texts():

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain import Engine
 from packtrain.layers import cuda_graphs
-from tests.support import oracle, tiny
+from packtrain.models.encoder.config import CAPTURABLE
+from tests.support import encoders, oracle, tiny
 from tests.support.routes import ON_GPU
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="tests/gpu runs real graphs")
@@ -45,6 +46,18 @@ def capturing():
         yield recording
 
 
+@pytest.fixture(autouse=True)
+def _recordings(monkeypatch):
+    """Unlike a capture, a recording computes, so its inputs must hold valid indices."""
+    fixed = cuda_graphs.Graphs._fixed
+
+    def filled(graphs, leaf, *others):
+        return fixed(graphs, leaf, *others).copy_(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    monkeypatch.setattr(cuda_graphs.Graphs, "_fixed", filled)
+    monkeypatch.setattr(cuda_graphs, "Pool", lambda: SimpleNamespace(capturing=capturing, counted=nullcontext))
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -56,19 +69,40 @@ def capturing():
     ],
     ids=str,
 )
-def test_replays_give_the_gradients_of_a_model_with_an_entry_and_sides(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(cuda_graphs, "Pool", lambda: SimpleNamespace(capturing=capturing, counted=nullcontext))
+def test_replays_give_the_gradients_of_a_model_with_an_entry_and_sides(tmp_path, options):
     folder = tiny.save_model(tmp_path, "gemma4_text")
     graphed, eager = (Engine(folder, dtype="float32", learning_rate=0.01, **options) for _ in range(2))
     graphed.prepare()
     graphed.model.graphs = cuda_graphs.Graphs(graphed.model.stages)
     for engine in (graphed, eager):
         engine.forward_backward([tiny.tree(9, [4, 11])])
-        engine.gradients.clear()  # unlike a capture, a recording computes
+        engine.gradients.clear()
         engine.step(learning_rate=0)
     for seed in (1, 2):
         for engine in (graphed, eager):
             engine.forward_backward([tiny.tree(9, [4, 11], seed=seed)])
         assert oracle.error(graphed.gradients.flat, eager.gradients.flat) < 1e-6
         assert graphed.step() == pytest.approx(eager.step())
+    assert len(graphed.model.graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*((each, {}) for each in CAPTURABLE), ("bert", {"lora_r": 4, "lora_dropout": 0.3, "recompute": "blocks"})],
+    ids=str,
+)
+def test_an_encoders_padded_replays_equal_its_launches(tmp_path, family, options):
+    folder = encoders.save_classifier(tmp_path, family)
+    graphed, eager = (Engine(folder, dtype="float32", learning_rate=0.01, **options) for _ in range(2))
+    graphed.prepare()
+    graphed.model.replay(graphed.model.stages)
+    for engine in (graphed, eager):
+        engine.forward_backward(encoders.texts([9, 2, 30], seed=0), encoders.SQUARES)
+        engine.gradients.clear()
+        engine.step(learning_rate=0)
+    for seed in (1, 2):
+        for engine in (graphed, eager):
+            engine.forward_backward(encoders.texts([9, 2, 30], seed), encoders.SQUARES)
+        assert oracle.error(graphed.gradients.flat, eager.gradients.flat) < 1e-4
+        assert graphed.step() == pytest.approx(eager.step(), rel=1e-4)
     assert len(graphed.model.graphs) == 1

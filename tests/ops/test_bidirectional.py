@@ -1,13 +1,11 @@
 import pytest
 import torch
 
-from packtrain.batch import Layout, Segment
 from packtrain.ops import backend
 from packtrain.ops.attention import bidirectional
 from packtrain.ops.attention.contract import QKV
 
 LENGTHS = [1, 150, 7, 64, 6]
-LAYOUT = Layout(tuple(Segment(-1, 0, length) for length in LENGTHS))
 
 
 @pytest.mark.parametrize("reach", [None, 5, 64])
@@ -25,7 +23,8 @@ def test_a_query_sees_its_own_document_on_both_sides(route, monkeypatch, reach, 
         return torch.einsum("hqk,khd->qhd", shares, values)
 
     def ours(*heads):
-        return bidirectional.bidirectional_attention(QKV(*heads), LAYOUT, 0.3, reach)
+        packing = bidirectional.Packing.of(LENGTHS, heads[0].device, rounds=kv_heads == 2)
+        return bidirectional.bidirectional_attention(QKV(*heads), packing, 0.3, reach)
 
     route.check(ours, dense, *(route.normal(len(rows), n, 32, seed=i) for i, n in enumerate((4, kv_heads, kv_heads))))
 
@@ -34,6 +33,8 @@ def test_the_flash_kernel_takes_our_arguments_and_has_a_backward_pass(monkeypatc
     """The meta device has no values, so it also shows that the host reads none."""
     monkeypatch.setattr(backend, "has_fast_path", lambda *_: True)
     heads = [torch.empty(sum(LENGTHS), 4, 32, dtype=torch.bfloat16, device="meta", requires_grad=True) for _ in "qkv"]
-    outputs = bidirectional.bidirectional_attention(QKV(*heads), LAYOUT, 0.3, 5)
+    outputs = bidirectional.bidirectional_attention(
+        QKV(*heads), bidirectional.Packing.of(LENGTHS, torch.device("meta")), 0.3, 5
+    )
     assert outputs.shape == heads[0].shape
     assert "FlashAttention" in outputs.grad_fn.name()

@@ -4,6 +4,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from packtrain import Example, Objective
 from tests.support import tiny
 
 POSITIONS = 40
@@ -43,3 +44,16 @@ def save_model(folder, family, auto=transformers.AutoModelForMaskedLM, **overrid
     model(family, auto, **overrides).save_pretrained(folder)
     tokenizer(has_types=family in ("bert", "electra", "albert")).save_pretrained(folder)
     return folder
+
+
+def save_classifier(folder, family, **overrides):
+    return save_model(folder, family, transformers.AutoModelForSequenceClassification, num_labels=3, **overrides)
+
+
+def texts(lengths, seed):
+    """Examples of which a classifier reads the last token's row."""
+    generator = torch.Generator().manual_seed(seed)
+    return [Example.of((torch.randint(32, (n,), generator=generator), [0] * (n - 1) + [1])) for n in lengths]
+
+
+SQUARES = Objective(lambda logits, scored: (logits.square().sum(1) * scored.weights).sum(), count=lambda _: 1)

@@ -1,7 +1,6 @@
 """One decoder for every family: the embedding, a block for each of the family's layer specs, a norm and a head."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +13,6 @@ from packtrain.batch import Batch
 from packtrain.config.engine import Recompute
 from packtrain.layers.block import Block, FinalNorm, Stage
 from packtrain.layers.context import Context
-from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE, Graphs
 from packtrain.layers.embedding import Embedding
 from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.layers.heads import ClassHead, LanguageModelHead, OutputHead, Outputs
@@ -61,7 +59,6 @@ class Decoder(TrainableModel):
             self.head_name, self.class_head = "", (ClassHead.stored_as,)
         self.rotaries = rotaries_of(each.spec for each in self.sublayers)
         self.constants = frozenset(name for name, each in self.base_parameters().items() if not each.requires_grad)
-        self.graphs: Graphs | None = None
         specs = [branch.sublayer for layer in architecture.layers for branch in layer.branches]
         self._routers = [each.router for each in specs if isinstance(each, MoeSpec)]  # of all pipeline stages
         self._router_loss: RouterLoss | None = None
@@ -202,27 +199,12 @@ class Decoder(TrainableModel):
                 sublayer.check_kernels(like)
 
     def use_graphs(self, enabled: bool) -> None:
-        """The parameters must be final: a graph holds their addresses."""
-        enabled = enabled and self.is_capturable
-        self.graphs = Graphs(self._stages_with_sums) if enabled else None
-        self.token_multiple = TOKEN_MULTIPLE if enabled else 1
-
-    @contextmanager
-    def without_graphs(self) -> Iterator[None]:
-        graphs, self.graphs = self.graphs, None
-        try:
-            yield
-        finally:
-            self.graphs = graphs
+        self.replay(self._stages_with_sums if enabled and self.is_capturable else None)
 
     def anticipate(self, batch: Batch) -> None:
         if self.graphs is not None:
             residual = self._first_residual(batch)
             self.graphs.prepare(residual, self.context(batch, residual))
-
-    def abandon(self) -> None:
-        if self.graphs is not None:
-            self.graphs.release()
 
     def overwritten(self) -> list[nn.Parameter]:
         trained = [each.weight for block in self.blocks for each in block.handwritten_linears if each.is_trained]

@@ -1,8 +1,8 @@
 """What the engine and the adapters need of a model, be it our decoder or the fallback."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch, Example
 from packtrain.config.engine import Recompute
+from packtrain.layers.block import Stage
+from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE, Graphs
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.heads import Outputs
 from packtrain.layers.linear import LinearBase, UnroundedLinear
@@ -76,6 +78,7 @@ class TrainableModel(nn.Module, ABC):
         self.tied_across_stages: str | None = None  # the tensor that the other end of a pipeline holds too
         self.head_scratch_bytes: int | None = None
         self.is_lora_off = False
+        self.graphs: Graphs | None = None
         self.token_multiple = 1  # to which batches are padded
         self.needs_equal_calls = False  # on all ranks, since it gathers its weights for each; see `count_calls`
         self.overwrites = False  # true until a step's first backward pass; see `overwritten`
@@ -130,6 +133,8 @@ class TrainableModel(nn.Module, ABC):
 
     def abandon(self) -> None:
         """Tells the model that its last forward pass will get no backward pass."""
+        if self.graphs is not None:
+            self.graphs.release()
 
     def check_kernels(self) -> None:
         """Lets the layers test their kernels on the GPU that they are now on, and choose slower ones if need be."""
@@ -137,8 +142,17 @@ class TrainableModel(nn.Module, ABC):
     def use_graphs(self, enabled: bool) -> None:
         """Replays CUDA graphs from now on, if it can, and forgets any that it has."""
 
-    def without_graphs(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def replay(self, stages: Sequence[Stage] | None) -> None:
+        """The parameters must be final: a graph holds their addresses."""
+        self.graphs, self.token_multiple = (None, 1) if stages is None else (Graphs(stages), TOKEN_MULTIPLE)
+
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        graphs, self.graphs = self.graphs, None
+        try:
+            yield
+        finally:
+            self.graphs = graphs
 
     @contextmanager
     def without_lora(self) -> Iterator[None]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packtrain.batch import Layout, Segment
 from packtrain.models.encoder.packing import Documents, PackedEncoder, Regroup, first_states, mean_states
 from packtrain.models.fallback.attention import Unsuitable
 from packtrain.models.fallback.probing import LENGTH, Probes, relative_error
+from packtrain.ops.attention.bidirectional import Packing
 
 _SHORT = 5
 _POOLED_ROWS = 16
@@ -87,4 +87,4 @@ class EncoderChecks(Probes):
 
 def _packed(*texts: Tensor) -> Documents:
     positions = torch.cat([torch.arange(len(text), device=text.device) for text in texts])
-    return Documents(torch.cat(texts), positions, None, Layout(tuple(Segment(-1, 0, len(text)) for text in texts)))
+    return Documents(torch.cat(texts), positions, None, Packing.of(list(map(len, texts)), positions.device))

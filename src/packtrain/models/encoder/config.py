@@ -11,6 +11,12 @@ _LIKE_ROBERTA = (
     *("camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "roberta", "roberta-prelayernorm"),
     *("xlm-roberta", "xlm-roberta-xl", "xmod"),
 )
+# Tested on a GPU: their layers never read a tensor's values on the host.
+CAPTURABLE = ("albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta")
+
+
+def is_capturable(config: Any) -> bool:
+    return config.model_type in CAPTURABLE and not hasattr(config, "auto_map")
 
 
 def is_encoder(config: Any) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import AutoModelForSequenceClassification
 
 from packtrain.batch import Batch
@@ -11,10 +12,14 @@ from packtrain.config.engine import EngineOptions
 from packtrain.layers.heads import Outputs, class_logits
 from packtrain.models.capabilities import Capabilities
 from packtrain.models.encoder.checks import EncoderChecks
+from packtrain.models.encoder.config import is_capturable
 from packtrain.models.encoder.packing import Documents, PackedEncoder
+from packtrain.models.encoder.stage import EncoderStage
 from packtrain.models.fallback.base import TransformersModel, load_hf_model, quiet
 from packtrain.models.fallback.outline import output_layer
 from packtrain.models.hf.pretrained import Pretrained
+from packtrain.ops.attention.bidirectional import Packing
+from packtrain.ops.backend import uses_triton
 from packtrain.ops.head import ChunkLoss
 from packtrain.ops.tiles import Logits
 
@@ -29,18 +34,44 @@ class EncoderModel(TransformersModel):
         hf_model.get_submodule(output_layer(hf_model)).register_forward_hook(_unrounded)
 
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
-        documents = Documents(batch.tokens, batch.positions, batch.types, batch.layout)
         if self._pooling is None:
-            logits = self._separate(documents)
-        else:
-            self.noise.begin(batch.tokens, batch.positions)
-            logits = self._encoder.run(self.hf_model, documents, self._pooling).logits
+            logits = self._separate(batch)
+        elif (logits := self._replayed(batch)) is None:
+            logits = self._encoder.run(self.hf_model, self._begin(batch), self._pooling).logits
         return Outputs(logits.index_select(0, batch.scored.sequences), None)
 
-    def _separate(self, documents: Documents) -> Tensor:
-        tokens, positions, types, layout = documents
+    def _begin(self, batch: Batch) -> Documents:
+        layout, positions = batch.layout, batch.positions
+        if layout.padding:  # it may be longer than the model has positions
+            positions = functional.pad(positions[: -layout.padding], (0, layout.padding))
+        self.noise.begin(batch.tokens, positions)
+        lengths = [segment.length for segment in layout.segments]
+        packing = Packing.of(lengths, positions.device, rounds=self.token_multiple > 1)
+        return Documents(batch.tokens, positions, batch.types, packing)
+
+    def _replayed(self, batch: Batch) -> Tensor | None:
+        if self.graphs is None:
+            return None
+        stage = self.graphs.stages[0]
+        assert isinstance(stage, EncoderStage)
+        features = self.graphs.run(stage.first(batch.tokens), stage.context(self._begin(batch)))
+        # A copy, since the next replay overwrites them.
+        return None if features is None else stage.last(features[: len(batch.layout.segments)].clone())
+
+    def use_graphs(self, enabled: bool) -> None:
+        weight = next(self.parameters())
+        enabled = enabled and self.capabilities.cuda_graphs and weight.is_cuda and uses_triton(weight)
+        self.replay(self.stages if enabled else None)
+
+    @property
+    def stages(self) -> list[EncoderStage]:
+        assert self._pooling is not None
+        return [EncoderStage(self.hf_model, self._encoder, self._pooling, self.noise)]
+
+    def _separate(self, batch: Batch) -> Tensor:
+        tokens, positions, types = batch.tokens, batch.positions, batch.types
         logits = []
-        for path in layout.paths:
+        for path in batch.layout.paths:
             rows = slice(path[0], path[-1] + 1)
             self.noise.begin(tokens[rows], positions[rows])
             inputs = self._encoder.inputs(tokens[rows], None if types is None else types[rows])
@@ -52,7 +83,7 @@ class EncoderModel(TransformersModel):
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities()
+        return Capabilities(cuda_graphs=self._pooling is not None and is_capturable(self.config))
 
     def prepare_for_sharding(self) -> None:
         super().prepare_for_sharding()

@@ -14,29 +14,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from packtrain.batch import Layout
 from packtrain.models.encoder.config import first_position
 from packtrain.models.fallback.attention import configs_in, packed_attention_in
-from packtrain.ops.attention.bidirectional import offsets_of
+from packtrain.ops.attention.bidirectional import Packing
 
 
 class Documents(NamedTuple):
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens] from 0 in each document
     types: Tensor | None  # [tokens]
-    layout: Layout
+    packing: Packing
 
 
 Regroup = Callable[[Tensor, Documents], Tensor]  # takes [tokens, hidden]
 
 
 def first_states(hidden: Tensor, documents: Documents) -> Tensor:
-    return hidden.index_select(0, offsets_of(documents.layout, hidden.device)[:-1])[:, None]
+    firsts = documents.packing.offsets[:-1].clamp(max=len(hidden) - 1)  # empty documents may follow the last
+    return hidden.index_select(0, firsts)[:, None]
 
 
 def mean_states(hidden: Tensor, documents: Documents) -> Tensor:
-    lengths = offsets_of(documents.layout, hidden.device).diff()
-    owners = (documents.positions == 0).cumsum(0) - 1
+    offsets = documents.packing.offsets
+    lengths = offsets.diff().clamp(min=1)
+    owners = torch.searchsorted(offsets[1:], torch.arange(len(hidden), device=hidden.device), right=True)
     sums = hidden.new_zeros(len(lengths), hidden.shape[1], dtype=torch.float32).index_add(0, owners, hidden.float())
     return (sums / lengths[:, None]).to(hidden.dtype)[:, None]
 
@@ -55,8 +56,10 @@ class PackedEncoder:
         given = {"token_type_ids": types[None]} if types is not None and self._takes_types else {}
         return {"input_ids": tokens[None], "return_dict": True, **given}
 
-    def run(self, forward: Callable[..., Any], documents: Documents, regroup: Regroup) -> Any:
-        """Returns the outputs of `forward`, which calls the model or its base."""
+    def run(
+        self, forward: Callable[..., Any], documents: Documents, regroup: Regroup, embedded: Tensor | None = None
+    ) -> Any:
+        """Returns the outputs of `forward`, which calls the model or its base. The words may come `embedded`."""
         is_regrouped = False
 
         def regrouped(_: object, __: object, outputs: Any) -> Any:
@@ -66,10 +69,12 @@ class PackedEncoder:
             return outputs
 
         inputs = self.inputs(documents.tokens, documents.types)
+        if embedded is not None:
+            inputs |= {"input_ids": None, "inputs_embeds": embedded[None]}
         # Without a mask, transformers would look for documents itself. Only a mean over the tokens reads this one.
         inputs["attention_mask"] = documents.tokens.new_ones(1, 1)
         inputs["position_ids"] = self._position_ids(documents)[None]
-        with packed_attention_in(self._configs, documents.layout), self.layers.register_forward_hook(regrouped):
+        with packed_attention_in(self._configs, documents.packing), self.layers.register_forward_hook(regrouped):
             outputs = forward(**inputs)
         return outputs if is_regrouped else regrouped(None, None, outputs)  # a module's `forward` runs no hooks
 

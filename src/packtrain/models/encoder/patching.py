@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packtrain.batch import Layout, Segment
 from packtrain.models.encoder.checks import EncoderChecks
 from packtrain.models.encoder.packing import Documents, PackedEncoder
 from packtrain.models.fallback.probing import evaluating
+from packtrain.ops.attention.bidirectional import Packing
 
 _BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
 _RECORDS = ("output_hidden_states", "output_attentions")
@@ -79,5 +79,5 @@ def _unpadded(inputs: dict[str, Any]) -> tuple[Documents, Tensor] | None:
         return None
     places = mask.flatten().nonzero()[:, 0].to(tokens.device)
     types = inputs["token_type_ids"].flatten()[places] if "token_type_ids" in inputs else None
-    layout = Layout(tuple(Segment(-1, 0, length) for length in lengths.tolist()))
-    return Documents(tokens.flatten()[places], places % width, types, layout), places
+    packing = Packing.of(lengths.tolist(), tokens.device)
+    return Documents(tokens.flatten()[places], places % width, types, packing), places

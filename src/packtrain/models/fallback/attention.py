@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from packtrain.batch import Layout
 from packtrain.ops.attention import packed_attention
-from packtrain.ops.attention.bidirectional import bidirectional_attention
+from packtrain.ops.attention.bidirectional import Packing, bidirectional_attention
 from packtrain.ops.attention.contract import QKV, AttentionParams
 
 _NAME = "packtrain"
@@ -31,7 +31,7 @@ class Unsuitable(Exception):
 
 @dataclass(frozen=True)
 class PackedMask:
-    layout: Layout
+    layout: Layout | Packing  # the second is an encoder's
     window: int | None
     # Within the window, a query sees the earlier keys, or those on both sides. A model may build masks that are
     # neither, as long as no layer uses them.
@@ -45,7 +45,7 @@ def configs_in(model: nn.Module) -> list[PreTrainedConfig]:
 
 
 @contextmanager
-def packed_attention_in(configs: Iterable[Any], layout: Layout) -> Iterator[None]:
+def packed_attention_in(configs: Iterable[Any], layout: Layout | Packing) -> Iterator[None]:
     """Switches the `configs` to packed attention while inside. Outside, the model generates with its own attention."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _describe_mask)
@@ -69,8 +69,8 @@ def _describe_mask(
     distances = torch.tensor([-reach - 1, -reach, -1, 0, 1, reach // 2, reach - 1, reach, reach + 1])  # query to key
     first = torch.zeros((), dtype=torch.int64)
     seen, limit = mask_function(first, first, queries, queries - distances), local_size or reach + 2
-    is_causal = bool((seen == ((distances >= 0) & (distances < limit))).all())
-    return PackedMask(getattr(config, _LAYOUT), local_size, is_causal, bool((seen == (distances.abs() <= limit)).all()))
+    kinds = (distances >= 0) & (distances < limit), distances.abs() <= limit
+    return PackedMask(getattr(config, _LAYOUT), local_size, *(seen.eq(each).all().tolist() for each in kinds))
 
 
 def _attend(
@@ -88,13 +88,15 @@ def _attend(
     """query, key and value are [1, heads, tokens, head_dim]. The result is [1, tokens, heads, head_dim]."""
     if not isinstance(attention_mask, PackedMask):
         raise Unsuitable("it builds its own attention mask")
-    is_bidirectional = attention_mask.is_bidirectional and attention_mask.layout.key_rows is None
-    if not (attention_mask.is_causal or (is_bidirectional and softcap is None and s_aux is None)):
+    layout = attention_mask.layout
+    if isinstance(layout, Layout) and not attention_mask.is_causal:
         raise Unsuitable("its attention mask is neither causal nor a sliding window")
+    if isinstance(layout, Packing) and not (attention_mask.is_bidirectional and softcap is None and s_aux is None):
+        raise Unsuitable("its attention is not plain and bidirectional")
     unknown = [name for name, each in others.items() if isinstance(each, Tensor) and not name.endswith("position_ids")]
     if unknown or dropout:
         raise Unsuitable(f"its attention takes {(*unknown, 'dropout')[0]}")
-    tokens = sum(segment.length for segment in attention_mask.layout.segments)
+    tokens = layout.tokens if isinstance(layout, Packing) else sum(segment.length for segment in layout.segments)
     if len(query) != 1 or not query.shape[2] == key.shape[2] == tokens:
         raise Unsuitable("its attention is not over the tokens themselves")
     _keep_routed(module)
@@ -105,10 +107,10 @@ def _attend(
     dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else value.dtype
     heads = QKV(*(each.squeeze(0).transpose(0, 1).to(dtype).contiguous() for each in (query, key, value)))
     params = AttentionParams(head_dim**-0.5 if scaling is None else scaling, attention_mask.window, softcap or None)
-    if attention_mask.is_causal:
-        outputs = packed_attention(*heads, attention_mask.layout, params, s_aux)
+    if isinstance(layout, Layout):
+        outputs = packed_attention(*heads, layout, params, s_aux)
     else:
-        outputs = bidirectional_attention(heads, attention_mask.layout, params.scale, params.window)
+        outputs = bidirectional_attention(heads, layout, params.scale, params.window)
     return (outputs[..., :value_dim] if value_dim < head_dim else outputs)[None], None
 
 

@@ -99,7 +99,10 @@ class TransformersModel(TrainableModel):
             self.noise.dropout_keys = dropout_keys  # by the backward pass, another sequence has run
             return forward(*arguments, **keywords)
 
-        return checkpoint(run, *arguments, use_reentrant=False) if torch.is_grad_enabled() else run(*arguments)
+        if not torch.is_grad_enabled():
+            return run(*arguments)
+        # A capture cannot read the generator's state, and the models that have graphs draw nothing.
+        return checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=self.graphs is None)
 
     def sites(self) -> dict[str, Site]:
         sites = {}

@@ -19,7 +19,7 @@ from packtrain.errors import UsageError, first_line, quoted
 from packtrain.models import seq2seq
 from packtrain.models.capabilities import Capabilities, decoder_capabilities, fallback_capabilities
 from packtrain.models.classes import Classes, classes_of, classifier_config
-from packtrain.models.encoder.config import first_position, is_encoder
+from packtrain.models.encoder.config import first_position, is_capturable, is_encoder
 from packtrain.models.fallback.outline import is_multimodal, outline_of
 from packtrain.models.families import architecture_of, unimplemented_setting
 from packtrain.models.hf.hub import commit_of, config_file, fetch
@@ -111,10 +111,10 @@ class ModelSpec:
     def capabilities(self, router_coefficient: float | None = None) -> Capabilities:
         if self.why_fallback is None:
             return decoder_capabilities(self.config)
-        if self.kind == "seq2seq" or is_encoder(self.config):
-            return Capabilities()
+        if is_encoder(self.config):
+            return Capabilities(cuda_graphs=is_capturable(self.config))
         # Only running a model's own code could show that it shares prefixes.
-        if self.runs_own_code:
+        if self.kind == "seq2seq" or self.runs_own_code:
             return Capabilities()
         return fallback_capabilities(self.config, self.router_option(router_coefficient))
 

@@ -3,41 +3,48 @@
 On a GPU this is torch's variable-length flash attention, whose backward pass autograd knows.
 """
 
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from packtrain.batch import Layout, sent
+from packtrain.batch import sent
 from packtrain.ops import backend
-from packtrain.ops.attention.contract import QKV, WIDEST_FLASH_HEAD, has_kernel
+from packtrain.ops.attention.contract import LEAST_SEGMENTS, QKV, WIDEST_FLASH_HEAD, has_kernel, rounded_up
 
-_QUERY_BLOCK = 1024
-
-_offsets: WeakKeyDictionary[Layout, Tensor] = WeakKeyDictionary()
+_QUERY_BLOCK, _LEAST_BOUND = 1024, 512
 
 
-def offsets_of(layout: Layout, device: torch.device) -> Tensor:
-    """cu_seqlens: [documents + 1] in int32. All layers share one copy to the device."""
-    if layout not in _offsets or _offsets[layout].device != device:
-        lengths = [0, *(segment.length for segment in layout.segments)]
-        _offsets[layout] = sent(torch.from_numpy(np.cumsum(lengths, dtype=np.int32)), device)
-    return _offsets[layout]
+class Packing(NamedTuple):
+    """Where the documents lie. They share no prefix, since that depends on what follows it."""
+
+    offsets: Tensor  # cu_seqlens: [documents + 1] in int32
+    tokens: int
+    longest: int  # an upper bound
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device, *, rounds: bool = False) -> "Packing":
+        """With `rounds` it adds empty documents and raises the bound, so that one CUDA graph serves many batches."""
+        tokens, count, longest = sum(lengths), len(lengths), max(lengths)
+        if rounds:
+            count, longest = min(rounded_up(count, LEAST_SEGMENTS), tokens), rounded_up(longest, _LEAST_BOUND)
+        offsets = np.cumsum([0, *lengths, *[0] * (count - len(lengths))], dtype=np.int32)
+        return cls(sent(torch.from_numpy(offsets), device), tokens, longest)
 
 
-def bidirectional_attention(heads: QKV, layout: Layout, scale: float, reach: int | None = None) -> Tensor:
+def bidirectional_attention(heads: QKV, packing: Packing, scale: float, reach: int | None = None) -> Tensor:
     """The result has the queries' shape. With `reach`, a query sees that many keys on each side of its own."""
-    assert layout.key_rows is None, "a prefix depends on what follows it, so it cannot be shared"
     queries = heads.queries
-    head_dim, longest = queries.shape[2], layout.longest_path
+    head_dim, (offsets, _, longest) = queries.shape[2], packing
     if (
         not (backend.has_fast_path(queries.device, queries.dtype) and has_kernel(head_dim))
         or head_dim > WIDEST_FLASH_HEAD
     ):
-        return reference_bidirectional(heads, layout, scale, reach)
-    offsets, side = offsets_of(layout, queries.device), -1 if reach is None else reach
+        return reference_bidirectional(heads, packing, scale, reach)
+    side = -1 if reach is None else reach
     results: tuple[Tensor, ...] = torch.ops.aten._flash_attention_forward.default(
         *(*heads, offsets, offsets, longest, longest),
         dropout_p=0.0,
@@ -50,9 +57,9 @@ def bidirectional_attention(heads: QKV, layout: Layout, scale: float, reach: int
     return results[0]
 
 
-def reference_bidirectional(heads: QKV, layout: Layout, scale: float, reach: int | None = None) -> Tensor:
+def reference_bidirectional(heads: QKV, packing: Packing, scale: float, reach: int | None = None) -> Tensor:
     """A document at a time."""
-    lengths = [segment.length for segment in layout.segments]
+    lengths = [each for each in packing.offsets.diff().tolist() if each]
     documents = zip(*(each.transpose(0, 1)[None].split(lengths, 2) for each in heads), strict=True)
     return torch.cat([_attend(QKV(*document), scale, reach)[0].transpose(0, 1) for document in documents])
 
