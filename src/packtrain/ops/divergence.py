@@ -51,6 +51,8 @@ def divergence_loss(
     """
     hidden = hidden.contiguous()
     if not len(hidden):
+        if head.accumulator is not None and head.accumulator.is_stale and head.needs_grad(hidden):
+            head.accumulator.grad_sum.zero_()  # no row overwrites the last step's
         return None, backend.widen(hidden.sum(1))
     if loss is None or not head.needs_grad(hidden):
         with torch.no_grad():
