@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from packtrain.data.formats.documents import Turn
+from packtrain.data.formats.documents import Call, Turn
 from packtrain.data.prompts import prompt_of, stops_of
 from packtrain.data.transcript import Transcript
 from tests.support.templates import TOOLS, answers_of, encoder_for, parsed, renderings, turn
@@ -107,11 +107,12 @@ def test_a_malformed_call_is_told_from_an_answer_and_can_have_a_result(name):
     *calls, _, words = (
         each for _, each in answers_of(encoder, {"messages": chat(thinks=name in THINKING), "tools": TOOLS})
     )
-    assert not profile.tries_a_call(encoder.spelling(words))
+    assert not profile.has_malformed_call(encoder.spelling(words), ())
     text = encoder.spelling(calls[0])
+    assert not profile.has_malformed_call(text, [Call("tide", {})])
     broken = encoder.tokenizer.encode(text[: text.index("Wick")] + profile.call_ending.stop)
     transcript = started(encoder)
     assert not parsed(encoder, transcript.context.tolist(), broken, TOOLS).parts.calls
-    assert profile.tries_a_call(encoder.spelling(broken))
+    assert profile.has_malformed_call(encoder.spelling(broken), ())
     extend(transcript, encoder, broken, turn("tool", "Malformed"))
     assert "Malformed" in encoder.spelling(transcript.context.tolist())

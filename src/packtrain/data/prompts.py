@@ -16,7 +16,7 @@ from packtrain.data.formats.documents import Chat, Document, Text, Tokens, Turn,
 from packtrain.data.formats.fields import Fields
 from packtrain.data.formats.turns import read_turns
 from packtrain.data.preparation import Prepared, encode_rows, store_chunks, tasks_of
-from packtrain.data.sources import Source, read_document
+from packtrain.data.sources import Source, TaskSource, read_document
 from packtrain.data.statistics import MOST_BAD_ROWS, DataStatistics
 from packtrain.data.store import Chunk, chunk_of
 from packtrain.data.templates.replies import message_of
@@ -63,6 +63,8 @@ def stored_prompts(
     def chunks() -> Iterator[tuple[Chunk, DataStatistics]]:
         for prompts, rows, statistics in _batches(source, encoder, options, select or unless_empty):
             kept.extend(each for each in prompts if not each.dropped)
+            if isinstance(source, TaskSource):  # an environment writes them
+                statistics.counts["empty_prompts"] = 0
             yield chunk_of(rows), statistics
 
     prepared = store_chunks(source, chunks(), encoder, options)

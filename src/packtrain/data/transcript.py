@@ -46,7 +46,8 @@ class Transcript:
         is_call = answers[0].role == "tool"
         thinks = bool(reply.reasoning) or self._profile.tags.closer in spelt
         anchor = f"anchor{zlib.crc32(before.encode())}"  # no earlier text can hold it
-        calls = tuple(call._replace(arguments={"probe_key": anchor}) for call in reply.calls or [UNREADABLE_CALL])
+        answered = (*reply.calls, UNREADABLE_CALL)[: len(answers)]
+        calls = tuple(call._replace(arguments={"probe_key": anchor}) for call in answered)
         stand_in = Turn("assistant", "", calls=calls) if is_call else Turn("assistant", anchor)
         stand_in = self._as_history(stand_in._replace(reasoning=f"{REASONING}{anchor[::-1]}" if thinks else None))
         head, *tails = self._rendered(stand_in, *answers).split(anchor, len(calls) if is_call else 1)
@@ -54,8 +55,8 @@ class Transcript:
             raise TemplateError("it leaves out the assistant's turn")
         kept, between = self._continuation(sampled, spelt, tails[-1], is_call=is_call)
 
-        if is_call and not reply.calls and RESULT.content not in self._profile.template.probe(QUESTION, ANSWER, RESULT):
-            reply = reply._replace(calls=(UNREADABLE_CALL,))
+        if is_call and (reply.calls or RESULT.content not in self._profile.template.probe(QUESTION, ANSWER, RESULT)):
+            reply = reply._replace(calls=answered)
         self._chat = self._chat._replace(turns=(*self._chat.turns, self._as_history(reply), *answers))
         text = self._rendered()
         if head.startswith(before) and (not thinks or anchor[::-1] in head):

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import count
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import packtrain
 from packtrain import Engine
+from packtrain.methods.rl.loss import OUT_OF_BOUNDS
 from tests.support import oracle, scripted, tiny
 from tests.support.runs import metrics_of
 
@@ -174,6 +176,18 @@ def test_distillation_on_episodes_equals_a_loop_over_the_turns(tmp_path, monkeyp
     assert [each["role"] for each in scripted.episodes_of(tmp_path / "run")[0]["turns"]][1::2] == ["tool", "user"]
 
 
+def test_a_distilled_episode_that_never_began_has_no_gradient(chatml, tmp_path):
+    class Sandbox:
+        def reset(self):
+            if next(resets):
+                raise OSError("no sandbox")
+
+    teacher, resets = scripted.save_model(tmp_path / "teacher", hidden_size=24), count()
+    options = {"environment_factory": Sandbox, "batch_size": 1, "max_steps": 2, "max_completion_length": 3}
+    packtrain.distill(chatml, ROWS * 2, tmp_path / "run", teacher_model=teacher, **options)
+    assert [each["grad_norm"] > 0 for each in metrics_of(tmp_path / "run")] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("family", "options", "is_skipped"),
     [
@@ -203,3 +217,14 @@ def test_groups_with_equal_rewards_get_no_pass_and_the_steps_are_the_same(
     assert [each["loss"] for each in quick] == pytest.approx([each["loss"] for each in whole], abs=1e-5)
     for ours, theirs in zip(gradients[:3], gradients[3:], strict=True):
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["token_truncate", "sequence_truncate"])
+def test_the_share_of_weights_out_of_bounds_is_among_the_groups_that_had_a_pass(chatml, tmp_path, monkeypatch, mode):
+    def reward(varies):
+        return [at * each for at, each in enumerate(varies)]
+
+    scripted.scripted(monkeypatch, lambda *_: "Yes<|im_end|>", lambda _, tokens: [-25.0] * len(tokens))
+    rows = [{"question": "Go", "varies": each} for each in (True, False)]
+    options = SETTINGS | {"batch_size": 6, "max_steps": 1, "importance_sampling_mode": mode}
+    assert packtrain.grpo(chatml, rows, tmp_path / "run", reward=reward, **options)[OUT_OF_BOUNDS] == pytest.approx(1)

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import packtrain
+from packtrain.inference.kv_cache import KVCache
 from packtrain.inference.sampler import Sampler
 from tests.methods.test_grpo_runs import assert_same
 from tests.support import scripted, tiny
@@ -70,6 +71,19 @@ def test_a_step_that_runs_out_of_memory_among_its_turns_is_played_again(job, tmp
     packtrain.grpo(output_dir=tmp_path / "short", **job)
     assert len(events_of(tmp_path / "short", "out_of_memory")) == 1
     assert_same(tmp_path / "whole", tmp_path / "short", 1e-4)
+
+
+def test_completions_of_one_turn_take_no_more_cache_than_those_that_run_together_need(job, tmp_path, monkeypatch):
+    def noting(cache, size):
+        sizes.append(size.pages[None])
+        enlarge(cache, size)
+
+    sizes, enlarge = [], KVCache.enlarge
+    monkeypatch.setattr(KVCache, "enlarge", noting)
+    options = {"num_generations": 2, "batch_size": 32, "max_sequences": 2, "max_completion_length": 8, "max_steps": 1}
+    rows = [{"question": f"{number:02} boats " * 9} for number in range(16)]
+    packtrain.grpo(job["model"], rows, tmp_path / "run", reward="regex:x", **options)
+    assert max(sizes) <= 4 * sizes[0]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Tools and environments, with a model that says what each test has written."""
 
 import asyncio
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from packtrain.cli.main import main
 from packtrain.errors import TrainingError
 from tests.methods.test_grpo_losses import PLAIN
 from tests.support import oracle, scripted, tiny
+from tests.support.runs import metrics_of
 from tests.support.scripted import chatml_call, episodes_of
 
 END = "<|im_end|>"
@@ -153,13 +155,21 @@ def test_whatever_goes_wrong_in_a_call_is_its_result(chatml, tmp_path, monkeypat
     assert "the tool divide failed: TypeError" in caplog.text
 
 
-def test_calls_that_hang_do_not_block_the_exit():
+def test_a_malformed_call_beside_a_good_one_has_a_result_too(chatml, tmp_path, monkeypatch):
+    scripted.scripted(monkeypatch, calls_then_stops(chatml_call("divide", a=1, b=2) + "\n<tool_call>{}</tool_call>"))
+    last = packtrain.grpo(chatml, ROWS, tmp_path / "run", tools=divide, **SMALL)
+    (good, bad), _ = results_of(tmp_path / "run")
+    assert (good, "malformed" in bad, last["tools/failure_frequency"]) == ("0.5", True, 0.5)
+
+
+def test_calls_that_hang_block_neither_later_calls_nor_the_exit():
     code = """
 import asyncio, threading
 from packtrain.methods.user_code.threads import *
 loop, hang = BackgroundLoop(), threading.Event().wait
-for started in (in_a_thread(hang), loop.started(asyncio.to_thread(hang))):
-    assert isinstance(Pending(started, 0.1).outcome(), TimedOut)
+started = [in_a_thread(hang), *(loop.started(asyncio.to_thread(hang)) for _ in range(32))]
+calls = [Pending(each, 0.2) for each in started]
+assert all(isinstance(each.outcome(), TimedOut) for each in calls)
 assert Pending(loop.started(asyncio.to_thread(int, "7")), 9).outcome() == 7
 loop.close()
 """
@@ -180,7 +190,7 @@ def test_a_slow_tool_holds_up_only_its_own_episode(chatml, tmp_path, monkeypatch
     assert results_of(tmp_path / "run") == [["True"] * 3] * 2
 
 
-def test_environments_keep_their_threads_and_are_used_again(chatml, tmp_path, monkeypatch):
+def test_environments_keep_their_threads_and_are_used_again(chatml, tmp_path, monkeypatch, caplog):
     class Database:
         def __init__(self):
             made.append(self)
@@ -211,6 +221,7 @@ def test_environments_keep_their_threads_and_are_used_again(chatml, tmp_path, mo
     assert len(made) == 4
     prompts = {each["prompt"][0]["content"] for each in episodes_of(tmp_path / "run")}
     assert prompts == {"Level 1", "Guess ['level', 'prompt']"}
+    assert "empty user turn" not in caplog.text
 
 
 def test_an_episode_whose_environment_fails_teaches_nothing_and_a_batch_of_them_ends_the_run(
@@ -238,8 +249,93 @@ def test_an_episode_whose_environment_fails_teaches_nothing_and_a_batch_of_them_
     outcomes = {(each["finish_reason"], each["reward"], each["advantage"]) for each in episodes_of(tmp_path / "run")}
     assert outcomes == {("stop", 1, 0), ("error", None, 0)}
     assert "Such episodes end there" in caplog.text
-    with pytest.raises(TrainingError, match=r"all 2 episodes.*reset failed: OSError: no sandbox \(.*test_tools.py"):
+    with pytest.raises(TrainingError, match=r"last 2 episodes.*reset failed: OSError: no sandbox \(.*test_tools.py"):
         packtrain.grpo(chatml, rows[1:2], tmp_path / "dead", **options)
+
+
+def test_a_run_outlives_a_bad_row_that_fills_its_batch_but_not_a_lasting_failure(chatml, tmp_path, monkeypatch):
+    class Sandbox:
+        def reset(self):
+            if next(resets) // 2 not in (0, 4):  # two episodes a step, and three tries for each that fails
+                raise OSError("no sandbox")
+
+    resets = count()
+    scripted.scripted(monkeypatch, calls_then_stops())
+    with pytest.raises(TrainingError, match="no sandbox"):
+        packtrain.grpo(chatml, ROWS * 9, tmp_path / "run", environment_factory=Sandbox, **SMALL | {"max_steps": 9})
+    lines = metrics_of(tmp_path / "run")
+    assert [each["episodes/error_ratio"] for each in lines] == [0, 1, 0, 1, 1, 1]
+    assert (lines[1]["loss"], lines[1]["grad_norm"]) == (0, 0)
+
+
+def test_a_reward_that_is_tried_again_asks_only_the_environments_that_failed(chatml, tmp_path, monkeypatch):
+    class Sandbox:
+        def reset(self):
+            self.files = [next(numbers)]
+
+        def get_reward(self):
+            if next(calls) == 0:
+                raise OSError("busy")
+            return self.files.pop()
+
+    numbers, calls = count(), count()
+    scripted.scripted(monkeypatch, calls_then_stops())
+    monkeypatch.setattr("packtrain.methods.rl.rewards.scoring._SECONDS_BEFORE_A_RETRY", 0)
+    options = SMALL | {"environment_factory": Sandbox, "reward": [], "max_steps": 2}
+    packtrain.grpo(chatml, ROWS, tmp_path / "run", **options)
+    assert [each["reward"] for each in metrics_of(tmp_path / "run")] == [0.5, 2.5]
+
+
+@pytest.mark.parametrize("place", ["__init__", "reset", "add", "get_reward"])
+def test_code_that_works_only_on_the_main_thread_runs_there(chatml, tmp_path, monkeypatch, place):
+    def needs_main_thread(method):
+        if method == "add" == place:
+            opened_on_import.execute("select 1")
+        elif method == place:
+            signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+
+    class Tally:
+        def __init__(self):
+            needs_main_thread("__init__")
+
+        def reset(self):
+            needs_main_thread("reset")
+            self.total = 0
+
+        def add(self):
+            """Adds."""
+            self.total += 1
+            needs_main_thread("add")
+            return self.total
+
+        def get_reward(self):
+            needs_main_thread("get_reward")
+            return self.total
+
+    opened_on_import = sqlite3.connect(":memory:")
+    scripted.scripted(monkeypatch, calls_then_stops(chatml_call("add")))
+    monkeypatch.setattr("packtrain.methods.rl.rewards.scoring._SECONDS_BEFORE_A_RETRY", 0)
+    options = SMALL | {"environment_factory": Tally, "reward": [], "max_steps": 2}
+    packtrain.grpo(chatml, ROWS, tmp_path / "run", **options)
+    opened_on_import.close()
+    assert results_of(tmp_path / "run") == [["1"]] * 4
+    assert [each["reward"] for each in metrics_of(tmp_path / "run")] == [1, 1]
+
+
+def test_a_tool_that_changes_its_arguments_leaves_the_call_as_the_model_wrote_it(chatml, tmp_path, monkeypatch):
+    def largest(numbers: list[int]):
+        """Finds it.
+
+        Args:
+            numbers: Some.
+        """
+        numbers.sort()
+        return numbers.pop()
+
+    scripted.scripted(monkeypatch, calls_then_stops(chatml_call("largest", numbers=[2, 3, 1])))
+    packtrain.grpo(chatml, ROWS, tmp_path / "run", tools=largest, **SMALL)
+    call, result, _ = episodes_of(tmp_path / "run")[0]["turns"]
+    assert (call["tool_calls"][0]["function"]["arguments"], result["content"]) == ({"numbers": [2, 3, 1]}, "3")
 
 
 CODE = '''

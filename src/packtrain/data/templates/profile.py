@@ -5,7 +5,7 @@ A template declares none of this, so each fact is worked out once, when first ne
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, datetime, time
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -236,9 +236,10 @@ class TemplateProfile:
         call = CALL._replace(calls=(Call("probe_tool", {"probe_key": "Probe4"}),))
         return self.template.probe(QUESTION, call).partition("Probe4")[2].removesuffix(self.call_ending.written)
 
-    def tries_a_call(self, reply: str) -> bool:
-        """Whether a reply, spelt with its special tokens, has a marker after its reasoning that only calls have."""
-        return any(marker in reply.rpartition(self.tags.closer)[2] for marker in self._call_markers)
+    def has_malformed_call(self, reply: str, parsed: Sequence[Call]) -> bool:
+        """Whether a reply, spelt with its special tokens, has more markers after its reasoning than its calls need."""
+        words, quoted = reply.rpartition(self.tags.closer)[2], repr(parsed)
+        return any(words.count(marker) - quoted.count(marker) > len(parsed) for marker in self._call_markers)
 
     @cached_property
     def _call_markers(self) -> list[str]:

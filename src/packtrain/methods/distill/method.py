@@ -83,6 +83,7 @@ class Distill(TrainingMethod):
         with ranks.together():
             share = [play.episode for plays in self._runner.play(prompts[own], seeds[own]) for play in plays]
         episodes = [*chain(*ranks.gather(share))]
+        self._runner.report_errors(episodes)
         pairs = list(zip(prompts, episodes, strict=True))
         examples = [self._teacher.fitted(Example.of(*sequences_of(each.turns, row.tokens))) for row, each in pairs]
         decode = self.engine.pretrained.tokenizer.decode

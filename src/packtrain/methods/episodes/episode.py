@@ -35,6 +35,7 @@ class Episode:
     token_ids: list[int] = field(default_factory=list)  # likewise: what was sampled, and what was written between
     reply: Reply = _NO_REPLY  # the model's last
     finish_reason: FinishReason = "stop"
+    error: str = ""  # why the environment ended it
     entropy: float = 0.0  # the sum over the sampled tokens
     calls: int = 0
     failures: int = 0  # of the calls

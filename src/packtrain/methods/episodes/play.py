@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packtrain.data.formats.documents import Chat, Turn
+from packtrain.data.formats.documents import Call, Chat, Turn
 from packtrain.data.prompts import Prompt
 from packtrain.data.templates.replies import message_of
 from packtrain.data.templates.template import TemplateError
@@ -44,7 +44,6 @@ class Play:
         self.episode = Episode(row.given)
         self.context = row.tokens  # of the next turn
         self.is_over = False
-        self.error = ""  # why the environment ended it
         self._rules = rules
 
     @property
@@ -83,14 +82,14 @@ class Play:
         most = self._rules.options.max_tool_calling_iterations
         if completion.finish_reason != "stop":
             self._end("length")
-        elif not (self._calls_a_tool() or hasattr(self.session.environment, "get_user_turn")):
+        elif not (self._calls() or hasattr(self.session.environment, "get_user_turn")):
             self._end("stop")
         elif most is not None and len(episode.turns) > most:
             self._end("unanswered")
 
     def answer(self) -> None:
         episode = self.episode
-        answers = self._results() if self._calls_a_tool() else self._user_turn()
+        answers = self._results(calls) if (calls := self._calls()) else self._user_turn()
         if not answers:
             return
         between = self._tokens_of(answers)
@@ -119,20 +118,21 @@ class Play:
     def _transcript(self) -> Transcript:
         return Transcript(self._rules.encoder, self._chat, self._rules.stop_tokens, self.row.tokens)
 
-    def _calls_a_tool(self) -> bool:
-        """Whether the last turn does, or tries to."""
+    def _calls(self) -> tuple[Call, ...]:
+        """Those of the last turn, and then `UNREADABLE_CALL` if it has any that are malformed."""
         if not self.session.tools:
-            return False
-        encoder = self._rules.encoder
+            return ()
+        encoder, calls = self._rules.encoder, self.episode.reply.parts.calls
         spelt = encoder.spelling(self.episode.turns[-1].tokens.tolist())
-        return bool(self.episode.reply.parts.calls) or encoder.chats.profile(has_tools=True).tries_a_call(spelt)
+        is_malformed = encoder.chats.profile(has_tools=True).has_malformed_call(spelt, calls)
+        return (*calls, UNREADABLE_CALL) if is_malformed else calls
 
-    def _results(self) -> list[Turn]:
+    def _results(self, calls: Sequence[Call]) -> list[Turn]:
         episode = self.episode
-        calls = episode.reply.parts.calls
-        outcomes = self.session.answer(calls) if calls else [ValueError(_MALFORMED)]
+        outcomes = self.session.answer(episode.reply.parts.calls)
+        outcomes += [ValueError(_MALFORMED)] * (len(calls) - len(outcomes))
         results = []
-        for call, outcome in zip(calls or [UNREADABLE_CALL], outcomes, strict=True):
+        for call, outcome in zip(calls, outcomes, strict=True):
             episode.calls += 1
             if isinstance(text := _as_text(outcome), BaseException):
                 episode.failures += 1
@@ -164,7 +164,7 @@ class Play:
         return None
 
     def _fail(self, problem: str) -> None:
-        self.error = f"{self.row.place}: {problem}"
+        self.episode.error = f"{self.row.place}: {problem}"
         self.session.is_reusable = False
         self._end("error")
 

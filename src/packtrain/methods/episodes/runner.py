@@ -7,6 +7,7 @@ episode. A turn's seed depends only on its place, and not on when it is queued.
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -20,12 +21,15 @@ from packtrain.engine.policy import Policy
 from packtrain.errors import UsageError, UserCodeFailed
 from packtrain.inference.sampler import Sampler
 from packtrain.inference.sequence import seed_from
+from packtrain.methods.episodes.episode import Episode
 from packtrain.methods.episodes.options import EpisodeOptions
 from packtrain.methods.episodes.play import Play, Rules
 from packtrain.methods.episodes.toolbox import Toolbox
 from packtrain.methods.user_code.threads import in_a_thread
 
 logger = logging.getLogger(__name__)
+
+_FAILED_PROMPTS_TO_STOP = 4  # in a row. A batch may be a single prompt, and one bad row must not stop a run.
 
 
 class EpisodeRunner:
@@ -36,6 +40,8 @@ class EpisodeRunner:
         self._sampler = Sampler(policy, parsed=options)
         self._in_rounds = policy.options.full_determinism  # a batch's rounding depends on who else is in it
         self._warned: set[str] = set()
+        self._failed_prompts = 0
+        self._failed_prompts_to_stop = _FAILED_PROMPTS_TO_STOP
         stop_tokens = {*policy.pretrained.end_tokens, *stops_of(policy.encoder), *policy.stops}
         self._rules = Rules(options, toolbox, policy.encoder, stop_tokens, self._warn)
 
@@ -48,6 +54,7 @@ class EpisodeRunner:
         if not self._rules.toolbox.is_empty:
             self._rules.toolbox.check(prompts)
             self._check_template(longest)
+            self._failed_prompts_to_stop = min(_FAILED_PROMPTS_TO_STOP, len(prompts))
 
     def play(self, prompts: Sequence[Prompt], seeds: Sequence[int]) -> Iterator[list[Play]]:
         """Yields finished groups, in order. Their environments stay as they ended until the next are asked for."""
@@ -55,14 +62,37 @@ class EpisodeRunner:
         at_once = max(len(prompts), 1) if toolbox.is_empty else self._rows
         for first in range(0, len(prompts), at_once):
             rows = [prompt for prompt in prompts[first : first + at_once] for _ in range(self._size)]
-            with toolbox.sessions(rows) as sessions:
-                plays = [Play(row, session, self._rules) for row, session in zip(rows, sessions, strict=True)]
-                with self._sampler.caching():
-                    self._finish(plays, seeds[first : first + at_once])
-                self._report_errors(plays)
-                yield plays
+            yield from self._play_together(rows, seeds[first : first + at_once])
 
-    def _finish(self, plays: list[Play], seeds: Sequence[int]) -> None:
+    def report_errors(self, episodes: Sequence[Episode]) -> None:
+        """Takes a batch from all ranks. It stops a run whose environment keeps failing."""
+        errors = [each.error for each in episodes if each.error]
+        self._failed_prompts = self._failed_prompts + len(errors) // self._size if len(errors) == len(episodes) else 0
+        if self._failed_prompts >= self._failed_prompts_to_stop:
+            count = self._failed_prompts * self._size
+            raise UserCodeFailed(f"The environment failed in all of the last {count} episodes. {errors[0]}.")
+        if errors:
+            self._warn("environment", f"{errors[0]}. Such episodes end there, and episodes/error_ratio counts them.")
+
+    def _play_together(self, rows: Sequence[Prompt], seeds: Sequence[int]) -> Iterator[list[Play]]:
+        """Yields once, while the episodes still hold their sessions."""
+        toolbox = self._rules.toolbox
+        on_this_thread = toolbox.needs_main_thread.is_set()
+        with toolbox.sessions(rows) as sessions:
+            plays = [Play(row, session, self._rules) for row, session in zip(rows, sessions, strict=True)]
+            # With no later turn, a cache that grows to keep finished sequences would only take memory.
+            with nullcontext() if toolbox.is_empty else self._sampler.caching():
+                self._finish(plays, seeds, on_this_thread=on_this_thread)
+            if on_this_thread or not toolbox.needs_main_thread.is_set():
+                yield plays
+                return
+        logger.info(
+            "The tools work only on the main thread, so they now run there, one at a time. The batch starts again."
+        )
+        self._warned.clear()
+        yield from self._play_together(rows, seeds)
+
+    def _finish(self, plays: list[Play], seeds: Sequence[int], *, on_this_thread: bool) -> None:
         sampling: dict[tuple[int, int], int] = {}  # the play's place, by request and index
         away: dict[futures.Future[object], int] = {}  # those that wait for the user's code
 
@@ -73,7 +103,7 @@ class EpisodeRunner:
             sampling.update({(number, index): at + index for index in range(count)})
 
         def send_away(at: int, work: Callable[[], None]) -> None:
-            away[in_a_thread(work)] = at
+            away[_result_of(work) if on_this_thread else in_a_thread(work)] = at
 
         try:
             for at, play in enumerate(plays):
@@ -111,13 +141,6 @@ class EpisodeRunner:
     def _request(self, tokens: int, count: int) -> RequestOptions:
         return narrowed(self._rules.options, RequestOptions, max_new_tokens=tokens, num_generations=count)
 
-    def _report_errors(self, plays: Sequence[Play]) -> None:
-        errors = [play.error for play in plays if play.error]
-        if len(errors) == len(plays):
-            raise UserCodeFailed(f"The environment failed in all {len(plays)} episodes of a batch. {errors[0]}.")
-        if errors:
-            self._warn("environment", f"{errors[0]}. Such episodes end there, and episodes/error_ratio counts them.")
-
     def _check_template(self, prompt: Prompt) -> None:
         assert prompt.chat is not None
         rules = self._rules
@@ -134,3 +157,9 @@ class EpisodeRunner:
         if kind not in self._warned:
             self._warned.add(kind)
             logger.warning("%s", message)
+
+
+def _result_of(work: Callable[[], object]) -> futures.Future[object]:
+    future = futures.Future[object]()
+    future.set_result(work())
+    return future

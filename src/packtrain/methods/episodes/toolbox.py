@@ -1,5 +1,6 @@
 """A run's tools and environments: their schemas for the prompts, and a pool of sessions for the episodes."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from packtrain.methods.episodes.options import ENVIRONMENT_FORMS, TOOL_FORMS, To
 from packtrain.methods.episodes.session import Function, Session, methods_of
 from packtrain.methods.user_code.calling import Keywords, cause_of, file_of, fit_to_show, name_of
 from packtrain.methods.user_code.loading import Loader
-from packtrain.methods.user_code.threads import BackgroundLoop
+from packtrain.methods.user_code.threads import BackgroundLoop, is_main_thread
 
 _COLUMN = "environment"  # names a row's environment, if they have names
 
@@ -35,6 +36,7 @@ class Toolbox:
     def __init__(self, options: ToolOptions) -> None:
         self.loader = Loader()
         self.loop = BackgroundLoop()
+        self.needs_main_thread = threading.Event()
         self.is_empty = not options.has_tools_or_environment
         tools = [self.loader.function(each, "--tools", TOOL_FORMS) for each in options.tools]
         self._schemas = _schemas_of(tools)
@@ -88,7 +90,7 @@ class Toolbox:
     def sessions(self, prompts: Sequence[Prompt]) -> Iterator[list[Session]]:
         """One for each. They are used again, as in TRL, unless a call of theirs may still be running."""
         names = list(map(self._name_in, prompts))
-        sessions = [self._idle[name].pop(0) if self._idle[name] else self._new_session() for name in names]
+        sessions = list(map(self._idle_or_new_session, names))
         has_finished = False
         try:
             yield sessions
@@ -103,6 +105,7 @@ class Toolbox:
     def reset(self, session: Session, prompt: Prompt, *, anew: bool) -> object:
         """Starts an episode, with `anew` in a new environment. Returns what `reset` does, or an error."""
         name = self._name_in(prompt)
+        session.reward = None
         if (anew or session.environment is None) and (error := session.make_environment(self._factories[name])):
             return error
         row = {"prompt": prompt.given} | self._columns | prompt.columns
@@ -119,13 +122,19 @@ class Toolbox:
     def _name_in(self, row: Document | Prompt) -> str | None:
         return None if None in self._factories or not self._factories else str(row.columns.get(_COLUMN))
 
-    def _new_session(self) -> Session:
-        return Session(self._tools, self.loop, self._seconds)
+    def _idle_or_new_session(self, name: str | None) -> Session:
+        while self._idle[name]:
+            if not (session := self._idle[name].pop(0)).is_on_the_wrong_thread:
+                return session
+            session.close()
+        return Session(self._tools, self.loop, self._seconds, self.needs_main_thread)
 
     def _kind_of(self, name: str | None) -> Kind:
         factory = self._factories[name]
-        self._idle[name].append(session := self._new_session())
+        self._idle[name].append(session := self._idle_or_new_session(name))
         if error := session.make_environment(factory):
+            if session.is_on_the_wrong_thread and is_main_thread():
+                return self._kind_of(name)
             raise UsageError(
                 f"Calling {name_of(factory)}() gave {cause_of(error, file_of(factory))}. --environment-factory must "
                 "make an environment with no arguments, within --tool-timeout."

@@ -32,7 +32,6 @@ OUT_OF_BOUNDS = "sampling/frac_modified_importance_sampling_ratio"
 class Sizes(NamedTuple):
     completions: int
     tokens: int
-    skipped: int = 0  # of the tokens, those that get no pass
 
     def divisor(self, options: GrpoOptions) -> int:
         """What the summed loss of this many is divided by."""
@@ -44,8 +43,13 @@ class _PerSequenceObjective(Objective):
     splits_examples = True  # even a sequence-level ratio needs only whole sequences
 
 
-def policy_objective(whole: Sizes, options: GrpoOptions, *, is_on_policy: bool) -> Objective:
-    """`whole` counts the step or evaluation, so that the way it is cut cannot matter to the metrics."""
+def policy_objective(
+    whole: Sizes, options: GrpoOptions, *, is_on_policy: bool, passed: Sizes | None = None
+) -> Objective:
+    """`whole` counts the step or evaluation, so that the way it is cut cannot matter to the metrics.
+
+    `passed` counts the part of it that gets a pass, which is where the sampler's gap is known.
+    """
 
     def count(example: Example) -> float:
         return sum(cast(float, each.sequence_columns["count"]) for each in example.sequences)
@@ -53,11 +57,16 @@ def policy_objective(whole: Sizes, options: GrpoOptions, *, is_on_policy: bool) 
     # While every ratio is 1, both levels have the same gradient.
     per_token = (is_on_policy or options.importance_sampling_level == "token") and not options.weighs_sequences
     return _PerSequenceObjective(
-        partial(policy_loss, whole=whole, options=options), count, per_token, options.temperature
+        partial(policy_loss, whole=whole, passed=passed or whole, options=options),
+        count,
+        per_token,
+        options.temperature,
     )
 
 
-def policy_loss(logprobs: Tensor, scored: Scored, *, whole: Sizes, options: GrpoOptions) -> dict[str, Tensor]:
+def policy_loss(
+    logprobs: Tensor, scored: Scored, *, whole: Sizes, passed: Sizes, options: GrpoOptions
+) -> dict[str, Tensor]:
     columns, mask = scored.token_columns, scored.weights
     advantage = scored.per_entry(scored.sequence_columns["advantage"].float())
     length = scored.per_entry(scored.sequence_columns["length"].float()).clamp(min=1)
@@ -78,28 +87,26 @@ def policy_loss(logprobs: Tensor, scored: Scored, *, whole: Sizes, options: Grpo
     else:
         losses = -torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
 
-    # The engine divides every sum by the loss's divisor. These factors turn a metric into a mean instead.
-    token_mean = whole.divisor(options) / max(whole.tokens, 1)
-    completion_mean = whole.divisor(options) / max(whole.completions, 1)
-
-    def share(flags: Tensor, *, of_completions: bool) -> Tensor:
-        return (flags * mask * (completion_mean / length if of_completions else token_mean)).sum()
+    def mean_of(values: Tensor, over: Sizes, *, by_completion: bool = False) -> Tensor:
+        """As a sum, since the engine divides every sum by the loss's divisor."""
+        count = length * max(over.completions, 1) if by_completion else max(over.tokens, 1)
+        return (values * mask * (whole.divisor(options) / count)).sum()
 
     sums = {}
     if "sampled" in columns:
         sampling_gap = (old - columns["sampled"]) * mask
-        sums[SAMPLING_GAP] = sampling_gap.abs().sum() * whole.divisor(options) / max(whole.tokens - whole.skipped, 1)
+        sums[SAMPLING_GAP] = mean_of(sampling_gap.abs(), passed)
         if options.importance_sampling_correction:
             weights, is_outside = importance_weights(sampling_gap, scored, options)
             losses = losses * weights
-            sums[OUT_OF_BOUNDS] = share(is_outside, of_completions=options.weighs_sequences)
+            sums[OUT_OF_BOUNDS] = mean_of(is_outside, passed, by_completion=options.weighs_sequences)
     if "reference" in columns:
         gap = (columns["reference"] - logprobs) * mask
         kl = (gap.expm1() - gap) * (log_ratio.exp() if options.use_bias_correction_kl else 1)
         losses = losses + options.beta * kl
-        sums["kl"] = kl.detach().sum() * token_mean
-    below = share((ratio < low) & (advantage < 0), of_completions=by_sequence)
-    above = share((ratio > high) & (advantage > 0), of_completions=by_sequence)
+        sums["kl"] = mean_of(kl.detach(), whole)
+    below = mean_of((ratio < low) & (advantage < 0), whole, by_completion=by_sequence)
+    above = mean_of((ratio > high) & (advantage > 0), whole, by_completion=by_sequence)
     if options.loss_type == "cispo":
         sums["cispo_clip_ratio"] = above
     else:

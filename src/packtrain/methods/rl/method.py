@@ -116,9 +116,9 @@ class Grpo(TrainingMethod):
         summed = self._summed_over_episodes(groups, trees, is_needed, is_on_policy=not iteration)
         pairs = zip(with_columns(trees, advantages, by_token, summed, options), is_needed, strict=True)
         examples = [example if needed else placeholder_for(example) for example, needed in pairs]
-        skipped = len(groups.tokens) - sum(example.num_scored for example in examples)
-        whole = Sizes(len(groups.lengths), len(groups.tokens), skipped)
-        objective = policy_objective(whole, options, is_on_policy=not iteration)
+        whole = Sizes(len(groups.lengths), len(groups.tokens))
+        passed = Sizes(advantages[is_needed].size, sum(example.num_scored for example in examples))
+        objective = policy_objective(whole, options, is_on_policy=not iteration, passed=passed)
         if iteration:
             return LossBatch(examples, objective, metrics)
         shown = [each | {"advantage": value} for each, value in zip(rollout.shown, advantages.flat, strict=False)]

@@ -45,6 +45,7 @@ class Rollouts:
             share = *self._played(prompts[own], seeds[own], state), self._rewards.retried - before
         by_rank, scores_by_rank, times, retried = zip(*ranks.gather(share), strict=True)
         episodes, scores = [*chain(*by_rank)], [*chain(*scores_by_rank)]
+        self._runner.report_errors(episodes)
         is_rewarded = np.array([each.finish_reason != "error" for each in episodes])
         values = np.full((len(episodes), len(self._rewards.names)), np.nan)
         values[is_rewarded] = np.concatenate([each.values for each in scores])
@@ -72,7 +73,7 @@ class Rollouts:
         for plays in self._runner.play(prompts, seeds):
             seconds += time.perf_counter() - started
             episodes += (play.episode for play in plays)
-            scores.append(self._rewards.score([_for_rewards(play) for play in plays if not play.error], state))
+            scores.append(self._rewards.score([_for_rewards(play) for play in plays if not play.episode.error], state))
             started = time.perf_counter()
         return episodes, scores, seconds
 

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from queue import SimpleQueue
@@ -13,6 +14,12 @@ from typing import Any
 
 _SECONDS_TO_END = 5
 _WAKE_UP = signal.SIGVTALRM  # SIGALRM is left to the user's code, which often has its own alarms
+# What `signal`, asyncio and SQLite say to code that was written for the main thread.
+_WRONG_THREAD = (
+    "signal only works in main thread",
+    "no current event loop in thread",
+    "only be used in that same thread",
+)
 
 
 class TimedOut(BaseException):
@@ -27,11 +34,11 @@ class Worker:
 
     def __init__(self) -> None:
         self._jobs = SimpleQueue[tuple[Callable[[], object], Future[object]] | None]()
-        self._is_started = False
+        self.is_started = False
 
     def submit(self, function: Callable[[], object]) -> Future[object]:
-        if not self._is_started:
-            self._is_started = True
+        if not self.is_started:
+            self.is_started = True
             threading.Thread(target=self._run, name="packtrain worker", daemon=True).start()
         self._jobs.put((function, future := Future[object]()))
         return future
@@ -87,8 +94,22 @@ class BackgroundLoop:
             thread.join(_SECONDS_TO_END)
 
 
+class _Job(Future[Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_over = threading.Event()  # it has finished, or nothing waits for it any more
+        self.add_done_callback(lambda _: self.is_over.set())
+
+    def cancel(self) -> bool:
+        self.is_over.set()
+        return super().cancel()
+
+
 class _DaemonExecutor(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. It has as many places as the usual one, whose threads would block the exit."""
+    """For `asyncio.to_thread`. It has as many places as the usual one, whose threads would block the exit.
+
+    A function that has run out of time gives up its place, or a few that hang would block all later ones.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -96,16 +117,20 @@ class _DaemonExecutor(ThreadPoolExecutor):
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
         def run() -> None:
-            with self._places:
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(function(*arguments, **keywords))
-                    except BaseException as error:
-                        future.set_exception(error)
+            try:
+                job.set_result(function(*arguments, **keywords))
+            except BaseException as error:
+                job.set_exception(error)
 
-        future = Future[Any]()
-        in_a_thread(run)
-        return future
+        def hold_a_place() -> None:
+            with self._places:
+                if job.set_running_or_notify_cancel():
+                    in_a_thread(run)
+                    job.is_over.wait()
+
+        job = _Job()
+        in_a_thread(hold_a_place)
+        return job
 
 
 def _new_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
@@ -145,12 +170,24 @@ class Pending:
             self._result.cancel()
 
 
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def asks_for_main_thread(outcome: object) -> bool:
+    """Whether a call failed for being on another thread. A tool may also catch that error, and return it."""
+    said = outcome.get("error") if isinstance(outcome, dict) else outcome
+    if isinstance(said, BaseException):
+        said = "".join(traceback.format_exception(said, limit=0))  # with its causes
+    return isinstance(said, str) and any(sign in said for sign in _WRONG_THREAD)
+
+
 def call_here(function: Callable[[], object], seconds: float) -> object:
     """The function's value or error. It runs on the main thread if this is that one, where a signal can interrupt it.
 
     Many graders work only there, since they set alarms of their own.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if not is_main_thread():
         return Pending(in_a_thread(function), seconds).outcome()
     is_running = True
     is_done = threading.Event()

@@ -26,10 +26,15 @@ class EnvironmentReward(Reward):
         return {"batch": batch}
 
     def _rewards(self, batch: Sequence[Completion]) -> object:
-        """Returns the values, or the first error."""
+        """Returns the values, or the first error. A retry asks only those that failed, since asking may use one up."""
         own = {
             at: each.session for at, each in enumerate(batch) if each.session and type(each.environment) is self._cls
         }
-        started = {at: session.start(session.environment.get_reward, self._seconds) for at, session in own.items()}
-        values = [own[at].outcome(started[at]) if at in own else None for at in range(len(batch))]
+        started = {
+            at: each.reward or each.start(each.environment.get_reward, self._seconds) for at, each in own.items()
+        }
+        values: list[object] = [None] * len(batch)
+        for at, session in own.items():
+            values[at] = session.outcome(started[at])
+            session.reward = None if isinstance(values[at], BaseException) else started[at]
         return next((each for each in values if isinstance(each, BaseException)), values)

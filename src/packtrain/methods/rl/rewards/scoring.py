@@ -102,6 +102,8 @@ class Rewards:
 
     def score(self, batch: Sequence[Completion], state: TrainerState) -> Scores:
         scores = Scores(np.empty((len(batch), len(self._rewards))), {}, {})
+        if not batch:
+            return scores
         calls = [self._start(reward, batch, state, self._options.reward_timeout) for reward in self._rewards]
         try:
             for index, call in enumerate(calls):
