@@ -26,6 +26,16 @@ class UserCodeFailed(TrainingError):
     """A reward function or an environment failed. The run can be resumed once that is fixed."""
 
 
+class TimedOut(BaseException):
+    """The user's code ran out of time. It is no `Exception`, so that the code which it interrupts does not catch it."""
+
+    has_happened = False  # in this process
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"No answer within {seconds:g} seconds.")
+        TimedOut.has_happened = True
+
+
 class HalfUpdated(TrainingError):
     """An optimizer step failed part-way, so the weights must not be saved."""
 

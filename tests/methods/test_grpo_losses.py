@@ -12,6 +12,7 @@ import trl
 import packtrain
 from packtrain import Engine, Sampler
 from packtrain.engine.optimizer import AdamW
+from packtrain.methods.episodes.runner import EpisodeRunner
 from tests.support import mixtures, oracle, tiny
 from tests.support.runs import metrics_of
 
@@ -166,7 +167,7 @@ def assert_same_steps(lines, history, our_gradients, gradients, options):
     ids=lambda each: "-".join(map(str, each.values())) or "default",
 )
 def test_the_samplers_gap_is_corrected_as_trl_corrects_vllms(folder, tmp_path, monkeypatch, correction, options):
-    step, caching, generator, sampled = Sampler.step, Sampler.caching, np.random.default_rng(0), []
+    step, play, generator, sampled = Sampler.step, EpisodeRunner.play, np.random.default_rng(0), []
 
     def with_a_gap(sampler):
         completions = [replace(each, logprobs=generator.normal(each.logprobs, 0.7).tolist()) for each in step(sampler)]
@@ -174,7 +175,7 @@ def test_the_samplers_gap_is_corrected_as_trl_corrects_vllms(folder, tmp_path, m
             sampled[-1].setdefault(tuple(each.token_ids), []).append(each.logprobs)
         return completions
 
-    monkeypatch.setattr(Sampler, "caching", lambda sampler: sampled.append({}) or caching(sampler))  # once a batch
+    monkeypatch.setattr(EpisodeRunner, "play", lambda *given: sampled.append({}) or play(*given))  # once a batch
     monkeypatch.setattr(Sampler, "step", with_a_gap)
     ours = {f"importance_sampling_{key}": value for key, value in correction.items()}
     theirs = {f"vllm_{key}": value for key, value in ({"importance_sampling_mode": "token_truncate"} | ours).items()}

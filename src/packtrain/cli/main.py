@@ -2,7 +2,9 @@
 
 import difflib
 import logging
+import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,12 +17,13 @@ from packtrain.config.base import Options
 from packtrain.config.env_file import load_env_file
 from packtrain.config.parsing import parse
 from packtrain.console.terminal import emit, logging_to_terminal, quiet_libraries, say, silence
-from packtrain.errors import Interrupted, TrainingError, UsageError, first_line
+from packtrain.errors import Interrupted, TimedOut, TrainingError, UsageError, first_line
 from packtrain.methods.registry import METHODS
 from packtrain.rank_info import rank_info
 from packtrain.version import __version__
 
 _HELP = {"-h", "--help"}
+_SECONDS_TO_EXIT = 5
 
 
 class Command(NamedTuple):
@@ -62,15 +65,27 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # the command is the whole process
+        own_status = main(sys.argv[1:])
+        _limit_the_exit(own_status)
+        return own_status
     try:
         with logging_to_terminal(logging.INFO):
-            _run_on_this_rank(list(sys.argv[1:] if arguments is None else arguments))
+            _run_on_this_rank(list(arguments))
     except BaseException as error:
         if (status := _explain(error)) is None:
             sys.excepthook = lambda _, unexpected, __: _report(unexpected)  # Python's own would show secrets
             raise
         return status
     return 0
+
+
+def _limit_the_exit(status: int) -> None:
+    """A call that ran out of time may have left a thread pool hanging, for which Python's exit would wait for ever."""
+    if TimedOut.has_happened:
+        timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
+        timer.daemon = True
+        timer.start()
 
 
 def _explain(error: BaseException) -> int | None:

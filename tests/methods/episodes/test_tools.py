@@ -176,6 +176,18 @@ loop.close()
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)
 
 
+def test_the_command_ends_even_if_a_call_that_timed_out_has_left_a_thread_pool_hanging():
+    code = """
+import concurrent.futures, threading
+from packtrain.cli import main
+from packtrain.methods.user_code import threads
+main._SECONDS_TO_EXIT = 0.1
+threads.Pending(concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait), 0.1).outcome()
+raise SystemExit(main.main())
+"""
+    assert subprocess.run([sys.executable, "-c", code, "no-such-command"], timeout=30, check=False).returncode == 2
+
+
 def test_a_slow_tool_holds_up_only_its_own_episode(chatml, tmp_path, monkeypatch):
     def step():
         """Steps."""
@@ -284,6 +296,26 @@ def test_a_reward_that_is_tried_again_asks_only_the_environments_that_failed(cha
     options = SMALL | {"environment_factory": Sandbox, "reward": [], "max_steps": 2}
     packtrain.grpo(chatml, ROWS, tmp_path / "run", **options)
     assert [each["reward"] for each in metrics_of(tmp_path / "run")] == [0.5, 2.5]
+
+
+def test_an_environment_that_a_hung_tool_has_spoilt_gives_no_reward(chatml, tmp_path, monkeypatch):
+    class Database:
+        def reset(self):
+            self._connection = sqlite3.connect(":memory:")
+
+        def query(self):
+            """Asks."""
+            return next(calls) or never.wait()
+
+        def get_reward(self):
+            return self._connection.execute("select 7").fetchone()[0]
+
+    calls, never = count(), threading.Event()
+    scripted.scripted(monkeypatch, calls_then_stops(chatml_call("query")))
+    options = SMALL | {"environment_factory": Database, "reward": [], "tool_timeout": 0.5, "reward_retries": 0}
+    packtrain.grpo(chatml, ROWS, tmp_path / "run", **options)
+    never.set()
+    assert {each["reward"] for each in episodes_of(tmp_path / "run")} == {7, None}
 
 
 @pytest.mark.parametrize("place", ["__init__", "reset", "add", "get_reward"])

@@ -12,14 +12,13 @@ from packtrain.data.templates.replies import message_of
 from packtrain.data.templates.template import TemplateError
 from packtrain.data.tokenize.encoding import Encoder
 from packtrain.data.transcript import UNREADABLE_CALL, Transcript
-from packtrain.errors import quoted
+from packtrain.errors import TimedOut, quoted
 from packtrain.inference.sequence import Completion
 from packtrain.methods.episodes.episode import Episode, FinishReason, SampledTurn
 from packtrain.methods.episodes.options import EpisodeOptions
 from packtrain.methods.episodes.session import Session
 from packtrain.methods.episodes.toolbox import Toolbox
 from packtrain.methods.user_code.calling import cause_of, file_of
-from packtrain.methods.user_code.threads import TimedOut
 
 _RESETS = 3  # tries
 _MALFORMED = "The tool call is malformed. Write it again in the required format."

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from packtrain.data.formats.documents import Call
+from packtrain.errors import TimedOut
 from packtrain.methods.user_code.threads import (
     BackgroundLoop,
     Pending,
-    TimedOut,
     Worker,
     asks_for_main_thread,
     call_here,

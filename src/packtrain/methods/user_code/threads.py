@@ -12,6 +12,8 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
+from packtrain.errors import TimedOut
+
 _SECONDS_TO_END = 5
 _WAKE_UP = signal.SIGVTALRM  # SIGALRM is left to the user's code, which often has its own alarms
 # What `signal`, asyncio and SQLite say to code that was written for the main thread.
@@ -20,13 +22,6 @@ _WRONG_THREAD = (
     "no current event loop in thread",
     "only be used in that same thread",
 )
-
-
-class TimedOut(BaseException):
-    """It is no `Exception`, so that the function which it interrupts does not catch it."""
-
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"No answer within {seconds:g} seconds.")
 
 
 class Worker:

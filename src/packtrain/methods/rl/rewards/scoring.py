@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.config.base import is_built_in, is_reward_model
-from packtrain.errors import UsageError, UserCodeFailed, quoted
+from packtrain.errors import TimedOut, UsageError, UserCodeFailed, quoted
 from packtrain.methods.rl.options import REWARD_FORMS, RewardOptions
 from packtrain.methods.rl.rewards.built_in import BUILT_IN
 from packtrain.methods.rl.rewards.environment import EnvironmentReward
 from packtrain.methods.rl.rewards.reward import Completion, Reward, Row
 from packtrain.methods.user_code.calling import cause_of, fit_to_show
 from packtrain.methods.user_code.loading import Loader, Spec
-from packtrain.methods.user_code.threads import BackgroundLoop, Pending, TimedOut, call_here
+from packtrain.methods.user_code.threads import BackgroundLoop, Pending, call_here
 
 logger = logging.getLogger(__name__)
 
