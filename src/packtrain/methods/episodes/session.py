@@ -35,6 +35,7 @@ class Session:
         self.tools = dict(tools)
         self.environment: Any = None
         self.is_reusable = True
+        self.has_hung_tool = False
         self.reward: Pending | None = None  # this episode's call of `get_reward`, unless that has failed
         self._needs_main_thread = needs_main_thread
         self._loop = loop
@@ -87,6 +88,7 @@ class Session:
                 outcomes[at] = self.call(tool, **call.arguments)
         started = {at: self.start(function) for at, function in later.items()}
         outcomes |= {at: self.outcome(pending) for at, pending in started.items()}
+        self.has_hung_tool |= any(isinstance(each, TimedOut) for each in outcomes.values())
         return [outcomes[at] for at in range(len(calls))]
 
     def close(self) -> None:

@@ -36,5 +36,8 @@ class EnvironmentReward(Reward):
         values: list[object] = [None] * len(batch)
         for at, session in own.items():
             values[at] = session.outcome(started[at])
-            session.reward = None if isinstance(values[at], BaseException) else started[at]
+            has_failed = isinstance(values[at], BaseException)
+            session.reward = None if has_failed else started[at]
+            if has_failed and session.has_hung_tool:  # which may hold its lock or its thread, so no retry would help
+                values[at] = None
         return next((each for each in values if isinstance(each, BaseException)), values)
