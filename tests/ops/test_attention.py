@@ -158,11 +158,12 @@ def test_a_softcap_at_gemmas_sizes(name, head_dim, monkeypatch):
     ("generation", "heads", "head_dim", "window"),
     [
         (9, (4, 1), 512, None),
+        (9, (4, 1), 256, 20),  # whose query heads go in two parts
         *(pytest.param(*each, marks=pytest.mark.slow) for each in [(8, (8, 1), 512, 20), (10, (2, 2), 512, None)]),
         pytest.param(12, (6, 2), 264, None, marks=pytest.mark.slow),
     ],
 )
-def test_heads_too_wide_for_flash_attention_take_the_tree_kernel(monkeypatch, generation, heads, head_dim, window):
+def test_wide_heads_take_the_tree_kernel(monkeypatch, generation, heads, head_dim, window):
     route = Route("hopper").select(monkeypatch)
     if not ON_GPU:
         monkeypatch.setattr(backend, "gpu_properties", lambda device: backend.GpuProperties(generation, 2))
@@ -175,11 +176,12 @@ def test_heads_too_wide_for_flash_attention_take_the_tree_kernel(monkeypatch, ge
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["ampere", "hopper"])
-def test_heads_of_512_on_a_long_row(name, monkeypatch):
-    check_long_row(Route(name).select(monkeypatch), 16_384)
+@pytest.mark.parametrize("head_dim", [256, 512])
+def test_wide_heads_on_a_long_row(name, head_dim, monkeypatch):
+    check_long_row(Route(name).select(monkeypatch), 16_384, head_dim)
 
 
-def check_long_row(route, tokens):
+def check_long_row(route, tokens, head_dim):
     layout, params = Layout((Segment(-1, 0, tokens),)), AttentionParams(0.05)
     visible = torch.ones(tokens, tokens, dtype=torch.bool, device=route.device).tril()
 
@@ -187,7 +189,7 @@ def check_long_row(route, tokens):
         scores = torch.einsum("qhd,kd->hqk", queries, keys[:, 0]) * params.scale
         return torch.einsum("hqk,kd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values[:, 0])
 
-    inputs = [route.normal(tokens, heads, 512, seed=seed) for seed, heads in enumerate((2, 1, 1))]
+    inputs = [route.normal(tokens, heads, head_dim, seed=seed) for seed, heads in enumerate((2, 1, 1))]
     route.check(lambda *heads: attention.packed_attention(*heads, layout, params), dense, *inputs)
 
 

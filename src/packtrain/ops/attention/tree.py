@@ -42,6 +42,7 @@ class Tile(NamedTuple):
     stages: int
     pack: int = 1  # query heads in a block
     registers: int | None = None  # a limit for each thread, which lets two programs share an SM
+    parts: int = 1  # of a KV head's query heads, each with programs of its own
 
 
 class Pass(NamedTuple):
@@ -60,8 +61,8 @@ def _tiles(sizes: Sizes, params: AttentionParams) -> tuple[Tile, Tile, Tile]:
     if is_hopper and sizes.head_dim <= 128 and params.softcap is None:
         return Tile(64, 64, 4, 3, pack), Tile(128, 32, 8, 3, pack, registers=128), Tile(64, 64, 4, 2)
     if is_hopper and params.softcap is None:
-        keys = 64 if sizes.num_kv_heads > 1 else 32  # one KV head would leave too few programs
-        return Tile(128, 64, 8, 2, pack), Tile(128, 32, 8, 3, pack), Tile(keys, 64, 8, 2)
+        parts = min(pack, 2) if sizes.num_kv_heads == 1 else 1  # one KV head would leave too few programs
+        return Tile(128, 64, 8, 2, pack), Tile(128, 32, 8, 3, pack), Tile(64, 64, 8, 2, parts=parts)
     # Within the 99 KB of shared memory of the smallest Ampere GPU.
     tile = Tile(64, 32, 4, 2) if sizes.head_dim <= 128 else Tile(64 if is_hopper else 32, 32, 8, 2)
     return tile._replace(pack=pack), tile._replace(pack=pack), tile
@@ -87,8 +88,8 @@ class TreeAttention(NamedTuple):
     tiles: tuple[Tile, Tile, Tile]
 
     @classmethod
-    def plan(cls, layout: Layout, sizes: Sizes, params: AttentionParams) -> "TreeAttention":
-        links, tiles = _Links(layout.segments), _tiles(sizes, params)
+    def plan(cls, layout: Layout, sizes: Sizes, params: AttentionParams, *, is_causal: bool = True) -> "TreeAttention":
+        links, tiles = _Links(layout.segments, is_causal), _tiles(sizes, params)
         tokens = sum(segment.length for segment in layout.segments)
         segments = rounded_up(len(layout.segments), LEAST_SEGMENTS)
         tables: list[NDArray[np.int64]] = []
@@ -134,7 +135,7 @@ def forward_pass(queries: Sequence[int], keys: Sequence[range], sizes: Sizes, pa
 
 
 class _Links:
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, segments: Sequence[Segment], is_causal: bool) -> None:
         self._lengths = np.array([segment.length for segment in segments])
         self._stops = np.cumsum(self._lengths)
         self._starts = self._stops - self._lengths
@@ -147,6 +148,8 @@ class _Links:
                     found.append((own, other, shifts[own] - shifts[other], shifts[other] + seen))
                 other, seen = segments[other].parent, min(seen, segments[other].start)
         self._query_segments, self._key_segments, self._lags, self._key_stops = np.array(found).reshape(-1, 4).T
+        if not is_causal:  # each query then counts as later than all keys
+            self._lags -= self._stops[-1]
 
     def of_queries(self, size: int) -> Tables:
         return self._tables(

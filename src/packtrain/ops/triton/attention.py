@@ -216,13 +216,15 @@ def _attend_key_gradient(
     WIDTH: tl.constexpr,
     OWN: tl.constexpr,
     OTHER: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
+    """The query heads of a KV head may be cut into `PARTS`, each with gradients of its own. `GROUP` is one part's."""
     first, stop, first_link, stop_link, kv_head, rows, heads = _own_block(blocks, HEADS // GROUP, 1, OWN)
     if first == stop:
         return
     real = (rows < stop)[:, None] & (tl.arange(0, WIDTH) < DIM)[None, :]
-    key = tl.load(keys + _cells(rows, heads, KEY_STRIDE, DIM, WIDTH), real, 0.0)
-    value = tl.load(values + _cells(rows, heads, VALUE_STRIDE, DIM, WIDTH), real, 0.0)
+    key = tl.load(keys + _cells(rows, heads // PARTS, KEY_STRIDE, DIM, WIDTH), real, 0.0)
+    value = tl.load(values + _cells(rows, heads // PARTS, VALUE_STRIDE, DIM, WIDTH), real, 0.0)
     grad_key, grad_value = tl.zeros((OWN, WIDTH), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
     for link in range(first_link, stop_link):
         start, query_stop, lag, key_stop = _table_row(links, link)
@@ -296,17 +298,21 @@ def attend_backward(
     deltas = torch.empty_like(logsumexp)
     tensors = outputs, logsumexp, grad, deltas, grads.queries
     _over_queries(_attend_query_gradient, heads, params, of_queries, *tensors, GRAD_STRIDE=grads.queries.stride(0))
-    _attend_key_gradient[(len(of_keys.blocks) * heads.keys.shape[1],)](
+    (tokens, num_kv_heads, head_dim), parts = heads.keys.shape, of_keys.tile.parts
+    targets = grads[1:] if parts == 1 else grad.new_empty(2, tokens, num_kv_heads * parts, head_dim).unbind()
+    _attend_key_gradient[(len(of_keys.blocks) * num_kv_heads * parts,)](
         _descriptor(heads.queries, of_keys),
         heads.keys,
         heads.values,
         logsumexp,
         _descriptor(grad, of_keys),
         deltas,
-        grads.keys,
-        grads.values,
+        *targets,
         KEY_STRIDE=heads.keys.stride(0),
         VALUE_STRIDE=heads.values.stride(0),
-        GRAD_STRIDE=grads.keys.stride(0),
-        **_shared_arguments(heads, params, of_keys),
+        GRAD_STRIDE=targets[0].stride(0),
+        PARTS=parts,
+        **_shared_arguments(heads, params, of_keys) | {"GROUP": grad.shape[1] // (num_kv_heads * parts)},
     )
+    for total, each in zip(grads[1:], targets, strict=True) if parts > 1 else ():
+        torch.sum(each.unflatten(1, (num_kv_heads, parts)), 2, out=total)
