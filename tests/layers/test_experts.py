@@ -101,7 +101,7 @@ def check(route, tokens, count, top_k, hidden, spec, rank):
         (150, 2, 136, ExpertsSpec(72, "gelu_tanh"), 0),
         (150, 2, 72, ExpertsSpec(136, CLAMPED, bias=True, is_transposed=True), 0),
         (150, 3, 72, ExpertsSpec(66, CLAMPED, bias=True, is_transposed=True), 5),
-        (1, 1, 24, ExpertsSpec(1030), 40),
+        (1, 4, 24, ExpertsSpec(1030), 40),
         (260, 1, 1024, ExpertsSpec(136), 16),
     ],
 )

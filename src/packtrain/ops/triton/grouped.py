@@ -236,7 +236,7 @@ def _grouped_weight_grad(
         sums + expert.to(tl.int64) * EXPERT_STRIDE + (heights[:, None] * ROW_STRIDE + columns[None, :] * COLUMN_STRIDE)
     )
     inside = (heights < HEIGHT)[:, None] & (columns < WIDTH)[None, :]
-    acc = tl.load(cells, inside & (keeps != 0), 0.0).to(tl.float32)
+    acc = tl.zeros((ROWS, COLUMNS), tl.float32)
     # Carried from step to step, or Triton would split the pipeline's stages between this load and the factors'.
     places = tl.load(order + first + tl.arange(0, STEP), first + tl.arange(0, STEP) < stop, 0).to(tl.int32)
     for start in range(first, stop, STEP):
@@ -245,7 +245,10 @@ def _grouped_weight_grad(
         places = tl.load(order + rows + STEP, rows + STEP < stop, 0).to(tl.int32)
         left_tile = _factor(left, tokens if LEFT_BY_TOKEN else rows, in_rows, heights, HEIGHT)
         acc = tl.dot(left_tile.T, _factor(right, tokens if RIGHT_BY_TOKEN else rows, in_rows, columns, WIDTH), acc)
-    tl.store(cells, acc.to(sums.dtype.element_ty), inside)
+    if keeps != 0:
+        tl.store(cells, (acc + tl.load(cells, inside)).to(sums.dtype.element_ty), inside)
+    else:
+        tl.store(cells, acc.to(sums.dtype.element_ty), inside)
 
 
 def add_weight_grads(
