@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from packtrain.batch import Example, Layout, Segment
 from packtrain.ops import backend, delta
-from packtrain.ops.delta.contract import DeltaInputs, DeltaSizes, FinalStates
+from packtrain.ops.delta.contract import CHUNK, DeltaInputs, DeltaSizes, FinalStates
 from packtrain.ops.delta.reference import ReferenceDelta
 from packtrain.ops.delta.spans import spans_of
 from packtrain.ops.delta.tree import TreeDelta
@@ -79,6 +79,8 @@ def test_a_tree_equals_the_recurrence_on_each_sequence(route, sizes, decay, like
     found = outputs, *grads.qkv.split(sizes.widths, 1), grads.log_decay, grads.beta
     wanted = expected, *grad_qkv.split(sizes.widths, 1), *grad_gates
     tolerance = 1e-4 if route.dtype == torch.float32 else 0.03  # the layer's own test holds bf16 to eager's error
+    if likeness and route.dtype == torch.bfloat16:  # a chunk's updates cancel in their sum, and their roundings do not
+        tolerance = CHUNK**0.5 * torch.finfo(route.dtype).eps
     assert max(map(error, found, wanted)) < tolerance
 
 
