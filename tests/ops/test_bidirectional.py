@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from packtrain.batch import Layout, Segment
 from packtrain.ops import backend
 from packtrain.ops.attention import bidirectional
 from packtrain.ops.attention.contract import QKV
@@ -8,6 +9,7 @@ from packtrain.ops.attention.contract import QKV
 LENGTHS = [1, 150, 7, 64, 6]
 
 
+@pytest.mark.parametrize("route", ["reference", "ampere", "hopper"], indirect=True)
 @pytest.mark.parametrize("reach", [None, 5, 64])
 @pytest.mark.parametrize("kv_heads", [4, 2])
 def test_a_query_sees_its_own_document_on_both_sides(route, monkeypatch, reach, kv_heads):
@@ -24,6 +26,7 @@ def test_a_query_sees_its_own_document_on_both_sides(route, monkeypatch, reach, 
 
     def ours(*heads):
         packing = bidirectional.Packing.of(LENGTHS, heads[0].device, rounds=kv_heads == 2)
+        packing = packing.with_tree(Layout(tuple(Segment(-1, 0, each) for each in LENGTHS)), heads[0])
         return bidirectional.bidirectional_attention(QKV(*heads), packing, 0.3, reach)
 
     route.check(ours, dense, *(route.normal(len(rows), n, 32, seed=i) for i, n in enumerate((4, kv_heads, kv_heads))))

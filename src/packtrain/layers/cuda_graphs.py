@@ -67,7 +67,7 @@ def chained(stages: Sequence[Stage], residual: Tensor, context: Context, tape: T
 
 class Graphs:
     def __init__(self, stages: Sequence[Stage]) -> None:
-        self.stages = stages
+        self._stages = stages
         self._trained = [each for stage in stages for each in stage.parameters() if each.requires_grad]
         # Stands for the parameters in autograd. A live graph that held a real one would tie it to the default stream,
         # and an autograd sublayer could then not be captured.
@@ -144,7 +144,7 @@ class Graphs:
         """Captures the graphs for one shape. Nothing is computed, so it does not matter what the inputs hold."""
         leaves = [self._fixed(leaf, place, call.tokens) for place, leaf in enumerate(call.leaves)]
         residual, inputs = pytree.tree_unflatten(leaves, call.structure)
-        outputs = self._fixed(residual[:, :1].expand(-1, self.stages[-1].hidden), -1, call.tokens)
+        outputs = self._fixed(residual[:, :1].expand(-1, self._stages[-1].hidden), -1, call.tokens)
         with self._pool.counted():
             graphs = self._passes(call, residual, Context(*inputs), outputs)
         self._captured[call.key] = _Captured(call._replace(leaves=leaves), outputs, *graphs)
@@ -154,16 +154,16 @@ class Graphs:
         self, call: _Call, residual: Tensor, context: Context, outputs: Tensor
     ) -> tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph | None]:
         tape = Tape(records=call.trains)
-        trained = [any(each.requires_grad for each in stage.parameters()) for stage in self.stages]
+        trained = [any(each.requires_grad for each in stage.parameters()) for stage in self._stages]
         first = 0 if call.needs_gradient or not call.trains else trained.index(True)  # earlier ones need no tape
         with self._pool.capturing() as forward:
-            outputs.copy_(chained(self.stages, residual, context, tape, first))
+            outputs.copy_(chained(self._stages, residual, context, tape, first))
         backward = None
         if call.trains:
             with self._pool.capturing() as backward:
                 grad: Any = outputs
-                for index in reversed(range(first, len(self.stages))):
-                    grad = self.stages[index].taped_backward(grad, context, tape, index > first or call.needs_gradient)
+                for index in reversed(range(first, len(self._stages))):
+                    grad = self._stages[index].taped_backward(grad, context, tape, index > first or call.needs_gradient)
                 if call.needs_gradient:
                     residual.copy_(grad)
         return forward, backward

@@ -1,14 +1,16 @@
 """An encoder's `...ForSequenceClassification` behind the engine's interface."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModelForSequenceClassification
 
-from packtrain.batch import Batch
+from packtrain.batch import Batch, Layout
 from packtrain.config.engine import EngineOptions
+from packtrain.layers.context import Context
 from packtrain.layers.heads import Outputs, class_logits
 from packtrain.models.capabilities import Capabilities
 from packtrain.models.encoder.checks import EncoderChecks
@@ -21,6 +23,7 @@ from packtrain.models.hf.pretrained import Pretrained
 from packtrain.ops.attention.bidirectional import Packing
 from packtrain.ops.backend import uses_triton
 from packtrain.ops.head import ChunkLoss
+from packtrain.ops.layer_norm import fuse_layer_norms
 from packtrain.ops.tiles import Logits
 
 
@@ -30,13 +33,16 @@ class EncoderModel(TransformersModel):
         self._encoder = PackedEncoder(hf_model)
         checks = EncoderChecks(hf_model, self._encoder, name)
         self.examine(checks)
+        fuse_layer_norms(hf_model)
         self._pooling = checks.pooling  # None if each text runs alone
-        hf_model.get_submodule(output_layer(hf_model)).register_forward_hook(_unrounded)
+        self._packings: WeakKeyDictionary[Layout, Packing] = WeakKeyDictionary()
+        self._output_layer = output_layer(hf_model)
+        hf_model.get_submodule(self._output_layer).register_forward_hook(_unrounded)
 
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
-        if self._pooling is None:
-            logits = self._separate(batch)
-        elif (logits := self._replayed(batch)) is None:
+        logits = self._separate(batch) if self._pooling is None else self._replayed(batch)
+        if logits is None:
+            assert self._pooling is not None
             logits = self._encoder.run(self.hf_model, self._begin(batch), self._pooling).logits
         return Outputs(logits.index_select(0, batch.scored.sequences), None)
 
@@ -45,18 +51,26 @@ class EncoderModel(TransformersModel):
         if layout.padding:  # it may be longer than the model has positions
             positions = functional.pad(positions[: -layout.padding], (0, layout.padding))
         self.noise.begin(batch.tokens, positions)
-        lengths = [segment.length for segment in layout.segments]
-        packing = Packing.of(lengths, positions.device, rounds=self.token_multiple > 1)
-        return Documents(batch.tokens, positions, batch.types, packing)
+        if layout not in self._packings:
+            lengths = [segment.length for segment in layout.segments]
+            packing = Packing.of(lengths, positions.device, rounds=self.token_multiple > 1)
+            self._packings[layout] = packing.with_tree(layout, next(self.parameters()))
+        return Documents(batch.tokens, positions, batch.types, self._packings[layout])
 
     def _replayed(self, batch: Batch) -> Tensor | None:
-        if self.graphs is None:
+        if self.graphs is None or (features := self.graphs.run(*self._graph_inputs(batch))) is None:
             return None
-        stage = self.graphs.stages[0]
-        assert isinstance(stage, EncoderStage)
-        features = self.graphs.run(stage.first(batch.tokens), stage.context(self._begin(batch)))
         # A copy, since the next replay overwrites them.
-        return None if features is None else stage.last(features[: len(batch.layout.segments)].clone())
+        logits: Tensor = self.hf_model.get_submodule(self._output_layer)(features[: len(batch.layout.segments)].clone())
+        return logits
+
+    def _graph_inputs(self, batch: Batch) -> tuple[Tensor, Context]:
+        plans: Any = {Documents: self._begin(batch)}
+        return self.hf_model.get_input_embeddings()(batch.tokens), Context({}, plans, self.noise.dropout_keys)
+
+    def anticipate(self, batch: Batch) -> None:
+        if self.graphs is not None:
+            self.graphs.prepare(*self._graph_inputs(batch))
 
     def use_graphs(self, enabled: bool) -> None:
         weight = next(self.parameters())

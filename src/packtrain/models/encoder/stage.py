@@ -19,27 +19,24 @@ from packtrain.models.fallback.outline import output_layer
 
 
 class EncoderStage(Stage):
-    """Its result has a row for each token, as a graph's must. The first rows are the documents' features."""
+    """Its plan is the `Documents`. Its result has a row for each token, of which the first are the documents'."""
 
     def __init__(self, hf_model: Any, encoder: PackedEncoder, pooling: Regroup, noise: Noise) -> None:
         last = hf_model.get_submodule(output_layer(hf_model))
         super().__init__(last.in_features)
         self._hf_model, self._encoder, self._pooling, self._noise = hf_model, encoder, pooling, noise
-        self.first, self.last = hf_model.get_input_embeddings(), last
+        self._first, self._last = hf_model.get_input_embeddings(), last
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        outside = {*self.first.parameters(), *self.last.parameters()}
+        outside = {*self._first.parameters(), *self._last.parameters()}
         return (each for each in self._hf_model.parameters() if each not in outside)
-
-    def context(self, documents: Documents) -> Context:
-        return Context({}, {Documents: documents}, self._noise.dropout_keys)
 
     def taped_forward(
         self, residual: Tensor, pending: Tensor | None, context: Context, tape: Tape
     ) -> tuple[Tensor, None]:
         def features(embedded: Tensor) -> list[Tensor]:
             found: list[Tensor] = []
-            with self.last.register_forward_pre_hook(lambda _, inputs: found.extend(inputs)):
+            with self._last.register_forward_pre_hook(lambda _, inputs: found.extend(inputs)):
                 self._encoder.run(self._hf_model, context.plans[Documents], self._pooling, embedded)
             return [functional.pad(found[0], (0, 0, 0, len(embedded) - len(found[0])))]
 

@@ -70,7 +70,8 @@ def _describe_mask(
     first = torch.zeros((), dtype=torch.int64)
     seen, limit = mask_function(first, first, queries, queries - distances), local_size or reach + 2
     kinds = (distances >= 0) & (distances < limit), distances.abs() <= limit
-    return PackedMask(getattr(config, _LAYOUT), local_size, *(seen.eq(each).all().tolist() for each in kinds))
+    is_causal, is_bidirectional = torch.stack([seen.eq(each).all() for each in kinds]).tolist()
+    return PackedMask(getattr(config, _LAYOUT), local_size, is_causal, is_bidirectional)
 
 
 def _attend(

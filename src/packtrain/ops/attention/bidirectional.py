@@ -1,6 +1,7 @@
 """An encoder's attention over packed documents: a query sees all the keys of its own document, or those within reach.
 
-On a GPU this is torch's variable-length flash attention, whose backward pass autograd knows.
+On a GPU this is torch's variable-length flash attention, or on Hopper tree attention, whose smaller tiles waste less on
+short documents.
 """
 
 from collections.abc import Sequence
@@ -11,11 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from packtrain.batch import sent
+from packtrain.batch import Layout, sent
 from packtrain.ops import backend
-from packtrain.ops.attention.contract import LEAST_SEGMENTS, QKV, WIDEST_FLASH_HEAD, has_kernel, rounded_up
+from packtrain.ops.attention import planned_attention
+from packtrain.ops.attention.contract import (
+    LEAST_SEGMENTS,
+    QKV,
+    WIDEST_FLASH_HEAD,
+    AttentionParams,
+    Sizes,
+    has_kernel,
+    rounded_up,
+)
+from packtrain.ops.attention.tree import TreeAttention
 
-_QUERY_BLOCK, _LEAST_BOUND = 1024, 512
+_QUERY_BLOCK, _LEAST_BOUND, _WIDEST_TREE_HEAD = 1024, 512, 128
 
 
 class Packing(NamedTuple):
@@ -24,6 +35,7 @@ class Packing(NamedTuple):
     offsets: Tensor  # cu_seqlens: [documents + 1] in int32
     tokens: int
     longest: int  # an upper bound
+    tree: TreeAttention | None = None
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, *, rounds: bool = False) -> "Packing":
@@ -34,11 +46,21 @@ class Packing(NamedTuple):
         offsets = np.cumsum([0, *lengths, *[0] * (count - len(lengths))], dtype=np.int32)
         return cls(sent(torch.from_numpy(offsets), device), tokens, longest)
 
+    def with_tree(self, layout: Layout, like: Tensor) -> "Packing":
+        """Its tables serve any number of ungrouped heads, up to that size."""
+        if not backend.uses_hopper_kernels(like):
+            return self
+        sizes = Sizes(1, 1, _WIDEST_TREE_HEAD, like.dtype, like.device)
+        return self._replace(tree=TreeAttention.plan(layout, sizes, AttentionParams(1.0), is_causal=False))
+
 
 def bidirectional_attention(heads: QKV, packing: Packing, scale: float, reach: int | None = None) -> Tensor:
     """The result has the queries' shape. With `reach`, a query sees that many keys on each side of its own."""
     queries = heads.queries
-    head_dim, (offsets, _, longest) = queries.shape[2], packing
+    head_dim, (offsets, _, longest, tree) = queries.shape[2], packing
+    is_plain = reach is None and queries.shape == heads.keys.shape
+    if tree is not None and is_plain and has_kernel(head_dim) and head_dim <= _WIDEST_TREE_HEAD:
+        return planned_attention(heads, tree, AttentionParams(scale), None)
     if (
         not (backend.has_fast_path(queries.device, queries.dtype) and has_kernel(head_dim))
         or head_dim > WIDEST_FLASH_HEAD

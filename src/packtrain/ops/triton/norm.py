@@ -77,13 +77,13 @@ def _norm_backward(
         tl.store(partials + tl.program_id(0) * WIDTH + columns, grad_weights, inside)
 
 
-def _launch_options(width: int) -> dict[str, int]:
+def launch_options(width: int) -> dict[str, int]:
     block = 1 << (width - 1).bit_length()
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
 
 def add_norm(residual: Tensor, branch: Tensor | None, norm: NormWeight, normed: Operand) -> Tensor:
-    summed, options = residual if branch is None else torch.empty_like(residual), _launch_options(len(norm.weight))
+    summed, options = residual if branch is None else torch.empty_like(residual), launch_options(len(norm.weight))
     _norm_forward[(len(residual),)](residual, branch, norm.weight, summed, *normed.pointers, *norm[1:], **options)
     return summed
 
@@ -97,7 +97,7 @@ def norm_backward(
     recompute: bool,
 ) -> tuple[Tensor, Tensor | None]:
     grad, normed = torch.empty_like(residual), torch.empty_like(residual) if recompute else None
-    options, programs, partials = _launch_options(len(norm.weight)), len(residual), None
+    options, programs, partials = launch_options(len(norm.weight)), len(residual), None
     if grad_sum is not None:
         programs = min(programs, backend.gpu_properties(residual.device).multiprocessors * 32 // options["num_warps"])
         partials = grad_sum.new_empty(programs, len(grad_sum))
