@@ -10,9 +10,11 @@ import datasets
 import peer_dpo
 import transformers
 from setting import DEVICE, EPOCHS, JOB, LONGEST_PAIR, ON_GPU, PAIRS_IN_A_STEP, chosen_chats, serve
+from torch.nn.attention import sdpa_kernel
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 
 from packtrain.planner.gpu_memory import peak_memory
+from packtrain.tools.bench.generation import WITHOUT_CUDNN
 
 HALVED = {"per_device_train_batch_size": PAIRS_IN_A_STEP // 2, "gradient_accumulation_steps": 2}
 SETTINGS = peer_dpo.SETTINGS | {"halved": HALVED}
@@ -31,7 +33,8 @@ def measure(row):
     lengths = [len(tokenizer.apply_chat_template(each["messages"])["input_ids"]) for each in chats]
     data = datasets.Dataset.from_list(chats).add_column(arguments.length_column_name, lengths)
     trainer = GKDTrainer(student, teacher, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[clock])
-    trainer.train()
+    with sdpa_kernel(WITHOUT_CUDNN):  # its batches have every length, and cuDNN builds a plan for each
+        trainer.train()
     speed = len(data) / min(clock.epoch_seconds[1:])
     return {"milliseconds": 1000 * PAIRS_IN_A_STEP / speed, "pairs": len(data), **peak_memory(DEVICE)}
 
