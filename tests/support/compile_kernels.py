@@ -18,7 +18,8 @@ from packtrain.layers.delta import DeltaNetSpec
 from packtrain.layers.experts import Experts, ExpertsSpec
 from packtrain.layers.four_bit import FourBitWeight
 from packtrain.layers.grouped_linear import ExpertLora
-from packtrain.layers.lora import Target
+from packtrain.layers.linear import Linear
+from packtrain.layers.lora import Lora, Noise, Target
 from packtrain.layers.norm import NormSpec
 from packtrain.layers.tape import Tape
 from packtrain.ops import backend, fp8, mxfp4, nf4
@@ -35,6 +36,7 @@ from packtrain.ops.gate import apply_gate
 from packtrain.ops.gated import gated, gated_backward_, matmul_through_gate_
 from packtrain.ops.grouped import Groups
 from packtrain.ops.head import Head
+from packtrain.ops.layer_norm import FusedLayerNorm
 from packtrain.ops.matmul import LowRank, fp8_matmul, matmul, up_backward
 from packtrain.ops.movable import Movable
 from packtrain.ops.noise import dropout
@@ -68,6 +70,8 @@ def launch_hoppers_own(zeros, backward):
     for window in (None, 2):
         heads = [zeros(4, count, 128) for count in (8, 4, 4)]
         backward(packed_attention(*heads, Layout((Segment(-1, 0, 4),)), AttentionParams(0.1, window)))
+    heads = [zeros(4, count, 256) for count in (8, 1, 1)]
+    backward(packed_attention(*heads, Layout((Segment(-1, 0, 4),)), AttentionParams(0.1, 2)))
     rows, weight, low = (zeros(*shape).detach() for shape in ((128 * 132, 256), (256, 256), (128 * 132, 64)))
     values, scales = fp8.quantised(weight, torch.ones(256))
     add_norm(weight, None, NormWeight(weight[0], 1e-6), fp8.Operand.empty(weight, 256, in_fp8=True))
@@ -97,6 +101,20 @@ def launch_decoding():
     states.set_rows(numbers[0], states.rows(numbers[0]).bfloat16())
     for limits in ((0, False), (64, True)):
         sample(torch.zeros(2, 151_936), SamplingTensors(torch.zeros(2, 4), numbers[0], numbers[0], *limits), fused=True)
+
+
+def launch_few_rows():
+    context = Context({}, {})
+    context.sampling = Decode({}, None, None)
+    has_fp8 = backend.gpu_properties(None).generation > 8
+    for store, rows in [("requires_grad_", (1, 64)), ("quantise", (1, 64)), *[("use_fp8", (64,))] * has_fp8]:
+        linear = Linear(1024, [256], ["up"]).bfloat16().requires_grad_(False)
+        linear.lora = Lora(1024, [Target("up", slice(0, 256), 16, 2.0)], Noise(), linear.weight)
+        getattr(linear, store)()
+        for count in rows:
+            inputs = torch.zeros(count, 1024, dtype=torch.bfloat16)
+            in_fp8 = fp8.empty_quantised(inputs, 1024) if linear.is_in_fp8 else None
+            linear.taped_forward(fp8.Operand(inputs, in_fp8), context, Tape(records=False))
 
 
 def launch_delta_net():
@@ -155,6 +173,7 @@ def launch_everything():
     backward(*by_hand.norm(hidden, hidden, zeros(1024), 1e-6))
     backward(*by_hand.norm(zeros(4, 8192), None, zeros(8192), 1e-6))
     backward(by_hand.gate(zeros(4, 6144), "silu"), by_hand.gate(zeros(4, 6144), "gelu_tanh"))
+    backward(FusedLayerNorm(1024).bfloat16()(hidden))
     dropout(hidden, targets, 5, 0.1)
     FourBitWeight([weight.detach()])()
     stack, groups = weight.detach().view(2, 256, 1024), Groups.of(targets[:, None], 2)
@@ -189,6 +208,7 @@ if __name__ == "__main__":
     kernels = compile_only(int(sys.argv[1]))
     launch_everything()
     launch_decoding()
+    launch_few_rows()
     launch_delta_net()
     launch_experts()
     for each in kernels.values():

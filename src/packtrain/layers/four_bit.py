@@ -9,6 +9,7 @@ from torch import Tensor
 
 from packtrain.errors import UsageError
 from packtrain.ops import nf4
+from packtrain.ops.few_rows import FourBitPart
 
 
 def require_bitsandbytes() -> None:
@@ -41,11 +42,12 @@ class FourBitWeight:
     """Hugging Face's tensors are quantised apart, so they have the values that transformers would give them."""
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
-        self._parts = [nf4.quantised(part[None]) for part in parts]
-        self._heights, self._inputs, self._dtype = [len(part) for part in parts], parts[0].shape[1], parts[0].dtype
+        self.parts = [FourBitPart(nf4.quantised(part[None]), len(part)) for part in parts]
+        self._inputs, self._dtype = parts[0].shape[1], parts[0].dtype
 
     def __call__(self) -> Tensor:
-        weight = self._parts[0].packed.new_empty(sum(self._heights), self._inputs, dtype=self._dtype)
-        for part, rows in zip(self._parts, weight.split(self._heights), strict=True):
-            nf4.dequantise(part, rows[None])
+        heights = [part.outputs for part in self.parts]
+        weight = self.parts[0].stack.packed.new_empty(sum(heights), self._inputs, dtype=self._dtype)
+        for part, rows in zip(self.parts, weight.split(heights), strict=True):
+            nf4.dequantise(part.stack, rows[None])
         return weight

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from packtrain.layers.context import Context
+from packtrain.layers.context import Context, Decode
 from packtrain.layers.four_bit import FourBitWeight
 from packtrain.layers.lora import Lora
 from packtrain.layers.tape import Tape, taped_call
-from packtrain.ops import fp8
+from packtrain.ops import backend, fp8
 from packtrain.ops.accumulate import WriteGrad, add_matmul
 from packtrain.ops.backend import wide_dtype
+from packtrain.ops.few_rows import few_rows_linear
 from packtrain.ops.fp8 import Operand
 from packtrain.ops.matmul import Addend, fp8_matmul, matmul
 
@@ -118,19 +119,32 @@ class Linear(LinearBase):
         """Does not save the inputs. The backward pass asks for them last, by when a kernel has recomputed them."""
         plain: Any = inputs.plain
         bias = self.bias if self.adds_bias else None
-        update = None
-        if self.lora is not None:
+        like = plain if inputs.in_fp8 is None else inputs.in_fp8.scales.new_empty(0, dtype=self._dtype)
+        if bias is not None and self.lora is None and hasattr(self, "weight") and not self.is_in_fp8:
+            return torch.addmm(bias, plain, self.weight.T)
+        if isinstance(context.sampling, Decode) and backend.uses_triton(like):
+            outputs = self._decoded(inputs, like)
+        elif self.lora is not None:
             update = self.lora.update(self.lora.project_down(plain, context.dropout_keys, tape), self.outputs)
-        if self._unit_scales is not None:
-            weight = self._in_fp8()
-            quantised = inputs.in_fp8 or fp8.quantised(plain)
-            outputs = fp8_matmul(quantised, weight.values.T, weight.scales, self._dtype, update)
-            tape.save(weight.scales)
-        elif update is None and bias is not None:
-            return torch.addmm(bias, plain, self.dense().T)
+            outputs = self._multiplied(inputs, update, tape)
         else:
-            outputs = matmul(plain, self.dense().T, update)
+            outputs = self._multiplied(inputs, None, tape)
         return outputs if bias is None else outputs.add_(bias)
+
+    def _multiplied(self, inputs: Operand, addend: Addend, tape: Tape) -> Tensor:
+        plain: Any = inputs.plain
+        if not self.is_in_fp8:
+            return matmul(plain, self.dense().T, addend)
+        weight = self._in_fp8()
+        tape.save(weight.scales)
+        return fp8_matmul(inputs.in_fp8 or fp8.quantised(plain), weight.values.T, weight.scales, self._dtype, addend)
+
+    def _decoded(self, inputs: Operand, like: Tensor) -> Tensor:
+        multiply = partial(self._multiplied, inputs, None, Tape(records=False))
+        if self.is_in_fp8 and self.fp8_bytes is None and self.lora is None:  # it is trained, and rounded for each use
+            return multiply()
+        weight = self._in_fp8() if self.is_in_fp8 else self._four_bit.parts if self._four_bit else self.weight
+        return few_rows_linear(inputs, weight, self.lora and self.lora.weights, multiply, like)
 
     def refill_tape(self, inputs: Operand, context: Context, tape: Tape) -> None:
         """Leaves on the tape what `taped_forward` would, without the matmul."""

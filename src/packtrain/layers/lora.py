@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops.accumulate import add_matmul
+from packtrain.ops.few_rows import LoraSpan, LoraWeights
 from packtrain.ops.matmul import LowRank, up_backward
 from packtrain.ops.noise import dropout, mix
 
@@ -68,6 +69,11 @@ class Lora(nn.Module):
     def columns(self) -> list[slice]:
         """The outputs that each of `ups` adds to."""
         return [span.columns for span in self._spans]
+
+    @property
+    def weights(self) -> LoraWeights:
+        spans = (LoraSpan(span.columns.start, span.ranks.start, float(span.scale)) for span in self._spans)
+        return LoraWeights(self.down, tuple(self.ups), tuple(spans))
 
     def named_slices(self) -> Iterator[tuple[str, nn.Parameter, slice]]:
         for name, span, up in zip(self._names, self._spans, self.ups, strict=True):
