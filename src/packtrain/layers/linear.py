@@ -144,7 +144,7 @@ class Linear(LinearBase):
         if self.is_in_fp8 and self.fp8_bytes is None and self.lora is None:  # it is trained, and rounded for each use
             return multiply()
         weight = self._in_fp8() if self.is_in_fp8 else self._four_bit.parts if self._four_bit else self.weight
-        return few_rows_linear(inputs, weight, self.lora and self.lora.weights, multiply, like)
+        return few_rows_linear(inputs, weight, None if self.lora is None else self.lora.weights, multiply, like)
 
     def refill_tape(self, inputs: Operand, context: Context, tape: Tape) -> None:
         """Leaves on the tape what `taped_forward` would, without the matmul."""

@@ -36,5 +36,6 @@ class _LayerNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         from packtrain.ops.triton import layer_norm
 
-        grad_rows, grad_weight, grad_bias = layer_norm.backward(*ctx.saved_tensors, ctx.eps, grad.contiguous())
+        rows, weight = ctx.saved_tensors
+        grad_rows, grad_weight, grad_bias = layer_norm.backward(rows, weight, ctx.eps, grad.contiguous())
         return grad_rows, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, None
