@@ -16,9 +16,9 @@ from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops import backend, fp8
 from packtrain.ops.accumulate import WriteGrad, add_matmul
 from packtrain.ops.backend import wide_dtype
-from packtrain.ops.few_rows import few_rows_linear
+from packtrain.ops.few_rows import Weight, few_rows_linear
 from packtrain.ops.fp8 import Operand
-from packtrain.ops.matmul import Addend, fp8_matmul, matmul
+from packtrain.ops.matmul import Addend, LowRank, fp8_matmul, matmul
 
 DeferredWeightGrad = Callable[[Tensor], None]  # takes the matmul's inputs, and adds the gradients that need them
 
@@ -119,16 +119,12 @@ class Linear(LinearBase):
         """Does not save the inputs. The backward pass asks for them last, by when a kernel has recomputed them."""
         plain: Any = inputs.plain
         bias = self.bias if self.adds_bias else None
-        like = plain if inputs.in_fp8 is None else inputs.in_fp8.scales.new_empty(0, dtype=self._dtype)
-        if bias is not None and self.lora is None and hasattr(self, "weight") and not self.is_in_fp8:
+        if bias is not None and self.lora is None and self._four_bit is None and not self.is_in_fp8:
             return torch.addmm(bias, plain, self.weight.T)
-        if isinstance(context.sampling, Decode) and backend.uses_triton(like):
-            outputs = self._decoded(inputs, like)
-        elif self.lora is not None:
-            update = self.lora.update(self.lora.project_down(plain, context.dropout_keys, tape), self.outputs)
-            outputs = self._multiplied(inputs, update, tape)
+        if isinstance(context.sampling, Decode):
+            outputs = self._decoded(inputs, context)
         else:
-            outputs = self._multiplied(inputs, None, tape)
+            outputs = self._multiplied(inputs, self._update(plain, context, tape), tape)
         return outputs if bias is None else outputs.add_(bias)
 
     def _multiplied(self, inputs: Operand, addend: Addend, tape: Tape) -> Tensor:
@@ -139,12 +135,25 @@ class Linear(LinearBase):
         tape.save(weight.scales)
         return fp8_matmul(inputs.in_fp8 or fp8.quantised(plain), weight.values.T, weight.scales, self._dtype, addend)
 
-    def _decoded(self, inputs: Operand, like: Tensor) -> Tensor:
-        multiply = partial(self._multiplied, inputs, None, Tape(records=False))
-        if self.is_in_fp8 and self.fp8_bytes is None and self.lora is None:  # it is trained, and rounded for each use
-            return multiply()
-        weight = self._in_fp8() if self.is_in_fp8 else self._four_bit.parts if self._four_bit else self.weight
-        return few_rows_linear(inputs, weight, None if self.lora is None else self.lora.weights, multiply, like)
+    def _update(self, inputs: Tensor, context: Context, tape: Tape) -> LowRank | None:
+        if self.lora is None:
+            return None
+        return self.lora.update(self.lora.project_down(inputs, context.dropout_keys, tape), self.outputs)
+
+    def _decoded(self, inputs: Operand, context: Context) -> Tensor:
+        plain: Any = inputs.plain
+        like = plain if self.fp8_bytes is None else self.fp8_bytes  # which poses as the compute dtype
+        multiply = partial(self._multiplied, inputs, tape=Tape(records=False))
+        is_rounded_anew = self.is_in_fp8 and self.fp8_bytes is None
+        if is_rounded_anew or not backend.uses_triton(like):
+            return multiply(self._update(plain, context, Tape(records=False)))
+        weight: Weight
+        if self._four_bit is not None:
+            weight = self._four_bit.parts
+        else:
+            weight = self._in_fp8() if self.is_in_fp8 else self.weight
+        lora = None if self.lora is None else self.lora.weights
+        return few_rows_linear(inputs, weight, lora, partial(multiply, None), like)
 
     def refill_tape(self, inputs: Operand, context: Context, tape: Tape) -> None:
         """Leaves on the tape what `taped_forward` would, without the matmul."""
@@ -218,10 +227,8 @@ class UnroundedLinear(Linear):
         plain: Any = inputs.plain
         outputs: Tensor = plain.new_empty(len(plain), self.outputs, dtype=wide_dtype(plain))
         add_matmul(outputs, plain, self.weight.T, overwrite=True)
-        if self.lora is not None:
-            outputs += torch.mm(
-                *self.lora.update(self.lora.project_down(plain, context.dropout_keys, tape), self.outputs)
-            )
+        if (update := self._update(plain, context, tape)) is not None:
+            outputs += torch.mm(*update)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
     def taped_backward(

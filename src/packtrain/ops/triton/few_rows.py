@@ -178,13 +178,29 @@ def _launch(
 ) -> None:
     """`weights` come with their widths. `lora` is the plain inputs, the A matrices and the room for their results."""
     (rows, depth), widths = inputs.shape, tuple(width for _, width in weights)
-    count, ranks = len(lora[2] if parts is None else parts), 0 if lora is None else len(lora[1])
-    low_tile = (min(tile.columns, 16), min(tile.step, 128)) if weights and tile.rows > 1 else tile[1:3]
-    tiles = -(-ranks // low_tile[0]) + sum(-(-width // tile.columns) for width in widths)
-    tensors = inputs, tuple(each for each, _ in weights), scales, parts, lora
-    sizes = depth, rows, widths, sum(widths), ranks, any(isinstance(each, tuple) for each, _ in weights)
-    _matmul_in_parts[tiles, count, -(-rows // tile.rows)](
-        *tensors, *sizes, *tile[:3], *low_tile, num_warps=tile.warps, num_stages=tile.stages
+    _, down, low = lora or (None, (), None)
+    rides_along = weights and tile.rows > 1  # its tile must then fit in the same shared memory, at two bytes each
+    low_columns, low_step = (16, min(tile.step, 128)) if rides_along else (tile.columns, tile.step)
+    tiles = -(-len(down) // low_columns) + sum(-(-width // tile.columns) for width in widths)
+    _matmul_in_parts[tiles, len(low if parts is None else parts), -(-rows // tile.rows)](
+        inputs,
+        tuple(each for each, _ in weights),
+        scales,
+        parts,
+        lora,
+        depth,
+        rows,
+        WIDTHS=widths,
+        WIDTH=sum(widths),
+        RANKS=len(down),
+        IS_NF4=any(isinstance(each, tuple) for each, _ in weights),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        STEP=tile.step,
+        LOW_COLUMNS=low_columns,
+        LOW_STEP=low_step,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
 
 
