@@ -68,6 +68,13 @@ def test_graphs_equal_launches_as_the_texts_change(tmp_path, family, options):
     assert len(graphed.model.graphs) > 1
 
 
+def test_heads_that_have_no_kernel_train_without_graphs(tmp_path):
+    engine = packtrain.Engine(encoders.save_classifier(tmp_path, "bert", hidden_size=104))
+    engine.forward_backward(encoders.texts([9, 30], seed=0), encoders.SQUARES)
+    assert "skipped" not in engine.step()
+    assert engine.model.graphs is None
+
+
 def texts():
     generator = torch.Generator().manual_seed(0)
     return [

@@ -3,8 +3,10 @@
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
+import transformers
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -92,7 +94,11 @@ def test_replays_give_the_gradients_of_a_model_with_an_entry_and_sides(tmp_path,
     ids=str,
 )
 def test_an_encoders_padded_replays_equal_its_launches(tmp_path, family, options):
-    folder = encoders.save_classifier(tmp_path, family)
+    check_replays(encoders.save_classifier(tmp_path, family), **options)
+
+
+def check_replays(folder, **options):
+    """The lengths stay, since the reference attention reads them on the host."""
     graphed, eager = (Engine(folder, dtype="float32", learning_rate=0.01, **options) for _ in range(2))
     graphed.prepare()
     graphed.model.replay(graphed.model.stages)
@@ -106,3 +112,19 @@ def test_an_encoders_padded_replays_equal_its_launches(tmp_path, family, options
         assert oracle.error(graphed.gradients.flat, eager.gradients.flat) < 1e-4
         assert graphed.step() == pytest.approx(eager.step(), rel=1e-4)
     assert len(graphed.model.graphs) == 1
+
+
+def test_a_stored_adapters_dropout_on_the_pooler_changes_from_replay_to_replay(tmp_path):
+    base = encoders.save_classifier(tmp_path / "base", "bert")
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS", target_modules=["query", "dense"], lora_dropout=0.3, init_lora_weights=False
+    )
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    peft.get_peft_model(stock, config).save_pretrained(tmp_path / "adapter")
+    check_replays(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(("hidden_size", "has_graphs"), [(32, True), (104, False)])
+def test_an_encoder_has_graphs_only_if_its_heads_have_a_kernel(tmp_path, hidden_size, has_graphs):
+    folder = encoders.save_classifier(tmp_path, "bert", hidden_size=hidden_size)
+    assert Engine(folder).model.capabilities.cuda_graphs == has_graphs

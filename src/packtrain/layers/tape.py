@@ -42,7 +42,8 @@ class Tape:
 
     def pop(self, count: int) -> list[Any]:
         """The last `count` tensors, in the order in which they were saved."""
-        self.saved, popped = self.saved[:-count], self.saved[-count:]
+        kept = len(self.saved) - count
+        self.saved, popped = self.saved[:kept], self.saved[kept:]
         return popped
 
     def grad_sum(self, parameter: Tensor) -> Tensor:

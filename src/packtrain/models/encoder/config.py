@@ -7,6 +7,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 )
 
+from packtrain.ops.attention.bidirectional import has_fused_kernel
+
 _LIKE_ROBERTA = (
     *("camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "roberta", "roberta-prelayernorm"),
     *("xlm-roberta", "xlm-roberta-xl", "xmod"),
@@ -16,7 +18,8 @@ CAPTURABLE = ("albert", "bert", "camembert", "distilbert", "electra", "modernber
 
 
 def is_capturable(config: Any) -> bool:
-    return config.model_type in CAPTURABLE and not hasattr(config, "auto_map")
+    is_known = config.model_type in CAPTURABLE and not hasattr(config, "auto_map")
+    return is_known and has_fused_kernel(config.hidden_size // config.num_attention_heads)
 
 
 def is_encoder(config: Any) -> bool:

@@ -24,6 +24,7 @@ from packtrain.ops.attention.bidirectional import Packing
 from packtrain.ops.backend import uses_triton
 from packtrain.ops.head import ChunkLoss
 from packtrain.ops.layer_norm import fuse_layer_norms
+from packtrain.ops.noise import mix
 from packtrain.ops.tiles import Logits
 
 
@@ -81,6 +82,11 @@ class EncoderModel(TransformersModel):
     def stages(self) -> list[EncoderStage]:
         assert self._pooling is not None
         return [EncoderStage(self.hf_model, self._encoder, self._pooling, self.noise)]
+
+    def _dropout_keys(self, holder: nn.Module, rows: int) -> Tensor | None:
+        """A pooler has a row for each document. Its keys must come from a tensor, or a graph would fix them."""
+        keys = self.noise.dropout_keys
+        return keys if keys is None or len(keys) == rows else mix(keys[0] + torch.arange(rows, device=keys.device))
 
     def _separate(self, batch: Batch) -> Tensor:
         tokens, positions, types = batch.tokens, batch.positions, batch.types

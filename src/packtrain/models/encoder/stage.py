@@ -26,6 +26,8 @@ class EncoderStage(Stage):
         super().__init__(last.in_features)
         self._hf_model, self._encoder, self._pooling, self._noise = hf_model, encoder, pooling, noise
         self._first, self._last = hf_model.get_input_embeddings(), last
+        # If not, autograd leaves out the frozen layers below the first trained one.
+        self._trains_embeddings = any(each.requires_grad for each in self._first.parameters())
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         outside = {*self._first.parameters(), *self._last.parameters()}
@@ -34,14 +36,15 @@ class EncoderStage(Stage):
     def taped_forward(
         self, residual: Tensor, pending: Tensor | None, context: Context, tape: Tape
     ) -> tuple[Tensor, None]:
-        def features(embedded: Tensor) -> list[Tensor]:
+        def features(embedded: Tensor = residual) -> list[Tensor]:
             found: list[Tensor] = []
             with self._last.register_forward_pre_hook(lambda _, inputs: found.extend(inputs)):
                 self._encoder.run(self._hf_model, context.plans[Documents], self._pooling, embedded)
             return [functional.pad(found[0], (0, 0, 0, len(embedded) - len(found[0])))]
 
         self._noise.dropout_keys = context.dropout_keys  # the graph's own copy
-        return tape.record(features, [residual], self.parameters())[0], None
+        return tape.record(features, [residual] * self._trains_embeddings, self.parameters())[0], None
 
     def taped_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> Tensor:
-        return tape.replay_backward([grad])[0]
+        grad_inputs = tape.replay_backward([grad])
+        return grad_inputs[0] if needs_input_grad else grad

@@ -54,17 +54,19 @@ class Packing(NamedTuple):
         return self._replace(tree=TreeAttention.plan(layout, sizes, AttentionParams(1.0), is_causal=False))
 
 
+def has_fused_kernel(head_dim: int) -> bool:
+    """Other heads take the reference, which reads the offsets on the host."""
+    return has_kernel(head_dim) and head_dim <= WIDEST_FLASH_HEAD
+
+
 def bidirectional_attention(heads: QKV, packing: Packing, scale: float, reach: int | None = None) -> Tensor:
     """The result has the queries' shape. With `reach`, a query sees that many keys on each side of its own."""
     queries = heads.queries
     head_dim, (offsets, _, longest, tree) = queries.shape[2], packing
-    is_plain = reach is None and queries.shape == heads.keys.shape
-    if tree is not None and is_plain and has_kernel(head_dim) and head_dim <= _WIDEST_TREE_HEAD:
+    is_fused, is_plain = has_fused_kernel(head_dim), reach is None and queries.shape == heads.keys.shape
+    if is_fused and is_plain and tree is not None and head_dim <= _WIDEST_TREE_HEAD:
         return planned_attention(heads, tree, AttentionParams(scale), None)
-    if (
-        not (backend.has_fast_path(queries.device, queries.dtype) and has_kernel(head_dim))
-        or head_dim > WIDEST_FLASH_HEAD
-    ):
+    if not (is_fused and backend.has_fast_path(queries.device, queries.dtype)):
         return reference_bidirectional(heads, packing, scale, reach)
     side = -1 if reach is None else reach
     results: tuple[Tensor, ...] = torch.ops.aten._flash_attention_forward.default(
