@@ -135,7 +135,7 @@ def forward_pass(queries: Sequence[int], keys: Sequence[range], sizes: Sizes, pa
 
 
 class _Links:
-    def __init__(self, segments: Sequence[Segment], is_causal: bool) -> None:
+    def __init__(self, segments: Sequence[Segment], is_causal: bool = True) -> None:
         self._lengths = np.array([segment.length for segment in segments])
         self._stops = np.cumsum(self._lengths)
         self._starts = self._stops - self._lengths
