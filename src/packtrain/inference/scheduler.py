@@ -92,12 +92,12 @@ class Scheduler:
 
     def advance(self) -> list[SequenceState]:
         """Takes a burst of steps, after any prefill. Returns the sequences that took part."""
-        if self._weights_version() != self._seen_version:
+        if (version := self._weights_version()) != self._seen_version:
             self._free()
+            self._seen_version = version
         while True:
             try:
-                active = self._advance()
-                break
+                return self._advance()
             except torch.OutOfMemoryError:
                 if not self._sizing.shrink():
                     raise
@@ -106,8 +106,6 @@ class Scheduler:
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning("The sampler ran out of memory, and goes on with a smaller batch and KV cache.")
-        self._seen_version = self._weights_version()
-        return active
 
     @property
     def _held(self) -> _Memory:
@@ -156,9 +154,8 @@ class Scheduler:
 
     def _end_of_burst(self, state: SequenceState) -> int:
         """The sequence's length after the next burst. Its last token will not be in the cache yet."""
-        length = state.length
-        end = min(length + self._burst, state.request.limit)
-        return int(min(end, self._stable_up_to(length) + 1)) if self._rescaled else end
+        end = min(state.length + self._burst, state.request.limit)
+        return int(min(end, self._stable_up_to(state.length) + 1)) if self._rescaled else end
 
     def _free(self) -> None:
         self.waiting = deque(dict.fromkeys(self))

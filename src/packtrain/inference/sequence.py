@@ -132,11 +132,8 @@ class SequenceState:
         request = self.request
         stops = (*request.options.stop, *request.end_texts)
         self.seed = seed_from(request.seed, self.index)
+        self.length = len(request.prompt) + len(self.tokens)  # no property, since the GPU waits while it is read
         self._stop_texts = StopTexts(stops, request.prompt, request.decode) if stops else None
-
-    @property
-    def length(self) -> int:
-        return len(self.request.prompt) + len(self.tokens)
 
     @property
     def sequence(self) -> list[int]:
@@ -152,14 +149,17 @@ class SequenceState:
         request = self.request
         before = len(self.tokens)
         count = min(len(tokens), request.limit - self.length)
-        stop = next((at for at in range(count) if tokens[at] in request.stop_tokens), None)
-        count = count if stop is None else stop + 1
+        stop = None
+        if not request.stop_tokens.isdisjoint(tokens[:count]):
+            stop = next(at for at, token in enumerate(tokens) if token in request.stop_tokens)
+            count = stop + 1
         if self._stop_texts and (at := self._stop_texts.first_in(tokens[:count])) is not None:
             stop, count = at, at + 1
         if not math.isfinite(sum(logprobs[:count])):
             raise TrainingError("The model's logits are not finite, so it cannot be sampled. Check its weights.")
         self.logprobs[before:], self.entropies[before:] = logprobs[:count], entropies[:count]
         self.tokens += tokens[:count]
+        self.length += count
         self.finish_reason = "stop" if stop is not None else "length" if self.length == request.limit else None
 
     def completion(self) -> Completion:
