@@ -16,6 +16,7 @@ from packtrain.layers.linear import Linear
 from packtrain.layers.mlp import Mlp, MlpSpec
 from packtrain.layers.moe import MoeSpec
 from packtrain.layers.norm import NormSpec
+from packtrain.layers.router import Router
 from packtrain.layers.shared_kv_attention import SharedKvAttentionSpec
 from packtrain.layers.sublayer import Sublayer, SublayerSpec, divided
 from packtrain.models.decoder import Decoder
@@ -149,15 +150,20 @@ def _kind(spec):
 
 
 def _smoothed(branch):
-    """Gemma 4 does not scale its scores, and Qwen3.5's QK norms add 1 to weights that are around 1 here.
+    """Gemma 4 does not scale its scores, YaRN enlarges them, and Qwen3.5's QK norms add 1 to weights around 1 here.
 
     With random weights, so sharp a softmax would amplify the rounding to bf16, in plain torch as in the kernels.
     """
     spec = branch.sublayer
-    if not isinstance(spec, SharedKvAttentionSpec | GatedAttentionSpec):
+    if not (isinstance(spec, SharedKvAttentionSpec | GatedAttentionSpec) or getattr(spec, "sinks", False)):
         return branch
-    scale = spec.head_dim**-0.5 / (1 + spec.norm.offset) ** 2
-    return branch._replace(sublayer=replace(spec, params=spec.params._replace(scale=scale)))
+    gain = (1 + spec.norm.offset) * spec.rotary._scale
+    return branch._replace(sublayer=replace(spec, params=spec.params._replace(scale=spec.head_dim**-0.5 / gain**2)))
+
+
+def all_experts_chosen():
+    """In bf16, another packing flips a router's near-ties, and two runs then drift apart by several percent."""
+    return patch.object(Router, "_choose", lambda _, scores: scores.argsort(1))
 
 
 def _three_layers(branches, entry=None):

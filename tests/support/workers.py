@@ -119,7 +119,7 @@ def save_with_a_full_disk(rank, model, folder):
 
 def train_sublayer(name, model, ranks, options, examples):
     """Three steps, and the log-probabilities after them. The large epsilon keeps noise from becoming an update."""
-    with sublayers.as_llama(name):
+    with sublayers.as_llama(name), sublayers.all_experts_chosen() if torch.cuda.is_available() else nullcontext():
         engine = Engine(model, ranks=ranks, learning_rate=3e-3, adam_epsilon=1e-3, micro_batch_tokens=32, **options)
         metrics = []
         for _ in range(3):
