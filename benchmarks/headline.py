@@ -15,11 +15,11 @@ class Bar(NamedTuple):
 
 
 BARS = [
-    Bar("Qwen3.5-0.8B, all weights", "2.00", "Unsloth", "16.5", "17.2"),
+    Bar("Qwen3.5-0.8B, all weights", "1.70", "Unsloth", "16.5", "17.2"),
     Bar("Qwen3.5-4B, LoRA", "1.32", "Unsloth", "25.6", "43.7"),
     Bar("The same with FP8", "1.73", "Unsloth", "29.3", "43.7"),
-    Bar("Gemma 4 E2B, LoRA", "1.55", "compiled TRL", "31.7", "34.9"),
-    Bar("Qwen3-30B-A3B, 12 layers, LoRA", "1.84", "Unsloth", "25.0", "28.2"),
+    Bar("Gemma 4 E2B, LoRA", "1.43", "Unsloth", "31.7", "34.7"),
+    Bar("Qwen3-30B-A3B, 12 layers, LoRA", "1.71", "Unsloth", "25.0", "28.2"),
     Bar("Qwen3-0.6B, all weights", "1.35", "compiled TRL", "13.7", "14.7"),
     Bar("The same with FP8", "1.45", "compiled TRL", "13.7", "14.7"),
     Bar("Qwen3-0.6B, a 32K document, cuDNN", "1.05", "Unsloth", "33.1", "43.3"),
