@@ -1,6 +1,6 @@
 """Options of the sampler."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -42,6 +42,8 @@ class SamplingOptions(Options):
 
 class RequestOptions(SamplingOptions):
     """sampling"""
+
+    keeps_stop_text: ClassVar[bool] = True  # at the end of a completion's text; OpenAI's API leaves it out
 
     max_new_tokens: int = Field(512, ge=1)
     """the most tokens in a completion; it also ends where the sequence reaches --max-length"""

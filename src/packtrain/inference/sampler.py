@@ -20,7 +20,7 @@ from packtrain.errors import UsageError
 from packtrain.inference.fallback import FallbackScheduler
 from packtrain.inference.scheduler import Scheduler
 from packtrain.inference.seq2seq import Seq2SeqScheduler
-from packtrain.inference.sequence import Completion, Request, SequenceState, seed_from
+from packtrain.inference.sequence import Completion, NewTokens, Request, SequenceState, seed_from
 
 
 class Sampler(WeightsHook):
@@ -90,6 +90,18 @@ class Sampler(WeightsHook):
             self._advance()
         with self._lock:  # another thread may be adding to them
             return [self._finished.popleft() for _ in range(len(self._finished))]
+
+    def new_tokens(self) -> list[NewTokens]:
+        """What each unfinished completion has gained since the last call. Call it after `step`, to stream."""
+        gains = []
+        with self._decoding, self._lock:
+            for state in self._queue:
+                if (start := state.reported) < len(state.tokens):
+                    gains.append(
+                        NewTokens(state.request.number, state.index, state.tokens[start:], state.logprobs[start:])
+                    )
+                    state.reported = len(state.tokens)
+        return gains
 
     @contextmanager
     def caching(self) -> Iterator[None]:

@@ -41,6 +41,16 @@ class Completion:
     reply: Reply = field(repr=False)  # what rewards are given
 
 
+@dataclass(frozen=True)
+class NewTokens:
+    """What an unfinished completion has gained."""
+
+    request: int
+    index: int
+    token_ids: list[int]
+    logprobs: list[float]
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     number: int
@@ -70,7 +80,9 @@ class Request:
 
     def trimmed(self, text: str) -> str:
         """Cuts the text at the first stop text."""
-        ends = [text.find(stop) + len(stop) for stop in self.options.stop if stop in text]
+        ends = [
+            text.find(stop) + len(stop) * self.options.keeps_stop_text for stop in self.options.stop if stop in text
+        ]
         ends += [text.find(stop) for stop in self.end_texts if stop in text]
         return text[: min(ends, default=None)]
 
@@ -127,6 +139,7 @@ class SequenceState:
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    reported: int = 0  # tokens that `Sampler.new_tokens` has given
 
     def __post_init__(self) -> None:
         request = self.request

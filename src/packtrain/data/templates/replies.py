@@ -12,6 +12,7 @@ from packtrain.data.formats.documents import Call, Turn
 from packtrain.data.templates.calls import Tools, check_call
 from packtrain.data.templates.grammar import THINK_TAGS, ReplyGrammar
 from packtrain.data.templates.profile import PROBE_ANSWERS, TemplateProfile
+from packtrain.data.templates.streaming import Detokenizer, ReplyStream
 from packtrain.data.templates.template import ANSWER, QUESTION, TOOL, Message
 
 _PROMPT_TAIL = 32  # tokens; enough to hold a reasoning block's opener
@@ -63,9 +64,20 @@ class ReplyParser:
             message = self._parse_response(self._decode(prompt), trim(self._decode(tokens)), stop, tools)
             # A response template drops what it does not expect, and the reply's words must not go with that.
             if message is not None and (message["content"] or message.get("tool_calls") or not parts.content):
-                return Reply(text, _turn_of(message), readable.content, message)
+                turn = _turn_of(message)
+                # Some take an unclosed block of reasoning for content.
+                is_cut_off = not stop and parts.reasoning and not (parts.content or turn.reasoning or turn.calls)
+                return Reply(text, parts if is_cut_off else turn, readable.content, message)
         trl_parses = bool(tools) or self._has_response_template
         return Reply(text, parts, readable.content, message_of(parts if trl_parses else readable))
+
+    def stream(self, prompt: Sequence[int], stops: Iterable[str], *, in_parts: bool) -> ReplyStream:
+        """Follows a reply while it is sampled: its reasoning and content, or without `in_parts` its text."""
+        backend = self._tokenizer.backend_tokenizer
+        if not in_parts:
+            return ReplyStream(Detokenizer(backend, self._special), stops)
+        tail = self._decode(prompt[-_PROMPT_TAIL:])
+        return ReplyStream(Detokenizer(backend, self._meaningless), stops, self._grammar, self._framing.values(), tail)
 
     @cached_property
     def _special_grammar(self) -> ReplyGrammar:
