@@ -19,6 +19,7 @@ GOOD = {
     "classify": TRAINING.replace("chats", "labelled"),
     "distill": f"{TRAINING} --teacher-model MODEL --teacher-load-in-4bit",
     "generate": "--model MODEL --data chats.jsonl --max-new-tokens 1",
+    "serve": "--model MODEL --port 0",
     "plan": "--model MODEL --data chats.jsonl --gpu h100",
     "data": "--model MODEL --data chats.jsonl",
     "score": "--model MODEL --data chats.jsonl",

@@ -80,10 +80,11 @@ def test_the_wheel_with_the_lowest_versions_and_every_extra(source, installed, j
     for extra, words in (*uses.items(), *remote):
         refusal = installed("packtrain", *job, "--output-dir", "refused", *words, status=2)
         assert f"pip install 'packtrain[{extra}]'" in refusal
+    assert "pip install 'packtrain[serve]'" in installed("packtrain", "serve", "--model", "run", status=2)
 
     installed("pip", "install", "--no-compile", "--constraint", pins, f"{wheel}[{','.join(EXTRAS)}]")
     installed("pip", "check")
-    installed("python", "-c", "import boto3, pynvml, s3fs")
+    installed("python", "-c", "import boto3, pynvml, s3fs, packtrain.tools.serve.server")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_MODE", "offline")
         said = installed("packtrain", *job, "--output-dir", "all", *(word for each in uses.values() for word in each))

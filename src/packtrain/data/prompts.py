@@ -90,6 +90,12 @@ def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     return prompt
 
 
+def text_prompt_of(text: str, place: str, encoder: Encoder) -> Prompt:
+    """The prompt for a text to continue, with no chat template."""
+    document = unless_empty(Document((Text(text, len(text)),), place, {}, is_prompt=True))
+    return _unless_dropped(_prompt(document, encoder.encode_document(document), encoder), encoder)
+
+
 def begun_prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     """The prompt that ends inside a chat's last turn, which is written as training writes it up to there."""
     row = value if isinstance(value, Mapping) else {"messages": value}

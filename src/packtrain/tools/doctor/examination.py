@@ -17,6 +17,7 @@ Findings = dict[str, Any]
 _PACKAGES = (
     *("torch", "triton", "transformers", "tokenizers", "huggingface-hub", "datasets", "safetensors", "numpy"),
     *("nvidia-cudnn-frontend", "nvidia-ml-py", "bitsandbytes", "boto3", "s3fs", "tensorboard", "wandb"),
+    *("starlette", "uvicorn"),
 )
 
 

@@ -1,0 +1,1 @@
+"""`packtrain serve`: OpenAI's API on the sampler's one running batch."""

@@ -1,0 +1,141 @@
+"""The HTTP side: routes, limits, server-sent events, and noticing that a client has left."""
+
+import asyncio
+import json
+import time
+from functools import partial
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from packtrain.config.serving import ServeOptions
+from packtrain.errors import quoted
+from packtrain.tools.serve.access import check_access
+from packtrain.tools.serve.bodies import MOST_BODY_BYTES, Body, ChatBody, TextBody
+from packtrain.tools.serve.errors import ApiError
+from packtrain.tools.serve.responses import Responder, token_speller
+from packtrain.tools.serve.worker import Job, Started, Worker
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class App:
+    def __init__(self, worker: Worker, options: ServeOptions, key: str | None) -> None:
+        self._worker = worker
+        self._options = options
+        self._key = key
+        self._spell = token_speller(worker.policy.encoder)
+        self._model = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "packtrain"}
+        self._model["max_model_len"] = worker.policy.encoder.max_length
+        self.queued = 0  # completions that clients wait for
+        routes = [
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),
+            Route("/v1/completions", partial(self._complete, TextBody), methods=["POST"]),
+        ]
+        handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _explain)
+        self._routes = Starlette(routes=routes, exception_handlers=handlers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            check_access(Headers(scope=scope), self._key)
+        except ApiError as error:
+            await _response_for(error)(scope, receive, send)
+        else:
+            await self._routes(scope, receive, send)
+
+    async def _models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._model]})
+
+    async def _one_model(self, request: Request) -> Response:
+        self._check_model(request.path_params["name"])
+        return JSONResponse(self._model)
+
+    def _check_model(self, name: str) -> None:
+        if name != self._options.name:
+            message = f"The server has no model {quoted(name)}. Ask for {self._options.name!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    async def _complete(self, kind: type[Body], request: Request) -> Any:
+        """Returns an ASGI app in place of a response, so that one `finally` ends the job however the exchange ends."""
+        body = kind.read(await _json_bytes(request))
+        self._check_model(body.model)
+        return partial(self._exchange, Job(body, body.sampling(self._options.max_new_tokens)))
+
+    async def _exchange(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        count, most = job.body.n, self._options.max_queue
+        if count > most:
+            raise ApiError(400, f"n cannot be more than the server's --max-queue of {most}.", param="n")
+        if self.queued + count > most:
+            raise ApiError(429, f"The queue is full, at {most} completions (--max-queue). Try again later.")
+        self.queued += count
+        self._worker.submit(job)
+        answering = asyncio.create_task(self._answer(job, scope, receive, send))
+        leaving = asyncio.create_task(_until_disconnect(receive))
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+            self._worker.cancel(job)
+            self.queued -= count
+
+    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        started = await job.events.get()
+        if isinstance(started, ApiError):
+            raise started
+        assert isinstance(started, Started)
+        responder = Responder(job, started, self._spell)
+        if not job.body.stream:
+            await JSONResponse(await responder.whole())(scope, receive, send)
+            return
+
+        async def send_event(data: str, *, is_last: bool = False) -> None:
+            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not is_last})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async for chunk in responder.chunks():
+                await send_event(json.dumps(chunk))
+        except ApiError as error:  # too late for a status
+            await send_event(json.dumps(error.body))
+        await send_event("[DONE]", is_last=True)
+
+
+async def _json_bytes(request: Request) -> bytes:
+    # A web page can post a form or plain text to any address, but JSON only where the server allows it.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "Send the body as JSON, with the header Content-Type: application/json.")
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MOST_BODY_BYTES:
+            raise ApiError(413, f"The body is larger than the limit of {MOST_BODY_BYTES >> 20} MiB.")
+    return bytes(body)
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        routes = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+        error = ApiError(error.status_code, f"{error.detail}. The server has {routes}.")
+    return _response_for(
+        error if isinstance(error, ApiError) else ApiError(500, "The server failed. Its log says why.")
+    )
+
+
+def _response_for(error: ApiError) -> Response:
+    return JSONResponse(error.body, error.status)
