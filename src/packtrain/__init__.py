@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from packtrain.inference.sampler import Sampler
     from packtrain.models.fallback.patching import patch
     from packtrain.ops.cross_entropy import linear_cross_entropy, token_logprobs
+    from packtrain.tools.export import export
 
     sft: Callable[..., dict[str, float | None]]
     dpo: Callable[..., dict[str, float | None]]
@@ -33,6 +34,7 @@ __all__ = [
     "classify",
     "distill",
     "dpo",
+    "export",
     "grpo",
     "linear_cross_entropy",
     "patch",
@@ -49,6 +51,7 @@ _MODULES = {
     "Sampler": "inference.sampler",
     "UsageError": "errors",
     "attach": "engine.shared_weights.attached",
+    "export": "tools.export",
     "linear_cross_entropy": "ops.cross_entropy",
     "patch": "models.fallback.patching",
     "token_logprobs": "ops.cross_entropy",

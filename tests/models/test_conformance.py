@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 
-from packtrain.config.commands import ExportOptions
 from packtrain.tools.export import export
 from tests.support import published, ranks, workers
 
@@ -44,7 +43,7 @@ def check_result(base, saved, method, trained, tmp_path):
         torch.testing.assert_close(published.logprobs_of(adapted), trained, atol=2e-4, rtol=0)
         wrapped = [name for name, module in adapted.named_modules() if hasattr(module, "lora_A")]
         assert len(wrapped) * 2 == len(published.tensors_in(saved))
-        export(ExportOptions(run=str(saved), output_dir=str(tmp_path / "merged")))
+        export(saved, tmp_path / "merged")
         saved = tmp_path / "merged"
 
     before, after = published.tensors_in(base), published.tensors_in(saved)

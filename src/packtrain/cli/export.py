@@ -1,11 +1,10 @@
-"""Merge an adapter, cast a model, or turn a checkpoint into a model folder."""
+"""Merge an adapter, cast a model, convert it to GGUF, or upload it to the Hub."""
 
 from packtrain.config.commands import ExportOptions
 from packtrain.console.terminal import emit
 
 
 def run(options: ExportOptions) -> None:
-    from packtrain.tools.export import export
+    from packtrain.tools.export import export_with
 
-    export(options)
-    emit(options.output_dir)
+    emit(export_with(options))

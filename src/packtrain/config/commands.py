@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from packtrain.config.base import JsonOptions, Name, Options, SeedOptions, listed
+from packtrain.config.base import JsonOptions, Name, Options, SeedOptions, flag, listed
 from packtrain.config.data import Data, DataOptions, EncodingOptions, ModelOptions, TrustOptions, VocabularyOptions
 from packtrain.config.engine import ChangedBaseOptions, ComputeOptions, FourBitOptions, GraphOptions, MicroBatchOptions
 from packtrain.config.sampling import CacheOptions, RequestOptions
@@ -100,6 +100,13 @@ class FetchOptions(ModelOptions, TrustOptions):
     positional = "model"
 
 
+# llama.cpp's types, less those that need an importance matrix.
+GgufType = Literal[
+    "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0",
+    "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k",
+]  # fmt: skip
+
+
 class ExportOptions(TrustOptions, ChangedBaseOptions):
     """export"""
 
@@ -107,7 +114,35 @@ class ExportOptions(TrustOptions, ChangedBaseOptions):
 
     run: Name
     """a run folder, a checkpoint, an adapter or a model"""
-    output_dir: Name
-    """a new folder for the model"""
+    output_dir: Name | None = None
+    """a new folder for the model; required without --push-to-hub"""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """the weights' dtype; auto keeps it, but merges the adapter of a float32 run in float32"""
+    format: Literal["safetensors", "gguf"] = "safetensors"
+    """a folder for transformers, or a file for llama.cpp with a Modelfile for Ollama"""
+    quantization: GgufType | None = None
+    """the GGUF file's type, in lower or upper case (default: the weights' dtype)"""
+    llama_cpp_dir: Name | None = None
+    """llama.cpp's source folder, which has convert_hf_to_gguf.py (default: where that script is on PATH)"""
+    llama_cpp_python: Name | None = None
+    """the interpreter for that script (default: the one in that folder's .venv, or else python3)"""
+    push_to_hub: Name | None = None
+    """a repository on the Hugging Face Hub to upload the model to, as owner/model; a new one is private"""
+    public: bool = False
+    """create that repository as a public one, or push to one that is public"""
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _lower_case(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_targets(self) -> Self:
+        if not (self.output_dir or self.push_to_hub):
+            raise ValueError("--output-dir is required, unless --push-to-hub names a repository")
+        if self.public and not self.push_to_hub:
+            raise ValueError("--public needs --push-to-hub")
+        for key in ("quantization", "llama_cpp_dir", "llama_cpp_python"):
+            if getattr(self, key) and self.format != "gguf":
+                raise ValueError(f"{flag(key)} needs --format gguf")
+        return self

@@ -33,7 +33,7 @@ ADVICE = {  # names or patterns, of which the first that matches counts
     "eval_strategy evaluation_strategy": "Give --eval-data or --eval-fraction, and --eval-steps.",
     "save_strategy": "Use --save-steps or --save-minutes.",
     "resume_from_checkpoint": "Use --resume.",
-    "push_to_hub hub_*": "Upload the run folder afterwards, with `hf upload`.",
+    "push_to_hub hub_*": "Upload the model afterwards, with `packtrain export RUN --push-to-hub NAME`.",
     "use_cpu": "Hide the GPUs with an empty CUDA_VISIBLE_DEVICES.",
     "fsdp fsdp_config deepspeed": "Use --nproc and --sharding.",
     "precompute_ref_log_probs": "That is always done.",

@@ -21,16 +21,29 @@ _SHOWN = {
 }
 
 
-def write_card(folder: Path, base: str, settings: Mapping[str, Any], kind: Kind, *, is_adapter: bool) -> None:
+def write_card(
+    folder: Path, base: str, settings: Mapping[str, Any], kind: Kind, *, is_adapter: bool, library: str = "transformers"
+) -> None:
     """Writes README.md. A card is published with its model, so it names the base only if that is on the Hub."""
     origin = {} if is_local(base) else {"base_model": base}
     called, task = _SHOWN[kind]
-    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": task, **origin}
+    header = {"library_name": "peft" if is_adapter else library, "pipeline_tag": task, **origin}
     lines = [f"{key}: {json.dumps(value)}" for key, value in (header | {"tags": ["packtrain"]}).items()]
-    facts = json.dumps(redacted_json(origin | dict(settings)), indent=2).replace("`", "\\u0060")  # stays in its fence
+    facts = _fenced(origin | dict(settings))
     called = "A LoRA adapter" if is_adapter else called
     body = f"# Model card\n\n{called}, written by packtrain {__version__}, with these settings:"
     write_text(folder / "README.md", "---\n{}\n---\n\n{}\n\n```json\n{}\n```\n".format("\n".join(lines), body, facts))
+
+
+def add_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
+    """Appends to the card what the run logged at the step that the weights are from."""
+    card = folder / "README.md"
+    section = f"\n## Metrics\n\nLogged at the step of these weights:\n\n```json\n{_fenced(metrics)}\n```\n"
+    write_text(card, card.read_text(encoding="utf-8") + section)
+
+
+def _fenced(facts: Mapping[str, Any]) -> str:
+    return json.dumps(redacted_json(facts), indent=2).replace("`", "\\u0060")  # stays in its fence
 
 
 def is_local(location: str) -> bool:

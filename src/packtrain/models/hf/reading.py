@@ -63,6 +63,11 @@ def read_files(name: str, commit: str | None, folder: Path) -> Files:
     return files | code_named_by(files, read_code)
 
 
+def is_model_file(name: str) -> bool:
+    """Whether a path within a model's folder is that of a config, tokenizer or processor file."""
+    return name in _KNOWN_FILES or any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in _PATTERNS)
+
+
 def code_named_by(files: Files, read: Callable[[str], bytes | None]) -> Files:
     """The Python files that `files` name in an `auto_map`, and those that they import. None of them is run."""
     configs = (settings_in(files, name) for name in (CONFIG, TOKENIZER_CONFIG, *PROCESSOR_FILES))
