@@ -8,6 +8,7 @@ from http.client import HTTPConnection
 import openai
 import pytest
 
+from packtrain import Engine
 from packtrain.cli.main import main
 from packtrain.tools.serve.access import KEY_VARIABLE, key_for
 from tests.support.serving import PATIENCE, client_of, serving, wait_until
@@ -70,6 +71,13 @@ def test_a_bad_chat_is_refused_by_name(server, change, named):
 @pytest.mark.parametrize("prompt", ["", [], ["a", "b"], [383], [-1], [10**30], [5] * 4096, None])
 def test_a_bad_prompt_is_refused(server, prompt):
     assert post(server, {"model": "tiny", "prompt": prompt}, path="/v1/completions")[0] == 400
+
+
+def test_tools_that_the_template_ignores_are_refused(model_folder):
+    with serving(Engine(model_folder)) as server:
+        status, error = post(server, GOOD | {"tools": TOOLS})
+    assert status == 400
+    assert "--chat-template" in error["message"]
 
 
 def test_values_that_change_nothing_are_taken(server):

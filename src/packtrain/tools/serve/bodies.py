@@ -8,9 +8,11 @@ from pydantic_core import from_json
 
 from packtrain.config.base import listed, one_message
 from packtrain.config.sampling import RequestOptions, SamplingOptions
+from packtrain.data.formats.documents import Chat
 from packtrain.data.prompts import Prompt, prompt_of, text_prompt_of
+from packtrain.data.templates.template import CALL, QUESTION, TOOL
 from packtrain.data.tokenize.encoding import Encoder
-from packtrain.errors import quoted
+from packtrain.errors import UsageError, quoted
 from packtrain.tools.serve.errors import ApiError
 
 MOST_BODY_BYTES = 4 << 20
@@ -160,7 +162,15 @@ class ChatBody(Body):
     def encoded(self, encoder: Encoder) -> Prompt:
         messages = [dict(each) for each in self.messages]
         row = {"messages": messages, "tools": self.tools, "chat_template_kwargs": self.chat_template_kwargs}
-        return prompt_of({key: value for key, value in row.items() if value}, "The request", encoder)
+        prompt = prompt_of({key: value for key, value in row.items() if value}, "The request", encoder)
+        if prompt.tools and not _writes_tools(encoder):
+            raise UsageError("The chat template ignores tools. Leave them out, or serve with another --chat-template.")
+        return prompt
+
+
+def _writes_tools(encoder: Encoder) -> bool:
+    chat = encoder.chats.whole(Chat((QUESTION,), (TOOL,)), "The request")
+    return CALL.calls[0].name in chat.text
 
 
 def _unbatched(value: object) -> object:
