@@ -38,16 +38,15 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, in
     """99 KiB is all that a consumer GPU gives a block, and Triton does not check it when it compiles."""
     kernels = lines_from("compile_kernels", str(capability))
     source = "".join(path.read_text() for path in (ROOT / "src/packtrain/ops/triton").glob("*.py"))
-    launched = set(re.findall(r"\ndef (_\w+)\((?=[\s\S]*?(?:\b\1\[|\(\1,))", source))
+    launched = set(re.findall(r"\ndef (_\w+)\((?=[\s\S]*?(?:\b\1\[|\(\s*\1,))", source))
     hoppers_own = {
         "_matmul",
         "_matmul_through_gate",
         "_gated_backward_to_fp8",
-        "_quantise",
         "_transpose",
         "_low_rank_partials",
         "_low_rank_sums",
-    }
+    } | ({"_quantise"} if capability == 80 else set())  # Ampere has no FP8
     assert {kernel["name"] for kernel in kernels} == (launched if capability == 90 else launched - hoppers_own)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
     assert all(kernel[instruction] for kernel in kernels if kernel["name"] == "_exponentiate")
