@@ -178,11 +178,12 @@ def _launch(
 ) -> None:
     """`weights` come with their widths. `lora` is the plain inputs, the A matrices and the room for their results."""
     (rows, depth), widths = inputs.shape, tuple(width for _, width in weights)
-    _, down, low = lora or (None, (), None)
+    down = () if lora is None else lora[1]
+    count = len(lora[2] if parts is None else parts)
     rides_along = weights and tile.rows > 1  # its tile must then fit in the same shared memory, at two bytes each
     low_columns, low_step = (16, min(tile.step, 128)) if rides_along else (tile.columns, tile.step)
     tiles = -(-len(down) // low_columns) + sum(-(-width // tile.columns) for width in widths)
-    _matmul_in_parts[tiles, len(low if parts is None else parts), -(-rows // tile.rows)](
+    _matmul_in_parts[tiles, count, -(-rows // tile.rows)](
         inputs,
         tuple(each for each, _ in weights),
         scales,
