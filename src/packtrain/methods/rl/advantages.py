@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _EPSILON = 1e-4  # added to a standard deviation, as in TRL
+_ROUNDING = 1e-14  # of a sum in fp64; a reward so near its group's mean gets no advantage, and so no sign
 
 
 def known_std(values: NDArray[np.float64]) -> float:
@@ -28,4 +29,6 @@ def advantages_of(rewards: NDArray[np.float64], scale: str) -> tuple[NDArray[np.
     """[groups, completions] -> their advantages, and each group's standard deviation. A NaN reward gets 0."""
     deviations = np.array([known_std(rewards if scale == "batch" else group) for group in rewards])
     divisors = 1 if scale == "none" else deviations[:, None] + _EPSILON
-    return np.nan_to_num((rewards - _group_means(rewards)) / divisors), deviations
+    means = _group_means(rewards)
+    gains = np.where(np.isclose(rewards, means, rtol=_ROUNDING, atol=0), 0, rewards - means)
+    return np.nan_to_num(gains / divisors), deviations
