@@ -36,7 +36,7 @@ def write_card(
 
 
 def add_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
-    """Appends to the card what the run logged at the step that the weights are from."""
+    """Appends to the model card the metrics of the step that the weights are from."""
     card = folder / "README.md"
     section = f"\n## Metrics\n\nLogged at the step of these weights:\n\n```json\n{_fenced(metrics)}\n```\n"
     write_text(card, card.read_text(encoding="utf-8") + section)
