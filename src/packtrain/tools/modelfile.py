@@ -23,9 +23,11 @@ def modelfile(source: Pretrained) -> str:
 
 def _line(directive: str, text: str) -> str:
     """A Modelfile has no escapes: a value ends at the first line that ends with its closing quotes."""
-    if '"' not in text and text.replace("\n", "").isprintable():
+    is_printable = text.replace("\n", "").isprintable()
+    if is_printable and '"' not in text:
         return f'{directive} "{text}"\n'
-    if text.isprintable():  # one line, which cannot end early
+    may_end_early = "\n" in text and (text.startswith('"') or '"""' in text)
+    if is_printable and not may_end_early:
         return f'{directive} """{text}"""\n'
     logger.warning("A Modelfile cannot hold %s %s. Send it with each request.", directive, quoted(text))
     return ""
