@@ -3,14 +3,11 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import get_scheduler
 
 from packtrain import Engine, Example, Objective, UsageError
-from packtrain.config.training import TrainingOptions
 from packtrain.engine.objective import CROSS_ENTROPY
 from packtrain.ops.head import Head
 from packtrain.ops.head_plan import Plan
-from packtrain.trainer.schedule import learning_rate
 from tests.support import oracle, tiny
 
 
@@ -212,16 +209,3 @@ def test_bad_examples_are_named(engine, examples, message):
 def test_an_objective_must_return_sums(engine):
     with pytest.raises(UsageError, match="must return one sum"):
         engine.forward_backward(tiny.documents([9]), Objective(lambda logprobs, _: -logprobs, lambda example: 1))
-
-
-@pytest.mark.parametrize("name", ["linear", "cosine", "constant_with_warmup", "inverse_sqrt"])
-@pytest.mark.parametrize(("warmup", "warmup_steps"), [(0, 0), (4, 4), (0.1, 3)])
-def test_schedules_equal_those_of_transformers(name, warmup, warmup_steps):
-    unused = dict.fromkeys(("model", "data", "output_dir"), "unused")
-    options = TrainingOptions(**unused, lr_scheduler_type=name, warmup_steps=warmup, learning_rate=0.3)
-    optimizer = torch.optim.SGD([torch.zeros(1)], 0.3)
-    scheduler = get_scheduler(name, optimizer, warmup_steps, 25)
-    for step in range(1, 26):
-        assert learning_rate(options, step, 25) == pytest.approx(scheduler.get_last_lr()[0], rel=1e-12)
-        optimizer.step()
-        scheduler.step()

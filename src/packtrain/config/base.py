@@ -1,13 +1,15 @@
 """The base class of all options, and the field types that they share."""
 
+import json
 import os
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
 BUILT_IN_REWARDS = ("number", "regex")
 CODE_OPTIONS = ("reward", "tools", "environment_factory")  # lists that may name the user's code
+TABLE_OPTIONS = ("columns", "lr_scheduler_kwargs", "chat_template_kwargs")  # those that take a mapping
 
 
 def path_as_text(value: object) -> object:
@@ -41,6 +43,17 @@ def one_message(message: str) -> Callable[[object, Callable[[object], object]], 
     return validate
 
 
+def _json_object(value: object) -> object:
+    """Takes a mapping or its JSON text. The result is as run.json gives it back, so a resumed run compares equal."""
+    try:
+        decoded = json.loads(value) if isinstance(value, str) else value
+        if isinstance(decoded, Mapping):
+            return json.loads(json.dumps(dict(decoded), allow_nan=False, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError):
+        pass
+    raise ValueError("""give a JSON object, as in '{"name": 1, "other": false}'""")
+
+
 def _sorted_if_set(value: object, check: Callable[[object], list[Any]]) -> list[Any]:
     """A set's order changes from one process to the next, and a resumed run must compare equal."""
     return sorted(check(list(value))) if isinstance(value, Set) else check(value)
@@ -50,6 +63,7 @@ ANY_ORDER = WrapValidator(_sorted_if_set)  # lets a list option take a set; it g
 
 Name = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Names = Annotated[list[Annotated[str, AfterValidator(str.strip)]], BeforeValidator(comma_separated), ANY_ORDER]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 
 _Value = TypeVar("_Value")
 _MAY_CHANGE = object()

@@ -1,11 +1,12 @@
 """Writes options as a command that a user can paste. Imports no torch."""
 
+import json
 import os
 import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from packtrain.config.base import flag
+from packtrain.config.base import TABLE_OPTIONS, flag
 from packtrain.credentials import redacted
 
 
@@ -16,8 +17,10 @@ def command_line(method: str, options: Mapping[str, Any]) -> str:
 def flags_for(options: Mapping[str, Any]) -> str:
     words = []
     for key, value in options.items():
-        if isinstance(value, dict):  # a config file's columns
+        if isinstance(value, dict) and key == "columns":
             value = [f"{target}={path}" for target, path in value.items()]
+        elif isinstance(value, dict):
+            value = json.dumps(value, ensure_ascii=False)
         values = value if isinstance(value, list | tuple) else [value]
         texts = [redacted(str(each).lower() if each is False else str(each)) for each in values if each is not True]
         if any(text.startswith("-") for text in texts):  # it would be taken for a flag
@@ -43,7 +46,7 @@ def _in_octal(character: str) -> str:
 
 def fits_a_command(key: str, value: object) -> bool:
     """Whether a flag can give this value. Rows and functions can be given only in Python."""
-    if key == "columns":
+    if key in TABLE_OPTIONS:
         return value is not None
     values = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(each, str | int | float | os.PathLike) for each in values)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from pydantic import ValidationError
 
-from packtrain.config.base import Options, flag
+from packtrain.config.base import TABLE_OPTIONS, Options, flag
 from packtrain.config.training import ParallelOptions
 from packtrain.config.trl import ADVICE
 from packtrain.errors import UsageError, first_line, quoted
@@ -95,7 +95,7 @@ def read_config(path: str, schema: type[Options]) -> dict[str, Any]:
         key = written.replace("-", "_")
         if key in values:
             raise UsageError(f"{path}: {flag(key)} is set twice. Remove one.")
-        if isinstance(value, dict) and key != "columns":
+        if isinstance(value, dict) and key not in TABLE_OPTIONS:
             raise UsageError(f"{path}: [{written}] is a table. Put every option at the top level.")
         values[key] = value
     if (version := values.pop("format_version", CONFIG_FORMAT)) != CONFIG_FORMAT:

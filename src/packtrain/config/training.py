@@ -2,21 +2,12 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from packtrain.config.base import ANY_ORDER, MayChange, Name, Options, comma_separated
+from packtrain.config.base import ANY_ORDER, JsonObject, MayChange, Name, Options, comma_separated
 from packtrain.config.data import Data, DataOptions, ModelOptions
 from packtrain.config.engine import EngineOptions
-
-
-def _whole_or_share(value: float) -> float:
-    if value > 1 and value % 1:
-        raise ValueError("give a whole number of steps, or a share of the run below 1")
-    return value
-
-
-Steps = Annotated[float, AfterValidator(_whole_or_share)]
-Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+from packtrain.config.schedules import CosineWithMinLr, Schedule, Steps, schedule_settings
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -80,6 +71,8 @@ class StepOptions(BatchOptions):
     """if positive, the number of steps; overrides --num-train-epochs"""
     lr_scheduler_type: Schedule = "linear"
     """the learning-rate schedule after the warm-up"""
+    lr_scheduler_kwargs: JsonObject | None = None
+    """the schedule's settings under transformers' names, as in '{"min_lr_rate": 0.1}' or '{"num_decay_steps": 200}'"""
     warmup_steps: Steps = Field(0, ge=0)
     """steps over which the learning rate rises from 0, or below 1 a share of the run"""
 
@@ -90,6 +83,10 @@ class StepOptions(BatchOptions):
         if self.warmup_steps and self.lr_scheduler_type == "constant":
             raise ValueError("the constant schedule has no warm-up; use --lr-scheduler-type constant_with_warmup")
         return self
+
+    @property
+    def schedule_settings(self) -> Options:
+        return schedule_settings(self.lr_scheduler_type, self.lr_scheduler_kwargs)
 
 
 class EvalOptions(Options):
@@ -143,3 +140,10 @@ class TrainingOptions(
     )
     plan_note: ClassVar[str | None] = None  # what `plan` assumes about the method, as a sentence
     plan_blanks: ClassVar[tuple[str, ...]] = ()  # options of its own that training requires and `plan` does not
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        settings = self.schedule_settings
+        if isinstance(settings, CosineWithMinLr) and (settings.min_lr or 0) > self.learning_rate:
+            raise ValueError("the min_lr of --lr-scheduler-kwargs is above --learning-rate; lower it")
+        return self
