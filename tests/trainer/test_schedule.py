@@ -4,12 +4,14 @@ import pytest
 import torch
 from transformers import get_scheduler
 
+import packtrain
 from packtrain.cli.arguments import read_arguments
 from packtrain.config.command_line import flags_for
 from packtrain.config.parsing import parse
 from packtrain.config.training import TrainingOptions
 from packtrain.errors import UsageError
 from packtrain.trainer.schedule import learning_rate
+from tests.support.runs import metrics_of
 
 REQUIRED = {"model": "m", "data": "d", "output_dir": "o"}
 CURVES = ["linear", "cosine", "1-sqrt"]
@@ -89,3 +91,19 @@ def test_settings_come_alike_from_a_flag_and_a_config_file_and_are_printed_as_a_
             "min_lr_rate": 0.1
         }
     assert flags_for({"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}) == f"--lr-scheduler-kwargs '{text}'"
+
+
+def test_a_run_may_be_made_longer_until_its_decay_has_begun(job, tmp_path):
+    job |= {"lr_scheduler_type": "warmup_stable_decay", "warmup_steps": 1, "batch_size": 1}
+    job["lr_scheduler_kwargs"] = {"num_decay_steps": 1, "decay_type": "linear"}  # whose only step is at the peak
+    packtrain.sft(**job, max_steps=3)
+    resumed = {"output_dir": job["output_dir"], "resume": True, "max_steps": 5}
+    with pytest.raises(UsageError, match="was started with"):
+        packtrain.sft(**resumed, lr_scheduler_kwargs={"num_decay_steps": 2})
+    assert packtrain.sft(**resumed)["step"] == 5
+
+    job |= {"output_dir": tmp_path / "decayed", "lr_scheduler_kwargs": {"num_decay_steps": 2, "min_lr_ratio": 0.2}}
+    packtrain.sft(**job, max_steps=3)
+    assert [line["learning_rate"] for line in metrics_of(job["output_dir"])] == pytest.approx([6e-4, 3e-3, 1.8e-3])
+    with pytest.raises(UsageError, match="not how one for 5 begins"):
+        packtrain.sft(**job, resume=True, max_steps=5)

@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from packtrain.config.base import ANY_ORDER, MayChange, Name, Options, comma_separated, path_as_text, refuse_set
+from packtrain.config.base import (
+    ANY_ORDER,
+    JsonObject,
+    MayChange,
+    Name,
+    Options,
+    comma_separated,
+    path_as_text,
+    refuse_set,
+)
 
 
 def _data_paths(value: object) -> object:
@@ -28,6 +37,12 @@ def _text_encoding(name: str) -> str:
     except (LookupError, ValueError):
         raise ValueError("give an encoding that Python knows, such as cp1252 or gb18030") from None
     return codecs.lookup(name).name
+
+
+def _unicode(text: str) -> str:
+    if any("\ud800" <= each <= "\udfff" for each in text):  # how Python holds an argument's stray bytes
+        raise ValueError("give text in UTF-8")
+    return text
 
 
 Data = Annotated[Any, BeforeValidator(_data_paths)]  # a location or from Python any iterable of rows, or a list of them
@@ -66,6 +81,9 @@ class DataOptions(Options):
     """processes that tokenise (default: one for each core)"""
 
 
+TEMPLATE_OPTIONS = ("chat_template", "system", "chat_template_kwargs")  # these rewrite a model's chat template
+
+
 class EncodingOptions(Options):
     """tokens"""
 
@@ -73,6 +91,10 @@ class EncodingOptions(Options):
     """the most tokens in a sequence; longer text is split and a longer chat is cut (default: the model's context)"""
     chat_template: MayChange[Name | None] = None
     """a Jinja file, or a model whose chat template to use (default: the model's own)"""
+    system: Annotated[str, AfterValidator(_unicode)] | None = None
+    """the system prompt of chats that have none; a trained model keeps it as its default, and '' removes that"""
+    chat_template_kwargs: JsonObject | None = None
+    """the template's variables where a row sets none, as in '{"enable_thinking": false}'; a trained model keeps them"""
     train_on: Literal["answers", "last", "all"] = "answers"
     """which tokens count in the loss. answers: every assistant turn. last: only a chat's last one. all: prompts too"""
     long_chats: Literal["cut", "drop"] = "cut"

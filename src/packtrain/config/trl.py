@@ -13,7 +13,7 @@ ADVICE = {  # names or patterns, of which the first that matches counts
     "args": "Give its options one by one.",
     "processing_class tokenizer": "The model's own is used; see --chat-template and --add-tokens.",
     "chat_template_path": "Use --chat-template.",
-    "chat_template_kwargs": "Give the rows a column of that name.",
+    "system_prompt system_message": "Use --system.",
     "eos_token pad_token": "Leave it out: the chat template decides how an answer ends, and nothing is padded.",
     "max_seq_length": "Use --max-length.",
     "max_prompt_length": "Use --max-length, for a prompt and its completion; a longer prompt is dropped.",

@@ -81,6 +81,11 @@ def encode_rows(
         try:
             if isinstance(row, RowError):
                 raise row
+            if format.raw and format.prompt and encoder.is_given_a_system_prompt:
+                raise UsageError(
+                    f"{row.place}: its prompt is plain text, which gets no chat template and so no --system. Add "
+                    "--columns question=prompt to make it a user's turn, or leave out --system."
+                )
             statistics.formats.add(format.name)
             document = select(format.read(row))
             rendered.append(encoder.render(document))

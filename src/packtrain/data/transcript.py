@@ -30,7 +30,7 @@ class Transcript:
         """`context` is the chat as a prompt, if it has been tokenised already."""
         self._encoder = encoder
         self._profile = encoder.chats.profile(has_tools=bool(chat.tools))
-        self._chat = chat
+        self._chat = encoder.chats.with_defaults(chat)
         self._stop_tokens = stop_tokens
         text = self._rendered()
         self.context = self._ids(text) if context is None else context

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from packtrain.config.engine import EngineOptions
+from packtrain.engine.chat_defaults import set_chat_defaults
 from packtrain.errors import UsageError
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.peft.files import ADAPTER_CONFIG
@@ -27,6 +28,7 @@ def open_model(name: str, options: EngineOptions, *, is_checked: bool = False) -
         trust_remote_code=options.trust_remote_code,
         for_adapter=options.lora_r is not None,
     )
+    set_chat_defaults(source, options)
     if source.adapter is not None and not is_checked:
         _check_checkpoint(Path(source.base))
     return source

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from packtrain.config.data import TEMPLATE_OPTIONS
 from packtrain.config.engine import EngineOptions, LoraOptions
 from packtrain.config.parsing import narrowed
 from packtrain.engine.model_choice import model_in
@@ -13,7 +14,7 @@ from packtrain.models.hf.spec import ModelSpec, position_limit
 
 def frozen_options(options: EngineOptions, **own: Any) -> EngineOptions:
     """Loads a model as it is stored. Its activations are few, so CUDA graphs would cost more than they save."""
-    unchanged = dict.fromkeys(("chat_template", "add_tokens", "max_length", "load_in_4bit"))
+    unchanged = dict.fromkeys((*TEMPLATE_OPTIONS, "add_tokens", "max_length", "load_in_4bit"))
     off = {"fp8": False, "cuda_graphs": False, "router_aux_loss_coef": 0.0}
     return narrowed(options, EngineOptions, **dict(LoraOptions()) | unchanged | off | own)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
+from packtrain.config.data import TEMPLATE_OPTIONS
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import keys_of, narrowed, parse, refuse_unknown
 from packtrain.config.training import RunOptions, TrainingOptions
@@ -127,7 +128,8 @@ class Training(Generic[AnyOptions]):
 
     def frozen_policy(self, model: ModelSource, **changes: Any) -> Policy:
         """A second model on the run's ranks, such as a reference, with the run's options but for `changes`."""
-        policy = Policy(model, narrowed(self.options, EngineOptions, chat_template=None, **changes), self.ranks)
+        changes |= dict.fromkeys(TEMPLATE_OPTIONS)  # it is given tokens, and renders no chat
+        policy = Policy(model, narrowed(self.options, EngineOptions, **changes), self.ranks)
         if self.engine.pretrained.rounds_only_linears and policy.pretrained.adapter is None:  # rounded as the policy is
             policy.pretrained = replace(policy.pretrained, rounds_only_linears=policy.options.load_in_4bit is True)
         return policy

@@ -24,6 +24,7 @@ from packtrain.data.formats.documents import Chat, Turn, as_context
 from packtrain.data.rows import RowError
 from packtrain.data.templates.adapting import adapted
 from packtrain.data.templates.answers import Misrendered, check_prompt, check_results, render_answer, thinks
+from packtrain.data.templates.defaults import split_defaults
 from packtrain.data.templates.literals import PLACEHOLDER
 from packtrain.data.templates.profile import TemplateProfile
 from packtrain.data.templates.template import REMEDY, Message, TemplateError, Variables
@@ -43,7 +44,9 @@ class ChatRenderer:
         self._text_tokenizer = text_tokenizer
         given = tokenizer.chat_template or {}
         sources = given if isinstance(given, dict) else {"default": given}
-        self._profiles = {name: TemplateProfile(source, tokenizer, today) for name, source in sources.items()}
+        parts = {name: split_defaults(source) for name, source in sources.items()}
+        self._defaults = {name: defaults for name, (defaults, _) in parts.items()}
+        self._profiles = {name: TemplateProfile(source, tokenizer, today) for name, (_, source) in parts.items()}
         self.has_template = "default" in self._profiles
 
     @property
@@ -52,13 +55,20 @@ class ChatRenderer:
         return frozenset(stop for profile in self._profiles.values() for stop in profile.stops)
 
     def profile(self, *, has_tools: bool) -> TemplateProfile:
-        """The profile of the template for a chat. Some models have a second template for chats with tools."""
+        return self._profiles[self._template_name(has_tools=has_tools)]
+
+    def with_defaults(self, chat: Chat) -> Chat:
+        """The chat with the model's default system prompt and variables, where it has none of its own."""
+        return self._defaults[self._template_name(has_tools=bool(chat.tools))].applied_to(chat)
+
+    def _template_name(self, *, has_tools: bool) -> str:
+        """Some models have a second template for chats with tools."""
         if not self.has_template:
             raise UsageError(
                 f"The data holds chats, and {self._name} has no chat template. Give one with --chat-template, which "
                 "takes a Jinja file or a model's name, such as this model's instruct version."
             )
-        return self._profiles["tool_use" if has_tools and "tool_use" in self._profiles else "default"]
+        return "tool_use" if has_tools and "tool_use" in self._profiles else "default"
 
     def render(self, sides: Sequence[Chat], place: str, max_length: int, train_on: str | None) -> list[list[Rendering]]:
         """The sequences of a chat, or of each side of a pair. With `train_on` None, the chat is a prompt."""
@@ -86,7 +96,7 @@ class ChatRenderer:
             return sequences.whole(prompt=False)
 
     def _sequences(self, chat: Chat) -> "_ChatSequences":
-        return _ChatSequences(self.profile(has_tools=bool(chat.tools)), chat, self._text_tokenizer)
+        return _ChatSequences(self.profile(has_tools=bool(chat.tools)), self.with_defaults(chat), self._text_tokenizer)
 
 
 @contextmanager

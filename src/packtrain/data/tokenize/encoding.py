@@ -111,6 +111,10 @@ class Encoder:
         """What ends an assistant's turn under the chat template: tokens, or else plain text."""
         return self._as_stops(self.chats.stops)
 
+    @property
+    def is_given_a_system_prompt(self) -> bool:
+        return bool(self._options.system)
+
     def limit_after(self, prompt: int) -> int:
         """The most tokens of a sequence whose prompt has so many."""
         return self.max_length

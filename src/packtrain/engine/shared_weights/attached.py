@@ -15,6 +15,7 @@ from pydantic import Field
 from packtrain.config.base import Options
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import parse, refuse_unknown
+from packtrain.engine.chat_defaults import set_chat_defaults
 from packtrain.engine.policy import Policy
 from packtrain.engine.shared_weights import sockets
 from packtrain.engine.shared_weights.description import INHERITED, Description, rebuild
@@ -34,6 +35,7 @@ from packtrain.models.loading import Loaded
 
 HEARTBEAT_SECONDS = 1.0
 _OWN_OPTIONS = {*INHERITED, "micro_batch_tokens", "head_scratch_mib", "cuda_graphs", "trust_remote_code"}
+_OWN_OPTIONS |= {"system", "chat_template_kwargs"}
 
 
 class _Timeouts(Options):
@@ -138,6 +140,7 @@ class AttachedPolicy(Policy):
         self.options = self.options.model_copy(update={"fp8": description.fp8})  # the model is in FP8 already
         self.stops.update(description.stops)
         if source is not None:
+            set_chat_defaults(source, options)
             self.pretrained = source
         if description.today is not None:
             self.encoder.today = description.today
