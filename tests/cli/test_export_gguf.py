@@ -130,7 +130,7 @@ def test_no_stop_text_adds_a_directive(run, tools, model_folder):
     config.write_text(json.dumps({"eos_token_id": [], "stop_strings": stops}))
     status, _, errors = run(GGUF.replace("MODEL", "stops"))
     assert (status, errors.count("A Modelfile cannot hold")) == (0, len(refused))
-    assert Path("out/Modelfile").read_text() == (
+    assert Path("out/Modelfile").read_text().partition("TEMPLATE")[0] == (
         'FROM ./model.gguf\nPARAMETER stop "[END]"\nPARAMETER stop "\n\nUser: "\nPARAMETER stop """say "bye""""\n'
     )
 
@@ -139,4 +139,4 @@ def test_the_modelfile_has_the_system_prompt_that_the_template_adds(run, tools, 
     default = "{% if messages[0].role != 'system' %}{{ '<|im_start|>system\\nBe kind.<|im_end|>\\n' }}{% endif %}"
     (shutil.copytree(model_folder, Path("kind")) / "chat_template.jinja").write_text(default + tiny.CHATML)
     assert run(GGUF.replace("MODEL", "kind"))[0] == 0
-    assert Path("out/Modelfile").read_text().endswith('\nSYSTEM "Be kind."\n')
+    assert Path("out/Modelfile").read_text().count(r'"<|im_start|>system\nBe kind.<|im_end|>\n<|im_start|>user\n"') == 1
