@@ -1,22 +1,16 @@
 """Writes `--system` and `--chat-template-kwargs` into a model's chat template, once it is known to use them."""
 
-import difflib
-from collections.abc import Iterable
 from datetime import date
-
-import jinja2.meta
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from packtrain.config.base import flag
 from packtrain.config.data import EncodingOptions
 from packtrain.data.templates.defaults import ChatDefaults, split_defaults
 from packtrain.data.templates.profile import TemplateProfile
 from packtrain.data.templates.template import QUESTION, REMEDY, SYSTEM
-from packtrain.errors import UsageError, first_line
+from packtrain.data.templates.variables import check_variables
+from packtrain.errors import UsageError
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.tokenizer_files import patch_template
-
-_ALWAYS_SET = {"messages", "tools", "documents", "add_generation_prompt"}  # by whoever renders a template
 
 
 def set_chat_defaults(model: Pretrained, options: EncodingOptions) -> None:
@@ -31,11 +25,12 @@ def set_chat_defaults(model: Pretrained, options: EncodingOptions) -> None:
         return
     named = template if isinstance(template, dict) else {"default": template}
     parts = {name: split_defaults(source) for name, source in named.items()}
-    sources = [source for _, source in parts.values()]
-    if options.chat_template_kwargs:
-        _check_variables(options.chat_template_kwargs, sources, model)
+    variables = options.chat_template_kwargs or {}
+    if "documents" in variables:  # transformers always defines it, so it would never take a default
+        raise UsageError("--chat-template-kwargs cannot set 'documents'. Give them in each row's chat_template_kwargs.")
+    check_variables(variables, tokenizer, "--chat-template-kwargs")
     if options.system:
-        probes = (TemplateProfile(source, tokenizer, date.today()).template for source in sources)
+        probes = (TemplateProfile(source, tokenizer, date.today()).template for _, source in parts.values())
         if not any(SYSTEM.content in each.probe(SYSTEM, QUESTION, prompt=True) for each in probes):
             raise UsageError(f"The chat template of {model.name} takes no system prompt. Leave out --system. {REMEDY}")
     changed = {name: _with_options(stored, options).header + source for name, (stored, source) in parts.items()}
@@ -49,21 +44,3 @@ def _with_options(stored: ChatDefaults, options: EncodingOptions) -> ChatDefault
     return ChatDefaults(
         stored.system if system is None else system, stored.variables if variables is None else variables
     )
-
-
-def _check_variables(names: Iterable[str], sources: list[str], model: Pretrained) -> None:
-    environment = _compile_jinja_template("").environment
-    try:
-        read = {name for source in sources for name in jinja2.meta.find_undeclared_variables(environment.parse(source))}
-    except jinja2.TemplateError as error:
-        raise UsageError(f"The chat template of {model.name} is not valid: {first_line(error)}. {REMEDY}") from None
-    fixed = _ALWAYS_SET | model.tokenizer.special_tokens_map.keys()
-    for name in names:
-        if name in fixed:
-            raise UsageError(f"--chat-template-kwargs cannot set {name!r}, which the chat or the tokenizer gives.")
-        if name not in read:
-            nearest = difflib.get_close_matches(name, read - fixed, n=1)
-            raise UsageError(
-                f"--chat-template-kwargs sets {name!r}, which the chat template of {model.name} never reads. "
-                + (f"Did you mean {nearest[0]!r}?" if nearest else "Leave it out.")
-            )

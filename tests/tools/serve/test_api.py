@@ -1,17 +1,22 @@
 """OpenAI's own client against a server with a tiny model."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import openai
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from packtrain import Engine, Sampler
 from packtrain.cli.main import main
 from packtrain.inference.sequence import SequenceState
+from packtrain.tools.serve.bodies import TextBody
 from tests.support import seq2seq, tiny
 from tests.support.generation import greedy
 from tests.support.scripted import chatml_call
-from tests.support.serving import serving
+from tests.support.serving import PATIENCE, serving
 from tests.support.templates import TOOLS
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of plain completions
@@ -179,3 +184,46 @@ def test_models_on_transformers_layers_are_served(tmp_path, kind):
         assert "".join(each.choices[0].text for each in chunks) == expected.text
         with pytest.raises(openai.BadRequestError, match="--max-length"):
             running.client.completions.create(model="tiny", prompt="the boat " * 40)
+
+
+def test_a_continued_text_keeps_the_space_that_sentencepiece_drops(tmp_path):
+    pieces = ["</s>", ".", *(f"\u2581w{number}" for number in range(tiny.VOCABULARY - 2))]
+    core = Tokenizer(models.WordLevel({piece: at for at, piece in enumerate(pieces)}, unk_token="."))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    tokenizer.save_pretrained(tmp_path)
+    tiny.model("llama").save_pretrained(tmp_path)
+    request = {"model": "tiny", "prompt": "w1 w2", "temperature": 0, **WITH_IDS}
+    with serving(Engine(tmp_path), max_new_tokens=20) as running:
+        (choice,) = running.client.completions.create(**request).choices
+        streamed = "".join(each.choices[0].text for each in running.client.completions.create(**request, stream=True))
+    whole = tokenizer.decode(choice.prompt_token_ids + choice.token_ids, skip_special_tokens=True)
+    assert "w1 w2" + choice.text == "w1 w2" + streamed == whole
+
+
+def test_a_prompt_that_is_slow_to_tokenise_holds_up_no_other(server, monkeypatch):
+    began, answered, encoded = Event(), Event(), TextBody.encoded
+
+    def slow(self, encoder):
+        began.set()
+        assert answered.wait(PATIENCE)
+        return encoded(self, encoder)
+
+    monkeypatch.setattr(TextBody, "encoded", slow)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(server.client.completions.create, model="tiny", prompt="the boat")
+        assert began.wait(PATIENCE)
+        assert server.client.chat.completions.create(model="tiny", messages=ASKED).choices
+        answered.set()
+        assert waiting.result().choices
+
+
+def test_the_default_system_prompt_and_the_effort_reach_the_prompt(tmp_path):
+    folder = tiny.save_model(tmp_path, "llama", template="{{ reasoning_effort }}" + tiny.CHATML)
+    engine = Engine(folder, system="calm", chat_template_kwargs={"reasoning_effort": "low"})
+    with serving(engine, max_new_tokens=1) as running:
+        for given, effort in [({}, "low"), ({"reasoning_effort": "high"}, "high")]:
+            ids = running.client.chat.completions.create(
+                model="tiny", messages=ASKED, **given, **WITH_IDS
+            ).prompt_token_ids
+            assert engine.encoder.spelling(ids).startswith(f"{effort}<|im_start|>system\ncalm<|im_end|>")

@@ -1,6 +1,7 @@
 """Bad requests, the limits, and who may ask."""
 
 import json
+import re
 import socket
 from contextlib import closing
 from http.client import HTTPConnection
@@ -60,12 +61,19 @@ def nested(levels):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not JSON"),
         ({"messages": [{"role": "user", "content": "x" * 4096}]}, "--max-length"),
         ({"chat_template_kwargs": nested(32)}, "32 levels"),
+        ({"chat_template_kwargs": {"enable_thinkng": False}}, "Did you mean 'enable_thinking'?"),
+        ({"chat_template_kwargs": {"add_generation_prompt": False}}, "cannot set 'add_generation_prompt'"),
+        ({"reasoning_effort": "low"}, "'reasoning_effort', which the chat template never reads"),
+        ({"repetition_penalty": 1.1}, "no penalties"),
+        ({"messages": [{"role": "user", "content": "a", "mood": "calm"}]}, "mood is not understood. Remove it."),
+        ({"messages": [{"role": "user"}]}, "content is missing"),
     ],
 )
 def test_a_bad_chat_is_refused_by_name(server, change, named):
     status, error = post(server, GOOD | change)
     assert (status, error["type"]) == (400, "invalid_request_error")
     assert named in error["message"]
+    assert not re.search(r"\brow\b|--columns", error["message"])
 
 
 @pytest.mark.parametrize("prompt", ["", [], ["a", "b"], [383], [-1], [10**30], [5] * 4096, None])
@@ -82,7 +90,9 @@ def test_tools_that_the_template_ignores_are_refused(model_folder):
 
 def test_values_that_change_nothing_are_taken(server):
     neutral = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}, "tool_choice": "none"}
-    neutral |= {"stop": None, "tools": None, "top_k": -1, "user": "me", "chat_template_kwargs": nested(31)}
+    neutral |= {"stop": None, "tools": None, "top_k": -1, "user": "me", "repetition_penalty": 1.0}
+    neutral |= {"chat_template_kwargs": {"enable_thinking": nested(30)}, "service_tier": "auto", "modalities": ["text"]}
+    neutral |= {"safety_identifier": "me", "prompt_cache_key": "mine"}
     assert post(server, GOOD | neutral) == (200, None)
 
 

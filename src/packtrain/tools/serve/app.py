@@ -19,7 +19,7 @@ from packtrain.errors import quoted
 from packtrain.tools.serve.access import check_access
 from packtrain.tools.serve.bodies import MOST_BODY_BYTES, Body, ChatBody, TextBody
 from packtrain.tools.serve.errors import ApiError
-from packtrain.tools.serve.responses import Responder, token_speller
+from packtrain.tools.serve.responses import Responder, Speller
 from packtrain.tools.serve.worker import Job, Started, Worker
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -30,7 +30,7 @@ class App:
         self._worker = worker
         self._options = options
         self._key = key
-        self._spell = token_speller(worker.policy.encoder)
+        self._speller = Speller(worker.policy.encoder, continues=worker.policy.pretrained.kind == "causal")
         self._model = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "packtrain"}
         self._model["max_model_len"] = worker.policy.encoder.max_length
         self.queued = 0  # completions that clients wait for
@@ -76,7 +76,6 @@ class App:
         if self.queued + count > most:
             raise ApiError(429, f"The queue is full, at {most} completions (--max-queue). Try again later.")
         self.queued += count
-        self._worker.submit(job)
         answering = asyncio.create_task(self._answer(job, scope, receive, send))
         leaving = asyncio.create_task(_until_disconnect(receive))
         try:
@@ -90,11 +89,14 @@ class App:
             self.queued -= count
 
     async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        # Tokenising megabytes takes seconds, for which neither the sampler nor the event loop may stand still.
+        job.prompt = await asyncio.to_thread(job.body.prompt_for, self._worker.policy.encoder)
+        self._worker.submit(job)
         started = await job.events.get()
         if isinstance(started, ApiError):
             raise started
         assert isinstance(started, Started)
-        responder = Responder(job, started, self._spell)
+        responder = Responder(job, started, self._speller)
         if not job.body.stream:
             await JSONResponse(await responder.whole())(scope, receive, send)
             return

@@ -1,5 +1,6 @@
 """The requests' bodies. A parameter that the sampler cannot honour may have only the value that changes nothing."""
 
+import re
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,7 @@ from packtrain.config.sampling import RequestOptions, SamplingOptions
 from packtrain.data.formats.documents import Chat
 from packtrain.data.prompts import Prompt, prompt_of, text_prompt_of
 from packtrain.data.templates.template import CALL, QUESTION, TOOL
+from packtrain.data.templates.variables import check_variables
 from packtrain.data.tokenize.encoding import Encoder
 from packtrain.errors import UsageError, quoted
 from packtrain.tools.serve.errors import ApiError
@@ -33,6 +35,11 @@ def _only(*values: object, since: str) -> BeforeValidator:
 _UNCONSTRAINED = "has no constrained decoding"
 _NO_PENALTY = _only(0, since="has no penalties")
 _NO_ALTERNATIVES = _only(0, since="has only the sampled token's log-probability, which 0 gives")
+# A request is read as a row of data is, and its sender can do none of this.
+_ADVICE_FOR_FILES = re.compile(
+    r", and could change what is learnt|, or add --columns .* to ignore it| Correct or remove that row\."
+    r"|, or resize the model's embeddings to fit it"
+)
 _Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 
 
@@ -74,6 +81,7 @@ class Body(_Object):
 
     frequency_penalty: Annotated[float, _NO_PENALTY] = 0
     presence_penalty: Annotated[float, _NO_PENALTY] = 0
+    repetition_penalty: Annotated[float, _only(1, since="has no penalties")] = 1
     logit_bias: Annotated[Any, _only({}, since="cannot bias logits")] = None
 
     @classmethod
@@ -96,6 +104,15 @@ class Body(_Object):
             return _Sampling.model_validate(values)
         except ValidationError as error:
             raise _refusal(error) from None
+
+    def prompt_for(self, encoder: Encoder) -> Prompt:
+        try:
+            prompt = self.encoded(encoder)
+        except UsageError as error:
+            raise ApiError(400, _ADVICE_FOR_FILES.sub("", str(error))) from None
+        if prompt.cut:
+            raise ApiError(400, f"The prompt has more than {encoder.max_length} tokens (--max-length). Shorten it.")
+        return prompt
 
     @property
     @abstractmethod
@@ -136,12 +153,18 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    metadata: dict[str, str] = {}  # labels, like `user`
+    reasoning_effort: str | None = None  # a variable of the template
+    # Labels, like `user`.
+    metadata: dict[str, str] = {}
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     top_logprobs: Annotated[int, _NO_ALTERNATIVES] = 0
     tool_choice: Annotated[str, _only("auto", "none", since=_UNCONSTRAINED)] = "auto"
     parallel_tool_calls: Annotated[bool, _only(True, since=_UNCONSTRAINED)] = True
     response_format: Annotated[Any, _only({"type": "text"}, since=_UNCONSTRAINED)] = None
+    modalities: Annotated[Any, _only(["text"], since="writes only text")] = None
+    service_tier: Annotated[str, _only("auto", "default", since="has one tier")] = "auto"
     store: Annotated[bool, _only(False, since="stores nothing")] = False
 
     @model_validator(mode="after")
@@ -161,7 +184,10 @@ class ChatBody(Body):
 
     def encoded(self, encoder: Encoder) -> Prompt:
         messages = [dict(each) for each in self.messages]
-        row = {"messages": messages, "tools": self.tools, "chat_template_kwargs": self.chat_template_kwargs}
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        variables = effort | self.chat_template_kwargs
+        check_variables(variables, encoder.tokenizer, "The request")
+        row = {"messages": messages, "tools": self.tools, "chat_template_kwargs": variables}
         prompt = prompt_of({key: value for key, value in row.items() if value}, "The request", encoder)
         if prompt.tools and not _writes_tools(encoder):
             raise UsageError("The chat template ignores tools. Leave them out, or serve with another --chat-template.")

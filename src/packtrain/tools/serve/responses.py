@@ -31,19 +31,28 @@ class _Delta:
     finish_reason: str | None = None
 
 
-def token_speller(encoder: Encoder) -> Callable[[int], str]:
-    """A token's text in the middle of a text, where SentencePiece keeps its space."""
-    before = encoder.tokenizer.encode(".", add_special_tokens=False)[-1:]
-    skipped = len(encoder.spelling(before))
-    return cache(lambda token: encoder.spelling([*before, token])[skipped:])
+class Speller:
+    """SentencePiece drops a token's space at the start of a text, and keeps it in the middle."""
+
+    def __init__(self, encoder: Encoder, *, continues: bool) -> None:
+        """`continues` says whether a completion goes on from its prompt, as that of a causal model does."""
+        self._encoder = encoder
+        self._continues = continues
+        before = encoder.tokenizer.encode(".", add_special_tokens=False)[-1:]
+        skipped = len(encoder.spelling(before))
+        self.within_a_text: Callable[[int], str] = cache(lambda token: encoder.spelling([*before, token])[skipped:])
+
+    def dropped_space(self, first: int) -> str:
+        """What a completion's text lacks at its start, since it is decoded without its prompt."""
+        return " " * (self._continues and self.within_a_text(first) == " " + self._encoder.spelling([first]))
 
 
 class Responder:
-    def __init__(self, job: Job, started: Started, spell: Callable[[int], str]) -> None:
+    def __init__(self, job: Job, started: Started, speller: Speller) -> None:
         self._job = job
         self._body = job.body
         self._prompt, self._streams = started
-        self._spell = spell
+        self._speller = speller
         self._is_chat = isinstance(job.body, ChatBody)
         self._counts = [0] * job.body.n  # of each choice's tokens so far
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
@@ -75,15 +84,20 @@ class Responder:
             if isinstance(event, NewTokens):
                 parts = self._streams[event.index].feed(event.token_ids)
                 content, reasoning = parts.get("content", ""), parts.get("reasoning", "")
-                self._counts[event.index] += len(event.token_ids)
-                yield _Delta(event.index, event.token_ids, event.logprobs, content, reasoning)
+                delta = _Delta(event.index, event.token_ids, event.logprobs, content, reasoning)
             elif isinstance(event, Completion):
                 unfinished -= 1
-                yield self._last_delta(event, self._streams[event.index])
+                delta = self._last_delta(event, self._streams[event.index])
+            else:
+                continue
+            if delta.tokens and not (self._is_chat or self._counts[delta.index]):
+                delta.content = self._speller.dropped_space(delta.tokens[0]) + delta.content
+            self._counts[delta.index] += len(delta.tokens)
+            yield delta
 
     def _last_delta(self, completion: Completion, stream: ReplyStream) -> _Delta:
         index = completion.index
-        before, self._counts[index] = self._counts[index], len(completion.token_ids)
+        before = self._counts[index]
         delta = _Delta(index, completion.token_ids[before:], completion.logprobs[before:])
         parts = stream.feed(delta.tokens[:-1])
         content = completion.content if self._is_chat else completion.text
@@ -122,7 +136,7 @@ class Responder:
     def _logprobs(self, delta: _Delta) -> Json | None:
         if not self._body.wants_logprobs:
             return None
-        texts = list(map(self._spell, delta.tokens))
+        texts = list(map(self._speller.within_a_text, delta.tokens))
         if not self._is_chat:
             return {"tokens": texts, "token_logprobs": delta.logprobs}
         entries = [

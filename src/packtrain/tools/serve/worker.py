@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from packtrain.config.sampling import CacheOptions, RequestOptions
-from packtrain.data.prompts import stops_of
+from packtrain.data.prompts import Prompt, stops_of
 from packtrain.data.templates.streaming import ReplyStream
 from packtrain.engine.policy import Policy
 from packtrain.engine.shared_weights.attached import AttachedPolicy
@@ -41,6 +41,7 @@ class Job:
 
     body: Body
     sampling: RequestOptions
+    prompt: Prompt = field(init=False)  # set before it is submitted
     events: asyncio.Queue[Event] = field(default_factory=asyncio.Queue)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     is_cancelled: bool = False
@@ -116,10 +117,7 @@ class Worker:
             self._unsent.append((job, _failure(error)))
 
     def _add(self, job: Job) -> Started:
-        encoder, seed = self.policy.encoder, job.body.seed
-        prompt = job.body.encoded(encoder)
-        if prompt.cut:
-            raise UsageError(f"The prompt has more than {encoder.max_length} tokens (--max-length). Shorten it.")
+        prompt, seed = job.prompt, job.body.seed
         tokens = prompt.tokens.tolist()
         started = Started(tokens, self._streams(job, tokens, has_tools=bool(prompt.tools)))
         job.number = self.sampler.add(prompt, seed=None if seed is None else seed % 2**32, parsed=job.sampling)
