@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
+from packtrain.wording import naming_flags
 from tests.support import tiny, warm
 from tests.support.routes import Route
 
@@ -28,6 +29,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["PACKTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _errors_as_commands_print_them():
+    """So a message has one spelling in all tests. tests/test_wording.py checks the one that Python's callers get."""
+    with naming_flags():
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
+from packtrain.wording import naming_flags
 from tests.support import warm
 
 
@@ -31,6 +32,7 @@ def _run(rank, function, size, folder, arguments, environment, on_gpu):
     warm.take_on(environment | sharing_a_gpu(rank))
     store, backend = f"file://{folder}/rendezvous", "nccl" if on_gpu else "gloo"
     distributed.init_process_group(backend, store, timeout=timedelta(seconds=90), rank=rank, world_size=size)
-    torch.save(function(rank, *arguments), folder / f"rank-{rank}.pt")
+    with naming_flags():  # as in the test's own process
+        torch.save(function(rank, *arguments), folder / f"rank-{rank}.pt")
     distributed.barrier()
     distributed.destroy_process_group()

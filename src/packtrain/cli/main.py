@@ -21,6 +21,7 @@ from packtrain.errors import Interrupted, TimedOut, TrainingError, UsageError, f
 from packtrain.methods.registry import METHODS
 from packtrain.rank_info import rank_info
 from packtrain.version import __version__
+from packtrain.wording import naming_flags
 
 _HELP = {"-h", "--help"}
 _SECONDS_TO_EXIT = 5
@@ -71,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _limit_the_exit(own_status)
         return own_status
     try:
-        with logging_to_terminal(logging.INFO):
+        with logging_to_terminal(logging.INFO), naming_flags():
             _run_on_this_rank(list(arguments))
     except BaseException as error:
         if (status := _explain(error)) is None:

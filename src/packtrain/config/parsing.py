@@ -13,6 +13,7 @@ from packtrain.config.training import ParallelOptions
 from packtrain.config.trl import ADVICE
 from packtrain.errors import UsageError, first_line, quoted
 from packtrain.storage.files import read_option_file
+from packtrain.wording import names_flags
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
@@ -50,15 +51,17 @@ def override(base: Mapping[str, Any], given: Mapping[str, Any], *, new_layout: b
 def refuse_unknown(keys: Iterable[str], known: Collection[str], place: str = "") -> None:
     """Names every unknown key at once, since a script that is ported from TRL has several."""
     if unknown := [key for key in keys if key not in known]:
-        raise UsageError("\n".join(f"{place}Unknown option {flag(key)}. {_advice(key, known)}" for key in unknown))
+        spelt = flag if names_flags() else "`{}`".format
+        raise UsageError("\n".join(f"{place}Unknown option {spelt(key)}. {_advice(key, known)}" for key in unknown))
 
 
 def _advice(key: str, known: Collection[str]) -> str:
     for names, advice in ADVICE.items():
         if any(fnmatchcase(key, name) for name in names.split()):
             return advice
-    nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
-    return f"Did you mean {flag(nearest[0])}?" if nearest else "--help lists the options."
+    if nearest := difflib.get_close_matches(key, known, n=1, cutoff=0.7):
+        return f"Did you mean {flag(nearest[0])}?"
+    return "--help lists the options." if names_flags() else "docs/options.md lists the options."
 
 
 def parse(schema: type[AnyOptions], values: Mapping[str, Any]) -> AnyOptions:

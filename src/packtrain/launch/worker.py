@@ -16,6 +16,7 @@ from packtrain.console.terminal import logging_to_terminal, quiet_libraries
 from packtrain.credentials import redacted
 from packtrain.errors import UsageError, first_line
 from packtrain.rank_info import rank_info
+from packtrain.wording import naming_flags
 
 
 def _work(folder: Path) -> None:
@@ -34,7 +35,7 @@ def _work(folder: Path) -> None:
         launcher.send(_portable(error))
         return 1
 
-    with logging_to_terminal(log_level), reported_once(report):
+    with logging_to_terminal(log_level), naming_flags(), reported_once(report):  # the launcher words errors anew
         metrics = getattr(import_module("packtrain"), method)(**_unpickled(given))
     launcher.send(metrics)
 
