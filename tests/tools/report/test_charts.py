@@ -16,7 +16,7 @@ from tests.tools.report.folders import steps, write_run
 
 def chart_of(values, metric="loss"):
     series = Series(np.arange(1.0, len(values) + 1), np.array(values, float))
-    run = Run("run", "run0", Record(), {metric: series}, [], {}, [])
+    run = Run("run", "run0", Record(), {metric: series}, [], {}, None, [], [])
     [[chart]] = charts_of([run], step_axis(len(values))).values()
     return chart, chart.curves[run]["solid"]
 

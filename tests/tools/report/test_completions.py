@@ -48,7 +48,8 @@ def test_the_page_leads_with_the_reward_and_shows_completions_as_written(tmp_pat
     ]
     tab.open(report(write_run(tmp_path / "run", metrics, completions=lines)))
     assert tab.texts("#training h3")[:2] == ["Reward", "Loss"]
-    assert tab.texts("[data-readout]")[:2] == tab.texts(".summary [data-title$=reward]") == ["0.25", "0.5"]
+    assert tab.texts("[data-readout]")[:2] == ["0.25", "0.5"]
+    assert tab.texts(".summary [data-title$=reward], .outcome b") == ["0.25", "1", "0.5"]
     assert tab.texts(":is(#method, #sampling) h3") == ["rewards/number/mean", "reward_std", "Tokens in a completion"]
     assert tab.texts(".prompt") == ["user: Why?"]
     assert tab.evaluate("document.querySelector('.completion .verbatim').innerText") == "a\n  b"

@@ -73,7 +73,7 @@ def test_a_comparison_puts_the_settings_that_differ_first(tmp_path, report, tab)
     tab.open(report(first, second))
     assert tab.texts(".summary [data-title='Last loss']") == ["0.5", "0.25"]
     cells = ["a/run", "b/run", "lora_r", "\N{EN DASH}", "8", "seed", "1", "2", "method", "sft", "beta", "1"]
-    assert tab.texts("#settings :is(.name, tbody th, td, dt, dd)") == cells
+    assert tab.texts(":is(#differences, #settings) :is(.name, tbody th, td, dt, dd)") == cells
     strokes = "[...document.querySelector('.plot').querySelectorAll('.line')].map((n) => getComputedStyle(n).stroke)"
     assert len(set(tab.evaluate(strokes))) == 2
 
@@ -115,4 +115,4 @@ def test_a_real_run_shows_its_own_numbers(tmp_path, model_folder, report, tab):
     assert shown == pytest.approx([last["loss"], last["eval_loss"], last["grad_norm"]], rel=1e-3)
     assert "rewards/margins" in tab.texts("#method h3")
     assert "rows read8" in tab.texts("#data dl div")
-    assert (tab.texts(".status"), tab.texts(".notice"), tab.complaints) == (["finished"], [], [])
+    assert (tab.texts(".summary .status"), tab.texts(".notice"), tab.complaints) == (["finished", "kept"], [], [])

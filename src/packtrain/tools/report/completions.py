@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -16,13 +17,15 @@ MOST_IN_A_STEP = 8
 MOST_CHARACTERS = 4000
 MOST_PARTS = 200  # of an episode
 WINDOW_BYTES = 2**21
+_MOST_WINDOWS_IN_A_STEP = 8
+_MOST_CHARACTERS_IN_A_GIST = 160
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _MOST_EXTRAS = 20
 _MOST_CHARACTERS_IN_AN_EXTRA = 200
 
 
 def read_completions(path: Path, notices: list[str]) -> dict[int, list[Completion]]:
-    """The completions of the first step, the last, and a few that are evenly spread over the file."""
+    """Training's completions of the first step, the last, and a few that are evenly spread over the file."""
     found: dict[int, list[Completion]] = {}
     problems: set[str] = set()
     with opened(path) as file:
@@ -30,13 +33,41 @@ def read_completions(path: Path, notices: list[str]) -> dict[int, list[Completio
         for part in range(MOST_STEPS):
             is_last = part == MOST_STEPS - 1
             start = max(size - WINDOW_BYTES, 0) if is_last else size * part // (MOST_STEPS - 1)
-            lines = groupby(_window(file, start, size, problems), attrgetter("step"))
-            steps = [list(group) for _, group in lines]
+            lines = (each for each in _window(file, start, size, problems) if not each.eval)
+            steps = [list(group) for _, group in groupby(lines, attrgetter("step"))]
             # A window starts inside a step, so it takes the next.
             for step in steps[-1:] if is_last else steps[:2][-1:] if start else steps[:1]:
                 found[step[0].step] = max(step, found.get(step[0].step, []), key=len)
     notices += (f"{path.name} {problem}" for problem in sorted(problems))
     return {step: found[step][:MOST_IN_A_STEP] for step in sorted(found)}
+
+
+def read_replies(path: Path, steps: Iterable[int]) -> list[Completion]:
+    """The evaluations' replies at these steps, one for each prompt."""
+    found: dict[tuple[int, str], Completion] = {}
+    with opened(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        for step in sorted(steps):
+            for each in _lines_of(step, file, size):
+                if each.eval:
+                    found.setdefault((step, each.prompt_id), each)
+    return list(found.values())
+
+
+def _lines_of(step: int, file: BinaryIO, size: int) -> Iterator[Completion]:
+    """The file is in the order of the steps, so a bisection finds one. Windows overlap, so lines may come twice."""
+
+    def first_step(start: int) -> int:
+        return next((each.step for each in _window(file, start, size, set())), step)
+
+    starts = range(0, size, WINDOW_BYTES // 2)
+    first = max(bisect_left(starts, step, key=first_step) - 1, 0)
+    for start in starts[first : first + 2 * _MOST_WINDOWS_IN_A_STEP]:
+        for each in _window(file, start, size, set()):
+            if each.step > step:
+                return
+            if each.step == step:
+                yield each
 
 
 def _window(file: BinaryIO, start: int, size: int, problems: set[str]) -> Iterator[Completion]:
@@ -56,10 +87,22 @@ def _window(file: BinaryIO, start: int, size: int, problems: set[str]) -> Iterat
 
 
 def by_prompt(completions: list[Completion]) -> list[tuple[str, list[Completion]]]:
-    return [(prompt, list(group)) for prompt, group in groupby(completions, _prompt_of)]
+    return [(prompt, list(group)) for prompt, group in groupby(completions, prompt_of)]
 
 
-def _prompt_of(completion: Completion) -> str:
+def gist_of(completion: Completion) -> str:
+    """The prompt's last turn, on one short line."""
+    prompt = completion.prompt
+    text = prompt if isinstance(prompt, str) else _text(prompt[-1].get("content") or "") if prompt else ""
+    text = " ".join(redacted(text).split())
+    return text if len(text) <= _MOST_CHARACTERS_IN_A_GIST else f"{text[:_MOST_CHARACTERS_IN_A_GIST]}..."
+
+
+def is_its_gist(completion: Completion) -> bool:
+    return prompt_of(completion).removeprefix("user: ") == gist_of(completion)
+
+
+def prompt_of(completion: Completion) -> str:
     if isinstance(completion.prompt, str):
         return completion.prompt
     return "\n".join(f"{label}: {text}" for turn in completion.prompt for label, text in _parts_of(turn))

@@ -20,7 +20,16 @@ from packtrain.errors import UsageError
 from packtrain.storage.files import partial_path, write_text
 from packtrain.tools.report import tables, timeline
 from packtrain.tools.report.charts import charts_of, step_axis
-from packtrain.tools.report.completions import by_prompt, extras_of, shortened, turns_of
+from packtrain.tools.report.completions import (
+    by_prompt,
+    extras_of,
+    gist_of,
+    is_its_gist,
+    prompt_of,
+    shortened,
+    turns_of,
+)
+from packtrain.tools.report.evaluations import changes_of, comparison_notices, questions_of
 from packtrain.tools.report.runs import Run, read_runs
 from packtrain.tools.report.units import BYTES, PLAIN
 from packtrain.version import __version__
@@ -50,6 +59,8 @@ def write_report(folders: list[str], output: str) -> None:
     for run in runs:
         for notice in run.notices:
             logger.warning("%s: %s", run.name, notice)
+    for notice in comparison_notices(runs):
+        logger.warning("%s", notice)
 
 
 def _is_report(path: Path) -> bool:
@@ -75,8 +86,11 @@ def _render(runs: Sequence[Run]) -> str:
     templates.globals.update(runs=runs, steps=steps, tables=tables, timeline=timeline, size=BYTES)
     templates.globals.update(plain=PLAIN, shortened=shortened)
     templates.globals.update(extras_of=extras_of, by_prompt=by_prompt, turns_of=turns_of)
+    templates.globals.update(changes_of=changes_of, gist_of=gist_of, is_its_gist=is_its_gist, prompt_of=prompt_of)
     return _OPENING + templates.get_template("page.html").render(
         sections=charts_of(runs, steps),
+        questions=questions_of(runs),
+        comparison_notices=comparison_notices(runs),
         style=style,
         script=script,
         policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; img-src data:; "

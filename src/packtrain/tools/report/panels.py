@@ -69,6 +69,12 @@ _MEMORY = [
 ]
 
 
+def says_how_good(metric: str) -> bool:
+    """Whether it is about the result, and not about sampling, speed or a spread."""
+    is_about_the_work = any(metric in panel.labels for panel in _EXPERTS + _SAMPLING + _SPEED + _MEMORY)
+    return not (is_about_the_work or metric.endswith("std") or "sampling/" in metric)
+
+
 def sections(metrics: Collection[str]) -> dict[str, list[Panel]]:
     """The panels of each section. A metric that has no panel here gets one under "Method"."""
     known = _NOT_DRAWN.union(*(panel.labels for panel in _TRAINING + _EXPERTS + _SAMPLING + _SPEED + _MEMORY))

@@ -67,6 +67,9 @@ class Completion(_Partial):
     advantage: Amount | None = None
     rewards: dict[str, Amount | None] = {}
     extra: dict[str, Any] = {}
+    eval: bool = False
+    prompt_id: str = ""  # the same for one evaluation prompt in every run
+    expected: str = ""
 
 
 class Plan(_Partial):
@@ -83,12 +86,27 @@ class DataSummary(_Partial, extra="allow"):
     sources: list[dict[str, Any]] = []
 
 
+class EvaluationRows(_Partial):
+    fingerprint: str = ""
+    rows: int = 0
+
+
+class RecordedBest(_Partial):
+    step: Step
+    metric: str
+    greater_is_better: bool = False
+
+
 class Record(_Partial):
     method: str = ""
     started: datetime | None = None
     device: str = ""
     total_steps: Step | None = None
     model_step: Step | None = None
+    finished_step: Step | None = None  # the last step, where the model is of an earlier one
+    stopped_by: str = ""
+    evaluation: EvaluationRows | None = None
+    best: RecordedBest | None = None
     settings: dict[str, Any] = {}
     versions: dict[str, Any] = {}
     data: DataSummary = DataSummary()

@@ -10,7 +10,8 @@ from packtrain.credentials import public_name
 from packtrain.errors import UsageError, quoted
 from packtrain.storage.files import read_json
 from packtrain.storage.run_layout import COMPLETIONS, EVENTS, FORMAT_VERSION, METRICS
-from packtrain.tools.report.completions import read_completions
+from packtrain.tools.report.best import Best, best_of
+from packtrain.tools.report.completions import read_completions, read_replies
 from packtrain.tools.report.records import Completion, Event, Record, read_lines
 from packtrain.tools.report.series import Series, read_series
 
@@ -26,6 +27,8 @@ class Run:
     metrics: dict[str, Series]
     events: list[Event]
     completions: dict[int, list[Completion]]  # of a few steps
+    best: Best | None
+    replies: list[Completion]  # of the first evaluation, the best and the model's
     notices: list[str]
 
     @property
@@ -33,11 +36,16 @@ class Run:
         return int(self.metrics["step"].steps[-1]) if self.metrics else 0
 
     @property
+    def has_baseline(self) -> bool:
+        return bool(self.metrics) and self.metrics["step"].at(0) is not None
+
+    @property
     def status(self) -> str:
         """By the last event. A killed job and a running one leave the same folder, so both are "unfinished"."""
         told = next((_STATUS_AFTER[each.kind] for each in reversed(self.events) if each.kind in _STATUS_AFTER), None)
-        has_model = self.record.model_step and self.record.model_step == self.record.total_steps
-        return told or ("finished" if has_model else "unfinished")
+        record = self.record
+        has_ended = record.stopped_by or (record.finished_step or record.model_step) == record.total_steps
+        return told or ("finished" if record.model_step and has_ended else "unfinished")
 
 
 def read_runs(locations: Sequence[str]) -> list[Run]:
@@ -50,9 +58,20 @@ def read_runs(locations: Sequence[str]) -> list[Run]:
         if not metrics:
             notices.append(f"{METRICS} has no step yet. Report again after the first.")
         completions = read_completions(folder / COMPLETIONS, notices)
-        colour = f"run{number % _COLOURS}"
-        runs.append(Run(_name(folder, list(records)), colour, record, metrics, events, completions, notices))
+        best = best_of(folder, record, metrics)
+        replies = read_replies(folder / COMPLETIONS, _steps_to_compare(record, metrics, best))
+        name, colour = _name(folder, list(records)), f"run{number % _COLOURS}"
+        runs.append(Run(name, colour, record, metrics, events, completions, best, replies, notices))
     return runs
+
+
+def _steps_to_compare(record: Record, metrics: dict[str, Series], best: Best | None) -> set[int]:
+    """The first evaluation, the best, and that of the model or else the latest."""
+    evaluated = {int(step) for name, series in metrics.items() if name.startswith("eval_") for step in series.steps}
+    if not evaluated:
+        return set()
+    last = record.model_step if record.model_step in evaluated else max(evaluated)
+    return {min(evaluated), best.step if best else last, last}
 
 
 def _run_folder(location: str) -> Path:

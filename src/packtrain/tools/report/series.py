@@ -29,6 +29,10 @@ class Series:
     def finite(self) -> Floats:
         return self.values[~np.isnan(self.values)]
 
+    def at(self, step: int) -> float | None:
+        found = self.values[self.steps == step]
+        return float(found[0]) if len(found) and not np.isnan(found[0]) else None
+
     def thinned(self, most: int) -> tuple[Floats, Floats, Floats, Floats]:
         """The middle step, mean, minimum and maximum of up to `most` bins. The extremes keep every spike visible."""
         edges = np.linspace(0, len(self.steps), min(most, len(self.steps)) + 1).astype(int)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from packtrain.methods.registry import METHODS
 from packtrain.tools.report.records import DataSummary, MemoryReport, Plan
 from packtrain.tools.report.runs import Run
 from packtrain.tools.report.series import Floats
@@ -31,9 +32,7 @@ def summary_of(runs: Sequence[Run]) -> dict[str, list[str]]:
 
     columns = {
         "Last reward": column("reward", lambda values: values[-1], PLAIN),
-        "Best eval reward": column("eval_reward", np.max, PLAIN),
         "Last loss": column("loss", lambda values: values[-1], PLAIN),
-        "Best eval loss": column("eval_loss", np.min, PLAIN),
         "Tokens": column("num_tokens", np.max, COUNT),
         "Epochs": column("epoch", lambda values: round(values[-1], 2), PLAIN),
         "Median tokens/s": column("tokens_per_second", np.median, COUNT),
@@ -44,13 +43,20 @@ def summary_of(runs: Sequence[Run]) -> dict[str, list[str]]:
         if "loss" in run.metrics and np.isnan(run.metrics["loss"].values[-1:]).any():
             columns["Last loss"][index] = "not finite"
     if all("reward" in run.metrics for run in runs):  # a policy's loss stays near 0, and says nothing of its progress
-        del columns["Last loss"], columns["Best eval loss"]
+        del columns["Last loss"]
     return {title: cells for title, cells in columns.items() if set(cells) != {ABSENT}}
 
 
 def settings_of(runs: Sequence[Run]) -> Comparison:
-    names = sorted({name for run in runs for name in run.record.settings})
-    return _compared([{"method": run.record.method, **dict.fromkeys(names), **run.record.settings} for run in runs])
+    names = sorted({name for run in runs for name in run.record.settings} - ({"output_dir"} if runs[1:] else set()))
+    return _compared([{"method": run.record.method, **{name: _setting(run, name) for name in names}} for run in runs])
+
+
+def _setting(run: Run, name: str) -> object:
+    """A run that is older than an option had its default."""
+    method = METHODS.get(run.record.method)
+    option = method.options.model_fields.get(name) if method else None
+    return run.record.settings.get(name, None if option is None or option.is_required() else option.default)
 
 
 def machines_of(runs: Sequence[Run]) -> Comparison:

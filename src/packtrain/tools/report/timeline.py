@@ -6,12 +6,13 @@ from itertools import groupby
 
 from packtrain.tools.report.charts import Axis
 from packtrain.tools.report.records import Event
+from packtrain.tools.report.runs import Run
 
 MOST_LISTED = 200
 _MOST_UNFOLDED = 2
-_ROUTINE = {"checkpoint", "skip"}
-_UNMARKED = {"start", "finish"}  # the ends of the curves show them
-_SHAPED = {"resume", "out_of_memory", "stop", "failure", *_ROUTINE, *_UNMARKED}
+_ROUTINE = {"checkpoint", "skip", "best"}
+_UNMARKED = {"start", "finish", "early_stop", "best"}  # the ends of the curves show them, and one mark the last best
+_SHAPED = {"start", "finish", "resume", "out_of_memory", "stop", "failure", *_ROUTINE}
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,12 @@ def _folded(events: Sequence[Event]) -> Iterator[Entry]:
                 yield Entry(event, len(same), same[0].step)
 
 
-def marks_of(events: Sequence[Event], steps: Axis) -> list[tuple[str, float]]:
+def marks_of(run: Run, steps: Axis) -> list[tuple[str, float]]:
     """Each event's icon and position on the axis. Of equal icons that would overlap, one stays."""
     marks: dict[tuple[str, int], tuple[str, float]] = {}
-    for event in events:
+    for event in run.events:
         if event.step is not None and event.kind not in _UNMARKED:
             shape, place = shape_of(event.kind), round(float(steps.place(event.step)), 2)
             marks.setdefault((shape, round(place)), (shape, place))
-    return list(marks.values())
+    best = [("best", round(float(steps.place(run.best.step)), 2))] if run.best else []
+    return [*marks.values(), *best]
