@@ -15,7 +15,7 @@ from packtrain.storage.checkpoint_state import Position
 from packtrain.tools.bench.step import Steps
 from packtrain.tools.bench.timing import seconds
 from packtrain.tools.bench.workloads import WORKLOADS
-from packtrain.trainer.checkpoint.saver import Saver
+from packtrain.trainer.checkpoint.saver import Retention, Saver
 from packtrain.trainer.logging.events import Events
 from packtrain.trainer.logging.metrics import MetricsFile
 from packtrain.trainer.method import LossBatch
@@ -35,7 +35,8 @@ def measure(scratch, name, saves):
 
     def save(number, *, in_background):
         return seconds(
-            lambda: saver.save(Position(number), keep=1, state={}, in_background=in_background), engine.device
+            lambda: saver.save(Position(number), keep=Retention(1), state={}, in_background=in_background),
+            engine.device,
         )
 
     for _ in batches:  # compiles and captures

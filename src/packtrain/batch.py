@@ -268,6 +268,7 @@ class Batch:
     temperature: float = 1.0  # divides the logits
     teacher: Any = None  # an `ops.divergence.Teacher`; the head then gives each entry's divergence from it
     types: Tensor | None = None  # [tokens]
+    predicts: bool = False  # whether a language-model head also gives each entry's likeliest token
 
     def to(self, device: torch.device) -> "Batch":
         scored = self.scored.to(device)

@@ -1,5 +1,7 @@
 """The ways in which a job ends early. The command line prints each as one message, without a traceback."""
 
+import traceback
+
 from packtrain.credentials import redacted
 
 
@@ -54,6 +56,12 @@ class Interrupted(KeyboardInterrupt):
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote. It is redacted first, since a cut secret is not found."""
     return (redacted(str(error)).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(". :")
+
+
+def fit_to_show(error: BaseException) -> BaseException:
+    """The error, or a redacted stand-in if its traceback holds a secret. Python prints it as the cause of ours."""
+    frames = "".join(traceback.format_exception(error)).rstrip()
+    return error if redacted(frames) == frames else RuntimeError(redacted(frames))
 
 
 def quoted(value: object, most: int = 80) -> str:

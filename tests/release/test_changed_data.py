@@ -121,10 +121,10 @@ def test_no_row_that_was_trained_on_is_evaluated(tmp_path, model_folder, monkeyp
         trained.update(example.num_scored for example in packed.examples)
         return packed
 
-    def evaluating(engine, examples, objective):
+    def evaluating(engine, examples, objective, **others):
         examples = list(examples)
         evaluated.update(example.num_scored for example in examples)
-        return evaluate(engine, examples, objective)
+        return evaluate(engine, examples, objective, **others)
 
     monkeypatch.setattr(Engine, "pack", packing)
     monkeypatch.setattr(Engine, "evaluate", evaluating)

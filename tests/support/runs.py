@@ -26,3 +26,7 @@ def events_of(folder, kind=None):
 
 def contents_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def record_of(folder):
+    return json.loads((folder / "run.json").read_text())

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
-BUILT_IN_REWARDS = ("number", "regex")
-CODE_OPTIONS = ("reward", "tools", "environment_factory")  # lists that may name the user's code
+BUILT_IN_REWARDS = ("number", "regex", "exact_match", "tool_call")
+REWARD_OPTIONS = ("reward", "eval_reward")
+CODE_OPTIONS = (*REWARD_OPTIONS, "tools", "environment_factory")  # lists that may name the user's code
 TABLE_OPTIONS = ("columns", "lr_scheduler_kwargs", "chat_template_kwargs")  # those that take a mapping
 
 
@@ -63,6 +64,7 @@ ANY_ORDER = WrapValidator(_sorted_if_set)  # lets a list option take a set; it g
 
 Name = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Names = Annotated[list[Annotated[str, AfterValidator(str.strip)]], BeforeValidator(comma_separated), ANY_ORDER]
+Code = Name | Callable[..., Any]  # the user's, by its name or in Python as itself
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 
 _Value = TypeVar("_Value")
@@ -87,7 +89,7 @@ class SeedOptions(Options):
     """steps"""
 
     seed: int = Field(42, ge=0, lt=2**32)
-    """seeds the data order, the held-out rows, sampling and stochastic rounding"""
+    """seeds the data order, sampling and stochastic rounding"""
 
 
 class JsonOptions(Options):

@@ -1,12 +1,13 @@
 """Options of a whole run."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from packtrain.config.base import ANY_ORDER, JsonObject, MayChange, Name, Options, comma_separated
+from packtrain.config.base import ANY_ORDER, JsonObject, MayChange, Name, Options, comma_separated, flag
 from packtrain.config.data import Data, DataOptions, ModelOptions
 from packtrain.config.engine import EngineOptions
+from packtrain.config.rewards import RewardCallOptions, RewardList
 from packtrain.config.schedules import CosineWithMinLr, Schedule, Steps, schedule_settings
 
 DEFAULT_BATCH_SIZE = 8
@@ -26,7 +27,7 @@ class RunOptions(Options):
     save_minutes: MayChange[float] = Field(15, gt=0)
     """also save when this long has passed since the last checkpoint"""
     save_total_limit: MayChange[int | None] = Field(None, ge=1)
-    """keep only this many of the newest checkpoints (default: all)"""
+    """keep only this many of the newest checkpoints, and any best one (default: all)"""
 
     @model_validator(mode="after")
     def _check_acceptance(self) -> Self:
@@ -95,16 +96,86 @@ class EvalOptions(Options):
     eval_data: MayChange[Data] = None
     """data to evaluate on, in any form that --data takes"""
     eval_fraction: float = Field(0.0, ge=0, lt=1)
-    """hold out this share of the training rows instead"""
+    """hold out this share of the training rows instead; they are the same for every --seed"""
     eval_steps: MayChange[Steps | None] = Field(None, gt=0)
     """steps between evaluations, or below 1 a share of the run (default: after each epoch); the last step has one"""
+    eval_on_start: MayChange[bool] = False
+    """also evaluate before the first step, as a baseline"""
+
+    @property
+    def evaluates(self) -> bool:
+        return self.eval_data is not None or bool(self.eval_fraction)
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
         if self.eval_data is not None and self.eval_fraction:
             raise ValueError("give --eval-data or --eval-fraction, not both")
-        if self.eval_steps and self.eval_data is None and not self.eval_fraction:
-            raise ValueError("--eval-steps needs something to evaluate on; add --eval-data or --eval-fraction")
+        self._require_evaluation("eval_steps", "eval_on_start")
+        return self
+
+    def _require_evaluation(self, *keys: str) -> None:
+        for key in keys:
+            if getattr(self, key) and not self.evaluates:
+                raise ValueError(f"{flag(key)} needs something to evaluate on; add --eval-data or --eval-fraction")
+
+
+class EvalRewardOptions(EvalOptions, RewardCallOptions):
+    """evaluation"""
+
+    eval_reward: MayChange[RewardList] = []
+    """generate a greedy reply to each evaluation prompt, and score it: exact_match[:COLUMN], tool_call[:COLUMN],
+    number[:COLUMN], regex:PATTERN, file.py:function, module:function or a reward model; several add up"""
+    eval_max_new_tokens: MayChange[int | None] = Field(None, ge=1)
+    """the most tokens in such a reply (default: 512, or a method's --max-completion-length)"""
+    eval_completions_to_log: MayChange[int] = Field(8, ge=0)
+    """how many of those replies go into completions.jsonl, always to the same prompts"""
+
+    @model_validator(mode="after")
+    def _check_replies(self) -> Self:
+        self._require_evaluation("eval_reward")
+        if self.eval_max_new_tokens and not self.eval_reward:
+            raise ValueError("--eval-max-new-tokens is for --eval-reward; add that, or leave it out")
+        return self
+
+
+# Those that need a model that generates.
+REPLY_OPTIONS = tuple(key for key in EvalRewardOptions.model_fields if key not in EvalOptions.model_fields)
+
+
+def _with_eval_prefix(metric: str) -> str:
+    return metric if metric.startswith("eval_") else f"eval_{metric}"
+
+
+class BestModelOptions(EvalOptions):
+    """best model"""
+
+    usual_metric: ClassVar[str] = "eval_loss"
+
+    load_best_model_at_end: bool = False
+    """the run's model is that of its best evaluation, instead of its last step's"""
+    metric_for_best_model: Annotated[str, Field(min_length=1), AfterValidator(_with_eval_prefix)] | None = None
+    """the metric that decides which step is best, with or without eval_; that step's checkpoint is always saved and
+    kept (default: loss, and in grpo reward)"""
+    greater_is_better: bool | None = None
+    """whether a higher value of that metric is better (default: unless it is a loss, kl, mae or rmse)"""
+    early_stopping_patience: MayChange[int | None] = Field(None, ge=1)
+    """end the run after this many evaluations in a row with no new best"""
+
+    @property
+    def criterion(self) -> dict[str, Any]:
+        """The metric and its direction with their defaults filled in, or nothing if no best step is kept."""
+        if not (self.load_best_model_at_end or self.metric_for_best_model or self.early_stopping_patience):
+            return {}
+        metric = self.metric_for_best_model or self.usual_metric
+        usually = not metric.endswith(("loss", "_kl", "_mae", "_rmse"))
+        is_greater_better = usually if self.greater_is_better is None else self.greater_is_better
+        return {"metric_for_best_model": metric, "greater_is_better": is_greater_better}
+
+    @model_validator(mode="after")
+    def _check_criterion(self) -> Self:
+        self._require_evaluation("load_best_model_at_end", "metric_for_best_model", "early_stopping_patience")
+        if self.greater_is_better is not None and not self.criterion:
+            raise ValueError("--greater-is-better is about --metric-for-best-model; add that, or leave it out")
         return self
 
 
@@ -132,7 +203,15 @@ class ParallelOptions(Options):
 
 
 class TrainingOptions(
-    ModelOptions, DataOptions, RunOptions, LoggingOptions, StepOptions, EvalOptions, EngineOptions, ParallelOptions
+    ModelOptions,
+    DataOptions,
+    RunOptions,
+    LoggingOptions,
+    StepOptions,
+    EvalRewardOptions,
+    BestModelOptions,
+    EngineOptions,
+    ParallelOptions,
 ):
     common: ClassVar[tuple[str, ...]] = (
         *("model", "data", "output_dir", "lora_r", "learning_rate", "batch_size", "num_train_epochs", "max_steps"),
@@ -140,6 +219,21 @@ class TrainingOptions(
     )
     plan_note: ClassVar[str | None] = None  # what `plan` assumes about the method, as a sentence
     plan_blanks: ClassVar[tuple[str, ...]] = ()  # options of its own that training requires and `plan` does not
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_for_replies(cls, values: dict[str, Any]) -> dict[str, Any]:
+        is_auto = values.get("sharding", "auto") == "auto"
+        return values | ({"sharding": "replicated"} if is_auto and values.get("eval_reward") else {})
+
+    @model_validator(mode="after")
+    def _check_layout_for_replies(self) -> Self:
+        if self.eval_reward and (self.sharding != "replicated" or self.tensor_parallel * self.pipeline_parallel > 1):
+            raise ValueError(
+                "for --eval-reward each GPU samples with the whole model; give --sharding replicated with no tensor or "
+                "pipeline parallelism, or run `packtrain eval` on the checkpoints"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

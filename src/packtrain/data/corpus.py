@@ -24,6 +24,7 @@ from packtrain.errors import UsageError
 logger = logging.getLogger(__name__)
 
 BLOCK = 2**16  # positions of an epoch that are computed at once
+HELD_OUT_SEED = 42  # not --seed, so that runs with different seeds are evaluated on the same rows
 
 Indices = NDArray[np.int64]
 
@@ -59,21 +60,21 @@ class Selection:
     """Some examples of several stores, by their indices."""
 
     def __init__(self, parts: Iterable[tuple[Store, Indices | range]]) -> None:
-        self._parts = list(parts)
+        self.parts = list(parts)
 
     @classmethod
     def of_all(cls, stores: Iterable[Store]) -> "Selection":
         return cls((store, range(len(store))) for store in stores)
 
     def __len__(self) -> int:
-        return sum(len(indices) for _, indices in self._parts)
+        return sum(len(indices) for _, indices in self.parts)
 
     def __iter__(self) -> Iterator[ExampleIndex]:
-        return ((store, int(index)) for store, indices in self._parts for index in indices)
+        return ((store, int(index)) for store, indices in self.parts for index in indices)
 
     def most_tokens(self) -> tuple[int, int]:
         """The tokens of the longest example, and of all examples together."""
-        sizes = [store.sizes(np.asarray(indices)) for store, indices in self._parts if len(indices)]
+        sizes = [store.sizes(np.asarray(indices)) for store, indices in self.parts if len(indices)]
         return max((int(each.max()) for each in sizes), default=0), sum(int(each.sum()) for each in sizes)
 
 
@@ -85,13 +86,18 @@ class Corpus:
     """
 
     def __init__(
-        self, prepared: Sequence[Prepared], seed: int, weights: Sequence[float] = (), held_fraction: float = 0
+        self,
+        prepared: Sequence[Prepared],
+        seed: int,
+        weights: Sequence[float] = (),
+        held_fraction: float = 0,
+        held_out_seed: int = HELD_OUT_SEED,
     ) -> None:
         self.stores = [each.store for each in prepared]
         self._seed = seed
         self.largest: int = max(each.summary["longest"] for each in prepared)  # tokens of the longest example
         self.with_trees = [each.store for each in prepared if each.summary["shared_tokens"]]
-        self._held = [_held_out(each, held_fraction, seed) for each in prepared]
+        self._held = [held_out_of(each, held_fraction, held_out_seed) for each in prepared]
         self._counts = [len(store) - len(held) for store, held in zip(self.stores, self._held, strict=True)]
         self._quotas = self._counts
         if weights:
@@ -140,7 +146,7 @@ class Corpus:
         return sources, slots
 
 
-def _held_out(prepared: Prepared, fraction: float, seed: int) -> Indices:
+def held_out_of(prepared: Prepared, fraction: float, seed: int = HELD_OUT_SEED) -> Indices:
     """The sorted indices of the examples held out for evaluation. A split document's parts stay together."""
     store = prepared.store
     kept = prepared.summary["rows_kept"]

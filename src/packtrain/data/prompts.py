@@ -4,7 +4,8 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, time, timedelta
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -12,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.config.data import DataOptions
+from packtrain.data.formats.columns import Column
 from packtrain.data.formats.documents import Chat, Document, Text, Tokens, Turn, as_context
 from packtrain.data.formats.fields import Fields
 from packtrain.data.formats.turns import read_turns
-from packtrain.data.preparation import Prepared, encode_rows, store_chunks, tasks_of
-from packtrain.data.sources import Source, TaskSource, read_document
+from packtrain.data.preparation import TASK_ROWS, Prepared, Task, encode_rows, store_chunks, tasks_of
+from packtrain.data.rows import Row, RowError
+from packtrain.data.sources import Source, TaskSource, detect_format, read_document
 from packtrain.data.statistics import MOST_BAD_ROWS, DataStatistics
 from packtrain.data.store import Chunk, chunk_of
 from packtrain.data.templates.replies import message_of
@@ -42,6 +45,7 @@ class Prompt(NamedTuple):
     cut: bool = False  # only an encoder-decoder model's source is ever cut
     begun: int = 0  # how many of the last tokens are the reply's own beginning
     chat: Chat | None = None  # what the tokens were rendered from, for an episode to go on
+    answer: Callable[[], Turn | None] = lambda: None  # reads the row's own answer, which few rewards need
 
 
 def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iterator[Prompt]:
@@ -52,6 +56,19 @@ def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iter
             logger.warning("Skipped %s", problem)
         skipped += len(statistics.bad_rows)
         yield from prompts
+
+
+def prompts_at(source: Source, numbers: Sequence[int], encoder: Encoder, options: DataOptions) -> list[Prompt]:
+    """The prompts of the rows with these ascending numbers, in a source that was opened for its answers."""
+    wanted = set(numbers)
+    rows = (each for at, each in enumerate(islice(source.as_prompts().rows(), numbers[-1] + 1)) if at in wanted)
+    prompts: list[Prompt] = []
+    while task := list(islice(rows, TASK_ROWS)):
+        documents, encoded, _ = encode_rows(task, encoder, options, unless_empty)
+        prompts += _prompts_of(task, documents, encoded, encoder)
+    if len(prompts) < len(numbers):
+        raise UsageError(f"{source.name} changed while it was being read. Start again when it is complete.")
+    return prompts
 
 
 def stored_prompts(
@@ -153,7 +170,30 @@ def _batches(
         statistics.ignored = {name[:40] for document in documents for name in document.unread_within}
         if any(isinstance(encoder.supported(side), Chat) for document in documents for side in document.sides):
             statistics.stops |= encoder.turn_ends
-        yield [_prompt(*pair, encoder) for pair in zip(documents, rows, strict=True)], rows, statistics
+        yield _prompts_of(task, documents, rows, encoder), rows, statistics
+
+
+def _prompts_of(task: Task, documents: list[Document], encoded: list[Encoded], encoder: Encoder) -> list[Prompt]:
+    return [
+        _prompt(document, tokens, encoder)._replace(answer=partial(_answer_in, row, format.columns))
+        for (row, format), document, tokens in zip(task, documents, encoded, strict=True)
+    ]
+
+
+def _answer_in(row: Row | RowError, columns: Sequence[Column]) -> Turn | None:
+    """The last answer that `sft` would learn from the row, or a pair's chosen one. None if it would refuse the row."""
+    if isinstance(row, RowError):
+        return None
+    try:
+        document = detect_format([row], columns, row.place).read(row)
+    except (RowError, UsageError):
+        return None
+    match document.sides[:1] if document.desirable and not document.is_prompt else ():
+        case (Text(text, int(start)),):
+            return Turn("assistant", text[start:])
+        case (Chat((*_, last)),) if last.role == "assistant" and not last.rejected:
+            return last
+    return None
 
 
 def unless_empty(document: Document) -> Document:

@@ -99,6 +99,7 @@ class Hints(NamedTuple):
     positions: Collection[str]  # the columns that --columns gives by number, from "1"; they need no header
     encoding: str | None
     is_labelled: bool = False  # for a classifier: a `ClassLabel` column gives `ClassName`s, and rows are read twice
+    rereads: bool = False  # the rows are read twice for another reason
 
     def known_among(self, names: Iterable[str]) -> set[str]:
         return {key for key in map(column_key, names) if key in self.known}

@@ -46,6 +46,10 @@ class Source:
     def format(self) -> Format:
         return self._format_of(self.sample)
 
+    def as_prompts(self) -> "Source":
+        """The same rows, read for their prompts."""
+        return Source(self.input, self._columns, skip_bad_rows=self._skip_bad_rows, prompts=True)
+
     def require(self, job: str, *kinds: Kind) -> None:
         if self.format.kind in kinds:
             return
@@ -161,13 +165,22 @@ def read_document(value: object, place: str, *, prompts: bool = False, kind: typ
 
 
 def open_sources(
-    options: DataOptions, eval_data: object = None, *, prompts: bool = False, kind: type[Source] = Source
+    options: DataOptions,
+    eval_data: object = None,
+    *,
+    prompts: bool = False,
+    kind: type[Source] = Source,
+    rereads: bool = False,
 ) -> tuple[list[Source], list[Source]]:
-    """The sources of `--data`, and those of `--eval-data`. With `prompts`, rows give only their prompts."""
+    """The sources of `--data`, and those of `--eval-data`. With `prompts`, rows give only their prompts.
+
+    With `rereads`, rows from Python are kept for a second pass.
+    """
     columns = parse_columns(options.columns)
     named = [column for column in columns if not column.is_position]
     positions = {position for column in columns if column.is_position for position in column.roots}
-    hints = Hints(kind.known.union(*(column.roots for column in named)), positions, options.encoding, kind.is_labelled)
+    known = kind.known.union(*(column.roots for column in named))
+    hints = Hints(known, positions, options.encoding, kind.is_labelled, rereads)
     trained, evaluated = _open_inputs(options, eval_data, hints)
     inputs = trained + evaluated
 
@@ -190,7 +203,7 @@ def open_sources(
 def _open_inputs(options: DataOptions, eval_data: object, hints: Hints) -> tuple[list[Input], list[Input]]:
     """The inputs to train on, less any files that are evaluated on, and the inputs to evaluate on."""
     cache = cache_folder(options.cache_dir)
-    given = inputs_in(options.data)
+    given = [] if options.data is None and eval_data is not None else inputs_in(options.data)  # as for `eval`
     if options.data_weights and len(options.data_weights) != len(given):
         raise UsageError(
             f"--data-weights has {len(options.data_weights)} weights for {len(given)} sources. Give one each."
@@ -208,7 +221,7 @@ def _open_inputs(options: DataOptions, eval_data: object, hints: Hints) -> tuple
             )
     trained = [each for each in inputs if each.streams]
     emptied = next((each.name for each in inputs if not each.streams), None)
-    if not trained:
+    if given and not trained:
         raise UsageError(
             f"All of --data {emptied} is also in --eval-data, so nothing is left to train on. Give --eval-data other "
             "files or another sheet, or use --eval-fraction in its place."

@@ -146,6 +146,9 @@ class Store:
     def row_of(self, index: int) -> int:
         return int(self._rows[:, 0].searchsorted(index, "right"))
 
+    def rows_of(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._rows[:, 0].searchsorted(indices, "right")
+
     def examples_of(self, row: int) -> range:
         return _span(self._rows, row)
 

@@ -111,29 +111,31 @@ def _in_final_checkpoint(folder: Path) -> Checksums:
     weights = {entry.name for entry in folder.glob("*") if is_weights(entry.name)}
     if not weights or not has_json_key(folder / "run.json", "model_step"):
         return {}
-    checkpoint = folder / f"checkpoint-{_final_step(folder)}"
+    checkpoint = folder / f"checkpoint-{_final_steps(folder)[0]}"
     state = read_state((checkpoint / STATE).read_bytes, str(checkpoint), checkpoint.name)
     if isinstance(state, str) or not weights & state.files.keys():  # another layout may have written other shards
         return {}
     return model_files(state.files)
 
 
-def _final_step(run: Path) -> int:
-    step = read_json(run / "run.json").get("model_step") if (run / "run.json").exists() else None
-    return step if isinstance(step, int) else 0
+def _final_steps(run: Path) -> tuple[int, int]:
+    """The final model's step, and the last that was taken before it was written. They differ if it is the best."""
+    record = read_json(run / "run.json") if (run / "run.json").exists() else {}
+    own, last = (step if isinstance(step, int) else 0 for step in map(record.get, ("model_step", "finished_step")))
+    return own, last or own
 
 
 def _latest_in(name: str, read_weights: bool) -> str:
     run = Path(name)
     entries = [entry.name for entry in run.iterdir()]
-    final_step = _final_step(run)
+    model_step, final_step = _final_steps(run)
     has_final = final_step > 0 and any(map(is_weights, entries)) and not _is_half_written(run)
 
     chosen = None
     faults = []
     for checkpoint in reversed(checkpoints_among(entries)):
         step = int(checkpoint.partition("-")[2])
-        if step < final_step or (step == final_step and has_final):
+        if step <= final_step if has_final else step < model_step:
             break
         if (fault := _checkpoint_fault(run / checkpoint, read_weights, f"checkpoint-{step}")) is None:
             chosen = checkpoint
@@ -145,7 +147,7 @@ def _latest_in(name: str, read_weights: bool) -> str:
             raise UsageError(f"{faults[0]} Restore it from a copy, or give the folder of another model.")
         raise UsageError(f"{name} holds an unfinished run. Finish it with --resume, or give one of its checkpoints.")
     for fault in faults:
-        logger.warning("%s Using %s instead.", fault, chosen or f"the model of step {final_step}")
+        logger.warning("%s Using %s instead.", fault, chosen or f"the model of step {model_step}")
     if chosen is None:
         _check_final_model(run, read_weights=read_weights)
         return name

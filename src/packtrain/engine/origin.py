@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from packtrain.config.base import CODE_OPTIONS, is_code, is_path_option, is_reward_model
+from packtrain.config.base import CODE_OPTIONS, REWARD_OPTIONS, is_code, is_path_option, is_reward_model
 from packtrain.config.engine import ChangedBaseOptions
 from packtrain.config.training import LoggingOptions
 from packtrain.errors import UsageError
@@ -70,6 +70,8 @@ def _without_folders(key: str, value: Any) -> Any:
         return [_without_folders(key, each) for each in value]
     if not isinstance(value, str):
         return value
-    is_location = is_path_option(key) or key in ("data", "eval_data") or (key == "reward" and is_reward_model(value))
+    is_location = (
+        is_path_option(key) or key in ("data", "eval_data") or (key in REWARD_OPTIONS and is_reward_model(value))
+    )
     is_file = is_local(value) if is_location else key in CODE_OPTIONS and is_code(value)
     return Path(value).name if is_file else value

@@ -1,6 +1,7 @@
 """The trained model or adapter as a folder, written by all ranks together."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice, starmap
@@ -16,6 +17,7 @@ from packtrain.errors import UsageError
 from packtrain.models.hf.config import SavedWeights
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.reading import CONFIG, TOKENIZER_FILES
+from packtrain.models.kinds import Kind
 from packtrain.models.loading import Loaded
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.experts import conversions_for_peft
@@ -63,7 +65,26 @@ def _has_our_header(path: Path) -> bool:
         return file.read(8 + len(_OUR_HEADER))[8:] == _OUR_HEADER
 
 
-class Snapshot:
+class ModelFiles(ABC):
+    """What a save writes. All ranks call its methods together."""
+
+    kind: Kind
+
+    @property
+    @abstractmethod
+    def tensors(self) -> list[Tensor]: ...
+
+    @abstractmethod
+    def write(self, folder: Path, tensors: Sequence[Tensor], ranks: Ranks) -> None: ...
+
+    def write_over(self, target: AbstractContextManager[Path], ranks: Ranks) -> None:
+        """Replaces the model in a folder that all ranks share. Only the first enters `target`, to stage the files."""
+        with ranks.together(), ExitStack() as stack:
+            staging = ranks.on_first(lambda: stack.enter_context(target))
+            self.write(staging, self.tensors, ranks)
+
+
+class Snapshot(ModelFiles):
     """The tensors and files that a save writes. All ranks make the snapshot together, and all write it."""
 
     def __init__(
@@ -101,12 +122,6 @@ class Snapshot:
                 self._source.write_files(folder, self._saved_weights, self._stops)
                 if self.method_state:
                     write_tensors(folder, METHOD_STATE, self.method_state, shard=False)
-
-    def write_over(self, target: AbstractContextManager[Path], ranks: Ranks) -> None:
-        """Replaces the model in a folder that all ranks share. Only the first enters `target`, to stage the files."""
-        with ranks.together(), ExitStack() as stack:
-            staging = ranks.on_first(lambda: stack.enter_context(target))
-            self.write(staging, self.tensors, ranks)
 
 
 def _describe(model: TrainableModel) -> SavedWeights:

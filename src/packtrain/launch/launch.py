@@ -56,12 +56,13 @@ def _pickled(given: Mapping[str, Any]) -> bytes:
     for key in ("data", "eval_data"):
         if any(isinstance(each, Iterator) for each in inputs_in(given.get(key))):
             raise UsageError(f"{key} is an iterator, which gives its rows once, and every rank must read it. {remedy}.")
-    for key in CODE_OPTIONS:
+    for key in (*CODE_OPTIONS, "callback"):
         for code in listed(given.get(key) or ()):
             if not isinstance(code, str) and not _can_be_imported(code):
+                by_name = "" if key == "callback" else "give it as file.py:name, "
                 raise UsageError(
                     f"The processes of nproc cannot import the {key} {quoted(code)}. Put it in a module of its own, "
-                    "give it as file.py:name, or start this script with torchrun."
+                    f"{by_name}or start this script with torchrun."
                 )
     try:
         return pickle.dumps(dict(given))

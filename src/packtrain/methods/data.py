@@ -1,12 +1,18 @@
 """How a method's data becomes steps, and what those ask of the GPU. Training and `plan` both go through this."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TypeVar
 
+import numpy as np
+
 from packtrain.batch import Example
+from packtrain.config.base import is_reward_model
+from packtrain.config.parsing import narrowed
 from packtrain.config.training import DEFAULT_BATCH_SIZE, TrainingOptions
-from packtrain.data.corpus import Corpus, Selection, prepare_all
+from packtrain.data.corpus import HELD_OUT_SEED, Corpus, Selection, prepare_all
 from packtrain.data.preparation import Labels, Prepared
+from packtrain.data.prompts import Prompt, prompts_at
 from packtrain.data.sources import Source, open_sources
 from packtrain.data.steps import StepPlan
 from packtrain.data.store import ExampleIndex
@@ -14,7 +20,12 @@ from packtrain.data.tokenize.encoding import Encoder
 from packtrain.data.workload import Sampling, Workload, blank_example
 from packtrain.distributed.mesh import MeshShape
 from packtrain.engine.policy import Policy
+from packtrain.engine.second_model import frozen_options, spec_of
 from packtrain.methods.counting import as_computed, counted_and_logged, unshared_workload
+from packtrain.methods.episodes.options import ToolOptions
+from packtrain.methods.episodes.toolbox import Toolbox
+from packtrain.methods.evaluation.rows import EvaluatedRows, row_keys
+from packtrain.methods.rl.rewards.model import check_reward_model
 from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.kinds import Kind
 from packtrain.planner.task import FrozenTask
@@ -41,9 +52,14 @@ class MethodData:
         self.batch_size = None if options.batch_tokens else options.batch_size or DEFAULT_BATCH_SIZE
         self.rows_in_a_step = self.batch_size
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        """It loads all of the user's code, and is empty unless the method has tools."""
+        return Toolbox(narrowed(self.options, ToolOptions))
+
     def open(self) -> tuple[list[Source], list[Source]]:
         """Returns the sources to train on, and those to evaluate on."""
-        sources, evaluated = open_sources(self.options, self.options.eval_data)
+        sources, evaluated = open_sources(self.options, self.options.eval_data, rereads=bool(self.options.eval_reward))
         for source in sources:
             self.check_format(source)
         return sources, evaluated
@@ -59,24 +75,53 @@ class MethodData:
         """Runs once the model is open, before any data is tokenised."""
 
     def frozen_models(self, trained: ModelSpec, mesh: MeshShape) -> tuple[FrozenTask, ...]:
-        """For the planner, the other models that run in each step."""
-        return ()
+        """For the planner, the other models that the run holds."""
+        return self._reward_models(self.options.eval_reward)
+
+    def _reward_models(self, rewards: Sequence[object]) -> tuple[FrozenTask, ...]:
+        options = frozen_options(self.options)
+        specs = [spec_of(str(name), options) for name in filter(is_reward_model, rewards)]
+        for spec in specs:
+            check_reward_model(spec)
+        return tuple(FrozenTask.of("reward model", spec, options) for spec in specs)
 
     def prepare(self, sources: Sequence[Source], encoder: Encoder) -> list[Prepared]:
         """Tokenises the sources into stores, or finds those in the cache."""
         return prepare_all(sources, encoder, self.options, labels=self.labels)
 
-    def load(self, sources: list[Source], eval_sources: list[Source], encoder: Encoder, shares_up_to: int) -> None:
+    def load(
+        self,
+        sources: list[Source],
+        eval_sources: list[Source],
+        encoder: Encoder,
+        shares_up_to: int,
+        held_out_seed: int = HELD_OUT_SEED,
+    ) -> None:
         """Tokenises and mixes what `open` returned, for a model that shares prefixes up to that sequence length."""
         self.max_length = encoder.max_length
         self._longest_sequence = encoder.limit_after(encoder.max_length)
         self.shares_up_to = shares_up_to
         self.tokenised = self.prepare(sources, encoder)  # counted with every prefix shared
         self.trained = counted_and_logged(self.tokenised, shares_up_to)
-        self.corpus = Corpus(self.trained, self.options.seed, self.options.data_weights, self.options.eval_fraction)
+        options = self.options
+        self.corpus = Corpus(self.trained, options.seed, options.data_weights, options.eval_fraction, held_out_seed)
         evaluated = counted_and_logged(self.prepare(eval_sources, encoder), shares_up_to)
         self.evaluation = self.corpus.held_out or Selection.of_all(each.store for each in evaluated)
         self.prepared = [*self.trained, *evaluated]
+        self._sources = [*sources, *eval_sources]
+
+    @property
+    def evaluated_rows(self) -> EvaluatedRows:
+        return EvaluatedRows.of(self.evaluation, list(zip(self._sources, self.prepared, strict=True)))
+
+    def prompts_of(self, rows: EvaluatedRows, encoder: Encoder) -> dict[int, Prompt]:
+        """The rows' prompts, by their keys. The stores have only tokens, so the sources are read again."""
+        found: dict[int, Prompt] = {}
+        for number, part in enumerate(rows.parts):
+            wanted = np.unique(part.rows)
+            prompts = prompts_at(part.source, wanted.tolist(), encoder, self.options)
+            found |= zip(row_keys(number, wanted).tolist(), prompts, strict=True)
+        return found
 
     def steps(self, total: int | None = None) -> StepPlan:
         """`total` replaces the run's length in the options."""

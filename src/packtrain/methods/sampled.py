@@ -1,7 +1,6 @@
 """The data of methods that sample their examples. The planner gets each completion at its longest."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from packtrain.data.store import ExampleIndex, Store
 from packtrain.data.tokenize.encoding import Encoder
 from packtrain.data.workload import Sampling, Trees, Workload, blank_group
 from packtrain.methods.data import MethodData
-from packtrain.methods.episodes.toolbox import Toolbox
+from packtrain.methods.evaluation.rows import EvaluatedRows
 
 
 class SampledData(MethodData):
@@ -26,10 +25,6 @@ class SampledData(MethodData):
     options: Any
     completions = 1  # of each prompt
     scores_reference = holds_reference = False
-
-    @cached_property
-    def toolbox(self) -> Toolbox:
-        return Toolbox(self.options)
 
     @property
     def sampling(self) -> Sampling:  # type: ignore[override]
@@ -77,6 +72,10 @@ class PromptData(SampledData):
         found = [stored_prompts(each, encoder, self.options, self._as_played) for each in sources]
         self.prompts |= {prepared.store: prompts for prepared, prompts in found}
         return [prepared for prepared, _ in found]
+
+    def prompts_of(self, rows: EvaluatedRows, encoder: Encoder) -> dict[int, Prompt]:
+        prompts = (self.prompts[store][index] for store, index in rows.selection)
+        return dict(zip(rows.keys.tolist(), prompts, strict=True))
 
     def _as_played(self, document: Document) -> Document:
         toolbox = self.toolbox

@@ -5,7 +5,7 @@ import math
 import os
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
@@ -22,11 +22,13 @@ from packtrain.engine.engine import Engine
 from packtrain.engine.markers import markers_to_train, tokens_in
 from packtrain.engine.model_choice import model_in, open_model
 from packtrain.engine.policy import ModelSource, Policy
+from packtrain.errors import UsageError, quoted
 from packtrain.launch import restarts
 from packtrain.launch.joining import agreed_settings, joined
 from packtrain.launch.launch import first_on_each_node, launch_if_asked
 from packtrain.methods.counting import recounted
 from packtrain.methods.data import MethodData
+from packtrain.methods.evaluation.in_training import RunEvaluations, eval_rewards
 from packtrain.methods.registry import METHODS
 from packtrain.models.loading import with_four_bits_resolved
 from packtrain.planner.oom_report import Observer
@@ -41,6 +43,7 @@ from packtrain.trainer.recovery import Recovery
 from packtrain.trainer.run_dir import resume
 from packtrain.trainer.run_dir.data_changes import never_trained
 from packtrain.trainer.run_dir.run import RunFolder
+from packtrain.trainer.state import Callback
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +52,13 @@ Location = str | os.PathLike[str]
 AnyOptions = TypeVar("AnyOptions", bound=TrainingOptions)
 
 
-def train(name: str, given: Mapping[str, Any], parsed: TrainingOptions | None = None) -> Metrics:
+def train(
+    name: str, given: Mapping[str, Any], parsed: TrainingOptions | None = None, callback: Callback | None = None
+) -> Metrics:
     """Runs a registered method with the options that the user has `given`, which may be `parsed` already."""
-    return METHODS[name].load().train(Training(name, given, parsed))
+    training = Training(name, given, parsed, callback)
+    with closing(training.data.toolbox):
+        return METHODS[name].load().train(training)
 
 
 @cache
@@ -62,16 +69,22 @@ def python_function(name: str) -> Callable[..., Metrics]:
         model: Location | None = None,
         data: Location | Iterable[Any] | None = None,
         output_dir: Location | None = None,
+        *,
+        callback: Callback | None = None,
         **options: Any,
     ) -> Metrics:
+        if callback is not None and not callable(callback):
+            raise UsageError(f"callback cannot be {quoted(callback)}. Give one function that takes a step's metrics.")
         named = {"model": model, "data": data, "output_dir": output_dir}
-        return train(name, {key: value for key, value in named.items() if value is not None} | options)
+        given = {key: value for key, value in named.items() if value is not None} | options
+        return train(name, given, callback=callback)
 
     function.__module__ = "packtrain"
     function.__name__ = function.__qualname__ = name
     function.__doc__ = (
         f"{METHODS[name].summary}\n\nTakes the options of `packtrain {name}`, and returns the last step's metrics. A "
-        "source of data may also be an iterable of dicts or a `datasets.Dataset`."
+        "source of data may also be an iterable of dicts or a `datasets.Dataset`. `callback` is given each step's "
+        "metrics, and ends the run by returning True."
     )
     return function
 
@@ -92,14 +105,17 @@ class TrainingMethod(Method):
 
     @classmethod
     def train(cls, training: "Training[Any]") -> Metrics:
-        """A method overrides this to hold a resource for the whole run."""
+        """A method overrides this to do something before the data is read."""
         return training.complete(cls)
 
 
 class Training(Generic[AnyOptions]):
     """One run. It makes the cheapest checks first, and writes to the run folder only when all have passed."""
 
-    def __init__(self, name: str, given: Mapping[str, Any], parsed: AnyOptions | None) -> None:
+    def __init__(
+        self, name: str, given: Mapping[str, Any], parsed: AnyOptions | None, callback: Callback | None = None
+    ) -> None:
+        self._callback = callback
         self._name = name
         self._given = given
         schema = cast(type[AnyOptions], METHODS[name].options)
@@ -114,7 +130,9 @@ class Training(Generic[AnyOptions]):
 
     def complete(self, make_method: Callable[[Self], Method]) -> Metrics:
         """Trains to the end, and returns the last step's metrics."""
-        if (metrics := launch_if_asked(self._name, self._given, self.options)) is not None:
+        self._eval_rewards = eval_rewards(self.options, self.data)
+        given = {**self._given, "callback": self._callback}
+        if (metrics := launch_if_asked(self._name, given, self.options)) is not None:
             return metrics  # other processes did the training
         with ExitStack() as self._stack:
             self.ranks = self._stack.enter_context(joined(with_four_bits_resolved(self.options)))
@@ -153,7 +171,7 @@ class Training(Generic[AnyOptions]):
         engine.encoder.today = self.run.started.date()
         shares_up_to = source.capabilities(self.options.router_aux_loss_coef).shares_up_to
         with first_on_each_node(self.ranks):
-            self.data.load(sources, eval_sources, engine.encoder, shares_up_to)
+            self.data.load(sources, eval_sources, engine.encoder, shares_up_to, self.run.held_out_seed)
         self._summary = summary_of(self.data.trained)
         engine.stops.update(self._summary["stop_tokens"], self._summary["stop_texts"])
 
@@ -163,6 +181,7 @@ class Training(Generic[AnyOptions]):
         resume.note_data_change(self.run, options, self._summary)
         self.plan = data.steps(resume.kept_length(self.run, options))
         resolved = {"dtype": dtype_name(engine.dtype), "max_length": data.max_length, "batch_size": data.batch_size}
+        resolved |= options.criterion
         if data.reference_model is None:  # which goes by its own record, unless the flag is given
             resolved["load_in_4bit"] = engine.options.load_in_4bit
         self.options = agreed_settings(self.ranks, options.model_copy(update=resolved), data.prepared)
@@ -173,7 +192,11 @@ class Training(Generic[AnyOptions]):
             if is_adapter:
                 resume.check_unchanged(self.run, "base", source)
         if (held_out := data.corpus.held_out) and (changes := self.run.data_changes):
-            data.evaluation = never_trained(held_out, data.trained, changes, options.eval_fraction, options.seed)
+            seed = self.run.held_out_seed
+            data.evaluation = never_trained(held_out, data.trained, changes, options.eval_fraction, seed)
+        self._evaluated = data.evaluated_rows.summary
+        resume.check_comparable(self.run, self.options, self._evaluated["fingerprint"])
+        resume.lift_early_stop(self.run, self.options, self.plan.total)
         engine.markers = []  # a checkpoint has its rows, and the optimizer's state for just those
         if is_adapter and not self.run.checkpoint:
             used = tokens_in(data.trained, source.vocabulary, self.ranks)
@@ -185,13 +208,15 @@ class Training(Generic[AnyOptions]):
 
     def _metrics_if_finished(self) -> Metrics | None:
         """The last step's metrics, if the run has its final model and no evaluation to make up."""
-        run, steps = self.run, self.plan.total
-        if not run.has_model_of(steps):
+        run, steps = self.run, self.run.last_step(self.plan.total)
+        if not run.has_finished_at(steps):
             return None
         metrics = self.ranks.on_first(lambda: last_metrics(run.path, steps))
         if self.data.evaluation and run.position.step == steps and lacks_evaluation(metrics, steps):
             return None
         logger.info("%s has finished at step %d, so there is nothing to do.", run.name, steps)
+        if run.early_stop and run.early_stop.cause == "early_stopping":
+            logger.info("It stopped early. To go on, raise --early-stopping-patience.")
         return metrics
 
     def _fit_memory(self) -> None:
@@ -223,6 +248,10 @@ class Training(Generic[AnyOptions]):
             logger.info("Resuming after step %d.", run.position.step)
         engine.prepare()
         check_disk_space(engine, run, options, steps)
+        evaluate = None
+        if self.data.evaluation:
+            evaluate = RunEvaluations(method, self.data, self._eval_rewards, self.plan, self.recovery)
+            evaluate.check(options.metric_for_best_model, run.position.step)
         shares_up_to = engine.model.capabilities.shares_up_to
         if shares_up_to != self.data.shares_up_to:  # the checks on loading know better than the config
             self._summary = summary_of([recounted(each, shares_up_to) for each in self.data.tokenised])
@@ -234,5 +263,8 @@ class Training(Generic[AnyOptions]):
         planned = None
         if estimate := self._estimate:
             planned = {"peak_bytes": estimate.peak_bytes, "parts": estimate.parts, **engine.memory_config._asdict()}
-        run.begin(options, self._summary, steps, device=device, plan=planned)
-        return run_steps(engine, method, self.plan, self.data.evaluation, self.recovery, run, options)
+        facts: dict[str, Any] = {"device": device, "plan": planned}
+        if evaluate or options.criterion:
+            facts["evaluation"] = self._evaluated | {"compared_after": run.compared_after}
+        run.begin(options, self._summary, steps, **facts)
+        return run_steps(engine, method, self.plan, evaluate, self.recovery, run, options, self._callback)

@@ -2,25 +2,28 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 
 from packtrain.config.command_line import shell_word
 from packtrain.config.training import TrainingOptions
 from packtrain.console.progress import Bar
-from packtrain.data.corpus import Selection
 from packtrain.data.steps import StepPlan
 from packtrain.engine.engine import Engine
+from packtrain.engine.saving import ModelFiles
 from packtrain.launch.failures import slow_to_miss_a_peer
 from packtrain.launch.signals import StopRequest
+from packtrain.trainer.best import Best, is_evaluated
+from packtrain.trainer.checkpoint.checkpoints import CheckpointModel
+from packtrain.trainer.logging.metrics import last_metrics
 from packtrain.trainer.logging.telemetry import Telemetry
-from packtrain.trainer.method import Method
+from packtrain.trainer.method import Evaluated, Method
 from packtrain.trainer.prefetch import Prefetcher
 from packtrain.trainer.recovery import Recovery
 from packtrain.trainer.run_dir.run import RunFolder
 from packtrain.trainer.schedule import in_steps, learning_rate
-from packtrain.trainer.state import RunState
+from packtrain.trainer.state import Callback, RunState
 
 logger = logging.getLogger(__name__)
 
@@ -29,37 +32,47 @@ def run_steps(
     engine: Engine,
     method: Method,
     plan: StepPlan,
-    evaluated: Selection,
+    evaluate: Callable[[int], Evaluated] | None,
     recovery: Recovery,
     run: RunFolder,
     options: TrainingOptions,
+    callback: Callback | None = None,
 ) -> dict[str, float | None]:
-    """Takes the steps after the run's last checkpoint, saves the model, and returns the last step's metrics."""
-    state = RunState(engine, run, options, plan.total, method.state)
+    """Takes the steps after the run's last checkpoint, saves the model, and returns the last step's metrics.
+
+    `evaluate` is given the number of steps that have been taken.
+    """
+    state = RunState(engine, run, options, plan.total, method.state, callback)
     telemetry = Telemetry(recovery.autoconfig)
     prefetcher = Prefetcher(engine, method, plan, telemetry)
     stop = StopRequest(announce=engine.ranks.is_first)
     if engine.sharing:  # a run that is about to be killed needs its time for saving
         engine.sharing.is_urgent = lambda: stop.signal_number is not None
 
-    def evaluate() -> dict[str, float]:
-        loss_batch = method.loss_batch(evaluated, None)
-        return {**loss_batch.metrics, **engine.evaluate(loss_batch.examples, loss_batch.objective)}
-
-    def evaluation_after(number: int, epoch: float) -> dict[str, float]:
-        if not (evaluated and _evaluation_is_due(options, number, epoch, plan.total)):
-            return {}
+    def evaluation_after(number: int) -> Evaluated:
+        is_last = number == state.last_step
+        if evaluate is None or not (is_last or number == 0 or _evaluation_is_due(options, number, plan)):
+            return Evaluated()
         with state.off_the_clock():
-            evaluation = recovery.attempt(evaluate, evaluated, number, "The evaluation")
-        return {f"eval_{name}": value for name, value in evaluation.items()}
+            return evaluate(number)
+
+    def make_up_evaluation() -> None:
+        done = state.position.step
+        if done and lacks_evaluation(state.last_metrics(), done) and (missed := evaluation_after(done)).metrics:
+            state.amend(*missed)
+            progress.show_evaluation(done, missed.metrics)
 
     with stop, _Progress(plan.total) as progress, state.opened(), slow_to_miss_a_peer():
         method.start()
-        done = state.position.step
-        if lacks_evaluation(state.last_metrics(), done) and (missed := evaluation_after(done, plan[done].epoch)):
-            state.amend(missed)
-            progress.show_evaluation(done, missed)
-        for number in range(done + 1, plan.total + 1):
+        number = state.position.step
+        if number == 0 and options.eval_on_start and evaluate:
+            baseline = evaluation_after(0)
+            state.record({"step": 0, "epoch": 0.0, **baseline.metrics}, baseline.completions)
+            progress.show_evaluation(0, baseline.metrics)
+            state.call_back()  # which cannot end a run that has no model yet
+            state.raise_callback_error()
+        make_up_evaluation()  # which may have failed before the run was resumed
+        while (number := number + 1) <= state.last_step:
             step = plan[number]
             rate = learning_rate(options, number, plan.total)
             take_step = partial(prefetcher.take_step, number, rate)
@@ -68,18 +81,20 @@ def run_steps(
             metrics = {"step": number} | metrics | {"step": number}  # first, whatever a reward logs
             metrics |= state.advance(tokens, skipped="skipped" in results)
             metrics |= telemetry.metrics(tokens / metrics["tokens_per_second"])
+            evaluated = Evaluated()
             try:
-                metrics |= evaluation_after(number, step.epoch)
+                evaluated = evaluation_after(number)
             finally:  # the step was taken, even if its evaluation fails
-                state.record(metrics, loss_batch.completions)
+                metrics |= evaluated.metrics
+                state.record(metrics, [*loss_batch.completions, *evaluated.completions])
             progress.show(metrics)
             state.end_step(stop.signal_number, next_may_fail=number + 1 in recovery.failed_steps)
+        make_up_evaluation()  # if the callback ended the run between two
         state.check_progress()  # also when a resumed run has no step left
         method.finish()
-        adapter = engine.loaded.adapter
-        if not run.has_model_of(plan.total):  # a finished run may only have made up an evaluation
-            run.save_model(engine.snapshot(with_optimizer=False), is_adapter=adapter is not None)
-        if adapter is not None and not adapter.is_plain_lora:
+        if not run.has_finished_at(state.last_step):  # a finished run may only have made up an evaluation
+            _save_model(engine, run, options, state.last_step, state.tracker.best)
+        if (adapter := engine.loaded.adapter) is not None and not adapter.is_plain_lora:
             logger.warning(
                 "The adapter holds token rows or whole modules besides LoRA. PEFT loads it, but vLLM and SGLang need "
                 "it merged first: packtrain export %s --output-dir FOLDER",
@@ -88,12 +103,30 @@ def run_steps(
     return state.last_metrics()
 
 
+def _save_model(engine: Engine, run: RunFolder, options: TrainingOptions, last_step: int, best: Best | None) -> None:
+    step = best.step if best and options.load_best_model_at_end else last_step
+    files: ModelFiles
+    if best and step != last_step:
+        files = CheckpointModel(run.output, best.checkpoint, engine.pretrained.kind, engine.ranks)
+    else:
+        files = engine.snapshot(with_optimizer=False)
+    run.save_model(files, step, is_adapter=engine.loaded.adapter is not None)
+    if best:
+        place = "is the run's model" if step == best.step else f"is kept as {best.checkpoint}"
+        logger.info("The best is %s. It %s.", best, place)
+        baseline = engine.ranks.on_first(lambda: last_metrics(run.path, 0)).get(best.metric)
+        if baseline is not None and not run.compared_after and not best.beats(baseline):
+            logger.warning("No step beat the starting model, whose %s was %.6g.", best.metric, baseline)
+    elif options.criterion:
+        logger.warning("No checkpoint has a finite %s, so the model is the last step's.", options.metric_for_best_model)
+
+
 def lacks_evaluation(metrics: dict[str, float | None], step: int) -> bool:
-    return metrics.get("step") == step and not any(name.startswith("eval_") for name in metrics)
+    return metrics.get("step") == step and not is_evaluated(metrics)
 
 
-def _evaluation_is_due(options: TrainingOptions, step: int, epoch: float, total: int) -> bool:
-    return step == total or (step % in_steps(options.eval_steps, total) if options.eval_steps else epoch % 1) == 0
+def _evaluation_is_due(options: TrainingOptions, step: int, plan: StepPlan) -> bool:
+    return (step % in_steps(options.eval_steps, plan.total) if options.eval_steps else plan[step].epoch % 1) == 0
 
 
 class _Progress(Bar):
@@ -107,7 +140,7 @@ class _Progress(Bar):
         step, total = int(metrics["step"]), self._total
         now = time.monotonic()
         first_step, first_time = self._first = self._first or (step, now)
-        if "eval_loss" in metrics:
+        if is_evaluated(metrics):
             self._evaluation = _headline_of(metrics)
         accuracy = "".join(
             f"  accuracy {metrics[key]:.2f}" for key in ("rewards/accuracies", "accuracy") if key in metrics
@@ -116,10 +149,10 @@ class _Progress(Bar):
         text = f"{main}{accuracy}{self._evaluation}  {metrics['tokens_per_second']:,.0f} tokens/s"
         if step > first_step:
             text += f"  {timedelta(seconds=round((now - first_time) / (step - first_step) * (total - step)))} left"
-        self.update(step / total, f"step {step}/{total}  {text}", notable=step == total or "eval_loss" in metrics)
+        self.update(step / total, f"step {step}/{total}  {text}", notable=step == total or is_evaluated(metrics))
 
     def show_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Shows the evaluation of a step that was taken before the run was resumed."""
+        """Shows the baseline, or the evaluation of a step that was taken before the run was resumed."""
         self._evaluation = _headline_of(metrics)
         self.update(step / self._total, f"step {step}/{self._total}{self._evaluation}", notable=True)
 

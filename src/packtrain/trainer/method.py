@@ -18,10 +18,19 @@ class LossBatch(NamedTuple):
     objective: Objective = CROSS_ENTROPY
     metrics: Mapping[str, float] = {}  # logged beside the objective's own
     completions: Sequence[Mapping[str, Any]] = ()  # for completions.jsonl
+    rewards: Sequence[float] = ()  # each example's mean, if its completions were rewarded; NaN if none was
+
+
+class Evaluated(NamedTuple):
+    """What an evaluation adds to the run's logs."""
+
+    metrics: Mapping[str, float] = {}  # their names begin with eval_
+    completions: Sequence[Mapping[str, Any]] = ()
 
 
 class Method(ABC):
     can_prefetch = True  # whether a step's loss batch may be made before the previous step has been logged and saved
+    evaluates_by_rewards = False  # if so, --eval-reward takes the place of its own evaluation
 
     @abstractmethod
     def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:

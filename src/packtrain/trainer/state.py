@@ -4,23 +4,26 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from packtrain.config.training import TrainingOptions
 from packtrain.engine.engine import Engine
-from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, UserCodeFailed, first_line
+from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, UserCodeFailed, first_line, fit_to_show
 from packtrain.launch.restarts import Restart
 from packtrain.storage.checkpoint_state import Position
-from packtrain.storage.run_layout import EVENTS, METRICS, WANDB_RUN
-from packtrain.trainer.checkpoint.saver import Saver
+from packtrain.storage.run_layout import COMPLETIONS, EVENTS, METRICS, WANDB_RUN
+from packtrain.trainer.best import BestTracker, is_evaluated, with_recorded
+from packtrain.trainer.checkpoint.saver import Retention, Saver
 from packtrain.trainer.logging.events import event
-from packtrain.trainer.logging.metrics import MetricsFile
+from packtrain.trainer.logging.metrics import MetricsFile, read_metrics
 from packtrain.trainer.logging.trackers import TrackedRun, Trackers
 from packtrain.trainer.run_dir.outputs.output import ClaimLost
 from packtrain.trainer.run_dir.resume import how_to_resume
-from packtrain.trainer.run_dir.run import RunFolder
+from packtrain.trainer.run_dir.run import EarlyStop, RunFolder
 from packtrain.trainer.schedule import in_steps
 
 logger = logging.getLogger(__name__)
@@ -28,37 +31,63 @@ logger = logging.getLogger(__name__)
 MOST_SKIPS_IN_A_ROW = 10
 
 State = Callable[[int], Mapping[str, torch.Tensor]]  # the method's, after a step
+Callback = Callable[[dict[str, float | None]], object]  # the user's; it returns True to end the run
 
 
 class RunState:
     """Counts the steps, writes their metrics and events, and decides when to save or stop. Every rank has one."""
 
-    def __init__(self, engine: Engine, run: RunFolder, options: TrainingOptions, total: int, state: State) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        run: RunFolder,
+        options: TrainingOptions,
+        total: int,
+        state: State,
+        callback: Callback | None = None,
+    ) -> None:
         self._engine = engine
         self._ranks = engine.ranks
         self._run = run
         self._options = options
         self._total = total
         self._state = state
+        self._callback = callback
         self.position = run.position
+        self.tracker = BestTracker(options)
+        self._was_evaluated = False  # the last step
         self._saver = Saver(engine, run.output, run.position.step, run.events)
         self._metrics: MetricsFile | None = None  # on rank 0 only
         self._write_error: OSError | ClaimLost | None = None  # kept until `end_step` tells all ranks
+        self._callback_error: Exception | None = None  # likewise
         self._saved_at = self._step_started = time.perf_counter()
+
+    @property
+    def last_step(self) -> int:
+        return self._run.last_step(self._total)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         run, step = self._run, self.position.step
         names = self._options.report_to if self._ranks.is_first else []
-        self._trackers = Trackers(names, TrackedRun(run.path, run.name, run.settings, step + 1))
+        self._trackers = Trackers(names, TrackedRun(run.path, run.name, run.settings, step + 1 if step else 0))
         with self._noting_the_end(), self._trackers, self._saving_on_failure():
             with self._ranks.together():
                 if self._ranks.is_first:
                     self._metrics = MetricsFile(run.path, step)
                     run.events.open(run.path)
+            if step and self._options.criterion:
+                self.tracker = self._ranks.on_first(self._replayed)
             self._note("resume" if step else "start", f"Training with {self._engine.memory_config.flags}.")
             self._step_started = time.perf_counter()  # a tracker may have taken long to start
             yield
+
+    def _replayed(self) -> BestTracker:
+        run = self._run
+        lines = with_recorded(read_metrics(run.path), run.record.get("best"))
+        self.tracker.replay((line for line in lines if line["step"] > run.compared_after), run.output.checkpoints())
+        run.note_best(self.tracker.best)
+        return self.tracker
 
     def last_metrics(self) -> dict[str, float | None]:
         return self._ranks.gather(self._metrics.last if self._metrics else {})[0]
@@ -83,14 +112,32 @@ class RunState:
                 self._run.output.check_claim()
             except (OSError, ClaimLost) as error:
                 self._write_error = error
+        self._compare(metrics)
 
-    def amend(self, metrics: Mapping[str, float]) -> None:
-        """Adds metrics to the step that the run was resumed from, and publishes them, since no save may follow."""
+    def amend(self, metrics: Mapping[str, float], completions: Sequence[Mapping[str, Any]]) -> None:
+        """Adds an evaluation to a step that is saved already, and publishes it, since no save may follow."""
+        self._compare({"step": self.position.step, **metrics})
         with self._ranks.together():
             if self._metrics is not None:
-                self._metrics.amend(metrics)
+                self._metrics.amend(metrics, completions)
                 self._trackers.log(self._metrics.last)
-                self._run.output.publish(METRICS)
+                for log in (METRICS, COMPLETIONS):
+                    self._run.output.publish(log)
+                self._run.note_best(self.tracker.best)
+        if self.tracker.is_out_of_patience:
+            self._stop_early("early_stopping")
+
+    def call_back(self) -> bool:
+        """Shows the last line of metrics to the first rank's callback. Returns whether that asks to end the run."""
+        if self._callback is None or self._metrics is None:
+            return False
+        try:
+            with self.off_the_clock():
+                answer = self._callback(dict(self._metrics.last))
+        except Exception as error:
+            self._callback_error = error
+            return False
+        return isinstance(answer, bool | np.bool_) and bool(answer)  # not what a lambda returns by chance
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -100,13 +147,19 @@ class RunState:
 
     def end_step(self, signal_number: int | None, *, next_may_fail: bool) -> None:
         """Saves, stops or fails if any rank has a reason to. Their clocks and signals differ."""
-        has_failed = self._write_error is not None or self._saver.has_failed
-        reasons = has_failed, self._save_is_due(), next_may_fail, signal_number or 0
-        any_failed, is_due, at_risk, stop = map(max, zip(*self._ranks.gather(reasons), strict=True))
+        wants_to_end = self.call_back()
+        has_failed = self._write_error is not None or self._saver.has_failed or self._callback_error is not None
+        reasons = has_failed, self._save_is_due(), next_may_fail, wants_to_end, signal_number or 0
+        any_failed, is_due, at_risk, is_ended, stop = map(max, zip(*self._ranks.gather(reasons), strict=True))
         if any_failed:
             self._raise_write_error()
+            self.raise_callback_error()
+        if is_ended:
+            self._stop_early("callback")
+        elif self.tracker.is_out_of_patience and self._was_evaluated:  # an extended run gets one more evaluation
+            self._stop_early("early_stopping")
         self.check_progress()
-        if self.position.step == self._total:
+        if self.position.step == self.last_step:
             self._save()
         elif stop:
             self._save()
@@ -114,10 +167,35 @@ class RunState:
         elif is_due or at_risk:  # ranks cannot save once one of them has failed
             self._save(in_background=not at_risk)
 
+    def raise_callback_error(self) -> None:
+        """All ranks call it."""
+        with self._ranks.together():
+            if (error := self._callback_error) is not None:
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                raise UserCodeFailed(f"The callback failed at step {self.position.step}: {cause}.") from fit_to_show(
+                    error
+                )
+
+    def _compare(self, metrics: Mapping[str, float]) -> None:
+        self._was_evaluated = is_evaluated(metrics)
+        if self.position.step > self._run.compared_after and self.tracker.add(metrics):
+            self._note("best", f"The best so far is {self.tracker.best}.")
+
+    def _stop_early(self, cause: str) -> None:
+        if self.position.step == self.last_step:
+            return
+        self._raise_write_error()  # which also waits for the saver's thread, the other writer of the record
+        self._run.note_early_stop(EarlyStop(self.position.step, cause))
+        waited = f"no new best in {self.tracker.waited} evaluations" if self.tracker.waited > 1 else "no new best"
+        reason = "the callback asked for it" if cause == "callback" else f"there was {waited}"
+        message = f"The run ends after step {self.position.step} of {self._total}, since {reason}."
+        logger.info("%s", message)
+        self._note("early_stop", message)
+
     def check_progress(self) -> None:
         """Raises if the run has diverged. One skipped step is a bad batch; many, or several at the end, are not."""
         step, skips = self.position.step, self.position.skips_in_a_row
-        if skips >= MOST_SKIPS_IN_A_ROW or (step == self._total and skips >= min(2, step)):
+        if skips >= MOST_SKIPS_IN_A_ROW or (step == self.last_step and skips >= min(2, step)):
             raise TrainingError(
                 f"The loss or gradient was not finite in the {skips} steps up to {step}, and none of them changed the "
                 "weights. Check the model, or start again from an earlier checkpoint with a lower --learning-rate."
@@ -188,11 +266,14 @@ class RunState:
     def _save_is_due(self) -> bool:
         overdue = time.perf_counter() - self._saved_at >= 60 * self._options.save_minutes
         regular = self.position.step % in_steps(self._options.save_steps, self._total) == 0
-        return (overdue or regular) and not self.position.skips_in_a_row
+        is_best = self.tracker.best is not None and self.tracker.best.step == self.position.step
+        return is_best or ((overdue or regular) and not self.position.skips_in_a_row)
 
     def _save(self, *, in_background: bool = False) -> None:
         # After a skipped step the weights may have diverged, so they must not push out an older checkpoint.
-        keep = None if self.position.skips_in_a_row else self._options.save_total_limit
+        newest = None if self.position.skips_in_a_row else self._options.save_total_limit
+        best = self.tracker.best
+        keep = Retention(newest, best.checkpoint if best else None, partial(self._run.note_best, best))
         with self.off_the_clock():
             self._saver.save(self.position, keep, self._state(self.position.step), in_background=in_background)
         self._saved_at = time.perf_counter()

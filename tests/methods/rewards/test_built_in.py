@@ -78,6 +78,20 @@ def test_every_answer_of_gsm8k_is_read():
     assert list(map(expected_number, answers)) == list(map(final_number, answers)) == numbers
 
 
+def test_exact_match_ignores_only_the_whitespace_around_and_reasoning():
+    answers = ["Oslo", "Oslo", "Oslo", ["Bergen", "Oslo"], "<think>Hm.</think> Oslo", 7, None, float("nan"), ""]
+    texts = [" Oslo\n", "oslo", "Oslo.", "Oslo", "Oslo", "7", "None", "nan", ""]
+    values = scored(["exact_match"], rows_of(*({"answer": each} for each in answers)), texts).values
+    np.testing.assert_array_equal(values[:, 0], [1, 0, 0, 1, 1, 1, *[np.nan] * 3])
+
+
+def test_tool_call_reads_a_named_column_and_refuses_a_malformed_one():
+    rows = rows_of({"gold": '[{"name": "add", "arguments": {"a": 1}}]'}, {"gold": []}, {})
+    np.testing.assert_array_equal(scored(["tool_call:gold"], rows).values[:, 0], [0, 1, np.nan])
+    with pytest.raises(UsageError, match=r"a\.jsonl, line 4"):
+        scored(["tool_call:gold"], rows_of(*(row.columns for row in rows), {"gold": "add(1)"}))
+
+
 def test_regex_searches_across_lines_in_text_and_in_chats():
     rows = [*rows_of({}, {}), *rows_of({}, given=[{"role": "user", "content": "a:b"}])]
     assert scored(["regex:a:.*b$"], rows, ["so a:\nb", "a:b c", "a:b"]).values.tolist() == [[1], [0], [1]]

@@ -284,7 +284,7 @@ def _in_python(data: object, hints: Hints) -> Input:
             data = data.to_dict("records")  # pandas lets a column hold any objects
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
         raise UsageError(f"The data is a {type(data).__name__}. Give a path, a list of dicts, or one dataset split.")
-    return Input(name, [_replayable(data, name, None if hints.is_labelled else _REPLAYED_ROWS)])
+    return Input(name, [_replayable(data, name, None if hints.is_labelled or hints.rereads else _REPLAYED_ROWS)])
 
 
 def _replayable(values: Iterable[Any], name: str, kept: int | None) -> Callable[[], Rows]:

@@ -90,6 +90,11 @@ def choose_targets(counts: LabelCounts, options: ClassOptions, stored: Classes |
     return Targets(classes, has_vectors=bool(width), is_numbered=is_numbered)
 
 
+def targets_for(counts: LabelCounts, classes: Classes) -> Targets:
+    """For evaluating a classifier as it is."""
+    return Targets(classes, has_vectors=bool(_vector_width(counts.labels, classes.problem_type)), is_numbered=True)
+
+
 def _vector_width(labels: Collection[Label], problem: str) -> int:
     """The length of the labels if they have a number for each class, as transformers takes them, or else 0."""
     lists = [label for label in labels if isinstance(label, tuple)]

@@ -19,6 +19,7 @@ from packtrain.methods.classify.data import LabelledData
 from packtrain.methods.classify.labels import MULTI, REGRESSION, SINGLE
 from packtrain.methods.classify.options import ClassifyOptions
 from packtrain.methods.training import Training, TrainingMethod
+from packtrain.models.classes import Classes
 from packtrain.trainer.method import LossBatch
 
 
@@ -30,15 +31,20 @@ class Classify(TrainingMethod):
         self._classes = cast(LabelledData, training.data).targets.classes
 
     def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:
-        return LossBatch(map(self._labelled, indices), OBJECTIVES[self._classes.problem_type])
+        return labelled_batch(self._classes, indices)
 
-    def _labelled(self, index: ExampleIndex) -> Example:
-        """Its column `label` has a number for each logit."""
-        store, position = index
-        example, label = store[position], np.array(store.values(position))
-        if self._classes.problem_type != REGRESSION:
-            label = np.bincount(label.astype(int), minlength=len(self._classes.names))
-        return replace(example, sequences=(replace(example.sequences[0], sequence_columns={"label": label}),))
+
+def labelled_batch(classes: Classes, indices: Iterable[ExampleIndex]) -> LossBatch:
+    return LossBatch((_labelled(classes, index) for index in indices), OBJECTIVES[classes.problem_type])
+
+
+def _labelled(classes: Classes, index: ExampleIndex) -> Example:
+    """Its column `label` has a number for each logit."""
+    store, position = index
+    example, label = store[position], np.array(store.values(position))
+    if classes.problem_type != REGRESSION:
+        label = np.bincount(label.astype(int), minlength=len(classes.names))
+    return replace(example, sequences=(replace(example.sequences[0], sequence_columns={"label": label}),))
 
 
 def _with_labels(logits: Tensor, scored: Scored) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from packtrain.config.base import Options, comma_separated
-from packtrain.config.training import TrainingOptions
+from packtrain.config.training import REPLY_OPTIONS, TrainingOptions
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -28,7 +28,7 @@ class ClassOptions(Options):
 
 class ClassifyOptions(TrainingOptions, ClassOptions):
     common = (*TrainingOptions.common, "problem_type")
-    without = ("train_on", "share_weights", "tensor_parallel", "pipeline_parallel")
+    without = ("train_on", "share_weights", "tensor_parallel", "pipeline_parallel", *REPLY_OPTIONS)
 
     long_chats: Literal["cut", "drop"] = "cut"
     """whether to truncate or drop a text or a chat that is longer than --max-length"""

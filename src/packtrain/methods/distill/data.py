@@ -34,7 +34,8 @@ class Answers(MethodData):
     def frozen_models(self, trained: ModelSpec, mesh: MeshShape) -> tuple[FrozenTask, ...]:
         options = teacher_options(self.options)
         spec = spec_of(self.options.teacher_model, options)
-        return (FrozenTask.of("teacher", spec, options, is_held=not is_own_base(spec, trained, self.options, mesh)),)
+        teacher = FrozenTask.of("teacher", spec, options, is_held=not is_own_base(spec, trained, self.options, mesh))
+        return teacher, *super().frozen_models(trained, mesh)
 
 
 class Prompts(PromptData, Answers):

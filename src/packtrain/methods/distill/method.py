@@ -1,7 +1,6 @@
 """Distillation on the student's own samples, on the data's answers, or on both in turn."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from typing import cast
@@ -19,8 +18,8 @@ from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.distill.teacher import TeacherPass
 from packtrain.methods.episodes.episode import episode_metrics, sequences_of
 from packtrain.methods.episodes.runner import EpisodeRunner
-from packtrain.methods.sampled import SampledData, completion_metrics
-from packtrain.methods.training import Metrics, Training, TrainingMethod
+from packtrain.methods.sampled import completion_metrics
+from packtrain.methods.training import Training, TrainingMethod
 from packtrain.trainer.method import LossBatch
 from packtrain.trainer.run_dir.resume import check_unchanged
 
@@ -31,13 +30,6 @@ class Distill(TrainingMethod):
     @classmethod
     def data_for(cls, options: DistillOptions) -> Answers:
         return {0.0: Answers, 1.0: Prompts}.get(options.lmbda, AnswersAndPrompts)(options)
-
-    @classmethod
-    def train(cls, training: Training[DistillOptions]) -> Metrics:
-        if not isinstance(training.data, SampledData):
-            return training.complete(cls)
-        with closing(training.data.toolbox):
-            return training.complete(cls)
 
     def __init__(self, training: Training[DistillOptions]) -> None:
         super().__init__(training)

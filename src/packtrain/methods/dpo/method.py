@@ -1,12 +1,14 @@
 """Preference training on pairs, or with KTO on labelled rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from packtrain.batch import Example
 from packtrain.data.store import ExampleIndex
 from packtrain.engine.examples import in_groups
+from packtrain.engine.policy import Policy
 from packtrain.methods.dpo.data import Preference, PreferenceData, mismatched
 from packtrain.methods.dpo.objective import Statistics, preference_objective
 from packtrain.methods.dpo.options import DpoOptions
@@ -22,12 +24,24 @@ class Dpo(TrainingMethod):
     def __init__(self, training: Training[DpoOptions]) -> None:
         super().__init__(training)
         self._reference = reference_for(training) if self.options.needs_reference else None
+        scores = None if (reference := self._reference) is None else lambda index: reference[index].tolist()
+        self._batches = PreferenceBatches(self.engine, self.options, scores)
 
     def start(self) -> None:
         if self._reference is not None:
             self.run.add_reference(self._reference.save)
 
     def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:
+        return self._batches(indices)
+
+
+@dataclass
+class PreferenceBatches:
+    policy: Policy
+    options: DpoOptions
+    reference: Callable[[ExampleIndex], Sequence[float]] | None  # gives an example's two log-probabilities
+
+    def __call__(self, indices: Iterable[ExampleIndex]) -> LossBatch:
         tokens = np.array([Preference.at(index).tokens for index in indices])
         chosen_share, rejected_share = (tokens > 0).mean(0).tolist()
         statistics = Statistics(chosen_share, rejected_share, float(tokens[:, 0].mean()))
@@ -38,12 +52,12 @@ class Dpo(TrainingMethod):
 
     def _examples(self, indices: Iterable[ExampleIndex]) -> Iterator[Example]:
         for index in indices:
-            first, second = (0.0, 0.0) if self._reference is None else self._reference[index]
+            first, second = (0.0, 0.0) if self.reference is None else self.reference(index)
             yield Preference.at(index).with_columns(first, first if self.options.is_unpaired else second)
 
     def _mismatched_log_ratio(self, indices: Sequence[ExampleIndex]) -> float:
         """How much likelier the policy finds the mismatched rows than the reference does."""
-        assert self._reference is not None
-        policy = self.engine.logprobs([mismatched(*index, self.engine.encoder.max_length) for index in indices])
-        reference = np.sum([self._reference[index][1] for index in indices])
+        assert self.reference is not None
+        policy = self.policy.logprobs([mismatched(*index, self.policy.encoder.max_length) for index in indices])
+        reference = np.sum([self.reference(index)[1] for index in indices])
         return float(sum(each.double().sum().item() for each in policy) - reference)

@@ -81,7 +81,7 @@ def _complete(training: Training[DpoOptions], policy: Policy, reference: Referen
             begun = {index for _, indices, _ in queued for index in indices}
             try:
                 if indices := [index for index in missing if index not in begun]:
-                    queued.append((share_of_run, indices, _start_scores(policy, indices, training.options)))
+                    queued.append((share_of_run, indices, start_scores(policy, indices, training.options)))
             except BaseException:
                 # What is computed reaches the cache, unless reading it would wait for ranks that have not failed.
                 if queued and policy.ranks.size == 1:
@@ -132,7 +132,7 @@ def _missing(training: Training[DpoOptions], reference: Reference) -> Iterator[t
             yield share, missing
 
 
-def _start_scores(
+def start_scores(
     policy: Policy, indices: Sequence[ExampleIndex], options: DpoOptions
 ) -> Callable[[], list[list[float]]]:
     preferences = list(map(Preference.at, indices))

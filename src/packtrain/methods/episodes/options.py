@@ -1,18 +1,17 @@
 """The options for tools and environments. Imports no torch."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Mapping
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
-from packtrain.config.base import MayChange, Name, Options, listed, one_message
+from packtrain.config.base import Code, MayChange, Options, listed, one_message
 from packtrain.config.sampling import CompletionOptions
 
 TOOL_FORMS = "file.py:function or module:function"
 ENVIRONMENT_FORMS = "file.py:Class or module:Class"
 
-Code = Name | Callable[..., Any]
 _Tool = Annotated[Code, WrapValidator(one_message(f"give {TOOL_FORMS}, or in Python the function itself"))]
 _Factory = Annotated[
     Code | tuple[str, Code], WrapValidator(one_message(f"give {ENVIRONMENT_FORMS}, or in Python the class itself"))

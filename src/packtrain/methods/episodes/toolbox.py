@@ -12,10 +12,10 @@ from transformers.utils.chat_template_utils import get_json_schema
 from packtrain.data.formats.documents import Chat, Document
 from packtrain.data.prompts import Prompt
 from packtrain.data.rows import RowError
-from packtrain.errors import UsageError, first_line, quoted
+from packtrain.errors import UsageError, first_line, fit_to_show, quoted
 from packtrain.methods.episodes.options import ENVIRONMENT_FORMS, TOOL_FORMS, ToolOptions
 from packtrain.methods.episodes.session import Function, Session, methods_of
-from packtrain.methods.user_code.calling import Keywords, cause_of, file_of, fit_to_show, name_of
+from packtrain.methods.user_code.calling import Keywords, cause_of, file_of, name_of
 from packtrain.methods.user_code.loading import Loader
 from packtrain.methods.user_code.threads import BackgroundLoop, is_main_thread
 

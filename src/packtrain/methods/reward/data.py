@@ -30,6 +30,7 @@ _REWARD = Classes(("reward",), "regression")
 class PairData(MethodData):
     kinds = ("causal", "classifier", "encoder")
     splits_examples = False
+    options: RewardModelOptions
 
     def __init__(self, options: RewardModelOptions) -> None:
         super().__init__(options)

@@ -22,17 +22,21 @@ class RewardModelling(TrainingMethod):
 
     def __init__(self, training: Training[RewardModelOptions]) -> None:
         super().__init__(training)
-        self._margins = cast(PairData, training.data).margins
-        loss = partial(bradley_terry, centring=self.options.center_rewards_coefficient)
-        self._objective = Objective(loss, count=lambda _: 1, extrema={"min_reward": "min", "max_reward": "max"})
+        self._data = cast(PairData, training.data)
 
     def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:
-        return LossBatch(map(self._pair_at, indices), self._objective)
+        return pair_batch(self._data, indices)
 
-    def _pair_at(self, index: ExampleIndex) -> Example:
+
+def pair_batch(data: PairData, indices: Iterable[ExampleIndex]) -> LossBatch:
+    def pair_at(index: ExampleIndex) -> Example:
         store, position = index
-        margin = self._margins[store][position] if store in self._margins else 0.0
+        margin = data.margins[store][position] if store in data.margins else 0.0
         return store[position].with_sequence_columns(margin=[margin, margin])
+
+    loss = partial(bradley_terry, centring=data.options.center_rewards_coefficient)
+    objective = Objective(loss, count=lambda _: 1, extrema={"min_reward": "min", "max_reward": "max"})
+    return LossBatch(map(pair_at, indices), objective)
 
 
 def bradley_terry(logits: Tensor, scored: Scored, *, centring: float) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from packtrain.config.base import Options
-from packtrain.config.training import TrainingOptions
+from packtrain.config.training import REPLY_OPTIONS, TrainingOptions
 
 
 class RewardLossOptions(Options):
@@ -14,7 +14,7 @@ class RewardLossOptions(Options):
 
 
 class RewardModelOptions(TrainingOptions, RewardLossOptions):
-    without = ("train_on", "long_chats", "share_weights", "tensor_parallel", "pipeline_parallel")
+    without = ("train_on", "long_chats", "share_weights", "tensor_parallel", "pipeline_parallel", *REPLY_OPTIONS)
 
     learning_rate: float = Field(1e-4, ge=0)
     """AdamW's peak learning rate"""

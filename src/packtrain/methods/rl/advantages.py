@@ -13,7 +13,7 @@ def known_std(values: NDArray[np.float64]) -> float:
     return float(known.std(ddof=1)) if len(known) > 1 else np.nan
 
 
-def _group_means(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+def group_means(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
     """Of the known values along axis 1, or NaN. Equal values are exactly their mean, whatever a sum would round to."""
     means = np.nansum(rewards, 1, keepdims=True) / np.maximum((~np.isnan(rewards)).sum(1, keepdims=True), 1)
     lowest, highest = (extreme.reduce(rewards, 1, keepdims=True) for extreme in (np.fmin, np.fmax))
@@ -22,13 +22,13 @@ def _group_means(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def with_gaps_filled(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
     """[groups, completions, functions]. A NaN becomes the function's mean in the group, which gives no advantage."""
-    return np.where(np.isnan(rewards), _group_means(rewards), rewards)
+    return np.where(np.isnan(rewards), group_means(rewards), rewards)
 
 
 def advantages_of(rewards: NDArray[np.float64], scale: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """[groups, completions] -> their advantages, and each group's standard deviation. A NaN reward gets 0."""
     deviations = np.array([known_std(rewards if scale == "batch" else group) for group in rewards])
     divisors = 1 if scale == "none" else deviations[:, None] + _EPSILON
-    means = _group_means(rewards)
+    means = group_means(rewards)
     gains = np.where(np.isclose(rewards, means, rtol=_ROUNDING, atol=0), 0, rewards - means)
     return np.nan_to_num(gains / divisors), deviations

@@ -8,7 +8,7 @@ from packtrain.config.training import DEFAULT_BATCH_SIZE
 from packtrain.distributed.mesh import MeshShape
 from packtrain.engine.model_choice import open_model
 from packtrain.engine.policy import Policy
-from packtrain.engine.second_model import frozen_options, spec_of
+from packtrain.engine.second_model import frozen_options
 from packtrain.methods.rl.options import GrpoOptions
 from packtrain.methods.rl.rewards.model import check_reward_model
 from packtrain.methods.sampled import PromptData
@@ -35,11 +35,7 @@ class GroupData(PromptData):
             check_reward_model(source)
 
     def frozen_models(self, trained: ModelSpec, mesh: MeshShape) -> tuple[FrozenTask, ...]:
-        options = frozen_options(self.options)
-        specs = [spec_of(str(name), options) for name in filter(is_reward_model, self.options.reward)]
-        for spec in specs:
-            check_reward_model(spec)
-        return tuple(FrozenTask.of("reward model", spec, options) for spec in specs)
+        return *self._reward_models(self.options.reward), *super().frozen_models(trained, mesh)
 
     @cached_property
     def holds_reference(self) -> bool:  # type: ignore[override]

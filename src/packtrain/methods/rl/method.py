@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from functools import partial
 from itertools import compress
 from typing import cast
@@ -19,7 +18,7 @@ from packtrain.engine.adapter_switch import AdapterSwitch
 from packtrain.engine.policy import Policy
 from packtrain.inference.sequence import seed_from
 from packtrain.methods.episodes.runner import EpisodeRunner
-from packtrain.methods.rl.advantages import advantages_of
+from packtrain.methods.rl.advantages import advantages_of, group_means
 from packtrain.methods.rl.columns import ByToken, placeholder_for, with_columns
 from packtrain.methods.rl.data import GroupData
 from packtrain.methods.rl.groups import Groups
@@ -44,17 +43,17 @@ _MOST_GAP = 0.3  # between the sampler's and the trainer's log-probabilities, on
 class Grpo(TrainingMethod):
     data_class = GroupData
     can_prefetch = False
+    evaluates_by_rewards = True
     options: GrpoOptions
 
     @classmethod
     def train(cls, training: Training[GrpoOptions]) -> Metrics:
         """Loads the rewards first, so that a mistake in them does not wait for the data and the model."""
-        toolbox = cast(GroupData, training.data).toolbox
-        with closing(toolbox):
-            rewards = Rewards(training.options, toolbox.loader, toolbox.loop)
-            if not toolbox.has_environments:
-                rewards.require()
-            return training.complete(partial(cls, rewards=rewards))
+        toolbox = training.data.toolbox
+        rewards = Rewards(training.options, toolbox.loader, toolbox.loop)
+        if not toolbox.has_environments:
+            rewards.require()
+        return training.complete(partial(cls, rewards=rewards))
 
     def __init__(self, training: Training[GrpoOptions], rewards: Rewards) -> None:
         super().__init__(training)
@@ -87,7 +86,7 @@ class Grpo(TrainingMethod):
 
     def start(self) -> None:
         earlier = self.engine.ranks.on_first(lambda: read_metrics(self.run.path))
-        self._signal = SignalWatch(self.options, self.run.events, earlier)
+        self._signal = SignalWatch(self.options, self.run.events, [line for line in earlier if line["step"]])
 
     def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:
         options = self.options
@@ -122,7 +121,7 @@ class Grpo(TrainingMethod):
         if iteration:
             return LossBatch(examples, objective, metrics)
         shown = [each | {"advantage": value} for each, value in zip(rollout.shown, advantages.flat, strict=False)]
-        return LossBatch(examples, objective, rollout.metrics | metrics, shown)
+        return LossBatch(examples, objective, rollout.metrics | metrics, shown, group_means(rewards)[:, 0].tolist())
 
     def review(self, results: Mapping[str, float]) -> None:
         self._signal.add(self._step, self._metrics)

@@ -2,16 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from packtrain.config.base import MayChange, Options, comma_separated, listed, one_message
+from packtrain.config.base import MayChange, Options, comma_separated
+from packtrain.config.rewards import RewardCallOptions, RewardList
 from packtrain.config.training import TrainingOptions
-from packtrain.methods.episodes.options import Code, EpisodeOptions
+from packtrain.methods.episodes.options import EpisodeOptions
 
-REWARD_FORMS = "file.py:function, module:function, a reward model, number[:COLUMN] or regex:PATTERN"
-
-
-_Reward = Annotated[Code, WrapValidator(one_message(f"give {REWARD_FORMS}, or in Python the function itself"))]
 _CISPO_CAP = 5.0
 
 
@@ -19,20 +16,16 @@ def _scaling(value: object) -> object:
     return {"true": "group", "false": "none"}.get(str(value).lower(), value)
 
 
-class RewardOptions(Options):
+class RewardOptions(RewardCallOptions):
     """rewards"""
 
-    reward: MayChange[Annotated[list[_Reward], BeforeValidator(listed)]] = []
-    """file.py:function, module:function, a reward model's folder or Hub name, number[:COLUMN] or regex:PATTERN;
-    several add up"""
+    reward: MayChange[RewardList] = []
+    """file.py:function, module:function, a reward model's folder or Hub name, exact_match[:COLUMN],
+    tool_call[:COLUMN], number[:COLUMN] or regex:PATTERN; several add up"""
     reward_weights: Annotated[list[float], BeforeValidator(comma_separated)] = []
     """a weight for each --reward (default: all 1)"""
     scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling)] = "group"
     """divide the advantages by the standard deviation of their group's rewards, of the batch's, or by nothing"""
-    reward_timeout: MayChange[float] = Field(600.0, gt=0, le=1e6)
-    """seconds for one call of a reward function, which scores a whole batch"""
-    reward_retries: MayChange[int] = Field(3, ge=0, le=10)
-    """how often a reward that raises or runs out of time is tried again, after 1, 2, 4... seconds"""
 
 
 class RolloutOptions(EpisodeOptions):
@@ -91,11 +84,12 @@ class CorrectionOptions(Options):
         return self.importance_sampling_correction and self.importance_sampling_mode.startswith("sequence")
 
 
-class GrpoOptions(TrainingOptions, PolicyLossOptions, CorrectionOptions, RolloutOptions, RewardOptions):
+class GrpoOptions(TrainingOptions, RewardOptions, PolicyLossOptions, CorrectionOptions, RolloutOptions):
     common = (*TrainingOptions.common, "reward", "num_generations", "max_completion_length")
     without = ("batch_tokens", "train_on", "long_chats", "shard_size", "tensor_parallel", "pipeline_parallel")
     plan_note = "Every completion is taken to be as long as it may be, and reward functions to take no time."
     plan_blanks = ("reward",)
+    usual_metric = "eval_reward"
 
     learning_rate: float = Field(1e-6, ge=0)
     """AdamW's peak learning rate"""

@@ -81,7 +81,7 @@ class Rollouts:
         if is_silent.any() and not self._has_warned:
             self._has_warned = True
             place = prompts[int(is_silent.argmax()) // self._options.num_generations].place
-            logger.warning("%s: every reward returned None for a completion. Such completions teach nothing.", place)
+            logger.warning("%s: every reward returned None for a completion. Such completions do not count.", place)
 
     def _shown(self, episodes: list[Episode], scores: Sequence[Scores], groups: Groups) -> Iterator[dict[str, Any]]:
         extras = (
@@ -108,7 +108,9 @@ def _for_rewards(play: Play) -> Completion:
     episode, reply = play.episode, play.episode.reply
     answer = None if episode.finish_reason == "length" else reply.parts.content
     row = play.row._replace(given=episode.prompt)
-    return Completion(row, reply.text, episode.token_ids, episode.messages, reply.readable, answer, play.session)
+    return Completion(
+        row, reply.text, episode.token_ids, episode.messages, reply.readable, answer, play.session, reply.parts.calls
+    )
 
 
 def _known(value: float) -> float | None:

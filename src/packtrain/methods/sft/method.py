@@ -15,4 +15,8 @@ class Sft(TrainingMethod):
     data_class = SftData
 
     def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:
-        return LossBatch((store[index] for store, index in indices), CROSS_ENTROPY)
+        return answer_batch(indices)
+
+
+def answer_batch(indices: Iterable[ExampleIndex]) -> LossBatch:
+    return LossBatch((store[index] for store, index in indices), CROSS_ENTROPY)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from packtrain.credentials import redacted
 from packtrain.errors import first_line
 
 
@@ -62,9 +61,3 @@ def cause_of(error: BaseException, file: str | None) -> str:
     kind, words = type(error).__name__, first_line(error)
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     return (kind if words == kind else f"{kind}: {words}") + (f" ({file}, line {lines[-1]})" if lines else "")
-
-
-def fit_to_show(error: BaseException) -> BaseException:
-    """The error, or a redacted stand-in if its traceback holds a secret. Python prints it as the cause of ours."""
-    frames = "".join(traceback.format_exception(error)).rstrip()
-    return error if redacted(frames) == frames else RuntimeError(redacted(frames))

@@ -51,7 +51,7 @@ class FallbackModel(TransformersModel):
         if logits is None:
             assert batch.teacher is None
             losses = functional.cross_entropy(values.float() / batch.temperature, scored.targets, reduction="none")
-            return Outputs(-losses, None, auxiliary)
+            return Outputs(-losses, None, auxiliary, values.argmax(1) if batch.predicts else None)
         with phase("head"):
             head = Head(logits, scratch_bytes=self.head_scratch_bytes)
             return score_entries(values.to(logits.weight.dtype), head, batch, loss)._replace(auxiliary=auxiliary)

@@ -5,17 +5,20 @@ only other state is what a method adds.
 """
 
 import logging
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from torch import Tensor
 
 from packtrain.distributed.mesh import Ranks
-from packtrain.engine.saving import Snapshot
-from packtrain.errors import UsageError
+from packtrain.engine.saving import ModelFiles, Snapshot
+from packtrain.errors import TrainingError, UsageError
+from packtrain.models.kinds import Kind
 from packtrain.models.peft.files import ADAPTER_CONFIG
-from packtrain.storage.checkpoint_state import STATE, Position, State, read_state, state_text
+from packtrain.storage.checkpoint_state import STATE, Position, State, model_files, read_state, state_text
 from packtrain.storage.checksums import checksums_under, first_fault
 from packtrain.storage.files import has_json_key, partial_path, unused_name
 from packtrain.storage.run_layout import COMPLETIONS, EVENTS, METRICS
@@ -91,17 +94,54 @@ def state_of(output: Output, name: str) -> State | str:
     return read_state(partial(output.read, f"{name}/{STATE}"), f"{output.name}/{name}", name)
 
 
+class CheckpointModel(ModelFiles):
+    """A checkpoint's model, to be copied into the run folder. The engine's weights stay those of the last step."""
+
+    def __init__(self, output: Output, name: str, kind: Kind, ranks: Ranks) -> None:
+        self._output, self._name, self.kind = output, name, kind
+        self._files = ranks.on_first(self._fetch_and_check)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return []
+
+    def write(self, folder: Path, tensors: Sequence[Tensor], ranks: Ranks) -> None:
+        with ranks.together():
+            if ranks.is_first:
+                for file in self._files:
+                    (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(self._output.path / self._name / file, folder / file)
+                self._output.forget(self._name)
+
+    def _fetch_and_check(self) -> list[str]:
+        output, name = self._output, self._name
+        state = state_of(output, name)
+        files = [] if isinstance(state, str) else list(model_files(state.files))
+        if fault := state if isinstance(state, str) else _fault_among(output, name, state, files):
+            raise TrainingError(
+                f"{output.name}/{name} has the best model, and is damaged: {fault}. Restore it from a copy, or remove "
+                "it to take the best of the others, and then --resume."
+            )
+        return files
+
+
 def _verified(output: Output, name: str) -> Position | str:
     """The checkpoint's position, or what is wrong with this rank's share of it."""
     state = state_of(output, name)
     if isinstance(state, str):
         return state
-    folder = output.path / name
     largest_first = sorted(state.files, key=lambda file: -state.files[file].size)
-    for file in largest_first[output.sharers.rank :: output.sharers.size]:
+    share = largest_first[output.sharers.rank :: output.sharers.size]
+    return _fault_among(output, name, state, share) or state.position
+
+
+def _fault_among(output: Output, name: str, state: State, files: Sequence[str]) -> str | None:
+    """Fetches these files of a checkpoint, up to the first that is damaged."""
+    folder = output.path / name
+    for file in files:
         output.fetch(f"{name}/{file}")
         # The user may correct an adapter's config when its base model has moved.
         may_be_edited = file == ADAPTER_CONFIG and has_json_key(folder / file, "base_model_name_or_path")
         if not may_be_edited and (fault := first_fault(folder, state.files, [file])):
             return fault
-    return state.position
+    return None

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +17,14 @@ from packtrain.trainer.logging.events import Events, event
 from packtrain.trainer.run_dir.outputs.output import Output
 
 logger = logging.getLogger(__name__)
+
+
+class Retention(NamedTuple):
+    """Which checkpoints stay once a new one is committed."""
+
+    newest: int | None = None  # None keeps all
+    best: str | None = None
+    record: Callable[[], None] = lambda: None  # names `best` in the run's record, before an earlier best is removed
 
 
 class Saver:
@@ -36,8 +45,8 @@ class Saver:
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def save(self, position: Position, keep: int | None, state: Mapping[str, Tensor], *, in_background: bool) -> None:
-        """Writes a checkpoint, and then removes all but the newest `keep`."""
+    def save(self, position: Position, keep: Retention, state: Mapping[str, Tensor], *, in_background: bool) -> None:
+        """Writes a checkpoint, and then removes all but those to `keep`."""
         self.wait()
         if position.step <= self.saved_step:
             return
@@ -64,7 +73,7 @@ class Saver:
         """Waits for the background save, and raises nothing."""
         self._idle.wait()
 
-    def _write_behind(self, position: Position, keep: int | None, snapshot: Snapshot, copies: list[Tensor]) -> None:
+    def _write_behind(self, position: Position, keep: Retention, snapshot: Snapshot, copies: list[Tensor]) -> None:
         try:
             self._write(position, keep, snapshot, copies, self._writers)
         except BaseException as error:
@@ -73,12 +82,15 @@ class Saver:
             self._idle.set()
 
     def _write(
-        self, position: Position, keep: int | None, snapshot: Snapshot, tensors: Sequence[Tensor], ranks: Ranks
+        self, position: Position, keep: Retention, snapshot: Snapshot, tensors: Sequence[Tensor], ranks: Ranks
     ) -> None:
         write_checkpoint(self._output, position, snapshot, tensors, ranks)
         self.saved_step = position.step
         self._events.add(event("checkpoint", position.step, f"Saved {position.checkpoint}."))
         with ranks.together():
-            if keep and ranks.is_first:
-                for old in self._output.checkpoints()[:-keep]:
-                    self._output.remove(old)
+            if ranks.is_first:
+                keep.record()
+            if ranks.is_first and keep.newest:
+                for old in self._output.checkpoints()[: -keep.newest]:
+                    if old != keep.best:
+                        self._output.remove(old)

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, with one line for each step, exactly once, and `completions.jsonl`, with samples."""
+"""`metrics.jsonl`, with one line for each step and for a baseline at step 0, and `completions.jsonl`, with samples."""
 
 import json
 import math
@@ -10,28 +10,35 @@ from packtrain.credentials import redacted, redacted_json, without_secrets
 from packtrain.storage.files import write_text
 from packtrain.storage.run_layout import COMPLETIONS, METRICS
 
-_MODEL_TEXT = ("prompt", "completion", "reasoning_content", "thinking", "tool_calls")
+_MODEL_TEXT = ("prompt", "completion", "expected", "reasoning_content", "thinking", "tool_calls")
 
 
 class MetricsFile:
     def __init__(self, folder: Path, steps_kept: int) -> None:
-        """Drops the steps after `steps_kept`, which a resumed run takes again, and any half-written line."""
+        """Drops the steps after `steps_kept`, which a resumed run takes again, and any half-written line.
+
+        A run with no step to keep starts anew, and so loses its baseline too.
+        """
         self._folder = folder
         for path in (folder / METRICS, *folder.glob(COMPLETIONS)):
-            _replace(path, _lines_up_to(path, steps_kept))
+            _replace(path, _lines_up_to(path, steps_kept) if steps_kept else [])
         self.last = last_metrics(folder, steps_kept)
 
     def append(self, metrics: Mapping[str, float], completions: Sequence[Mapping[str, Any]]) -> None:
-        self.last = _for_json(metrics)
-        if shown := [_redacted_completion(each) for each in completions]:
-            _append(self._folder / COMPLETIONS, ({"step": metrics["step"], **each} for each in shown))
+        self.last = for_json(metrics)
+        self._append_completions(completions)
         _append(self._folder / METRICS, [self.last])
 
-    def amend(self, metrics: Mapping[str, float]) -> None:
-        """Adds to the last line."""
-        self.last = self.last | _for_json(metrics)
+    def amend(self, metrics: Mapping[str, float], completions: Sequence[Mapping[str, Any]]) -> None:
+        """Adds to the last step."""
+        self.last = self.last | for_json(metrics)
         path = self._folder / METRICS
         _replace(path, [*path.read_text(encoding="utf-8").splitlines()[:-1], json.dumps(self.last)])
+        self._append_completions(completions)
+
+    def _append_completions(self, completions: Sequence[Mapping[str, Any]]) -> None:
+        if shown := [redacted_completion(each) for each in completions]:
+            _append(self._folder / COMPLETIONS, ({"step": self.last["step"], **each} for each in shown))
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -45,16 +52,16 @@ def last_metrics(folder: Path, step: int) -> dict[str, float | None]:
     return json.loads(lines[-1]) if lines else {}
 
 
-def _redacted_completion(record: Mapping[str, Any]) -> dict[str, Any]:
+def redacted_completion(record: Mapping[str, Any]) -> dict[str, Any]:
     """Hides secrets. URLs keep their queries in the model's text, but not in what a reward function logged."""
     shown: dict[str, Any] = redacted_json(record)
     shown |= {key: redacted_json(record[key], without_secrets) for key in _MODEL_TEXT if key in record}
     if isinstance(extra := record.get("extra"), Mapping):  # it has the reasoning and the tool calls
-        shown["extra"] = _redacted_completion(extra)
+        shown["extra"] = redacted_completion(extra)
     return shown
 
 
-def _for_json(metrics: Mapping[str, float]) -> dict[str, float | None]:
+def for_json(metrics: Mapping[str, float]) -> dict[str, float | None]:
     return {redacted(name): value if math.isfinite(value) else None for name, value in metrics.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from packtrain.config.base import CODE_OPTIONS, flag, is_code, is_path_option, listed
+from packtrain.config.base import CODE_OPTIONS, REWARD_OPTIONS, flag, is_code, is_path_option, listed
 from packtrain.config.command_line import command_line, fits_a_command, flags_for
 from packtrain.config.engine import LoraOptions
 from packtrain.config.parsing import override
@@ -144,11 +144,42 @@ def check_continues(
             f"{run.name} has taken {done} steps of a schedule for {planned}, which is not how one for {total_steps} "
             f"begins (--max-steps, --num-train-epochs). {remedy}"
         )
-    if total_steps < run.model_step:
+    if total_steps < run.finished_step:
         raise UsageError(
             f"{run.name} holds the model of step {run.model_step}, which that of step {total_steps} would replace "
             "(--max-steps, --num-train-epochs). For a shorter run, choose another --output-dir."
         )
+
+
+def lift_early_stop(run: RunFolder, options: TrainingOptions, total_steps: int) -> None:
+    """A run that stopped early is finished, unless it is given another length or more patience."""
+    patience = run.settings.get("early_stopping_patience") or 0
+    if total_steps != run.record.get("total_steps") or (options.early_stopping_patience or 0) > patience:
+        run.early_stop = None
+
+
+def check_comparable(run: RunFolder, options: TrainingOptions, fingerprint: str) -> None:
+    """Refuses another evaluation in a run that keeps its best step, or if that is accepted begins the contest anew."""
+    if not (run.checkpoint and options.criterion):
+        return
+    before = run.record.get("evaluation")
+    before = before if isinstance(before, dict) else {}
+    step = run.position.step
+    run.compared_after = min(before.get("compared_after", 0), step)
+    old, new = (
+        (comparable_rewards(each.get("eval_reward") or ()), each.get("eval_max_new_tokens"))
+        for each in (run.settings, redacted_settings(settings_to_store(options)))
+    )
+    if before.get("fingerprint") == fingerprint and old == new:
+        return
+    what = "the evaluated rows have" if old == new else "--eval-reward or --eval-max-new-tokens has"
+    if not options.accept_changed_data:
+        raise UsageError(
+            f"{run.name} compares its evaluations to keep the best step, and {what} changed. Undo that, or add "
+            f"--accept-changed-data to compare only the evaluations after step {step}."
+        )
+    logger.warning("Only steps after %d can be the best, since %s changed.", step, what)
+    run.compared_after = step
 
 
 def check_unchanged(run: RunFolder, role: str, source: Pretrained, adapter: StoredAdapter | None = None) -> None:
@@ -197,7 +228,11 @@ def _changed_data(run: RunFolder, given: Mapping[str, Any]) -> UsageError:
 def _options_with_code(run: RunFolder) -> dict[str, Sequence[object]]:
     """The stored options that name the user's code. It is imported only if the user names it again."""
     stored = {key: listed(run.settings.get(key) or ()) for key in CODE_OPTIONS}
-    return {key: values for key, values in stored.items() if any(key != "reward" or is_code(each) for each in values)}
+    return {
+        key: values
+        for key, values in stored.items()
+        if any(key not in REWARD_OPTIONS or is_code(each) for each in values)
+    }
 
 
 def _redacted_options(run: RunFolder) -> list[str]:

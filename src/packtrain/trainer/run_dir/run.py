@@ -8,17 +8,18 @@ from fnmatch import fnmatch
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from packtrain.config.base import CODE_OPTIONS, flag, is_built_in, is_code, is_path_option, is_reward_model
 from packtrain.config.training import TrainingOptions
 from packtrain.credentials import keep_visible, public_name, redacted_json, without_secrets
+from packtrain.data.corpus import HELD_OUT_SEED
 from packtrain.data.readers.inputs import inputs_in, recorded, would_read
 from packtrain.data.readers.locations import is_url
 from packtrain.distributed.mesh import Ranks
 from packtrain.engine.model_choice import has_final_model
 from packtrain.engine.origin import card_settings
-from packtrain.engine.saving import Snapshot
+from packtrain.engine.saving import ModelFiles
 from packtrain.errors import UsageError
 from packtrain.models.hf.model_card import write_card
 from packtrain.storage.checkpoint_state import Position, State, model_files
@@ -26,6 +27,7 @@ from packtrain.storage.checksums import Checksums, checksum_of
 from packtrain.storage.files import load_json, refusing_os_errors, write_json
 from packtrain.storage.manifest import is_weights
 from packtrain.storage.run_layout import COMPLETIONS, EVENTS, FORMAT_VERSION, METRICS, REFERENCE, WANDB_RUN
+from packtrain.trainer.best import Best
 from packtrain.trainer.checkpoint.checkpoints import newest_good, set_aside, state_of
 from packtrain.trainer.logging.events import Event, Events
 from packtrain.trainer.run_dir.data_changes import DataChange
@@ -42,6 +44,11 @@ _OUR_FILES = (
 DATA_OPTIONS = ("data", "eval_data")
 
 
+class EarlyStop(NamedTuple):
+    step: int
+    cause: str  # "early_stopping" or "callback"
+
+
 class RunFolder:
     def __init__(self, location: str, method: str, *, resume: bool) -> None:
         """Reads the folder's run.json, if it has one. Nothing is written before `begin`."""
@@ -55,6 +62,9 @@ class RunFolder:
             self.record = self._read_record(resume)  # empty for a new run
         self.position = Position()
         self.model_step = 0  # that of the final model in the folder, whole or not
+        self.finished_step = 0  # the last that was taken before that model was written; later if that is the best
+        self.early_stop: EarlyStop | None = None  # where the run ends, if that is before its planned steps
+        self.compared_after = 0  # only later evaluations compete for the best step; earlier ones had other rows
         self.other_weights: dict[str, str | None] = {}  # for the record: what identifies a base or a reference model
         self.data_changes: list[DataChange] = []  # those before the checkpoint, and one that is accepted now
         self._damaged: list[str] = []
@@ -75,6 +85,8 @@ class RunFolder:
                 if self.record:
                     self._claim()
                     self.position, self._damaged = newest_good(self.output, ranks)
+                    if self.position.step and (step := _step_in(self.record, "stopped_step")):
+                        self.early_stop = EarlyStop(step, str(self.record.get("stopped_by")))
                     with ranks.together():
                         self._find_final_model()
                         if self.output.sharers.rank == 0:
@@ -86,13 +98,25 @@ class RunFolder:
         step = self.record.get("model_step")
         if isinstance(step, int) and any(map(is_weights, self.output.entries())):
             self.model_step = step
+            self.finished_step = _step_in(self.record, "finished_step") or step
             states = (state_of(self.output, each.checkpoint) for each in (Position(step), self.position))
             self._model_files = next((model_files(each.files) for each in states if isinstance(each, State)), {})
 
-    def has_model_of(self, step: int) -> bool:
-        """Whether the folder holds the whole final model of that step. All ranks call it."""
+    def has_finished_at(self, step: int) -> bool:
+        """Whether the folder holds the whole final model of a run that ended after that step. All ranks call it."""
         with self.refusing_on_failure():
-            return self._ranks.on_first(lambda: self.model_step == step and has_final_model(self.path))
+            return self._ranks.on_first(lambda: self.finished_step == step and has_final_model(self.path))
+
+    def last_step(self, total_steps: int) -> int:
+        return self.early_stop.step if self.early_stop else total_steps
+
+    @property
+    def held_out_seed(self) -> int:
+        """Decides the rows of --eval-fraction. A run that does not record it chose them by its --seed."""
+        if not self.checkpoint:
+            return HELD_OUT_SEED
+        seed: int = self.record.get("held_out_seed", self.settings.get("seed", HELD_OUT_SEED))
+        return seed
 
     @property
     def path(self) -> Path:
@@ -164,6 +188,10 @@ class RunFolder:
                 **self.other_weights,
                 "total_steps": total_steps,
                 "model_step": self.record.get("model_step"),
+                "finished_step": self.record.get("finished_step"),
+                **_stop_entries(self.early_stop),
+                **({"best": self.record["best"]} if self.checkpoint and "best" in self.record else {}),
+                "held_out_seed": self.held_out_seed,
                 "card_checksum": self.record.get("card_checksum"),
                 **facts,
                 "versions": {"packtrain": __version__, **installed_versions("torch", "transformers", "triton")},
@@ -176,8 +204,25 @@ class RunFolder:
                     self.output.tidy()
                     for checkpoint in self._damaged:
                         set_aside(self.output, checkpoint)
-                    write_json(self.path / "run.json", self.record)
-                    self.output.publish("run.json")
+                    self._write_record()
+
+    def note_best(self, best: Best | None) -> None:
+        """Only the first rank calls it, once the best step's checkpoint is committed."""
+        if (entry := best and redacted_json(best._asdict())) != self.record.get("best"):
+            self.record["best"] = entry
+            self._write_record()
+
+    def note_early_stop(self, stop: EarlyStop) -> None:
+        """All ranks call it, before that step's checkpoint. A run that is killed from here on ends there too."""
+        self.early_stop = stop
+        self.record |= _stop_entries(stop)
+        with self._ranks.together():
+            if self._ranks.is_first:
+                self._write_record()
+
+    def _write_record(self) -> None:
+        write_json(self.path / "run.json", self.record)
+        self.output.publish("run.json")
 
     def _claim(self) -> None:
         with self._ranks.together():
@@ -208,17 +253,16 @@ class RunFolder:
                 save(self.path / REFERENCE)
                 self.output.publish(REFERENCE)
 
-    def save_model(self, snapshot: Snapshot, *, is_adapter: bool) -> None:
-        """Writes the final model and its model card. The record names the model's step last, when both are whole."""
+    def save_model(self, snapshot: ModelFiles, step: int, *, is_adapter: bool) -> None:
+        """Writes the final model, which is of that step, and its card. The record names it when both are whole."""
         self.output.save_model(snapshot, self._model_files, self._ranks)
-        self.record["model_step"] = self.record["total_steps"]
+        self.record |= {"model_step": step, "finished_step": self.last_step(self.record["total_steps"])}
         with self._ranks.together():
             if self._ranks.is_first:
                 self._write_card(snapshot, is_adapter=is_adapter)
-                write_json(self.path / "run.json", self.record)
-                self.output.publish("run.json")
+                self._write_record()
 
-    def _write_card(self, snapshot: Snapshot, *, is_adapter: bool) -> None:
+    def _write_card(self, snapshot: ModelFiles, *, is_adapter: bool) -> None:
         """Writes the model card, unless the user wrote or edited README.md."""
         card = self.path / "README.md"
         self.output.fetch(card.name)
@@ -229,6 +273,15 @@ class RunFolder:
         )
         self.output.publish(card.name)
         self.record["card_checksum"] = checksum_of(card).xxh3
+
+
+def _step_in(record: Mapping[str, Any], key: str) -> int:
+    step = record.get(key)
+    return step if isinstance(step, int) else 0
+
+
+def _stop_entries(stop: EarlyStop | None) -> dict[str, Any]:
+    return {"stopped_step": stop.step, "stopped_by": stop.cause} if stop else {}
 
 
 def _output_at(location: str) -> Output:

@@ -2,11 +2,15 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 from packtrain.config.base import BUILT_IN_REWARDS
+from packtrain.data.formats.calls import read_calls
+from packtrain.data.formats.documents import Call
+from packtrain.data.formats.fields import Fields
 from packtrain.errors import UsageError, quoted
 from packtrain.methods.rl.rewards.answers import expected_number, final_number
 from packtrain.methods.rl.rewards.reward import Completion, Reward, Row, listing
@@ -35,6 +39,7 @@ class _BuiltIn(Reward):
 class Number(_BuiltIn):
     def __init__(self, column: str) -> None:
         super().__init__("number", self._judge)
+        self._is_named = bool(column)
         self._candidates = (column,) if column else ANSWER_COLUMNS
 
     def check(self, rows: Sequence[Row], columns: Collection[str]) -> None:
@@ -46,7 +51,7 @@ class Number(_BuiltIn):
                     *(len(unjudged), len(rows), unjudged[0].place),
                 )
             return
-        remedy = "Name the column with the answers, as in --reward number:COLUMN."
+        remedy = "Name the column with the answers, as in number:COLUMN."
         for row in rows:
             if (value := self._answer(row)) is not _ABSENT:
                 raise UsageError(
@@ -55,8 +60,10 @@ class Number(_BuiltIn):
         raise UsageError(f"The reward number needs {self._candidates[0]!r}, and {listing(columns)}. {remedy}")
 
     def _answer(self, row: Row) -> object:
-        found = (_value_at(row.columns, path) for path in self._candidates)
-        return next((value for value in found if value is not _ABSENT), _ABSENT)
+        value = _first_value(row, self._candidates)
+        if value is _ABSENT and not self._is_named and (own := row.answer()):  # as in a chat
+            return own.content
+        return value
 
     def _expected(self, row: Row) -> Fraction | None:
         return None if (answer := self._answer(row)) is _ABSENT else expected_number(answer)
@@ -73,15 +80,107 @@ class Number(_BuiltIn):
 class Regex(_BuiltIn):
     def __init__(self, pattern: str) -> None:
         if not pattern:
-            raise UsageError("--reward regex needs a pattern, as in 'regex:<answer>.*</answer>'.")
+            raise UsageError("The reward regex needs a pattern, as in 'regex:<answer>.*</answer>'.")
         try:
             compiled = re.compile(pattern, re.DOTALL)
         except (re.error, OverflowError, RecursionError) as error:
-            raise UsageError(f"--reward regex:{pattern:.80} is no regular expression: {error}. Correct it.") from None
+            raise UsageError(f"The reward regex:{pattern:.80} is no regular expression: {error}. Correct it.") from None
         super().__init__("regex", lambda completion: float(compiled.search(completion.readable) is not None))
 
 
-BUILT_IN: dict[str, Callable[[str], Reward]] = dict(zip(BUILT_IN_REWARDS, (Number, Regex), strict=True))
+class ExactMatch(_BuiltIn):
+    """1 if a reply's content is the row's answer, but for whitespace around either. A list allows several answers."""
+
+    def __init__(self, column: str) -> None:
+        super().__init__("exact_match", self._judge)
+        self._column = column
+
+    def check(self, rows: Sequence[Row], columns: Collection[str]) -> None:
+        if not (unjudged := [row for row in rows if not self._expected(row)]):
+            return
+        if len(unjudged) == len(rows):
+            wanted = f"text in the column {self._column!r}" if self._column else "answer in any row"
+            raise UsageError(
+                f"The reward exact_match finds no {wanted}, and {listing(columns)}. Name the column with the answers, "
+                "as in exact_match:COLUMN."
+            )
+        logger.warning(
+            "The reward exact_match finds no answer in %d of %d rows, and gives those None. The first is %s.",
+            *(len(unjudged), len(rows), unjudged[0].place),
+        )
+
+    def _expected(self, row: Row) -> set[str]:
+        if not self._column and (own := row.answer()):
+            value: object = own.content
+        else:
+            value = _first_value(row, (self._column,) if self._column else ANSWER_COLUMNS)
+        answers = value if isinstance(value, list | tuple) else [value]
+        # NaN, an empty cell in pandas, is unequal to itself.
+        texts = (str(each) for each in answers if isinstance(each, str | int | float) and each == each)
+        return {_final_words(text) for text in texts} - {""}
+
+    def _judge(self, completion: Completion) -> float | None:
+        if not (expected := self._expected(completion.row)):
+            return None
+        return float(completion.answer is not None and _final_words(completion.answer) in expected)
+
+
+class ToolCall(_BuiltIn):
+    """1 if a reply makes the calls of the row's answer, in any order, and no other. So with none it must make none."""
+
+    def __init__(self, column: str) -> None:
+        super().__init__("tool_call", self._judge)
+        self._column = column
+
+    def check(self, rows: Sequence[Row], columns: Collection[str]) -> None:
+        if not any([self._expected(row) for row in rows]):  # noqa: C419 (reads all, so a malformed one is refused now)
+            where = f"the column {self._column!r}" if self._column else "any row's last answer"
+            raise UsageError(
+                f"The reward tool_call finds no call in {where}, and {listing(columns)}. Give chats that end with the "
+                "call, or name the column with the calls, as in tool_call:COLUMN."
+            )
+
+    def _expected(self, row: Row) -> Sequence[Call] | None:
+        if not self._column:
+            return own.calls if (own := row.answer()) else None
+        if (value := _value_at(row.columns, self._column)) is _ABSENT:
+            return None
+        if value is None or value == "":
+            return ()
+        parts = read_calls(Fields({"calls": value}, f"{row.place}, {quoted(self._column)}"), "calls")
+        return [part.call for part in parts if part.call]
+
+    def _judge(self, completion: Completion) -> float | None:
+        if (expected := self._expected(completion.row)) is None:
+            return None
+        made, wanted = (
+            Counter((each.name, _frozen(each.arguments)) for each in calls) for calls in (completion.calls, expected)
+        )
+        return float(completion.answer is not None and made == wanted)
+
+
+BUILT_IN: dict[str, Callable[[str], Reward]] = dict(
+    zip(BUILT_IN_REWARDS, (Number, Regex, ExactMatch, ToolCall), strict=True)
+)
+
+
+def _final_words(text: str) -> str:
+    """Data may have its reasoning in the answer's own text."""
+    return text.rpartition("</think>")[2].strip()
+
+
+def _frozen(value: object) -> Hashable:
+    """Equal for equal JSON: keys have no order and 1 is 1.0, but true is not 1."""
+    if isinstance(value, Mapping):
+        return frozenset((key, _frozen(each)) for key, each in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return (isinstance(value, bool), value if isinstance(value, Hashable) else repr(value))
+
+
+def _first_value(row: Row, paths: Sequence[str]) -> object:
+    found = (_value_at(row.columns, path) for path in paths)
+    return next((value for value in found if value is not _ABSENT), _ABSENT)
 
 
 def _value_at(holder: object, path: str) -> object:

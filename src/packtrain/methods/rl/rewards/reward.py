@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from packtrain.data.formats.documents import Call
 from packtrain.errors import UsageError, quoted
 from packtrain.methods.user_code.calling import Keywords, file_of, name_of
 
@@ -25,6 +26,7 @@ class Completion(NamedTuple):
     readable: str  # the text, less any reasoning and calls that only special tokens set apart
     answer: str | None  # the content alone; None if the episode was cut off
     session: "Session | None" = None
+    calls: tuple[Call, ...] = ()
 
     @property
     def given(self) -> list[dict[str, Any]] | str:

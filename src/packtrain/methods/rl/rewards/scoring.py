@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.config.base import is_built_in, is_reward_model
-from packtrain.errors import TimedOut, UsageError, UserCodeFailed, quoted
-from packtrain.methods.rl.options import REWARD_FORMS, RewardOptions
+from packtrain.config.rewards import REWARD_FORMS
+from packtrain.errors import TimedOut, UsageError, UserCodeFailed, fit_to_show, quoted
+from packtrain.methods.rl.options import RewardOptions
 from packtrain.methods.rl.rewards.built_in import BUILT_IN
 from packtrain.methods.rl.rewards.environment import EnvironmentReward
 from packtrain.methods.rl.rewards.reward import Completion, Reward, Row
-from packtrain.methods.user_code.calling import cause_of, fit_to_show
+from packtrain.methods.user_code.calling import cause_of
 from packtrain.methods.user_code.loading import Loader, Spec
 from packtrain.methods.user_code.threads import BackgroundLoop, Pending, call_here
 
@@ -73,14 +74,14 @@ class _Call(NamedTuple):
 
 
 class Rewards:
-    def __init__(self, options: RewardOptions, loader: Loader, loop: BackgroundLoop) -> None:
+    def __init__(self, options: RewardOptions, loader: Loader, loop: BackgroundLoop, flag: str = "--reward") -> None:
         self._options = options
         self._loop = loop
         self._rewards: list[Reward] = []
         self.names: list[str] = []
         self.weights = np.zeros(0)
         for spec, weight in zip(options.reward, options.reward_weights or [1] * len(options.reward), strict=True):
-            self._add(_loaded(spec, loader), weight)
+            self._add(_loaded(spec, loader, flag), weight)
         self.models = [each for spec, each in zip(options.reward, self._rewards, strict=True) if is_reward_model(spec)]
         self._columns: dict[str, None] = {}  # all that any row has, in order
         self._uneven: set[str] = set()
@@ -188,7 +189,7 @@ class Rewards:
                 )
 
 
-def _loaded(spec: Spec, loader: Loader) -> Reward:
+def _loaded(spec: Spec, loader: Loader, flag: str) -> Reward:
     if isinstance(spec, str) and is_reward_model(spec):
         from packtrain.methods.rl.rewards.model import RewardModel  # which needs torch
 
@@ -196,7 +197,7 @@ def _loaded(spec: Spec, loader: Loader) -> Reward:
     if isinstance(spec, str) and is_built_in(spec):
         name, _, argument = spec.partition(":")
         return BUILT_IN[name](argument)
-    return Reward(loader.function(spec, "--reward", REWARD_FORMS))
+    return Reward(loader.function(spec, flag, REWARD_FORMS))
 
 
 def _outcome(call: _Call) -> object:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from packtrain.distributed.mesh import MeshDim, Ranks
-from packtrain.engine.saving import Snapshot
+from packtrain.engine.saving import ModelFiles
 from packtrain.errors import UsageError
 from packtrain.storage.checkpoint_state import STATE, checkpoints_among, read_state
 from packtrain.storage.checksums import Checksums
@@ -102,5 +102,5 @@ class FolderOutput(Output):
             else:
                 shutil.rmtree(unfinished)
 
-    def save_model(self, snapshot: Snapshot, earlier: Checksums, ranks: Ranks) -> None:
+    def save_model(self, snapshot: ModelFiles, earlier: Checksums, ranks: Ranks) -> None:
         snapshot.write_over(replacing(self.path, known=earlier, set_aside=True), ranks)

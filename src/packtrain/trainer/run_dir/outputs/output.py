@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from packtrain.distributed.mesh import MeshDim, Ranks
-from packtrain.engine.saving import Snapshot
+from packtrain.engine.saving import ModelFiles
 from packtrain.errors import TrainingError, UsageError
 from packtrain.storage.checksums import Checksums
 
@@ -77,7 +77,7 @@ class Output(ABC):
         """Removes what is left of saves that were interrupted."""
 
     @abstractmethod
-    def save_model(self, snapshot: Snapshot, earlier: Checksums, ranks: Ranks) -> None:
+    def save_model(self, snapshot: ModelFiles, earlier: Checksums, ranks: Ranks) -> None:
         """Replaces the final model, and keeps what the user has edited of its `earlier` files. All ranks call it."""
 
     def taken(self) -> UsageError:

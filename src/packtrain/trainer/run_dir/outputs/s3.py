@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from packtrain.credentials import public_name
 from packtrain.distributed.mesh import MeshDim, Ranks
-from packtrain.engine.saving import Snapshot
+from packtrain.engine.saving import ModelFiles
 from packtrain.errors import UsageError
 from packtrain.rank_info import this_machine
 from packtrain.storage.checkpoint_state import STATE, checkpoints_among
@@ -126,7 +126,7 @@ class S3Output(Output):
             self._bucket.delete(mark)
         self._bucket.abort_uploads(_LARGE_FILES)
 
-    def save_model(self, snapshot: Snapshot, earlier: Checksums, ranks: Ranks) -> None:
+    def save_model(self, snapshot: ModelFiles, earlier: Checksums, ranks: Ranks) -> None:
         folder = self.path / f"model-{ranks.rank}"
         with ranks.together():
             folder.mkdir()

@@ -1,0 +1,1 @@
+"""Evaluation, which the training loop and `packtrain eval` share."""
