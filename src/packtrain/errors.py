@@ -3,13 +3,14 @@
 import traceback
 
 from packtrain.credentials import redacted
+from packtrain.wording import for_reader, verbatim
 
 
 class _Redacted(Exception):
-    """The message holds no secret, wherever a caller prints or stores it."""
+    """The message holds no secret, wherever a caller prints or stores it. It names options as its reader does."""
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(redacted(message))
+        super().__init__(for_reader(redacted(message)))
 
 
 class UsageError(_Redacted, ValueError):
@@ -55,7 +56,7 @@ class Interrupted(KeyboardInterrupt):
 
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote. It is redacted first, since a cut secret is not found."""
-    return (redacted(str(error)).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(". :")
+    return verbatim((redacted(str(error)).strip().splitlines() or [type(error).__name__])[0][:300].rstrip(". :"))
 
 
 def fit_to_show(error: BaseException) -> BaseException:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
+from packtrain.wording import declare_option, verbatim
+
 BUILT_IN_REWARDS = ("number", "regex", "exact_match", "tool_call")
 REWARD_OPTIONS = ("reward", "eval_reward")
 CODE_OPTIONS = (*REWARD_OPTIONS, "tools", "environment_factory")  # lists that may name the user's code
@@ -14,7 +16,9 @@ TABLE_OPTIONS = ("columns", "lr_scheduler_kwargs", "chat_template_kwargs")  # th
 
 
 def path_as_text(value: object) -> object:
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111 (keeps "./")
+    if not isinstance(value, str | os.PathLike):
+        return value
+    return verbatim(os.path.expanduser(os.fsdecode(value)))  # noqa: PTH111 (keeps "./")
 
 
 def refuse_set(value: object) -> None:
@@ -79,6 +83,11 @@ class Options(BaseModel):
     positional: ClassVar[str | None] = None  # the option that a command's first word may give
     common: ClassVar[tuple[str, ...]] = ()  # those that --help shows first
     without: ClassVar[tuple[str, ...]] = ()  # inherited ones that mean nothing here, and so keep their defaults
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        for name, field in cls.model_fields.items():
+            declare_option(field.alias or name, field.annotation)
 
     @classmethod
     def free_on_resume(cls) -> set[str]:
