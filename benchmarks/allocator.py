@@ -58,7 +58,8 @@ class Allocator(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.allocated = self.peak = 0
+        self.allocated = self.peak = self.host_bytes = 0
+        self._is_on_host = False
         self._pools, self._capturing = weakref.WeakKeyDictionary(), None
 
     @property
@@ -74,6 +75,15 @@ class Allocator(TorchDispatchMode):
         finally:
             self._capturing = None
 
+    @contextmanager
+    def on_host(self):
+        """What is allocated inside counts only for `host_bytes`."""
+        self._is_on_host = True
+        try:
+            yield
+        finally:
+            self._is_on_host = False
+
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         results = operator(*arguments, **options or {})
         if made := _storages(results):
@@ -83,7 +93,9 @@ class Allocator(TorchDispatchMode):
         return results
 
     def _add(self, storage):
-        if (size := storage.nbytes()) and (pool := self._capturing):
+        if self._is_on_host:
+            self.host_bytes += storage.nbytes()
+        elif (size := storage.nbytes()) and (pool := self._capturing):
             weakref.finalize(storage, pool.free, pool.allocate(size))
         else:
             self.allocated += size

@@ -153,6 +153,22 @@ CAPPED = [
     Job("gpt-oss 20B", "sft", 16_384, 2048, {"lora_r": 8, "load_in_4bit": True}, gib=15.3),
     Job("Qwen3.5 35B-A3B", "sft", 16_384, 2048, {"lora_r": 8}, gib=79),
 ]
+# For `long_rows.py` and `trace_plans.py`. Here, with their three passes, they would take an hour.
+_RANK_32 = QLORA | {"lora_r": 32}
+LONG = [
+    Job("Llama 8B", "sft", 32_768, 32_768, _RANK_32 | {"recompute": "offload"}),
+    Job("Llama 8B", "sft", 80_000, 80_000, _RANK_32, gib=21.8),
+    Job("Llama 8B", "sft", 350_000, 350_000, _RANK_32, gib=79),
+]
+_OFFLOAD = {"recompute": "offload"}
+OFFLOADED = [
+    Job("Qwen3 0.6B", "sft", 65_536, 65_536, _OFFLOAD),
+    Job("Llama 3B", "dpo", 60_000, 60_000, LORA | _OFFLOAD),
+    *(
+        Job(model, "sft", 65_536, 65_536, LORA | _OFFLOAD)
+        for model in ("Qwen3.5 4B", "Gemma4 E2B", "Gemma3 4B", "LFM2 1.2B", "OLMo2 1B", "moe", "gpt-oss")
+    ),
+]
 SETS = {
     "fitted": FITTED,
     "held-out": HELD_OUT,
@@ -161,6 +177,8 @@ SETS = {
     "gemma4": variations("Gemma4 E2B", "gemma4"),
     **{name: mixture(name) for name in MIXTURES},
     "capped": CAPPED,
+    "long": LONG,
+    "offloaded": OFFLOADED,
     "tiny": [
         Job("tiny", "sft", 512, 50, {}),
         Job("tiny", "dpo", 512, 50, {}),
@@ -196,6 +214,8 @@ def limit_card(device, size):
 def benchmark_of(job, steps, blocks=None):
     """Returns it with the engine's other options."""
     options, shape = dict(job.options), SHAPES[job.model] | ({"num_hidden_layers": blocks} if blocks else {})
+    if job.row > 32_768:  # some shapes have no more positions
+        shape = shape | {"max_position_embeddings": max(job.row, 131_072)}
     lora = options.pop("lora_r", None), options.pop("lora_targets", ())
     return Benchmark(shape, job.tokens, steps, None if job.row > 1024 else job.row, job.row, *lora), options
 

@@ -1,7 +1,8 @@
 """Compares the planner's peak with a trace of `planning.py`'s jobs, on any CPU and at their full size.
 
 As in `simulate.py`, a step takes an H100's path on fake tensors. Its CUDA graphs are captured into the pool of
-`allocator.py`, and replay nothing. cuDNN's and cuBLAS's workspaces are not seen.
+`allocator.py`, and replay nothing. cuBLAS's workspace is not seen. With `--cudnn`, attention makes its copies for
+cuDNN, and allocates the workspace that the header of cuDNN's front end states.
 """
 
 import argparse
@@ -19,9 +20,11 @@ from torch._subclasses import FakeTensorMode
 from packtrain.config.engine import EngineOptions
 from packtrain.data.workload import Workload
 from packtrain.distributed.mesh import MeshShape
+from packtrain.layers.offload import HostMemory
 from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.ops import backend, nf4
+from packtrain.ops.attention import cudnn
 from packtrain.ops.graph_pool import Pool
 from packtrain.planner.gpus import GPUS
 from packtrain.planner.search import CONTEXT_BYTES, Planner
@@ -61,11 +64,40 @@ def quantise_one_expert_for_all():
     nf4.quantised = repeated
 
 
-def trace(job, blocks):
+def leave_out_host_memory(allocator):
+    new_chunk = HostMemory._new_chunk
+
+    def uncounted(memory):
+        with allocator.on_host():
+            return new_chunk(memory)
+
+    HostMemory._new_chunk = uncounted
+
+
+def stand_in_for_cudnn():
+    def graph(is_backward, size):
+        return is_backward * size, None
+
+    def dense(device, scale, layouts):
+        shapes = {name: shape for name, shape, _ in layouts}
+        return graph("dO" in shapes, shapes["q"].numel() * (4 + 4 * (shapes["q"] != shapes["k"])))
+
+    def ragged(problem):
+        rows = problem.tokens + 2 * problem.keys * (problem.heads > problem.num_kv_heads)
+        return graph(problem.is_backward, 4 * rows * problem.heads * problem.head_dim)
+
+    cudnn._opened, cudnn._built_for_one, cudnn._built = lambda device: (None, None), dense, ragged
+    cudnn._run = lambda size, *_: torch.empty(size, dtype=torch.uint8)
+
+
+def trace(job, blocks, with_cudnn):
     benchmark, options = benchmark_of(job, steps=1, blocks=blocks)
     loss_batches, allocator = list(loss_batches_of(job, benchmark)), Allocator()
     estimate = planned(job, benchmark, options, loss_batches)
     capture_into(allocator)
+    leave_out_host_memory(allocator)
+    if with_cudnn:
+        stand_in_for_cudnn()
     backend.has_fp8 = lambda device: True
     if options.get("load_in_4bit"):
         quantise_one_expert_for_all()
@@ -78,6 +110,7 @@ def trace(job, blocks):
         state, allocator.peak = allocator.allocated, 0
         engine.forward_backward(*loss_batches[0][:2])
     traced = {"state_bytes": state, "pool_bytes": allocator.pool_bytes, "peak_bytes": allocator.peak}
+    traced |= {"host_bytes": allocator.host_bytes}
     plan = {"planned_bytes": estimate.peak_bytes - estimate.parts["workspaces"], "parts": estimate.parts}
     return job._asdict() | estimate.memory_config._asdict() | traced | plan
 
@@ -86,10 +119,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sets", nargs="+", choices=SETS)
     parser.add_argument("--blocks", type=int, help="fewer are traced sooner")
+    parser.add_argument("--cudnn", action="store_true", help="as if it were installed")
     options = parser.parse_args()
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:  # a trace changes its process
         for job in (job for name in options.sets for job in SETS[name]):
-            print(json.dumps(pool.apply(trace, (job, options.blocks))), flush=True)
+            print(json.dumps(pool.apply(trace, (job, options.blocks, options.cudnn))), flush=True)
 
 
 if __name__ == "__main__":

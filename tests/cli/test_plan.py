@@ -199,10 +199,13 @@ def test_memory_options_are_kept_if_they_fit_and_else_replaced_aloud(plan, run):
         ("--model 8b --gpu-memory-gib 12 --max-length 2048", ["4 bits", "more GPUs"]),
         ("--model 8b --gpu l40s --max-length 2048 --sharding replicated", ["LoRA", "more GPUs"]),
         ("--model 70b --gpu h100 --max-length 2048 --nproc 8 --sharding hybrid", ["LoRA", "more GPUs"]),
-        ("--model 8b --gpu l4 --lora-r 8", ["shorter rows"]),
+        ("--model 8b --gpu l4 --lora-r 8", ["4 bits", "shorter rows", "more GPUs"]),
         ("--model 8b --gpu l4 --lora-r 8 --method dpo", ["shorter rows"]),
-        ("--model 8b --gpu l4 --lora-r 8 --method dpo --loss-type kto", ["shorter rows"]),
-        ("--model 8b --gpu h100 --gpu-memory-gib 28 --lora-r 8 --method grpo --max-length 32768", ["shorter rows"]),
+        ("--model 8b --gpu l4 --lora-r 8 --method dpo --loss-type kto", ["4 bits", "shorter rows", "more GPUs"]),
+        (
+            "--model 8b --gpu h100 --gpu-memory-gib 20 --lora-r 8 --method grpo --max-length 32768",
+            ["4 bits", "shorter rows"],
+        ),
         ("--model 8b --gpu-memory-gib 8", ["4 bits and shorter rows", "shorter rows and more GPUs"]),
         ("--model 70b --gpu-memory-gib 10", ["LoRA and shorter rows and more GPUs"]),
     ],
@@ -218,6 +221,14 @@ def test_each_remedy_fits_and_a_milder_one_does_not(plan, run, job, names):
         if factor := {"shorter rows": 2, "more GPUs": 0.5}.get(remedy["name"]):
             option, value, *rest = remedy["flags"].split()
             assert not plan(" ".join([job, option, str(int(int(value) * factor)), *rest]))["fits"]
+
+
+def test_a_row_that_needs_offloading_is_planned_with_the_hosts_memory(plan, run):
+    job = "--model 8b --lora-r 32 --load-in-4bit --max-length 80000 --batch-size 1 --gpu l4"
+    report = plan(job)
+    assert options_in(report["command"]).recompute == "offload"
+    assert report["host_bytes"] == 20 << 30
+    assert "20.00 GiB of the host's memory" in run(f"plan {job}")[1]
 
 
 def test_a_hopeless_job_is_still_an_answer(plan, run):

@@ -58,6 +58,17 @@ def test_every_prediction_is_made_once_from_its_own_context(examples, budget, sp
     )
 
 
+@given(st.integers(1, 200), st.lists(st.integers(1, 9), min_size=2, max_size=20), st.integers(1, 100))
+def test_a_kept_trunk_is_repeated_only_if_the_branches_alone_exceed_the_budget(trunk, branches, budget):
+    tree = tiny.tree(trunk, branches)
+    (plan,) = pack([tree], budget, split=True, keeps_trunks=True)
+    parts = [part.example for trees in plan for part in trees]
+    assert (len(parts) == 1) == (sum(branches) <= budget)
+    assert all(part.num_tokens <= trunk + budget or len(part.sequences) == 1 for part in parts)
+    made = Counter(each for trees in plan for each in predictions(collate(trees)))
+    assert made == Counter(predictions(collate([Tree(tree, 0)])))
+
+
 @given(EXAMPLES)
 def test_each_distinct_prefix_is_computed_once(example):
     prefixes = {tuple(tokens[: end + 1]) for tokens, _ in example.sequences for end in range(len(tokens))}

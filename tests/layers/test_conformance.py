@@ -17,7 +17,7 @@ from packtrain.models.splitting import check_splits
 from packtrain.models.summary import ModelSummary
 from packtrain.ops.fp8 import Operand
 from packtrain.storage.tensor_files import TensorFiles
-from tests.support import oracle, ranks, sublayers, tiny, workers
+from tests.support import offloading, oracle, ranks, sublayers, tiny, workers
 from tests.support.generation import prompts_of
 from tests.support.routes import ON_GPU
 
@@ -46,7 +46,7 @@ def engine_with(request, folder_of):
                 parameter.data.copy_(0.05 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(seed)))
         return engine
 
-    with sublayers.as_llama(request.param):
+    with sublayers.as_llama(request.param), offloading.small_tiles():
         yield build
 
 
@@ -73,7 +73,7 @@ def under_autograd(model, batch):
     return model.final.norm(residual)
 
 
-@pytest.mark.parametrize("recompute", ["nothing", "cheap", "blocks"])
+@pytest.mark.parametrize("recompute", ["nothing", "cheap", "blocks", "offload"])
 def test_the_backward_pass_equals_autograds(engine_with, recompute):
     model = engine_with(recompute=recompute).model
     batch = collate([Tree(Example.joined(EXAMPLES), 0)]).to(model.device)
@@ -89,15 +89,18 @@ def test_the_backward_pass_equals_autograds(engine_with, recompute):
     oracle.assert_same_step(results(model.hidden_states(batch, None)), results(under_autograd(model, batch)))
 
 
-@pytest.mark.parametrize("options", [{}, LORA | {"recompute": "blocks"}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "options", [{}, LORA | {"recompute": "blocks"}, LORA | {"recompute": "offload"}], ids=["full", "lora", "offload"]
+)
 def test_packed_and_shared_equals_separate(engine_with, options):
     separate = [Example.of(sequence) for example in EXAMPLES for sequence in example.sequences]
     expected = oracle.engine_loss_and_gradients(engine_with(micro_batch_tokens=1, **options), separate)
     oracle.assert_same_step(oracle.engine_loss_and_gradients(engine_with(**options), EXAMPLES), expected)
 
 
-def test_no_gradient_is_left_from_the_last_step(engine_with):
-    fresh, used = engine_with(), engine_with()
+@pytest.mark.parametrize("recompute", ["cheap", "offload"])
+def test_no_gradient_is_left_from_the_last_step(engine_with, recompute):
+    fresh, used = engine_with(), engine_with(recompute=recompute)
     used.prepare()
     used.gradients.flat.fill_(1)
     oracle.engine_loss_and_gradients(used, tiny.documents([7], seed=3))
@@ -138,7 +141,7 @@ def test_decoding_equals_one_pass_over_the_whole_sequence(engine_with):
     check_decoding(engine_with(lora_r=4, micro_batch_tokens=40), 1e-5)
 
 
-@pytest.mark.parametrize("recompute", ["nothing", "cheap", "blocks"])
+@pytest.mark.parametrize("recompute", ["nothing", "cheap", "blocks", "offload"])
 def test_the_planned_bytes_are_those_that_a_real_pass_saves(engine_with, recompute):
     engine = engine_with(recompute=recompute, dtype="bfloat16", cuda_graphs=False)
     model, storages = engine.model, set()

@@ -15,7 +15,7 @@ from packtrain.models.families import FAMILIES
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.families.builders import attention_specs, stack
 from packtrain.ops import head
-from tests.support import oracle, shrinking, tiny
+from tests.support import offloading, oracle, shrinking, tiny
 from tests.support.routes import ON_GPU, Route
 
 
@@ -110,10 +110,11 @@ def test_a_step_equals_transformers_for_any_micro_batch_size(tmp_path, name):
     family, overrides = MODELS[name]
     folder = tiny.save_model(tmp_path, family, **overrides)
     expected = oracle.loss_and_gradients(oracle.load(folder), examples())
-    for tokens, recompute in [(1, False), (37, True), (4096, False)]:
-        engine = Engine(folder, dtype="float32", micro_batch_tokens=tokens, gradient_checkpointing=recompute)
+    for tokens, recompute in [(1, "cheap"), (37, "blocks"), (4096, "cheap"), (50, "offload")]:
+        engine = Engine(folder, dtype="float32", micro_batch_tokens=tokens, recompute=recompute)
         assert isinstance(engine.model, Decoder)
-        oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples()), expected)
+        with offloading.small_tiles():
+            oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples()), expected)
 
 
 def test_a_new_family_is_one_entry(tmp_path, monkeypatch):

@@ -100,13 +100,56 @@ def test_equals_a_dense_mask(kernel, case, multiple, window):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("with_sinks", [False, True])
-def test_one_long_sequence_takes_the_dense_kernels(monkeypatch, with_sinks):
+@pytest.mark.parametrize("most_elements", [1, 1 << 27], ids=["a KV head at a time", "at once"])
+def test_one_long_sequence_takes_the_dense_kernels(monkeypatch, with_sinks, most_elements):
     pytest.importorskip("cudnn")
+    monkeypatch.setattr(cudnn, "_MOST_DENSE_ELEMENTS", most_elements)
     monkeypatch.setattr(cudnn, "DENSE_FROM", 512)
     monkeypatch.setattr(attention, "choose", lambda *_: "cudnn")
     monkeypatch.setattr(Gathered, "plan", None)
     monkeypatch.setitem(CASES, "one", tiny.documents([700]))
     check(Route("cudnn"), "one", FILLED, AttentionParams(0.11), with_sinks=with_sinks, head_dim=128)
+
+
+def dense_in_torch(tensors, scale):
+    """Stands in for cuDNN. Its backward pass too takes the softmax's divisor from `stats`."""
+    assert all(each.is_contiguous() for name, each in tensors.items() if name in ("q", "o", "dO", "dQ"))
+    assert tensors["stats"][..., 0].T.is_contiguous()
+    with torch.enable_grad():
+        leaves = [tensors[name].detach().requires_grad_() for name in "qkv"]
+        keys, values = (each.repeat_interleave(leaves[0].shape[1] // each.shape[1], 1) for each in leaves[1:])
+        scores = torch.einsum("qhd,khd->hqk", leaves[0], keys) * scale
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+        results = {
+            "o": torch.einsum("hqk,khd->qhd", scores.softmax(-1), values),
+            "stats": scores.logsumexp(-1).T[..., None],
+        }
+    if "dO" in tensors:
+        assert all(torch.allclose(tensors[name], each, atol=1e-5) for name, each in results.items())
+        results = dict(zip(("dQ", "dK", "dV"), torch.autograd.grad(results["o"], leaves, tensors["dO"]), strict=True))
+    for name, each in results.items():
+        tensors[name].copy_(each.detach())
+
+
+@pytest.mark.parametrize(("most_elements", "parts"), [(1, 4), (50 * 4 * 32, 2), (50 * 8 * 32, 1)])
+def test_a_very_long_sequence_is_taken_a_few_kv_heads_at_a_time(monkeypatch, most_elements, parts):
+    calls = []
+    monkeypatch.setattr(cudnn, "_MOST_DENSE_ELEMENTS", most_elements)
+    monkeypatch.setattr(cudnn, "_run_dense", lambda *given: calls.append(dense_in_torch(*given)))
+    monkeypatch.setattr(attention, "_planned", lambda *_: cudnn.Dense(50))
+    monkeypatch.setitem(CASES, "one", tiny.documents([50]))
+    check(Route("reference"), "one", 1, AttentionParams(0.11), heads=(8, 4))
+    assert len(calls) == 2 * parts
+
+
+@pytest.mark.parametrize(("generation", "kernels"), [(9, ["cudnn", "tree", "tree"]), (8, ["flash", "flash", "tree"])])
+def test_offloaded_rows_take_no_kernel_that_copies_a_trunk_or_rounds_its_workspace(monkeypatch, generation, kernels):
+    monkeypatch.setattr(backend, "has_fast_path", lambda *_: True)
+    monkeypatch.setattr(backend, "gpu_properties", lambda _: backend.GpuProperties(generation, 132))
+    sizes = attention.Sizes(32, 8, 128, torch.bfloat16, torch.device("cpu"), saves_memory=True)
+    row = Segment(-1, 0, 65_536)
+    layouts = map(Layout, [(row,), (row, row), (row, Segment(0, 60_000, 512))])
+    assert [attention.ranking(each, sizes, AttentionParams(1))[0] for each in layouts] == kernels
 
 
 def test_only_filler_may_follow_a_lone_sequence():

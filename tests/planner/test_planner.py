@@ -69,7 +69,10 @@ def test_the_pick_gives_up_at_most_3_percent_of_the_speed_and_only_for_five_time
     memory_configs = {each.memory_config for each in planner._all}
     assert memory_configs >= {MemoryConfig(*each, True) for each in product([256], LEVELS, [64, 512])}
     for room in rooms(planner, 5):
-        autoconfig = [each for each in planner._all if each.needed_bytes <= room]
+        plain, offloading = (
+            [e for e in some if e.needed_bytes <= room] for some in (planner._all, planner._all_offloading)
+        )
+        autoconfig = plain or offloading
         limit, pick = 1.03 * min(each.step_seconds for each in autoconfig), planner.best(room)
         assert pick.step_seconds <= limit
         for other in (each for each in autoconfig if each.step_seconds <= limit):

@@ -100,6 +100,27 @@ def test_it_cuts_finer_and_then_recomputes_until_the_work_fits(job, monkeypatch,
     assert_as_undisturbed(sft, job, monkeypatch)
 
 
+@pytest.mark.parametrize("host_has_room", [True, False])
+def test_offloading_is_the_last_resort_if_the_host_has_room(job, monkeypatch, host_has_room):
+    job |= EXACT | {"max_steps": 3}
+
+    def refuse(engine, *_):
+        if not engine.memory_config.offloads:
+            raise torch.OutOfMemoryError
+
+    on_call(monkeypatch, Engine, "_backward", range(2, 999), refuse)
+    if not host_has_room:
+        monkeypatch.setattr("packtrain.trainer.checkpoint.host_copy.available_memory", lambda: 1 << 20)
+        with pytest.raises(TrainingError, match="nothing is left to make smaller"):
+            sft(**job)
+        return
+    sft(**job)
+    *_, before, last = (event["message"] for event in events_of(job["output_dir"], "out_of_memory"))
+    assert "--recompute blocks --head-scratch-mib 64" in before
+    assert "--recompute offload" in last
+    assert_as_undisturbed(sft, job, monkeypatch)
+
+
 def test_the_failed_passes_tensors_are_gone_before_the_next_try(job, monkeypatch):
     held = []
 

@@ -89,6 +89,8 @@ def _lines(options: TrainingOptions, report: Mapping[str, Any]) -> Iterator[str]
     needed, available = gib(report["needed_bytes"]), gib(report["available_bytes"])
     if report["fits"]:
         yield f"It fits: with a margin it needs {needed}, and {available} are available."
+        if pinned := report["host_bytes"]:
+            yield f"It offloads the blocks' inputs, and so also needs {gib(pinned)} of the host's memory for each GPU."
         if given := report["given_needed_bytes"]:
             yield f"The memory options that you gave would need {gib(given)}, so the command has others."
         yield from _step_time(report)
@@ -98,6 +100,7 @@ def _lines(options: TrainingOptions, report: Mapping[str, Any]) -> Iterator[str]
         yield from ("", report["command"])
         return
     yield f"It does not fit: with a margin it needs at least {needed}, and {available} are available."
+    yield from filter(None, [report["hint"]])
     yield "Any one of these would fit:" if report["remedies"] else "Choose a smaller model or a larger GPU."
     for remedy in report["remedies"]:
         yield f"  {remedy['name']}: {remedy['flags']} (at least {gib(remedy['needed_bytes'])})"

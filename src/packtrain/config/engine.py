@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from packtrain.config.base import MayChange, Name, Names, Options, SeedOptions
 from packtrain.config.data import EncodingOptions, TrustOptions, VocabularyOptions
 
-Recompute = Literal["nothing", "cheap", "blocks"]
+Recompute = Literal["nothing", "cheap", "blocks", "offload"]
 GPU_MICRO_BATCH_TOKENS, CPU_MICRO_BATCH_TOKENS = 8192, 2048  # the defaults where the planner does not run
 DEFAULT_LORA_ALPHA = 32
 
@@ -56,7 +56,8 @@ class SpeedOptions(GraphOptions):
     """speed and memory"""
 
     recompute: MayChange[Literal["auto", Recompute]] = "auto"
-    """activation checkpointing: the backward pass recomputes nothing, only cheap activations, or whole blocks"""
+    """activation checkpointing: the backward pass recomputes nothing, only cheap activations, or whole blocks;
+    offload also keeps the blocks' inputs in the host's memory and tiles the MLP, for the longest rows"""
     gradient_checkpointing: MayChange[bool] = False
     """TRL's name for --recompute blocks"""
     head_scratch_mib: MayChange[int | None] = Field(None, ge=1)
@@ -66,7 +67,7 @@ class SpeedOptions(GraphOptions):
 
     @model_validator(mode="after")
     def _check_level(self) -> Self:
-        if self.gradient_checkpointing and self.recompute == "nothing":
+        if self.gradient_checkpointing and self.recompute in ("nothing", "offload"):
             raise ValueError("--gradient-checkpointing means --recompute blocks; give only one of the two")
         return self
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +20,18 @@ class Tree(NamedTuple):
 
 
 def pack(
-    examples: Sequence[Example], max_tokens: int, *, split: bool, ranks: int = 1, keys_worth_a_token: float = math.inf
+    examples: Sequence[Example],
+    max_tokens: int,
+    *,
+    split: bool,
+    keeps_trunks: bool = False,
+    ranks: int = 1,
+    keys_worth_a_token: float = math.inf,
 ) -> list[list[list[Tree]]]:
     """Returns each rank's micro-batches, the same number for all: a rank with fewer gets empty ones.
 
     With `split`, a tree over the budget is cut between its sequences. What still exceeds it gets a micro-batch alone.
+    With `keeps_trunks`, only a tree's branches count: a cut would repeat the trunk, and save none of its memory.
     Ranks get about equal costs, where attending to `keys_worth_a_token` costs as much as the rest of a token.
     """
 
@@ -36,7 +44,7 @@ def pack(
     trees: list[Tree] = []
     first = 0
     for example in examples:
-        trees += _split(Tree(example, first), max_tokens) if split else [Tree(example, first)]
+        trees += _split(Tree(example, first), max_tokens, keeps_trunks) if split else [Tree(example, first)]
         first += len(example.sequences)
 
     shares: list[list[Tree]] = [[] for _ in range(ranks)]
@@ -54,14 +62,19 @@ def _fits(tokens: int, keys: int, max_tokens: int) -> bool:
     return tokens <= max_tokens and keys <= KEYS_PER_TOKEN * max_tokens
 
 
-def _split(tree: Tree, max_tokens: int) -> list[Tree]:
+def _split(tree: Tree, max_tokens: int, keeps_trunks: bool) -> list[Tree]:
     """Halves a tree until the parts fit. Each part repeats the shared prefix."""
     example = tree.example
-    if len(example.sequences) == 1 or _fits(example.num_tokens, example.num_keys, max_tokens):
+    if keeps_trunks:  # however many keys it has, since attention then gathers none
+        fits = example.num_tokens - max(segment.start for segment in example.segments) <= max_tokens
+    else:
+        fits = _fits(example.num_tokens, example.num_keys, max_tokens)
+    if fits or len(example.sequences) == 1:
         return [tree]
     middle = len(example.sequences) // 2
     halves = (example.part(0, middle), 0), (example.part(middle, len(example.sequences)), middle)
-    return [part for half, first in halves for part in _split(Tree(half, tree.first_sequence + first), max_tokens)]
+    parts = (_split(Tree(half, tree.first_sequence + first), max_tokens, keeps_trunks) for half, first in halves)
+    return [*chain(*parts)]
 
 
 def _first_fit(trees: Sequence[Tree], max_tokens: int) -> list[list[Tree]]:

@@ -202,6 +202,8 @@ class Engine(Policy):
         model = self.model
         if not (model.capabilities.cuda_graphs and batch.tokens.is_cuda and uses_triton(next(model.parameters()))):
             return
+        if model.offloads:  # cuBLAS and cuDNN are not skipped, and on such rows take longer than compiling does
+            return
         from packtrain.ops.triton.parallel_compile import compiled_together
 
         def loss(logprobs: Tensor, span: slice) -> Tensor:  # not the user's objective, which may count its calls

@@ -65,8 +65,14 @@ def pack_examples(
     if not 0 < objective.temperature < math.inf:
         raise UsageError(f"The temperature must be a number above 0, not {objective.temperature}.")
     most_tokens = micro_batch_limit(most_tokens, sum(example.num_tokens for example in examples), ranks.mesh)
-    split = objective.splits_examples
-    plans = pack(examples, most_tokens, split=split, ranks=ranks.data.size, keys_worth_a_token=model.keys_worth_a_token)
+    plans = pack(
+        examples,
+        most_tokens,
+        split=objective.splits_examples,
+        keeps_trunks=model.offloads,
+        ranks=ranks.data.size,
+        keys_worth_a_token=model.keys_worth_a_token,
+    )
 
     @phase("batch")
     def collated(number: int) -> Batch:

@@ -196,6 +196,8 @@ class Policy:
         check_layout(source, self.options, self.ranks.mesh)
         if self.options.fp8:
             source.capabilities().require("fp8", "--fp8", source.name)
+        if self.trains and self.options.recompute == "offload":
+            source.capabilities().require("offload", "--recompute offload", source.name)
         if source.is_four_bit(self.options):
             require_bitsandbytes()
 

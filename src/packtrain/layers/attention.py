@@ -89,7 +89,8 @@ class AttentionBase(Sublayer):
         return ContinuedAttention.plan(positions, self._sizes(like), self.spec.params)
 
     def _sizes(self, like: Tensor) -> Sizes:
-        return Sizes(self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_dim, like.dtype, like.device)
+        spec = self.spec
+        return Sizes(spec.num_heads, spec.num_kv_heads, spec.head_dim, like.dtype, like.device, self.saves_memory)
 
     def _attend(self, heads: QKV, context: Context) -> tuple[Tensor, Tensor]:
         step = context.sampling
@@ -132,17 +133,39 @@ class AttentionBase(Sublayer):
 
     def workspace_bytes(self, worst: WorstBatch) -> float:
         """cuDNN's backward pass sums the queries' gradient in fp32, and forms grouped keys' for each query head."""
-        spec, params = self.spec, self.spec.params
-        suits = params.softcap is None and params.window is None and not spec.head_dim % cudnn.HEAD_MULTIPLE
-        if not (suits and worst.keys_per_query >= CUDNN_FROM_KEYS and suits_cudnn(worst.gpu_generation, spec.head_dim)):
+        spec = self.spec
+        if not self._takes_cudnn(worst):
             return 0
         is_grouped = spec.num_heads > spec.num_kv_heads
-        dense = (_FP32 + 2 * _BF16 * is_grouped) * spec.num_heads * worst.dense_tokens
+        dense = (_FP32 + 2 * _BF16 * is_grouped) * spec.num_heads * worst.dense_tokens / self._dense_parts(worst)
         # Its ragged kernel takes room in fp32 for a bound on the rows.
         rows = rounded_up(worst.tokens, cudnn.LEAST_BOUND) + 2 * rounded_up(worst.keys, cudnn.LEAST_BOUND) * is_grouped
         gathered = 4 * _BF16 * spec.num_kv_heads * worst.keys * (worst.keys > worst.tokens)  # and their gradients
-        ragged = _FP32 * spec.num_heads * rows + gathered if worst.tokens else 0
+        ragged = _FP32 * spec.num_heads * rows + gathered if worst.tokens and not worst.saves_memory else 0
         return max(dense, ragged) * spec.head_dim
+
+    def backward_bytes(self, worst: WorstBatch, tokens: int, itemsize: int) -> float:
+        """The gradients of qkv and of the outputs. Beside them first a kernel's own, and then that of the inputs."""
+        spec = self.spec
+        queries, keys = (heads * spec.head_dim * itemsize for heads in (spec.num_heads, spec.num_kv_heads))
+        held = tokens * (queries + itemsize * (self.qkv.outputs + self.transient_width))
+        if self._takes_cudnn(worst):  # it takes and gives contiguous tensors
+            parts = self._dense_parts(worst)
+            copies = 2 * queries if parts == 1 else 4 * (queries + keys) / parts
+            own = self.workspace_bytes(worst) + worst.dense_tokens * copies
+        elif worst.gpu_generation != 9:  # flash attention sums in the same way as cuDNN
+            own = tokens * (5 * queries + 2 * keys)
+        else:
+            own = 0
+        return held + max(own, tokens * spec.hidden * itemsize)
+
+    def _takes_cudnn(self, worst: WorstBatch) -> bool:
+        spec, params = self.spec, self.spec.params
+        suits = params.softcap is None and params.window is None and not spec.head_dim % cudnn.HEAD_MULTIPLE
+        return suits and worst.keys_per_query >= CUDNN_FROM_KEYS and suits_cudnn(worst.gpu_generation, spec.head_dim)
+
+    def _dense_parts(self, worst: WorstBatch) -> int:
+        return cudnn.dense_parts(worst.dense_tokens, self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_dim)
 
 
 class Attention(AttentionBase):

@@ -5,10 +5,16 @@ all-reduces of tensor parallelism. Tensors are flat, [tokens, hidden].
 
 A branch's output is added to the residual inside the next norm's kernel. So blocks hand on the residual as two terms,
 of which the second is called `pending`.
+
+At the level `offload`, a block keeps nothing on the GPU: its input waits on the host (`layers/offload.py`). The
+branches after its mixer treat each row alone, so they run over tiles of the rows, and the backward pass recomputes a
+tile and at once takes its gradient. The mixer runs whole, with its projections: its own backward pass is the peak, and
+needs their results for all rows anyway.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +24,16 @@ from packtrain.config.engine import Recompute
 from packtrain.layers.context import Context
 from packtrain.layers.linear import LinearBase
 from packtrain.layers.norm import NormSpec, RmsNorm
+from packtrain.layers.offload import HostMemory
 from packtrain.layers.sublayer import Sublayer, SublayerSpec
 from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops.fp8 import Operand
+from packtrain.ops.head_plan import spans
 from packtrain.ops.rows import scale_rows
 
 UNNAMED = "unnamed"  # begins a branch's name, if the checkpoint has its sublayer's tensors directly on the layer
+# Each tile unpacks 4-bit weights, or adds to trained ones' gradients, anew. With so many rows that costs little.
+TILE_TOKENS = 8192
 
 
 class Branch(NamedTuple):
@@ -94,6 +104,8 @@ class FinalNorm(Stage):
 
 
 class Block(Stage):
+    host_memory: HostMemory | None = None  # at the level `offload`; all blocks share it
+
     def __init__(self, spec: LayerSpec) -> None:
         super().__init__(spec.hidden)
         self.spec = spec
@@ -120,6 +132,12 @@ class Block(Stage):
     def handwritten_linears(self) -> list[LinearBase]:
         return [linear for sublayer in self.sublayers for linear in sublayer.handwritten_linears]
 
+    @property
+    def whole_and_tiled(self) -> tuple[tuple[Branch, ...], tuple[Branch, ...]]:
+        """The branches up to the last that mixes rows, and those after it, which `offload` runs over tiles."""
+        first = max((index + 1 for index, each in enumerate(self.sublayers) if not each.is_rowwise), default=0)
+        return self.spec.branches[:first], self.spec.branches[first:]
+
     def _parts(self, branch: Branch) -> tuple[RmsNorm | None, Sublayer, RmsNorm | None]:
         modules: Any = self._modules
         return modules.get(branch.pre_norm), modules[branch.name], modules.get(branch.post_norm)
@@ -131,16 +149,27 @@ class Block(Stage):
             residual, pending = added(residual, pending), None
             tape.save(residual)
             tape = Tape(records=False)
-        residual, pending = self._branches(residual, pending, context, tape, needs_outputs=True)
+        if self.recompute == "offload" and context.sampling is None:
+            residual, pending = self._offloaded_forward(added(residual, pending), context, tape), None
+        else:
+            residual, pending = self._branches(self.spec.branches, residual, pending, context, tape)
         if self.spec.output_scale is None:
             return residual, pending
         return self._times(added(residual, pending), self.spec.output_scale), None
 
     def _branches(
-        self, residual: Tensor, pending: Tensor | None, context: Context, tape: Tape, *, needs_outputs: bool
+        self,
+        branches: Sequence[Branch],
+        residual: Tensor,
+        pending: Tensor | None,
+        context: Context,
+        tape: Tape,
+        *,
+        needs_outputs: bool = True,
     ) -> tuple[Tensor, Tensor | None]:
+        """`needs_outputs` is about those of the block's last branch."""
         tape.saves_all = self.recompute == "nothing"
-        for branch in self.spec.branches:
+        for branch in branches:
             pre_norm, sublayer, post_norm = self._parts(branch)
             if pre_norm is None:
                 residual = added(residual, pending)
@@ -164,15 +193,16 @@ class Block(Stage):
     def taped_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> Tensor:
         """The result is the input's gradient only if that is needed."""
         if self.recompute == "blocks":
-            self._branches(tape.pop(1)[0], None, context, tape, needs_outputs=False)
+            self._branches(self.spec.branches, tape.pop(1)[0], None, context, tape, needs_outputs=False)
         if self.spec.output_scale is not None:
             grad = self._times(grad, self.spec.output_scale)
         stale = self.handwritten_linears if context.overwrites else []
         tape.stale = set(stale)
-        for branch in reversed(self.spec.branches):
-            grad = self._branch_backward(
-                branch, grad, context, tape, needs_input_grad or branch is not self.spec.branches[0]
-            )
+        if self.recompute == "offload":
+            grad = self._offloaded_backward(grad, context, tape, needs_input_grad)
+        else:
+            for branch in reversed(self.spec.branches):
+                grad = self._branch_backward(branch, grad, context, tape, needs_input_grad)
         for linear in stale:
             linear.clear_if_stale(tape)
         return grad
@@ -182,6 +212,7 @@ class Block(Stage):
         grad_outputs = self._scaled(grad)
         if post_norm is not None:
             grad_outputs = post_norm.taped_backward(grad_outputs, tape)
+        needed = needed or branch is not self.spec.branches[0]
         needed = needed or (pre_norm is not None and pre_norm.weight.requires_grad)
         grad_inputs, deferred = sublayer.taped_backward(grad_outputs, context, tape, needed)
         del grad_outputs
@@ -193,6 +224,56 @@ class Block(Stage):
         if deferred is not None:
             deferred(inputs)
         return added(grad, grad_inputs)
+
+    def _offloaded_forward(self, residual: Tensor, context: Context, tape: Tape) -> Tensor:
+        if not tape.records:
+            return self._tiled_forward(residual, context)
+        assert self.host_memory is not None
+        with self.host_memory.sending(residual, context.offloaded):
+            return self._tiled_forward(residual, context)
+
+    def _tiled_forward(self, residual: Tensor, context: Context) -> Tensor:
+        whole, tiled = self.whole_and_tiled
+        tape = Tape(records=False)
+        residual = added(*self._branches(whole, residual, None, context, tape))
+        if not tiled:
+            return residual
+        outputs = residual if whole else torch.empty_like(residual)  # the block's input must stay as it is
+        for rows in spans(len(residual), TILE_TOKENS):
+            outputs[rows] = added(*self._branches(tiled, residual[rows], None, self._tile(context, tiled, rows), tape))
+        return outputs
+
+    def _offloaded_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> Tensor:
+        assert self.host_memory is not None
+        whole, tiled = self.whole_and_tiled
+        with self.host_memory.fetching(context.offloaded) as inputs:
+            residual, pending = self._branches(whole, inputs, None, context, tape, needs_outputs=False)
+            if tiled:
+                residual, pending = added(residual, pending), None
+                grad = self._tiled_backward_(residual, grad, context, tape, needs_input_grad)
+            del residual, pending
+            for branch in reversed(whole):
+                grad = self._branch_backward(branch, grad, context, tape, needs_input_grad)
+        return grad
+
+    def _tiled_backward_(self, residual: Tensor, grad: Tensor, context: Context, tape: Tape, needed: bool) -> Tensor:
+        """Recomputes the tiled branches from their input `residual`, and overwrites that with its gradient."""
+        _, tiled = self.whole_and_tiled
+        side_grads = []
+        with tape.summing_tiles():
+            for rows in spans(len(residual), TILE_TOKENS):
+                tile, tile_grad = self._tile(context, tiled, rows), grad[rows]
+                self._branches(tiled, residual[rows], None, tile, tape, needs_outputs=False)
+                for branch in reversed(tiled):
+                    tile_grad = self._branch_backward(branch, tile_grad, tile, tape, needed)
+                residual[rows] = tile_grad
+                side_grads.append(tile.side_grads)
+        for name in side_grads[0]:
+            context.add_side_grad(name, torch.cat([each[name] for each in side_grads]))
+        return residual
+
+    def _tile(self, context: Context, branches: Sequence[Branch], rows: slice) -> Context:
+        return context.of_rows(rows, [self._parts(branch)[1].spec for branch in branches])
 
     def _times(self, values: Tensor, name: str) -> Tensor:
         return scale_rows(values.contiguous(), getattr(self, name)[0], values.new_empty(values.shape))

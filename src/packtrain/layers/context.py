@@ -1,10 +1,11 @@
 """What the layers know of a batch besides its hidden states."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from packtrain.layers.offload import Waiting
 from packtrain.ops.movable import Movable
 
 
@@ -68,6 +69,23 @@ class Context:
         self.side_grads: dict[str, Tensor] = {}
         self.router_sums: Tensor | None = None  # see `layers/router_loss.py`
         self.router_grad: Tensor | None = None  # of those sums
+        self.offloaded: Waiting = []
+
+    def of_rows(self, rows: slice, specs: Iterable[Hashable]) -> "Context":
+        """The context of a tile, for the sublayers with those specs; see `Sublayer.is_rowwise`. It holds views."""
+
+        def cut(values: Tensor | None) -> Any:
+            return None if values is None else values[rows]
+
+        rotations = {rotary: cut(rotation) for rotary, rotation in self.rotations.items()}
+        tile = Context(rotations, {spec: cut(self.plans[spec]) for spec in specs}, cut(self.dropout_keys))
+        tile.sides = {name: cut(side) for name, side in self.sides.items()}
+        tile.router_sums, tile.router_grad = cut(self.router_sums), cut(self.router_grad)
+        return tile
+
+    def add_side_grad(self, name: str, grad: Tensor) -> None:
+        from_later = self.side_grads.get(name)
+        self.side_grads[name] = grad if from_later is None else grad + from_later
 
     @property
     def graph_inputs(self) -> tuple[Any, ...]:

@@ -171,6 +171,10 @@ class DeltaNet(Sublayer):
     def workspace_bytes(self, worst: WorstBatch) -> float:
         return workspace_bytes(self.spec.sizes, max(worst.tokens, worst.dense_tokens), worst.segments, worst.forks)
 
+    def backward_bytes(self, worst: WorstBatch, tokens: int, itemsize: int) -> float:
+        """The projection's gradient takes the place of its result."""
+        return super().backward_bytes(worst, tokens, itemsize) - tokens * itemsize * self.projection.outputs
+
     def mixing_flops(self, pairs: CountPairs) -> int:
         """The recurrence's own: it predicts, writes and reads, each with the whole state."""
         heads, key_dim, value_dim = self.spec.sizes.state_shape

@@ -58,6 +58,10 @@ class MoeBase(Sublayer, ABC):
     def handwritten_linears(self) -> list[LinearBase]:
         return [self.experts.gate_up_proj, self.experts.down_proj]
 
+    @property
+    def is_rowwise(self) -> bool:
+        return True
+
     def plan(self, layout: Layout, like: Tensor) -> Tensor:
         """For each token, how many sequences hold it, so that the load does not depend on packing. Padding has 0."""
         counts = np.bincount(np.concatenate(layout.paths))

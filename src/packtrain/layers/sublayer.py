@@ -37,6 +37,7 @@ class WorstBatch(NamedTuple):
     keys: int  # of those, with a shared prefix counted once for each branch
     segments: int
     forks: int  # the segments that start inside another
+    saves_memory: bool = False  # see `Sublayer.saves_memory`
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Sublayer(nn.Module):
     window: int | None = None  # how many of the last tokens' pages it reads, the new token included; None for all
     state_shape: tuple[int, ...] = (0,)  # what it caches for each sequence, in fp32
     is_capturable = True  # in a CUDA graph: no shape or branch depends on the values in a tensor
+    saves_memory = False  # set while blocks are offloaded: of several kernels, it should plan for the most frugal
 
     def __init__(self, spec: SublayerSpec) -> None:
         super().__init__()
@@ -111,6 +113,11 @@ class Sublayer(nn.Module):
     def plan_continued(self, layout: Layout, positions: Sequence[range], like: Tensor) -> Any:
         """`plan` for a prefill from cached tokens. Each sequence is a root of `layout`, and has these positions."""
         return self.plan(layout, like)
+
+    @property
+    def is_rowwise(self) -> bool:
+        """Whether it may run over tiles of the rows. Any plan must then be a tensor with a row for each token."""
+        return type(self).plan is Sublayer.plan and not self.spec.writes
 
     def forward(self, inputs: Tensor, context: Context) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""
@@ -153,8 +160,7 @@ class Sublayer(nn.Module):
         side_grads = [context.side_grads.pop(name, None) for name in self.spec.writes]
         grad_inputs, *read_grads = tape.replay_backward([grad, *side_grads])
         for name, read_grad in zip(self.spec.reads, read_grads, strict=True):
-            from_later = context.side_grads.get(name)
-            context.side_grads[name] = read_grad if from_later is None else read_grad + from_later
+            context.add_side_grad(name, read_grad)
         return grad_inputs, None
 
     @property
@@ -165,6 +171,11 @@ class Sublayer(nn.Module):
     def workspace_bytes(self, worst: WorstBatch) -> float:
         """What its kernels take for a moment besides, where that is not proportional to the tokens."""
         return 0
+
+    def backward_bytes(self, worst: WorstBatch, tokens: int, itemsize: int) -> float:
+        """All that its backward pass holds beyond what was saved, in an offloaded block: no MLP has freed room."""
+        gradients = sum(max(linear.inputs, linear.outputs) for linear in self.linears)
+        return tokens * itemsize * (gradients + self.transient_width) + self.workspace_bytes(worst)
 
     def mixing_flops(self, pairs: CountPairs) -> int:
         """Those of its forward pass outside its linear layers."""

@@ -29,6 +29,7 @@ class Capabilities:
     fused_head: bool = True  # gives its logits; only loading a model on transformers' layers shows it
     cuda_graphs: bool = False
     fp8: bool = False
+    offload: bool = False  # --recompute offload
     paged_decoding: bool = False
     model_parallel: bool = False  # tensor and pipeline parallelism
     shared_weights: bool = False  # with another process
@@ -47,6 +48,7 @@ def decoder_capabilities(config: PreTrainedConfig) -> Capabilities:
         fixed_up_to(config.get_text_config()) or sys.maxsize,
         cuda_graphs=True,
         fp8=True,
+        offload=True,
         paged_decoding=True,
         model_parallel=True,
         shared_weights=True,

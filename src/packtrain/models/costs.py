@@ -40,6 +40,9 @@ def sublayers_of(spec: LayerSpec) -> tuple[Sublayer, ...]:
 
 @lru_cache(256)
 def block_bytes(spec: LayerSpec, recompute: Recompute, itemsize: int) -> BlockBytes:
+    if recompute == "offload":  # all else waits on the host
+        recomputed = block_bytes(spec, "blocks", itemsize)
+        return recomputed._replace(saved=recomputed.sides)
     residual = _rows(spec.hidden, itemsize)
     with residual.device:
         block = Block(spec).to(residual.dtype)
@@ -55,6 +58,17 @@ def block_bytes(spec: LayerSpec, recompute: Recompute, itemsize: int) -> BlockBy
     # The block's own are the residual's gradient before and after a norm, and that of the norm's result.
     own = 3 * spec.hidden * itemsize
     return BlockBytes(sum(saved), sum(transient) + own, max(saved), max(transient), sublayers_of(spec), sides)
+
+
+@lru_cache(256)
+def whole_and_tiled_bytes(spec: LayerSpec, itemsize: int) -> tuple[BlockBytes, BlockBytes]:
+    """Those of the two parts of an offloaded block while it runs."""
+    with torch.device("meta"):
+        parts = Block(spec).whole_and_tiled
+    whole, tiled = (
+        block_bytes(spec._replace(branches=each), "cheap", itemsize) if each else BlockBytes(0, 0) for each in parts
+    )
+    return whole, tiled
 
 
 @lru_cache(16)

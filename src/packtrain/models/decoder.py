@@ -13,12 +13,14 @@ from packtrain.batch import Batch
 from packtrain.config.engine import Recompute
 from packtrain.layers.block import Block, FinalNorm, Stage
 from packtrain.layers.context import Context
+from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE
 from packtrain.layers.embedding import Embedding
 from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.layers.heads import ClassHead, LanguageModelHead, OutputHead, Outputs
 from packtrain.layers.linear import Linear
 from packtrain.layers.lora import Lora
 from packtrain.layers.moe import MoeBase, MoeSpec
+from packtrain.layers.offload import HostMemory
 from packtrain.layers.rotary import rotaries_of
 from packtrain.layers.router_loss import JoinSums, RouterLoss, SplitSums
 from packtrain.layers.sublayer import Sublayer
@@ -199,7 +201,9 @@ class Decoder(TrainableModel):
                 sublayer.check_kernels(like)
 
     def use_graphs(self, enabled: bool) -> None:
-        self.replay(self._stages_with_sums if enabled and self.is_capturable else None)
+        self.replay(self._stages_with_sums if enabled and self.is_capturable and not self.offloads else None)
+        if self.offloads and uses_triton(next(self.parameters())):  # cuDNN's dense kernels take only such lengths
+            self.token_multiple = TOKEN_MULTIPLE
 
     def anticipate(self, batch: Batch) -> None:
         if self.graphs is not None:
@@ -212,8 +216,12 @@ class Decoder(TrainableModel):
         return [*trained, self.head.weight] if trained and self.head.has_vocabulary else trained
 
     def set_recomputation(self, level: Recompute) -> None:
+        self.offloads = level == "offload"
+        host_memory = HostMemory(self.device) if self.offloads else None
         for block in self.blocks:
-            block.recompute = level
+            block.recompute, block.host_memory = level, host_memory
+        for sublayer in self.sublayers:
+            sublayer.saves_memory = self.offloads
 
     def sites(self) -> dict[str, Site]:
         sites, stored_path = {}, self.architecture.stored_path

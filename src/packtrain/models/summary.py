@@ -20,7 +20,15 @@ from packtrain.layers.sublayer import CountPairs, Sublayer
 from packtrain.models.added_tokens import AddedTokens
 from packtrain.models.cache_layout import CacheLayout
 from packtrain.models.capabilities import Capabilities, router_loss_is_on
-from packtrain.models.costs import BlockBytes, block_bytes, entry_bytes, recomputed_share, sublayers_of, top_k_by_linear
+from packtrain.models.costs import (
+    BlockBytes,
+    block_bytes,
+    entry_bytes,
+    recomputed_share,
+    sublayers_of,
+    top_k_by_linear,
+    whole_and_tiled_bytes,
+)
 from packtrain.models.decoder import Decoder
 from packtrain.models.fallback.outline import (
     class_head,
@@ -280,11 +288,19 @@ class ModelSummary:
         """For each block, without LoRA's activations."""
         if self.architecture is not None:
             found = {each: block_bytes(each.split(tensor_ranks), recompute, itemsize) for each in self._layer_counts}
-            return [found[layer] for layer in self.architecture.layers]
+            first, *others = (found[layer] for layer in self.architecture.layers)
+            if recompute == "offload" and self.architecture.entry is not None:  # which keeps the first block's input
+                first = first._replace(saved=first.saved + self.residual_bytes(itemsize))
+            return [first, *others]
         # An eager block saves each matmul's inputs, and about two tensors the size of its outputs.
         widths = sum((each.inputs + 2 * each.outputs) * each.top_k * count for each, count in self.matmuls.items())
         saved = widths / self.blocks * itemsize
-        return [BlockBytes(self.residual_bytes(itemsize) if recompute == "blocks" else saved, saved / 2)] * self.blocks
+        kept = self.residual_bytes(itemsize) if recompute in ("blocks", "offload") else saved
+        return [BlockBytes(kept, saved / 2)] * self.blocks
+
+    def whole_and_tiled_bytes(self, itemsize: int, tensor_ranks: int) -> set[tuple[BlockBytes, BlockBytes]]:
+        """For each kind of block of our own decoder."""
+        return {whole_and_tiled_bytes(each.split(tensor_ranks), itemsize) for each in self._layer_counts}
 
     @cached_property
     def recomputed_share(self) -> float:

@@ -77,6 +77,7 @@ class TrainableModel(nn.Module, ABC):
         self.partial_grads: set[str] = set()  # the whole ones that see only this rank's part of the work
         self.tied_across_stages: str | None = None  # the tensor that the other end of a pipeline holds too
         self.head_scratch_bytes: int | None = None
+        self.offloads = False  # its blocks' inputs; a tree's trunk then does not count towards a micro-batch
         self.is_lora_off = False
         self.graphs: Graphs | None = None
         self.token_multiple = 1  # to which batches are padded

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from packtrain.distributed.pipeline import micro_batch_limit
+from packtrain.layers.block import TILE_TOKENS
 from packtrain.layers.grouped_linear import dequantised_at_once
+from packtrain.layers.offload import pinned_bytes
 from packtrain.models.costs import BlockBytes
 from packtrain.models.summary import Matmul
 from packtrain.ops.divergence import bytes_per_logit
@@ -36,12 +38,27 @@ class _Gathered(NamedTuple):
 
 
 def footprint(task: Task, memory_config: MemoryConfig, sampler_bytes: int = 0) -> Parts:
-    stages = task.mesh.stages
     moments = [_loading(task, memory_config)]
-    for number, blocks in enumerate(task.stage_blocks):
-        stage = _Stage(blocks, number == 0, number + 1 == stages, stages - number)
-        moments += _Rank(task, memory_config, stage).moments(sampler_bytes)
+    for stage in _stages(task):
+        moments += _rank(task, memory_config, stage).moments(sampler_bytes)
     return {name: round(size) for name, size in max(moments, key=lambda parts: sum(parts.values())).items() if size}
+
+
+def host_bytes(task: Task, memory_config: MemoryConfig) -> int:
+    """The pinned memory in which the fullest rank's offloaded inputs wait."""
+    if not memory_config.offloads:
+        return 0
+    return max(_OffloadingRank(task, memory_config, stage).host_bytes() for stage in _stages(task))
+
+
+def _stages(task: Task) -> list[_Stage]:
+    count = task.mesh.stages
+    return [_Stage(blocks, at == 0, at + 1 == count, count - at) for at, blocks in enumerate(task.stage_blocks)]
+
+
+def _rank(task: Task, memory_config: MemoryConfig, stage: _Stage) -> "_Rank":
+    offloads = memory_config.offloads and task.summary.capabilities.offload
+    return (_OffloadingRank if offloads else _Rank)(task, memory_config, stage)
 
 
 def state(task: Task) -> Parts:
@@ -72,7 +89,7 @@ def _loading(task: Task, memory_config: MemoryConfig) -> dict[str, float]:
         sizes.append(state(task)["weights"] + task.itemsize * max(rounded))
     if task.reference is not None:
         other = task._replace(summary=task.reference)
-        scoring = _Rank(other, memory_config, _Stage(range(1), True, True, 1)).scoring(
+        scoring = _rank(other, memory_config, _Stage(range(1), True, True, 1)).scoring(
             task.workload.trained.most_tokens
         )
         sizes.append(state(other)["weights"] + scoring)
@@ -86,7 +103,7 @@ class _Rank:
         self._task, self._memory_config, self._stage = task, memory_config, stage
         summary, itemsize, tensor = task.summary, task.itemsize, task.mesh.tensor
         self._per_residual = summary.residual_bytes(itemsize)
-        recomputes = memory_config.recompute == "blocks"
+        recomputes = memory_config.recomputes
         ranks = sum(each.top_k * each.rank * count for each, count in summary.matmuls.items())
         per_lora = ranks / summary.blocks * itemsize
         if task.fp8 and per_lora:  # measured: holes that half-size temporaries leave
@@ -108,7 +125,7 @@ class _Rank:
         task, memory_config, stage = self._task, self._memory_config, self._stage
         tokens, residual = self._tokens(task.workload.trained.most_tokens), self._per_residual
         kept = tokens * stage.in_flight * (self._per_kept + residual)
-        in_blocks = max(self._backward_bytes(block, tokens) for block in self._running) + self._unpacked_weights()
+        in_blocks = self._in_blocks(tokens)
         in_head = self._scratch(tokens) * stage.is_last + 2 * tokens * residual
         held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES}
         evaluation, sampling = self.scoring(task.workload.evaluated.most_tokens), dict[str, float]()
@@ -149,7 +166,7 @@ class _Rank:
     def _frozen_pass(self, role: Role, tokens: int) -> float:
         """The activations of such a model's pass, which ends before the next pass begins."""
         tasks = (self._task.of_frozen(each) for each in self._task.frozen if each.role == role)
-        ranks = (_Rank(each, self._memory_config, _Stage(range(1), True, True, 1)) for each in tasks)
+        ranks = (_rank(each, self._memory_config, _Stage(range(1), True, True, 1)) for each in tasks)
         return max((each._forward_bytes(tokens) for each in ranks), default=0)
 
     def _prefill_bytes(self, most_tokens: int) -> float:
@@ -172,6 +189,8 @@ class _Rank:
     def _tokens(self, most_tokens: Callable[[int, int], int]) -> int:
         task = self._task
         limit = micro_batch_limit(self._memory_config.micro_batch_tokens, task.workload.trained.total, task.mesh)
+        if self._memory_config.offloads and task.workload.per_token:
+            limit += task.workload.trees.trunk
         return task.padded(most_tokens(limit, task.data_ranks), self._memory_config)
 
     def _scratch(self, tokens: int) -> int:
@@ -208,9 +227,12 @@ class _Rank:
             + self._unpacked_weights()
         )
 
+    def _in_blocks(self, tokens: int) -> float:
+        return max(self._backward_bytes(block, tokens) for block in self._running) + self._unpacked_weights()
+
     def _backward_bytes(self, block: BlockBytes, tokens: int) -> float:
         """What that block's backward pass holds beyond the saved activations."""
-        task, recomputes = self._task, self._memory_config.recompute == "blocks"
+        task, recomputes = self._task, self._memory_config.recomputes
         worst = worst_batch(task, self._memory_config, tokens)
         workspace = max((each.workspace_bytes(worst) for each in block.sublayers), default=0) * task.has_fast_path
         # It may fit where a freed activation was. Outside a graph, autograd holds those until the block is done.
@@ -261,3 +283,45 @@ class _Rank:
         between = max(resident, 2 * head + summed, block + gradient + max(reduced, head + summed))
         in_block = max(2 * block + gradient * 4 / task.itemsize, block + embeddings) + under_way
         return _Gathered(between, 2 * head + summed, in_block, embeddings + looked_up, resident)
+
+
+class _OffloadingRank(_Rank):
+    """Under `--recompute offload`, the peak is in a block: at one of its tiles, or in its mixer's backward pass."""
+
+    def __init__(self, task: Task, memory_config: MemoryConfig, stage: _Stage) -> None:
+        super().__init__(task, memory_config, stage)
+        self._parts = task.summary.whole_and_tiled_bytes(task.itemsize, task.mesh.tensor)
+
+    def host_bytes(self) -> int:
+        tokens = self._tokens(self._task.workload.trained.most_tokens)
+        return self._stage.in_flight * len(self._stage.blocks) * pinned_bytes(tokens * self._per_residual)
+
+    def _in_blocks(self, tokens: int) -> float:
+        task, residual = self._task, self._per_residual
+        worst = worst_batch(task, self._memory_config, tokens)
+        # The prefetched input, the residual between the two parts or its gradient, and the sides' gradients
+        per_held = 2 * residual + self._per_lora + self._per_shared + self._entry.sides
+        moments = []
+        for whole, tiled in self._parts:
+            in_mixer = max((each.backward_bytes(worst, tokens, task.itemsize) for each in whole.sublayers), default=0)
+            in_mixer += tokens * (self._per_transient(whole) - whole.transient)
+            in_tiles = self._tile_bytes(tiled, tokens) + self._tile_sums(tiled)
+            moments.append(tokens * (per_held + whole.saved) + max(in_mixer, in_tiles, 2 * tokens * residual))
+        return max(moments) + self._unpacked_weights()
+
+    def _forward_bytes(self, tokens: int) -> float:
+        moments = [tokens * (self._entry.saved + self._entry.transient)]
+        for whole, tiled in self._parts:
+            per_held = self._entry.sides + self._per_shared + self._per_lora
+            moments.append(tokens * (per_held + whole.saved + self._per_transient(whole)))
+            moments.append(tokens * (per_held + 2 * self._per_residual) + self._tile_bytes(tiled, tokens))
+        return max(moments) + self._unpacked_weights()
+
+    def _tile_bytes(self, tiled: BlockBytes, tokens: int) -> float:
+        return min(tokens, TILE_TOKENS) * (tiled.saved + self._per_transient(tiled))
+
+    def _tile_sums(self, tiled: BlockBytes) -> int:
+        """A sharded weight's gradient is summed over the tiles, whole and in fp32, before it is sent."""
+        if self._task.mesh.shards == 1 or self._task.summary.is_adapter:
+            return 0
+        return 4 * sum(linear.weight.numel() for each in tiled.sublayers for linear in each.handwritten_linears)

@@ -8,6 +8,7 @@ from packtrain.batch import Example
 from packtrain.data.packing import pack
 from packtrain.data.workload import BatchWorkload
 from packtrain.distributed.pipeline import micro_batch_limit
+from packtrain.layers.block import TILE_TOKENS
 from packtrain.models.summary import Matmul
 from packtrain.ops.head_plan import cheapest_plan
 from packtrain.planner.task import FrozenTask, MemoryConfig, Task
@@ -19,9 +20,11 @@ _KERNEL_SECONDS = 5e-6  # to fill the GPU and drain it recomputes
 _LAUNCH_SECONDS = 90e-6  # of the host, for a kernel outside a graph
 _SHARDED_BLOCK_SECONDS = 6e-3  # of the host, for FSDP2's hooks around a block's two passes
 _STEP_SECONDS = 1e-3
+_HOST_BYTES_PER_SECOND = 20e9  # to or from pinned memory, over PCIe 4
 _ROUTING_KERNELS = 24  # to choose a layer's experts, to sort its rows, and for the backward pass of that
 _MOST_BALANCED = 2048  # examples in a step; balancing costs their number times that of the ranks
-_PASSES = {"nothing": 2.25, "cheap": 3.0, "blocks": 4.0}  # over a matmul's inputs and outputs, by other kernels
+# Over a matmul's inputs and outputs, by other kernels
+_PASSES = {"nothing": 2.25, "cheap": 3.0, "blocks": 4.0, "offload": 4.3}
 _EAGER_PASSES = 6  # over memory, for each that a fused kernel makes
 _BYTES_FOR_A_LOGIT = 26  # the divergence reads two in fp32 three times, and writes a gradient
 
@@ -36,7 +39,7 @@ class StepTimeModel:
     def step_seconds(self, memory_config: MemoryConfig, times: float = 1) -> float:
         """The time of a step that has `times` as many examples as the sampled ones."""
         task, total = self._task, 0.0
-        steps, stages = self._micro_batches(memory_config.micro_batch_tokens), task.mesh.stages
+        steps, stages = self._works(memory_config), task.mesh.stages
         blocks, budget = self._blocks(memory_config._replace(head_scratch_mib=None)), task.scratch_bytes(memory_config)
         shares = [len(each) / task.summary.blocks for each in task.stage_blocks]
         for works, in_blocks in zip(steps, blocks, strict=True):
@@ -49,11 +52,18 @@ class StepTimeModel:
             total *= 1 + (sampling.scores_reference + (sampling.iterations > 1)) / (3 * sampling.iterations)
         return times * total / len(steps) + self._update_seconds()
 
-    def _first_ranks_work(self, micro_batch_tokens: int) -> list[list[BatchWorkload]]:
+    def tokens(self, memory_config: MemoryConfig) -> int:
+        """Those that the first rank computes in the sampled steps, with each repetition of a trunk."""
+        return sum(work.tokens for works in self._works(memory_config) for work in works)
+
+    def _works(self, memory_config: MemoryConfig) -> list[list[BatchWorkload]]:
+        return self._micro_batches(memory_config.micro_batch_tokens, memory_config.offloads)
+
+    def _first_ranks_work(self, micro_batch_tokens: int, keeps_trunks: bool) -> list[list[BatchWorkload]]:
         task, steps = self._task, []
         for tokens, examples, ranks in self._rank_shares:
             limit = micro_batch_limit(micro_batch_tokens, tokens, task.mesh)
-            first = pack(examples, limit, split=task.workload.per_token, ranks=ranks)[0]
+            first = pack(examples, limit, split=task.workload.per_token, keeps_trunks=keeps_trunks, ranks=ranks)[0]
             steps.append([BatchWorkload.of(tree.example for tree in trees) for trees in first])
         return steps
 
@@ -72,7 +82,7 @@ class StepTimeModel:
     def _blocks_seconds(self, memory_config: MemoryConfig) -> Sequence[float]:
         return [
             sum(self._pass_seconds(work, memory_config, is_first=not number) for number, work in enumerate(works))
-            for works in self._micro_batches(memory_config.micro_batch_tokens)
+            for works in self._works(memory_config)
         ]
 
     def _pass_seconds(self, work: BatchWorkload, memory_config: MemoryConfig, *, is_first: bool) -> float:
@@ -83,12 +93,17 @@ class StepTimeModel:
         when_long = _LONG_TREE_ATTENTION if any(segment.start for segment in work.segments) else _LONG_ATTENTION
         arithmetic += costs["attention"] / (when_long if keys > _LONG_FROM_KEYS else _SHORT_ATTENTION)
         seconds = (arithmetic / self._flops + costs["bytes"] / self._bandwidth) / tensor
+        if memory_config.offloads:  # the copies hide behind the forward pass, a quarter of the time, and the backward
+            task = self._task
+            sent = task.summary.blocks * work.tokens * task.summary.residual_bytes(task.itemsize)
+            seconds = sum(max(share * seconds, sent / _HOST_BYTES_PER_SECOND) for share in (0.25, 0.75))
         return seconds + self._kernels(memory_config) * _KERNEL_SECONDS + self._all_reduce_seconds(work)
 
     def costs(self, work: BatchWorkload, memory_config: MemoryConfig, *, is_first: bool) -> dict[str, float]:
         """Operations by kind, and the bytes that move while the tensor cores idle."""
         task, summary, itemsize = self._task, self._task.summary, self._task.itemsize
-        tokens, recomputes = task.padded(work.tokens, memory_config), memory_config.recompute == "blocks"
+        tokens, recomputes = task.padded(work.tokens, memory_config), memory_config.recomputes
+        tiles = max(-(-tokens // TILE_TOKENS) * memory_config.offloads, 1)  # most weights are in the tiled branches
         forwards = 1 + recomputes * summary.recomputed_share
         passes = _PASSES[memory_config.recompute if summary.capabilities.exact_plan else "cheap"]
         passes *= 1 if summary.capabilities.exact_plan and task.has_fast_path else _EAGER_PASSES * (1 + recomputes / 3)
@@ -100,12 +115,12 @@ class StepTimeModel:
             costs["matmuls"] += 2 * rows * (size * matmul.is_trained + matmul.lora_parameters * (forwards + 2))
             extra = 0.5 * in_fp8 + (matmul.rank > 0) * (2 + recomputes)
             costs["bytes"] += tokens * count * matmul.traffic * itemsize * (passes + extra) / 2
-            costs["bytes"] += count * size * 4 * matmul.is_trained * (not is_first)
+            costs["bytes"] += count * size * 4 * matmul.is_trained * (tiles - is_first)
             if in_fp8 or task.in_four_bits(matmul):
-                uses = 1 if in_fp8 and not matmul.is_trained else forwards + 1
+                uses = tiles * (1 if in_fp8 and not matmul.is_trained else forwards + 1)
                 costs["bytes"] += count * size * uses * (task.stored_bytes(matmul) + (1 if in_fp8 else itemsize))
             if matmul.experts > 1:
-                costs["bytes"] += count * self._experts_bytes(matmul, tokens, forwards)
+                costs["bytes"] += count * tiles * self._experts_bytes(matmul, tokens, forwards)
         return costs
 
     def _experts_bytes(self, matmul: Matmul, tokens: int, forwards: float) -> float:
@@ -125,7 +140,7 @@ class StepTimeModel:
 
     def _kernels(self, memory_config: MemoryConfig) -> float:
         """About how many kernels one micro-batch launches."""
-        summary, recomputes = self._task.summary, memory_config.recompute == "blocks"
+        summary, recomputes = self._task.summary, memory_config.recomputes
         matmuls = summary.matmuls.items()
         each = ((6 + 2 * matmul.is_trained + 4 * (matmul.rank > 0) + 2 * self._task.fp8) * n for matmul, n in matmuls)
         return (

@@ -1,5 +1,6 @@
 """What the planner is given, and what it chooses."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -27,6 +28,15 @@ class MemoryConfig(NamedTuple):
     recompute: Recompute
     head_scratch_mib: int | None
     cuda_graphs: bool
+
+    @property
+    def recomputes(self) -> bool:
+        """Whole blocks."""
+        return self.recompute in ("blocks", "offload")
+
+    @property
+    def offloads(self) -> bool:
+        return self.recompute == "offload"
 
     @property
     def flags(self) -> str:
@@ -66,6 +76,7 @@ class Task(NamedTuple):
     master_weights: bool = False
     reference: ModelSummary | None = None  # a model that is loaded to score, and freed, before this one
     frozen: tuple[FrozenTask, ...] = ()
+    host_room: float = math.inf  # the bytes that each rank may pin for offloaded activations
 
     @property
     def teacher(self) -> FrozenTask | None:
@@ -90,10 +101,11 @@ class Task(NamedTuple):
 
     def replays(self, memory_config: MemoryConfig) -> bool:
         can_capture = self.summary.capabilities.cuda_graphs and self.has_fast_path and self.mesh.keeps_model_whole
-        return memory_config.cuda_graphs and can_capture
+        return memory_config.cuda_graphs and can_capture and not memory_config.offloads
 
     def padded(self, tokens: int, memory_config: MemoryConfig) -> int:
-        return tokens + -tokens % TOKEN_MULTIPLE if self.replays(memory_config) else tokens
+        pads = self.replays(memory_config) or (memory_config.offloads and self.has_fast_path)
+        return tokens + -tokens % TOKEN_MULTIPLE if pads else tokens
 
     @property
     def matmuls_on_tensor_ranks(self) -> Counter[Matmul]:

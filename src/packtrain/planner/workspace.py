@@ -19,7 +19,10 @@ def worst_batch(task: Task, memory_config: MemoryConfig, tokens: int) -> WorstBa
         all_are_dense = workload.trained.smallest >= dense_from and sharing == 1
         dense_tokens, tokens = tokens, 0 if all_are_dense else dense_from
     keys = sharing * tokens
-    if workload.per_token:  # a tree with more keys is split, and keys are padded to a multiple of the tokens
+    if memory_config.offloads:  # no key is gathered
+        has_lone_rows = workload.per_token or not workload.trees.forks
+        dense_tokens, keys = tokens * (has_lone_rows and workload.trained.largest >= cudnn.DENSE_FROM), tokens
+    elif workload.per_token:  # a tree with more keys is split, and keys are padded to a multiple of the tokens
         keys = min(keys, KEYS_PER_TOKEN * limit + tokens)
     # A query sees half of its own segment, and all of the trunk. Unless trees can be split, `largest` is a whole tree.
     keys_per_query = (workload.trained.largest + workload.trees.trunk * workload.per_token) / 2
@@ -27,7 +30,8 @@ def worst_batch(task: Task, memory_config: MemoryConfig, tokens: int) -> WorstBa
     scale = max(tokens, dense_tokens) / typical.tokens
     segments = math.ceil(scale * len(typical.segments))
     forks = math.ceil(scale * sum(segment.start > 0 for segment in typical.segments))
-    return WorstBatch(task.gpu.capability[0], keys_per_query, dense_tokens, tokens, keys, segments, forks)
+    counts = dense_tokens, tokens, keys, segments, forks
+    return WorstBatch(task.gpu.capability[0], keys_per_query, *counts, saves_memory=memory_config.offloads)
 
 
 def _keys_for_a_token(workload: Workload) -> int:

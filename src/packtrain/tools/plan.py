@@ -30,10 +30,12 @@ from packtrain.models.peft.adapter import check_options
 from packtrain.models.summary import ModelSummary
 from packtrain.planner import gpu_memory as readings
 from packtrain.planner.gpus import UNLISTED, Gpu, gpu_at, listed_gpu
+from packtrain.planner.memory_model import host_bytes
 from packtrain.planner.remedies import remedies
 from packtrain.planner.search import CONTEXT_BYTES, Planner
 from packtrain.planner.task import Task
 from packtrain.storage.tensor_files import TensorFiles
+from packtrain.trainer.autoconfig import host_room
 
 _GPUS_IN_A_NODE = 8
 
@@ -56,6 +58,8 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
     spec.check_trainable(settings)
     if settings.fp8:
         capabilities.require("fp8", "--fp8", settings.model)
+    if settings.recompute == "offload":
+        capabilities.require("offload", "--recompute offload", settings.model)
 
     max_length = spec.length_limit(settings.max_length)
     if settings.data is None:
@@ -74,6 +78,8 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
     reference = None if data.reference_model is None else ModelSummary.of_reference(data.reference_model, settings)
     others = reference, data.frozen_models(spec, mesh)
     task = Task(summary, workload, gpu, mesh, itemsize, settings.fp8, settings.master_weights, *others)
+    if target.gpu is None and target.gpu_memory_gib is None:  # another machine's host is unknown
+        task = task._replace(host_room=host_room(task, min(settings.nproc, _GPUS_IN_A_NODE)))
     planner = Planner(task, settings)
     given = planner.best(room)
     best = given if given.needed_bytes <= room else planner.best(room, override=True)  # as training would
@@ -82,6 +88,7 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         "peak_bytes": best.peak_bytes,
         "needed_bytes": best.needed_bytes,
         "available_bytes": room,
+        "host_bytes": host_bytes(task, best.memory_config),
         "parts": best.parts,
         "parameters": summary.parameters,
         "active_parameters": summary.active,
@@ -96,7 +103,8 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         "steps": steps,
     }
     if not report["fits"]:
-        return report | {"remedies": [each._asdict() for each in remedies(task, settings, room)]}
+        changes = [each._asdict() for each in remedies(task, settings, room)]
+        return report | {"remedies": changes, "hint": planner.host_shortage()}
     report["hint"] = planner.hint(best, room)
     report["given_needed_bytes"] = None if best is given else given.needed_bytes
     if not gpu.is_listed:

@@ -15,15 +15,18 @@ from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.planner import gpu_memory as readings
 from packtrain.planner.gpus import gpu_at
-from packtrain.planner.memory_model import state
+from packtrain.planner.memory_model import host_bytes, state
 from packtrain.planner.oom_report import format_processes, others_on
 from packtrain.planner.remedies import remedies
 from packtrain.planner.search import Estimate, Planner
 from packtrain.planner.task import FrozenTask, MemoryConfig, Task
+from packtrain.rank_info import rank_info
+from packtrain.trainer.checkpoint.host_copy import memory_beside_copies
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SCRATCH_MIB = 64
+_SHARE_OF_HOST = 0.9  # pinned memory cannot be swapped out, and a process over its limit is killed without a save
 _DOUBT = 1.05  # a job is refused only if it is over by more than the planner's error
 
 
@@ -51,14 +54,17 @@ class AutoConfigurator:
         reference = None if self._ref_model is None else ModelSummary.of_reference(self._ref_model, options)
         place = gpu_at(engine.device), engine.ranks.mesh, engine.dtype.itemsize
         task = Task(summary, self._workload(), *place, options.fp8, options.master_weights, reference, self._frozen)
-        return Planner(task, options)
+        return Planner(task._replace(host_room=host_room(task, min(rank_info().node_size, engine.ranks.size))), options)
 
     def choose(self) -> Estimate | None:
         """Applies the fastest settings that fit on all ranks, and refuses a job that cannot fit. All ranks call it."""
         engine = self.engine
         if (usable_bytes := readings.usable_bytes(engine.device)) is None:
             return None
-        planner, ours = self.planner, state(self.planner.task)["weights"] * engine.is_loaded
+        task = self.planner.task
+        if (least := min(engine.ranks.gather(task.host_room))) < task.host_room:  # all must choose the same
+            self.planner = Planner(task._replace(host_room=least), engine.options)
+        planner, ours = self.planner, state(task)["weights"] * engine.is_loaded
         self._foreign = max(torch.cuda.memory_allocated(engine.device) - ours, 0) if engine.device.type == "cuda" else 0
         room = min(engine.ranks.gather(usable_bytes - self._foreign))
         if (best := planner.best(room)).needed_bytes > room:
@@ -69,6 +75,10 @@ class AutoConfigurator:
                     "%s needs %s, and %s are free.", given.memory_config.flags, gib(given.needed_bytes), gib(room)
                 )
         logger.info("Planned %s of the %s that are free: %s", gib(best.peak_bytes), gib(room), best.memory_config.flags)
+        if pinned := host_bytes(task, best.memory_config):
+            logger.info("The blocks' inputs take up to %s of the host's memory.", gib(pinned))
+        elif engine.options.recompute == "offload" and (shortage := planner.host_shortage()):
+            logger.warning("%s", shortage)
         if hint := planner.hint(best, room):
             logger.info(hint)
         engine.use(best.memory_config)
@@ -82,6 +92,7 @@ class AutoConfigurator:
             raise UsageError(
                 f"This job needs at least {gib(smallest.needed_bytes)} on each GPU, and {gib(room)} are free. "
                 + "".join(f"{each} " for each in format_processes(others_on(self.engine.device)))
+                + "".join(f"{each} " for each in filter(None, [self.planner.host_shortage()]))
                 + (f"It would fit with {changes}." if changes else "Choose a smaller model or a larger GPU.")
                 + " `packtrain plan` shows what takes the memory."
             )
@@ -103,10 +114,22 @@ class AutoConfigurator:
         # The planner was wrong, or sees no way.
         largest = max((uncut_tokens(each, planner.task.workload.per_token) for each in examples), default=0)
         tokens = min(memory_config.micro_batch_tokens, fullest or sum(each.num_tokens for each in examples))
-        if tokens > largest:
+        has_whole_trees = memory_config.offloads and fullest > largest and tokens > 1  # whose trunks come on top
+        if tokens > largest or has_whole_trees:
             return memory_config._replace(micro_batch_tokens=max(tokens // 2, 1))
-        if memory_config.recompute != "blocks":
+        if not memory_config.recomputes:
             return memory_config._replace(recompute="blocks")
         if (scratch := planner.task.scratch_bytes(memory_config) >> 20) > _LEAST_SCRATCH_MIB:
             return memory_config._replace(head_scratch_mib=max(min(scratch, 512) // 4, _LEAST_SCRATCH_MIB))
-        return memory_config._replace(cuda_graphs=False) if planner.task.replays(memory_config) else None
+        if planner.task.replays(memory_config):
+            return memory_config._replace(cuda_graphs=False)
+        if not memory_config.offloads and planner.can_offload(memory_config):
+            return memory_config._replace(recompute="offload")
+        return None
+
+
+def host_room(task: Task, ranks_here: int) -> float:
+    """The host memory that each of this machine's ranks may pin for offloading, before any has loaded its model."""
+    held = state(task)
+    staged = ranks_here * (held["optimizer"] + held["gradients"] * task.itemsize // 4)  # a checkpoint's tensors
+    return _SHARE_OF_HOST * memory_beside_copies(staged) / ranks_here

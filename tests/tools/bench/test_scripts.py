@@ -68,6 +68,23 @@ def test_a_mixtures_traced_peak_is_the_planned_one(monkeypatch):
     )
 
 
+def test_a_long_rows_traced_peak_is_the_planned_one(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    traced, *_ = reports("trace_plans.py long --blocks 2 --cudnn")
+    assert traced["planned_bytes"] == pytest.approx(traced["peak_bytes"], rel=0.05)
+    assert traced["host_bytes"] == 2 * 32_768 * 4096 * 2
+
+
+def test_a_long_row_is_timed_at_both_levels():
+    *lines, last = reports("long_rows.py tiny")
+    blocks, offloaded = (
+        [each["loss"] for each in lines if "loss" in each and each["recompute"] == level]
+        for level in ("blocks", "offload")
+    )
+    assert offloaded == pytest.approx(blocks, rel=1e-4)
+    assert last["offload_over_blocks"] > 0
+
+
 def test_the_sampler_has_no_gap_in_fp32(tmp_path):
     tiny.config("qwen3").save_pretrained(tmp_path)
     options = "--random --dtype float32 --max-new-tokens 8 --temperature 0.1"

@@ -84,9 +84,10 @@ class TransformersModel(TrainableModel):
 
     def set_recomputation(self, level: Recompute) -> None:
         """Activation checkpointing of whole blocks. At other levels the model's layers decide what they keep."""
-        if self._recomputes == (level == "blocks"):
+        recomputes = level in ("blocks", "offload")  # a teacher or a reward model gets the trained model's level
+        if self._recomputes == recomputes:
             return
-        self._recomputes = level == "blocks"
+        self._recomputes = recomputes
         if self._recomputes and not self.blocks:
             logger.warning("%s does not show its blocks, so they cannot be recomputed.", self._name)
         for block in self.blocks:

@@ -57,9 +57,13 @@ def ranking(layout: Layout, sizes: Sizes, params: AttentionParams) -> list[Kerne
     flash_suits = params.softcap is None and sizes.head_dim <= WIDEST_FLASH_HEAD
     if not flash_suits or not backend.has_fast_path(sizes.device, sizes.dtype):
         return ["tree", "reference"]
+    if sizes.saves_memory and any(segment.start for segment in layout.segments):  # the others copy the trunk's keys
+        return ["tree", "flash"]
     if (generation := backend.gpu_properties(sizes.device).generation) != 9:  # ours is tuned only for Hopper
         return ["flash"]
     is_long = params.window is None and _keys_per_query(layout) >= CUDNN_FROM_KEYS
+    if sizes.saves_memory:  # the workspace of cuDNN's ragged kernels would exceed all the rest of a block
+        is_long = is_long and cudnn.Dense.suits(layout)
     return ["cudnn", "tree", "flash"] if is_long and suits_cudnn(generation, sizes.head_dim) else ["tree", "flash"]
 
 

@@ -36,6 +36,7 @@ class Sizes(NamedTuple):
     head_dim: int
     dtype: torch.dtype
     device: torch.device
+    saves_memory: bool = False  # before time, as for offloaded rows
 
 
 class Kernel(Protocol):

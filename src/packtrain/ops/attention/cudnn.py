@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 LEAST_BOUND = 8192  # on tokens and keys; bounds are powers of two, so that few graphs are built
 HEAD_MULTIPLE = 16  # at other head sizes cuDNN ignores the bounds, and sizes every segment as the longest
 _DENSE_MULTIPLE, DENSE_FROM = 256, 8192
+_MOST_DENSE_ELEMENTS = 1 << 27  # of the queries in one call, unless a single KV head has more
 _OF_KEYS = ("k", "v", "dK", "dV")
 
 
@@ -36,7 +37,12 @@ class _Problem(NamedTuple):
 
 
 def why_not(layout: Layout, sizes: Sizes) -> str | None:
-    if sum(segment.keys for segment in layout.segments) * sizes.heads * sizes.head_dim >= 2**31:
+    keys = sum(segment.keys for segment in layout.segments)
+    if Dense.suits(layout):
+        elements = keys * sizes.heads // dense_parts(keys, *sizes[:3]) * sizes.head_dim
+    else:
+        elements = rounded_up(keys, LEAST_BOUND) * sizes.heads * sizes.head_dim
+    if elements >= 2**31:
         return "counts elements in 32 bits"
     if sizes.head_dim % HEAD_MULTIPLE:
         return f"needs a head size that is a multiple of {HEAD_MULTIPLE}"
@@ -177,10 +183,19 @@ def attend_backward(
     return grads
 
 
+def dense_parts(tokens: int, heads: int, num_kv_heads: int, head_dim: int) -> int:
+    """Into how many calls `Dense` divides the KV heads."""
+    even = (parts for parts in range(1, num_kv_heads + 1) if num_kv_heads % parts == 0)
+    return next((parts for parts in even if tokens * heads * head_dim <= parts * _MOST_DENSE_ELEMENTS), num_kv_heads)
+
+
 class Dense(NamedTuple):
     """The kernel for a batch of one long sequence. cuDNN's dense kernels are a tenth faster than its ragged ones.
 
     Padding counts as a continuation of the sequence. Each length needs a cuDNN graph, which takes 0.15 s to build.
+
+    A very long sequence is taken a few KV heads at a time, from contiguous copies. That divides cuDNN's workspace, and
+    keeps its offsets within 32 bits, which those into the fused QKV are not. Beside the attention, copies cost nothing.
     """
 
     tokens: int
@@ -193,18 +208,38 @@ class Dense(NamedTuple):
     def forward(self, heads: QKV, params: AttentionParams) -> tuple[Tensor, Tensor]:
         outputs = heads.queries.new_empty(heads.queries.shape)
         logsumexp = outputs.new_empty(outputs.shape[1], self.tokens, dtype=torch.float32).T
-        self._execute(heads, params, o=outputs, stats=logsumexp[..., None])
+        self._execute(heads, params, {}, {"o": outputs}, logsumexp)
         return outputs, logsumexp
 
     def backward(
         self, heads: QKV, params: AttentionParams, outputs: Tensor, logsumexp: Tensor, grad: Tensor, grads: QKV
     ) -> Tensor:
-        stats = logsumexp.T.contiguous().T[..., None]
-        found = grads._replace(queries=torch.empty_like(outputs))
-        self._execute(heads, params, o=outputs, stats=stats, dO=grad, dQ=found.queries, dK=found.keys, dV=found.values)
+        found = grads if self._parts(heads) > 1 else grads._replace(queries=torch.empty_like(outputs))
+        results = dict(zip(("dQ", "dK", "dV"), found, strict=True))
+        self._execute(heads, params, {"o": outputs, "dO": grad}, results, logsumexp.T.contiguous().T)
         return found.queries
 
-    def _execute(self, heads: QKV, params: AttentionParams, **others: Tensor) -> None:
-        tensors = dict(zip("qkv", heads._replace(queries=heads.queries.contiguous()), strict=True)) | others
-        layouts = tuple((name, each.shape, each.stride()) for name, each in tensors.items())
-        _run(*_built_for_one(heads.queries.device, params.scale, layouts), tensors)
+    def _parts(self, heads: QKV) -> int:
+        return dense_parts(self.tokens, heads.queries.shape[1], *heads.keys.shape[1:])
+
+    def _execute(
+        self, heads: QKV, params: AttentionParams, given: dict[str, Tensor], results: dict[str, Tensor], stats: Tensor
+    ) -> None:
+        """`stats` is the log-sum-exp, whose heads are contiguous blocks, so a part of it needs no copy."""
+        given, stats = dict(zip("qkv", heads, strict=True)) | given, stats[..., None]
+        if (parts := self._parts(heads)) == 1:
+            _run_dense(given | {"q": heads.queries.contiguous(), "stats": stats} | results, params.scale)
+            return
+        for part in range(parts):
+            tensors = {name: each.chunk(parts, 1)[part].contiguous() for name, each in given.items()}
+            targets = {name: each.chunk(parts, 1)[part] for name, each in results.items()}
+            tensors |= {name: each.new_empty(each.shape) for name, each in targets.items()}
+            _run_dense(tensors | {"stats": stats.chunk(parts, 1)[part]}, params.scale)
+            for name, target in targets.items():
+                target.copy_(tensors[name])
+            del tensors
+
+
+def _run_dense(tensors: dict[str, Tensor], scale: float) -> None:
+    layouts = tuple((name, each.shape, each.stride()) for name, each in tensors.items())
+    _run(*_built_for_one(tensors["q"].device, scale, layouts), tensors)

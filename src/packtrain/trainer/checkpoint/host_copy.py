@@ -88,6 +88,12 @@ def _carved(block: NDArray[np.uint8], start: int, meta: Tensor) -> Tensor:
     return own.view(meta.dtype)[: meta.numel()].view(meta.shape)
 
 
+def memory_beside_copies(size: int) -> int:
+    """`available_memory`, less the `size` bytes of this machine's host copies if they will be made."""
+    available = available_memory()
+    return available - size if size <= _SHARE_OF_MEMORY * available else available
+
+
 def available_memory() -> int:
     """The free host memory in bytes, within the limits of a container or a Slurm job. The page cache is free."""
     least = int(psutil.virtual_memory().available)
