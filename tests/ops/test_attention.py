@@ -142,6 +142,14 @@ def test_a_very_long_sequence_is_taken_a_few_kv_heads_at_a_time(monkeypatch, mos
     assert len(calls) == 2 * parts
 
 
+def test_a_tree_takes_cudnn_only_on_longer_paths_than_separate_rows_do(monkeypatch):
+    monkeypatch.setattr(backend, "has_fast_path", lambda *_: True)
+    monkeypatch.setattr(backend, "gpu_properties", lambda _: backend.GpuProperties(9, 132))
+    sizes, row = attention.Sizes(32, 8, 128, torch.bfloat16, torch.device("cpu")), Segment(-1, 0, 5000)
+    layouts = map(Layout, [(row, row), (row, Segment(0, 2000, 3000)), (row, Segment(0, 2000, 30_000))])
+    assert [attention.ranking(each, sizes, AttentionParams(1))[0] for each in layouts] == ["cudnn", "tree", "cudnn"]
+
+
 @pytest.mark.parametrize(("generation", "kernels"), [(9, ["cudnn", "tree", "tree"]), (8, ["flash", "flash", "tree"])])
 def test_offloaded_rows_take_no_kernel_that_copies_a_trunk_or_rounds_its_workspace(monkeypatch, generation, kernels):
     monkeypatch.setattr(backend, "has_fast_path", lambda *_: True)

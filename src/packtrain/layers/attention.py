@@ -19,6 +19,7 @@ from packtrain.layers.sublayer import CountPairs, InputGrad, Sublayer, SublayerS
 from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops.attention import (
     CUDNN_FROM_KEYS,
+    CUDNN_FROM_KEYS_ON_TREES,
     attend,
     attend_backward,
     cudnn,
@@ -138,9 +139,10 @@ class AttentionBase(Sublayer):
             return 0
         is_grouped = spec.num_heads > spec.num_kv_heads
         dense = (_FP32 + 2 * _BF16 * is_grouped) * spec.num_heads * worst.dense_tokens / self._dense_parts(worst)
+        keys = worst.keys if worst.keys_per_query >= CUDNN_FROM_KEYS_ON_TREES else worst.tokens
         # Its ragged kernel takes room in fp32 for a bound on the rows.
-        rows = rounded_up(worst.tokens, cudnn.LEAST_BOUND) + 2 * rounded_up(worst.keys, cudnn.LEAST_BOUND) * is_grouped
-        gathered = 4 * _BF16 * spec.num_kv_heads * worst.keys * (worst.keys > worst.tokens)  # and their gradients
+        rows = rounded_up(worst.tokens, cudnn.LEAST_BOUND) + 2 * rounded_up(keys, cudnn.LEAST_BOUND) * is_grouped
+        gathered = 4 * _BF16 * spec.num_kv_heads * keys * (keys > worst.tokens)  # and their gradients
         ragged = _FP32 * spec.num_heads * rows + gathered if worst.tokens and not worst.saves_memory else 0
         return max(dense, ragged) * spec.head_dim
 

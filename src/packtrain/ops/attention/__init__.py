@@ -15,8 +15,9 @@ from packtrain.ops.attention.reference import ReferenceAttention, reference_atte
 from packtrain.ops.attention.tree import TreeAttention
 from packtrain.ops.sinks import add_sinks_grad, apply_sinks_
 
-# On Hopper, cuDNN overtakes our kernel at about this many keys for the average query.
-CUDNN_FROM_KEYS = 1500
+# On Hopper, cuDNN overtakes our kernel at about this many keys for the average query. On a tree it must first make up
+# for copying the trunk's keys and adding up their gradients.
+CUDNN_FROM_KEYS, CUDNN_FROM_KEYS_ON_TREES = 1500, 8192
 
 KernelName = Literal["cudnn", "tree", "flash", "reference"]
 
@@ -57,11 +58,13 @@ def ranking(layout: Layout, sizes: Sizes, params: AttentionParams) -> list[Kerne
     flash_suits = params.softcap is None and sizes.head_dim <= WIDEST_FLASH_HEAD
     if not flash_suits or not backend.has_fast_path(sizes.device, sizes.dtype):
         return ["tree", "reference"]
-    if sizes.saves_memory and any(segment.start for segment in layout.segments):  # the others copy the trunk's keys
+    is_tree = any(segment.start for segment in layout.segments)
+    if sizes.saves_memory and is_tree:  # the others copy the trunk's keys
         return ["tree", "flash"]
     if (generation := backend.gpu_properties(sizes.device).generation) != 9:  # ours is tuned only for Hopper
         return ["flash"]
-    is_long = params.window is None and _keys_per_query(layout) >= CUDNN_FROM_KEYS
+    least = CUDNN_FROM_KEYS_ON_TREES if is_tree else CUDNN_FROM_KEYS
+    is_long = params.window is None and _keys_per_query(layout) >= least
     if sizes.saves_memory:  # the workspace of cuDNN's ragged kernels would exceed all the rest of a block
         is_long = is_long and cudnn.Dense.suits(layout)
     return ["cudnn", "tree", "flash"] if is_long and suits_cudnn(generation, sizes.head_dim) else ["tree", "flash"]
