@@ -79,7 +79,7 @@ def score_entries(
     """Runs the fused head on [entries, hidden]."""
     accumulator = accumulator_of(head.logits.weight)
     if accumulator is not None:
-        head = replace(head, accumulator=accumulator._replace(is_stale=overwrites))
+        head = replace(head, accumulator=accumulator._replace(is_stale=overwrites and accumulator.rows is None))
     if batch.teacher is not None:
         total, divergences = divergence_loss(head, hidden, batch.teacher, loss)
         return Outputs(divergences, total)

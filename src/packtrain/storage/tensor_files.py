@@ -76,7 +76,7 @@ class Piece(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of the whole
     corner: tuple[int, int]  # its first row and column
-    values: Tensor  # with at least one dimension
+    values: Tensor  # with at least one dimension; a part of one row has two, whatever the whole has
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor) -> "Piece":
@@ -85,7 +85,8 @@ class Piece(NamedTuple):
     def within(self, whole: Tensor) -> Tensor:
         """The same rectangle of another tensor of this name, as far as that reaches."""
         spans = (slice(first, first + size) for first, size in zip(self.corner, self.values.shape, strict=False))
-        return (whole if whole.ndim else whole[None])[tuple(spans)]
+        whole = whole.flatten(1) if whole.ndim > self.values.ndim else torch.atleast_1d(whole)
+        return whole[tuple(spans)]
 
 
 def file_names(stem: str, sizes: Mapping[str, int], *, shard: bool = True) -> dict[str, str]:
