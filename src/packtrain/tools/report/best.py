@@ -35,7 +35,9 @@ def best_of(folder: Path, record: Record, metrics: Mapping[str, Series]) -> Best
         series = metrics.get(metric)
         if series is None or not (counts := (series.steps > 0) & ~np.isnan(series.values)).any():
             return None
-        step = int(series.steps[counts][(np.argmax if is_greater else np.argmin)(series.values[counts])])
+        top = (np.max if is_greater else np.min)(series.values[counts])
+        tied = [int(each) for each in series.steps[counts & (series.values == top)]]
+        step = next((each for each in tied if each == record.model_step), tied[0])
     has_model = any(is_weights(entry.name) for entry in folder.glob("*.safetensors*"))
     checkpoints = {state.parent.name for state in folder.glob(f"checkpoint-*/{STATE}")}
     is_the_model = has_model and record.model_step == step

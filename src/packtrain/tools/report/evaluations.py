@@ -12,6 +12,7 @@ from packtrain.tools.report.runs import Run
 from packtrain.tools.report.units import PLAIN
 
 MOST_PROMPTS = 12
+_LEADING = ("eval_loss", "eval_reward", "eval_accuracy", "eval_mean_token_accuracy")
 _GREATER_IS_BETTER = re.compile(r"(reward|accuracy|accuracies|rewards/.+/mean|rewards/margins|f1)$")
 
 
@@ -25,7 +26,9 @@ def changes_of(runs: Sequence[Run]) -> dict[str, list[Change | None]]:
     """For each metric, each run's value before training and at its best step. Those that choose a best come first."""
     deciding = {run.best.metric for run in runs if run.best}
     names = {name for run in runs for name in run.metrics if name.startswith("eval_") and says_how_good(name)}
-    ordered = sorted(names | deciding, key=lambda name: (name not in deciding, name.count("_"), name))
+    if len(parts := {name for name in names if name.startswith("eval_rewards/")}) == 1 and "eval_reward" in names:
+        names -= parts  # it only repeats the reward
+    ordered = sorted(names | deciding, key=lambda name: (name not in deciding, name not in _LEADING, name))
     rows = {name: [_change(run, name) for run in runs] for name in ordered}
     return {name: cells for name, cells in rows.items() if any(cells)}
 
@@ -55,7 +58,7 @@ def comparison_notices(runs: Sequence[Run]) -> list[str]:
         sets = [f"{' and '.join(names)} on {count:,} rows" for (_, count), names in alike.items()]
         notices.append(
             f"The runs were evaluated on different rows, or on different tokens of them: {'; '.join(sets)}. Their "
-            "figures do not compare. packtrain eval scores several models on the same data."
+            "figures may not compare. To score their models on the same data, use packtrain eval."
         )
     if len(evaluated) > 1 and (unknown := [run.name for run in evaluated if not run.record.evaluation]):
         notices.append(
@@ -65,15 +68,9 @@ def comparison_notices(runs: Sequence[Run]) -> list[str]:
 
 
 @dataclass
-class Reply:
-    completion: Completion
-    runs: list[Run]  # several where they started from the same reply
-
-
-@dataclass
 class Question:
     asked: Completion  # the first that was logged for it, with its prompt and the expected answer
-    replies: list[Reply] = field(default_factory=list)  # those before training first
+    replies: dict[Run, list[Completion]] = field(default_factory=dict)  # in the order of their steps
 
 
 def questions_of(runs: Sequence[Run]) -> list[Question]:
@@ -81,12 +78,5 @@ def questions_of(runs: Sequence[Run]) -> list[Question]:
     questions: dict[str, Question] = {}
     for run in runs:
         for each in run.replies:
-            replies = questions.setdefault(each.prompt_id, Question(each)).replies
-            if same := next((reply for reply in replies if each.step == 0 and reply.completion == each), None):
-                same.runs.append(run)
-            else:
-                replies.append(Reply(each, [run]))
-    for question in questions.values():
-        question.replies.sort(key=lambda reply: reply.completion.step > 0)
-    ordered = sorted(questions.values(), key=lambda each: -len({run for reply in each.replies for run in reply.runs}))
-    return ordered[:MOST_PROMPTS]
+            questions.setdefault(each.prompt_id, Question(each)).replies.setdefault(run, []).append(each)
+    return sorted(questions.values(), key=lambda question: -len(question.replies))[:MOST_PROMPTS]
