@@ -11,14 +11,17 @@ kernels and pins the host's memory.
 
 import argparse
 import json
+import multiprocessing
 import resource
 from functools import partial
 
 import numpy as np
+import torch
 from planning import LONG, Job, benchmark_of, limit_card
 
 from packtrain.data.workload import Workload
 from packtrain.engine.device import default_device, device_name
+from packtrain.layers.offload import CHUNK_BYTES
 from packtrain.planner.gpu_memory import empty_cache, peak_memory, reset_peak_memory
 from packtrain.planner.memory_model import host_bytes
 from packtrain.tools.bench.step import Steps, random_engine
@@ -75,18 +78,39 @@ def measure(name, job, level, steps, options):
     return min(times)
 
 
+def measure_host(device):
+    """How fast memory is pinned, which a first step pays for, and how fast it is copied to."""
+    chunks, source = [], torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=device)
+    pinning = seconds(lambda: chunks.append(torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)), device, 32)
+    copying = seconds(lambda: chunks[0].copy_(source, non_blocking=True), device, 32)
+    report(pinned_bytes_per_second=round(CHUNK_BYTES / pinning), copied_bytes_per_second=round(CHUNK_BYTES / copying))
+
+
+def run(name, options):
+    job, levels, steps = CASES[name]
+    if options.blocks:
+        levels, steps = ["offload" if level == "auto" else level for level in levels], max(steps, 2)
+    if (device := default_device()).type == "cuda":
+        measure_host(device)
+    times = {level: measure(name, job, level, steps, options) for level in levels}
+    if "blocks" in times:
+        report(case=name, offload_over_blocks=times["offload"] / times["blocks"])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=CASES, help="tiny is for a CPU")
     parser.add_argument("--blocks", type=int, help="only so many, which are then offloaded whether they need it or not")
     parser.add_argument("--bf16", action="store_true", help="LoRA on weights in bf16, which needs no bitsandbytes")
     options = parser.parse_args()
-    for name in options.cases:
-        job, levels, steps = CASES[name]
-        levels = ["offload" if level == "auto" and options.blocks else level for level in levels]
-        times = {level: measure(name, job, level, steps, options) for level in levels}
-        if "blocks" in times:
-            report(case=name, offload_over_blocks=times["offload"] / times["blocks"])
+    *earlier, last = options.cases
+    for name in earlier:  # memory stays pinned as long as its process, and the planner would count it as taken
+        process = multiprocessing.get_context("spawn").Process(target=run, args=(name, options))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(process.exitcode)
+    run(last, options)
 
 
 if __name__ == "__main__":

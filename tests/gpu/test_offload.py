@@ -43,7 +43,7 @@ def test_a_step_equals_transformers_to_bf16_rounding(tmp_path, family):
 
 
 @pytest.mark.parametrize("slow", ["copies", "blocks"])
-def test_the_streams_wait_for_each_other_and_the_host_for_neither(tmp_path, monkeypatch, slow):
+def test_the_streams_wait_for_each_other(tmp_path, monkeypatch, slow):
     """With one tile, the kernels are those of `blocks`. One stream lags, so a missing wait would change the bits."""
     folder, examples = bf16_model(tmp_path, "llama"), tiny.documents([256, 256, 256])
     options = {"full_determinism": True, "cuda_graphs": False, "micro_batch_tokens": 256}
@@ -60,13 +60,21 @@ def test_the_streams_wait_for_each_other_and_the_host_for_neither(tmp_path, monk
         return copying(memory, *tensors)
 
     monkeypatch.setattr(HostMemory, "_copying", lagging)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        offloaded.forward_backward(examples)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    offloaded.forward_backward(examples)
     assert torch.equal(offloaded.gradients.flat, plain.gradients.flat)
-    assert offloaded.model.graphs is None
+
+
+def test_the_host_never_waits_and_no_graph_is_captured(tmp_path):
+    engine, examples = Engine(bf16_model(tmp_path, "qwen3"), recompute="offload"), tiny.documents([500, 60])
+    with offloading.small_tiles(256):
+        engine.forward_backward(examples)
+        engine.step()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            engine.forward_backward(examples)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert engine.model.graphs is None
 
 
 @pytest.mark.parametrize("options", [{"fp8": True}, {"load_in_4bit": True}], ids=str)

@@ -62,7 +62,8 @@ def test_steps_equal_plain_ones(tmp_path, monkeypatch, family, sizes, options):
 def peak_bytes(folder, monkeypatch, **sizes):
     """Of a second step, which has the first one's chunks."""
     monkeypatch.setattr(block, "TILE_TOKENS", 32)
-    engine, rows = Engine(tiny.save_model(folder, "llama", **sizes), recompute="offload"), tiny.documents([64] * 8)
+    engine = Engine(tiny.save_model(folder, "llama", **sizes), dtype="float32", recompute="offload")
+    rows = tiny.documents([64] * 8)
     engine.forward_backward(rows)
     with PeakBytes() as made:
         engine.forward_backward(rows)
@@ -71,7 +72,7 @@ def peak_bytes(folder, monkeypatch, **sizes):
 
 def test_memory_grows_neither_with_the_blocks_nor_with_a_whole_rows_mlp(tmp_path, monkeypatch):
     small, deep, wide = (
-        peak_bytes(tmp_path / str(number), monkeypatch, vocab_size=tiny.VOCABULARY, hidden_size=192, **sizes)
+        peak_bytes(tmp_path / str(number), monkeypatch, hidden_size=192, **sizes)
         for number, sizes in enumerate([{}, {"num_hidden_layers": 6}, {"intermediate_size": 1024}])
     )
     assert deep == small

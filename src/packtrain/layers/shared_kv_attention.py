@@ -11,7 +11,7 @@ from torch import Tensor
 
 from packtrain.layers.attention import AttentionBase, AttentionSpec
 from packtrain.layers.context import Context, Decode
-from packtrain.layers.sublayer import Sublayer
+from packtrain.layers.sublayer import Sublayer, WorstBatch
 from packtrain.ops.attention.contract import QKV
 from packtrain.ops.rotary import HeadNorm, norm_and_rotate
 
@@ -87,3 +87,7 @@ class SharedKvAttention(AttentionBase):
     def transient_width(self) -> int:
         """Attention's gradients, and the same again from the norms."""
         return 2 * (self.spec.num_heads + 2 * self.spec.num_kv_heads) * self.spec.head_dim
+
+    def backward_bytes(self, worst: WorstBatch, tokens: int, itemsize: int) -> float:
+        """`transient_width` has the gradient of qkv already."""
+        return super().backward_bytes(worst, tokens, itemsize) - tokens * itemsize * self.qkv.outputs
