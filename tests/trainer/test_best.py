@@ -185,6 +185,13 @@ def test_a_metric_that_is_not_evaluated_is_refused_before_the_first_step(job, ch
     assert not job["output_dir"].exists()
 
 
+def test_the_metric_is_no_path(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "eval_reward").touch()
+    sft(**job, max_steps=1)
+    assert record_of(job["output_dir"])["settings"]["metric_for_best_model"] == "eval_reward"
+
+
 def test_the_callback_sees_each_line_and_ends_the_run(job):
     seen = []
 

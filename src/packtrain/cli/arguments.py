@@ -18,6 +18,7 @@ _METAVARS: dict[object, str] = {bool: "BOOL", int: "N", float: "X"}
 _METAVARS |= {"attach": "SOCKET", "export": "FOLDER", "stop": "TEXT", "eval_steps": "X", "add_tokens": "FILE"}
 _METAVARS |= {"lora_modules_to_save": "MODULES", "report_to": "LOGGER", "share_weights": "SOCKET"}
 _METAVARS |= {"push_to_hub": "NAME", "system": "TEXT", "lr_scheduler_kwargs": "JSON", "chat_template_kwargs": "JSON"}
+_METAVARS |= {"metric_for_best_model": "METRIC"}
 
 
 class Parser(argparse.ArgumentParser):

@@ -112,9 +112,13 @@ def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def is_model_option(key: str) -> bool:
+    return key.endswith("model") and key != "metric_for_best_model"
+
+
 def is_path_option(key: str) -> bool:
     """Whether the option's value may be a local path or a URL. Data is apart, since it can also be a list or rows."""
-    return key.endswith(("model", "_dir")) or key in ("chat_template", "add_tokens")
+    return is_model_option(key) or key.endswith("_dir") or key in ("chat_template", "add_tokens")
 
 
 def is_built_in(reward: object) -> bool:

@@ -46,14 +46,18 @@ def how_to_restore(source: Pretrained, commit: object) -> str:
     return f" To get the earlier weights: hf download {source.base} --revision {commit} --local-dir {source.base}"
 
 
-def settings_beside(model: Path) -> dict[str, Any]:
-    """The settings of the run whose final model or checkpoint this is, if there is one."""
+def record_beside(model: Path) -> dict[str, Any]:
+    """The run.json of the run whose final model or checkpoint this is, if there is one."""
     folders = [model, model.resolve().parent] if (model / STATE).exists() else [model]
     for folder in folders:
         if (folder / "run.json").exists():
-            settings = read_json(folder / "run.json", newest_format=FORMAT_VERSION).get("settings")
-            return settings if isinstance(settings, dict) else {}
+            return read_json(folder / "run.json", newest_format=FORMAT_VERSION)
     return {}
+
+
+def settings_beside(model: Path) -> dict[str, Any]:
+    settings = record_beside(model).get("settings")
+    return settings if isinstance(settings, dict) else {}
 
 
 def card_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

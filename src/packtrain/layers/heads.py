@@ -15,12 +15,14 @@ from packtrain.ops.divergence import divergence_loss
 from packtrain.ops.head import ChunkLoss, Head
 from packtrain.ops.logsumexp import VocabularyShard
 from packtrain.ops.tiles import Logits
+from packtrain.ops.top_token import top_tokens
 
 
 class Outputs(NamedTuple):
     logprobs: Tensor  # [entries], detached if there is a `fused_loss`; or a classifier's logits [entries, labels]
     fused_loss: Tensor | None  # the sum of the per-token loss that the head was given, if it computed that
     auxiliary: Tensor | None = None  # [sequences] what the model itself adds to a sequence's mean loss
+    top_tokens: Tensor | None = None  # [entries] the likeliest, if the batch `predicts`
 
 
 class OutputHead(nn.Module, ABC):
@@ -84,6 +86,7 @@ def score_entries(
         total, divergences = divergence_loss(head, hidden, batch.teacher, loss)
         return Outputs(divergences, total)
     if loss is None:
-        return Outputs(head.logprobs(hidden, batch.scored.targets)[0], None)
+        logprobs, _ = head.logprobs(hidden, batch.scored.targets)
+        return Outputs(logprobs, None, top_tokens=top_tokens(head, hidden) if batch.predicts else None)
     total, logprobs = head.token_loss(hidden, batch.scored.targets, loss)
     return Outputs(logprobs, total)

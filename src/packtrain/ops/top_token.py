@@ -21,6 +21,7 @@ def top_tokens(head: Head, hidden: Tensor) -> Tensor:
     cells = min(head.budget(hidden), _MOST_BYTES) // wide.itemsize
     height = max(min(len(hidden), _MOST_ROWS), 1)
     width = max(cells // max(height, weight.shape[1]), 1)  # a CPU also widens that many rows of the weight
+    width = 1 << (width.bit_length() - 1)  # cuBLAS is slow on rows that are not aligned
     for rows in spans(len(hidden), height):
         for columns in spans(len(weight), width):
             block = hidden.new_empty(rows.stop - rows.start, columns.stop - columns.start, dtype=wide)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from packtrain.config.base import is_model_option
 from packtrain.config.commands import TargetOptions
 from packtrain.config.training import TrainingOptions
 from packtrain.data.preparation import Prepared
@@ -41,7 +42,7 @@ _GPUS_IN_A_NODE = 8
 
 
 def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[str, Any]:
-    names = {key: name for key, name in settings if key.endswith("model") and name}
+    names = {key: name for key, name in settings if is_model_option(key) and name}
     settings = settings.model_copy(update={key: model_in(name, read_weights=False) for key, name in names.items()})
     data = METHODS[method].load().data_for(settings)
     gpu, room = _gpu(target)

@@ -34,7 +34,7 @@ class Best(NamedTuple):
 
 
 def is_evaluated(metrics: Line) -> bool:
-    return any(name.startswith("eval_") for name in metrics)
+    return "eval_loss" in metrics or "eval_reward" in metrics
 
 
 def with_recorded(lines: Iterable[Line], best: object) -> list[Line]:
@@ -61,7 +61,7 @@ class BestTracker:
     def add(self, metrics: Line, *, has_weights: bool = True) -> bool:
         """Returns whether this step is the new best. A tie keeps the earlier one, and a value that is NaN loses."""
         metric, is_greater_better = self._options.metric_for_best_model, bool(self._options.greater_is_better)
-        if metric is None or not is_evaluated(metrics):
+        if metric is None or not (metric in metrics or is_evaluated(metrics)):
             return False
         self.waited += 1
         value = metrics.get(metric)

@@ -171,10 +171,8 @@ class RunState:
         """All ranks call it."""
         with self._ranks.together():
             if (error := self._callback_error) is not None:
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                raise UserCodeFailed(f"The callback failed at step {self.position.step}: {cause}.") from fit_to_show(
-                    error
-                )
+                message = f"The callback failed at step {self.position.step}: {type(error).__name__}"
+                raise UserCodeFailed(f"{message}: {first_line(error)}.") from fit_to_show(error)
 
     def _compare(self, metrics: Mapping[str, float]) -> None:
         self._was_evaluated = is_evaluated(metrics)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from packtrain.config.base import CODE_OPTIONS, REWARD_OPTIONS, flag, is_code, is_path_option, listed
+from packtrain.config.base import CODE_OPTIONS, REWARD_OPTIONS, flag, is_code, is_model_option, is_path_option, listed
 from packtrain.config.command_line import command_line, fits_a_command, flags_for
 from packtrain.config.engine import LoraOptions
 from packtrain.config.parsing import override
@@ -70,7 +70,7 @@ def with_stored(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(given[key], str | os.PathLike)
     )
     repeated = {key for key in paths if os.path.realpath(given[key]) == stored.get(key)}  # the file may be gone by now
-    repeated |= {key for key in given if key.endswith("model") and _started_from_checkpoint_of(run, key, given[key])}
+    repeated |= {key for key in given if is_model_option(key) and _started_from_checkpoint_of(run, key, given[key])}
     return override(stored, {key: value for key, value in given.items() if key not in repeated})
 
 

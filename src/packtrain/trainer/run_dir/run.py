@@ -112,11 +112,7 @@ class RunFolder:
 
     @property
     def held_out_seed(self) -> int:
-        """Decides the rows of --eval-fraction. A run that does not record it chose them by its --seed."""
-        if not self.checkpoint:
-            return HELD_OUT_SEED
-        seed: int = self.record.get("held_out_seed", self.settings.get("seed", HELD_OUT_SEED))
-        return seed
+        return held_out_seed_in(self.record) if self.checkpoint else HELD_OUT_SEED
 
     @property
     def path(self) -> Path:
@@ -273,6 +269,12 @@ class RunFolder:
         )
         self.output.publish(card.name)
         self.record["card_checksum"] = checksum_of(card).xxh3
+
+
+def held_out_seed_in(record: Mapping[str, Any]) -> int:
+    """What chose a run's rows for --eval-fraction. One that does not record it chose them by its --seed."""
+    seed: int = record.get("held_out_seed", record["settings"].get("seed", HELD_OUT_SEED))
+    return seed
 
 
 def _step_in(record: Mapping[str, Any], key: str) -> int:
