@@ -231,11 +231,23 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(base):
     assert same.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+def test_a_long_source_is_answered_in_part_only_on_request(base, tmp_path, capsys):
+    source = "the boat " * 60
+    data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"prompt": source}])
+    (line,) = lines_of(capsys, "generate", "--model", base("bart"), "--data", data)
+    assert line == {"row": 1, "dropped": "longer than --max-length"}
+    with pytest.raises(UsageError, match=r"Prompt 1: longer than --max-length\. Shorten it"):
+        Sampler(Engine(base("bart"))).generate([source])
+    assert Sampler(Engine(base("bart"), long_chats="cut")).generate([source], max_new_tokens=1)[0].token_ids
+
+
 def test_the_source_and_the_target_each_have_all_the_positions(base, tmp_path, capsys):
     data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"prompt": "the boat " * 60, "completion": "red dawn " * 60}])
     (scored,) = lines_of(capsys, "score", "--model", base("bart"), "--data", data)
     assert (scored["tokens"], scored["cut"]) == (64, True)
-    (written,) = lines_of(capsys, "generate", "--model", base("bart"), "--data", data, "--ignore-eos")
+    (written,) = lines_of(
+        capsys, "generate", "--model", base("bart"), "--data", data, "--ignore-eos", "--long-chats", "cut"
+    )
     assert (len(written["token_ids"]), written["cut"], written["finish_reason"]) == (64, True, "length")
     with pytest.raises(UsageError, match="has 65 tokens, and the model 64 positions"):
         Engine(base("bart")).logprobs(seq2seq.pairs([(3, 65)]))

@@ -70,7 +70,7 @@ class GenerateOptions(
     """prompts and output"""
 
     common = ("model", "prompt", "data", "max_new_tokens", "temperature")
-    without = ("data_weights", "dataset_num_proc", "train_on", "long_chats")
+    without = ("data_weights", "dataset_num_proc", "train_on")
 
     model: Name = ""
     """a Hugging Face model name or a folder"""
@@ -78,6 +78,8 @@ class GenerateOptions(
     """files, folders, globs, URLs or Hub datasets; a row's answer is left out"""
     prompt: Annotated[list[str], BeforeValidator(listed)] = []
     """a user's turn, or for a model with no chat template a text to continue"""
+    long_chats: Literal["cut", "drop"] = "drop"
+    """whether to cut an encoder-decoder model's source at --max-length, as training does, or to drop its row"""
     attach: Name | None = None
     """instead of --model, the --share-weights socket of a run in progress, which waits meanwhile"""
     hold_seconds: float = Field(300, gt=0)

@@ -101,10 +101,7 @@ def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     if is_ids and 0 <= min(value) <= max(value) < encoder.vocabulary:  # valid ids need not be read as a row
         return Prompt(np.array(value, np.int32), "", {}, place)
     document = unless_empty(_document_of(value, place, encoder))
-    prompt = _unless_dropped(_prompt(document, encoder.encode_document(document), encoder), encoder)
-    if prompt.cut:
-        logger.warning("%s is cut at %d tokens (--max-length).", place, encoder.max_length)
-    return prompt
+    return _unless_dropped(_prompt(document, encoder.encode_document(document), encoder), encoder)
 
 
 def text_prompt_of(text: str, place: str, encoder: Encoder) -> Prompt:
@@ -143,6 +140,8 @@ def begun_prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
 
 
 def _unless_dropped(prompt: Prompt, encoder: Encoder) -> Prompt:
+    if prompt.cut and not encoder.is_told_to_cut:
+        prompt = prompt._replace(dropped="longer than --max-length")
     if prompt.dropped:
         is_long = "--max-length" in prompt.dropped
         remedy = f"Shorten it, or raise that from {encoder.max_length}" if is_long else "Give some text"

@@ -115,6 +115,11 @@ class Encoder:
     def is_given_a_system_prompt(self) -> bool:
         return bool(self._options.system)
 
+    @property
+    def is_told_to_cut(self) -> bool:
+        """Training cuts by default. A result that cannot show a cut, such as a reply, needs the user's own word."""
+        return self._options.long_chats == "cut" and "long_chats" in self._options.model_fields_set
+
     def limit_after(self, prompt: int) -> int:
         """The most tokens of a sequence whose prompt has so many."""
         return self.max_length

@@ -107,12 +107,9 @@ class Body(_Object):
 
     def prompt_for(self, encoder: Encoder) -> Prompt:
         try:
-            prompt = self.encoded(encoder)
+            return self.encoded(encoder)
         except UsageError as error:
             raise ApiError(400, _ADVICE_FOR_FILES.sub("", str(error))) from None
-        if prompt.cut:
-            raise ApiError(400, f"The prompt has more than {encoder.max_length} tokens (--max-length). Shorten it.")
-        return prompt
 
     @property
     @abstractmethod
