@@ -1,8 +1,9 @@
 """Traces a sharded step with fake tensors and a fake process group, on any CPU, and gives the planner's peak beside it.
 
 The code takes an H100's path with its kernel launches left out, so tensors and collectives are the real ones. The
-optimizer's state is allocated, but its step, which allocates and sends nothing, is not taken. A pipeline's schedule
-cannot be traced.
+optimizer's state is allocated, but its kernel, which allocates nothing, is not launched. A pipeline's schedule cannot
+be traced, nor can sampling: a GRPO job holds a reference model, and between its steps the largest KV cache that it can
+fill, and trains on groups of completions at their longest.
 """
 
 import argparse
@@ -10,9 +11,9 @@ import json
 import multiprocessing
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 from itertools import product
 
+import numpy as np
 import torch
 import triton
 from torch import distributed
@@ -23,10 +24,15 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packtrain.data.workload import Workload
-from packtrain.distributed.fsdp import local
+from packtrain.config.parsing import parse
+from packtrain.data.workload import Sampling, Workload, blank_group
 from packtrain.distributed.mesh import MeshShape, Ranks
+from packtrain.distributed.pieces import held_by
+from packtrain.engine.objective import CROSS_ENTROPY
+from packtrain.methods.rl.loss import Sizes, policy_objective
+from packtrain.methods.rl.options import GrpoOptions
 from packtrain.ops import backend
+from packtrain.planner.sampling import SamplingCosts
 from packtrain.tools.bench import shapes
 from packtrain.tools.bench.step import random_engine
 from packtrain.tools.bench.workloads import WORKLOADS
@@ -44,10 +50,13 @@ JOBS = {
     "8b": (replace(_8B, lora_r=None), MeshShape(shards=8), "cheap"),
     "8b-lora": (_8B, MeshShape(shards=2), "cheap"),
     "0.6b": (_SMALL, MeshShape(shards=4), "cheap"),
+    "8b-zero2": (replace(_8B, lora_r=None), MeshShape(zero2=8), "cheap"),
+    "8b-grpo": (replace(_8B, lora_r=None), MeshShape(zero2=8), "cheap"),
     "30b-a3b": (replace(_30B_A3B, lora_r=None), MeshShape(shards=8), "blocks"),
     "30b-a3b-lora": (_30B_A3B, MeshShape(shards=4), "blocks"),
 }
 TOKENS = 4096  # for each data-parallel rank
+GROUPS, COMPLETIONS, PROMPT, LENGTH = 4, 8, 512, 4096  # for GRPO: each rank's groups, and the size of each
 # For each, how often a ring sends the largest of its tensors, but for the share that a rank keeps.
 COLLECTIVES = {"allgather": 1, "reduce_scatter": 1, "allreduce": 2}
 
@@ -58,6 +67,10 @@ class Tracker(MemTracker):
         super().__enter__()
         self._mod_tracker.__exit__()
         return self
+
+    def forget_peak(self):
+        """That of making random weights, which are whole at first."""
+        self._peak_mem.clear()
 
 
 class Traffic(TorchDispatchMode):
@@ -87,30 +100,56 @@ def take_an_h100s_path():
     FakeTensor.is_cuda = True
 
 
+def grpo_step(ranks):
+    """The examples, with the columns that a KL penalty and the sampler add, and their objective."""
+    options = parse(GrpoOptions, {"model": "m", "data": "d", "output_dir": "o", "reward": "regex:a", "beta": 0.04})
+    group = blank_group(PROMPT, LENGTH, COMPLETIONS)
+    ones, zeros = np.ones(COMPLETIONS), np.zeros(group.num_scored, np.float32)
+    group = group.with_sequence_columns(advantage=ones, length=ones, count=ones)
+    examples = [group.with_token_columns(sampled=zeros, reference=zeros)] * GROUPS * ranks.size
+    whole = Sizes(len(examples) * COMPLETIONS, len(examples) * group.num_scored)
+    return examples, policy_objective(whole, options, is_on_policy=True)
+
+
 def trace(job, rank, blocks):
-    workload, mesh, recompute = JOBS[job]
+    benchmark, mesh, recompute = JOBS[job]
     distributed.init_process_group("fake", store=FakeStore(), rank=rank % mesh.size, world_size=mesh.size)
     ranks, tracker, traffic = Ranks(mesh, device := torch.device("cpu")), Tracker(), Traffic()
-    shape = workload.shape | ({"num_hidden_layers": blocks} if blocks else {})
-    workload = replace(workload, shape=shape, tokens=TOKENS * ranks.data.size, steps=1)
-    batches, memory_config = workload.batches(equal=True), {"recompute": recompute, "head_scratch_mib": 1536}
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        engine = random_engine(workload, dtype="bfloat16", ranks=ranks, micro_batch_tokens=TOKENS, **memory_config)
-        weights = [local(each) for each in engine.model.parameters()]
-        tracker.track_external(*weights, engine.gradients.flat, *(each.values for each in engine.optimizer.pieces()))
+    ranks.any = bool  # no other rank answers
+    shape = benchmark.shape | ({"num_hidden_layers": blocks} if blocks else {})
+    benchmark = replace(benchmark, shape=shape, tokens=TOKENS * ranks.data.size, steps=1)
+    samples = job.endswith("grpo")
+    examples, objective = grpo_step(ranks) if samples else (benchmark.batches(equal=True)[0], CROSS_ENTROPY)
+    workload = Workload.of_steps([examples])
+    if samples:
+        workload = workload._replace(sampling=Sampling(256, None, 1, scores_reference=True, holds_reference=True))
+    memory_config = {"recompute": recompute, "head_scratch_mib": 1536, "micro_batch_tokens": TOKENS}
+    with FakeTensorMode(allow_non_fake_inputs=True), tracker:
+        engine = random_engine(benchmark, dtype="bfloat16", ranks=ranks, cuda_graphs=False, **memory_config)
+        engine.prepare()
+        others = [random_engine(benchmark, dtype="bfloat16")] if samples else []
         state = tracker.get_tracker_snapshot()[device]["Total"]
+        tracker.forget_peak()
+        planner = AutoConfigurator(engine, lambda: workload).planner
+        if samples:
+            costs = SamplingCosts(planner.task, workload.sampling)
+            torch.empty(costs.cache_sizes()[0] + costs.fixed_bytes(), dtype=torch.uint8)
         take_an_h100s_path()
-        with tracker, traffic:
-            engine.forward_backward(batches[0])
+        engine._is_warm = True
+        with traffic:
+            engine.forward_backward(examples, objective)
             ranks.sum_(engine.gradients.finish())
+            engine.model.exchange.after_update()
+        parameters = sum(each.piece.values.numel() for each in held_by(engine.model))
+        del others
     distributed.destroy_process_group()
+    estimate = planner.estimate(engine.memory_config)
     return {
-        "parameters": sum(each.numel() for each in weights),
+        "parameters": parameters,
         "state_bytes": state,
         "peak_bytes": tracker.get_tracker_snapshot("peak")[device]["Total"],
-        "planned_bytes": AutoConfigurator(engine, partial(Workload.of_steps, batches))
-        .planner.estimate(engine.memory_config)
-        .peak_bytes,
+        "planned_bytes": estimate.peak_bytes,
+        "needed_bytes": estimate.needed_bytes,
         "sent_bytes": dict(traffic.sent),
         "collectives": dict(traffic.calls),
     }

@@ -176,6 +176,25 @@ def test_the_peak_is_for_each_gpu_and_the_cost_for_all(plan):
     assert shards["dollars_per_million_tokens"] == pytest.approx(shards["dollars"] / (1000 * 64 * 1024 / 1e6))
 
 
+@pytest.mark.parametrize(
+    ("job", "sharding"),
+    [
+        (f"{LORA} --gpu h100", "replicated"),
+        ("--model 8b --gpu h100 --max-length 2048 --batch-size 256", "zero2"),
+        ("--model 8b --gpu h100 --max-length 2048 --method grpo", "zero2"),
+        ("--model 8b --gpu l4 --max-length 2048", "full"),
+        ("--model 70b --gpu h100 --max-length 2048 --lora-r 8", "full"),
+        ("--model 70b --gpu h100 --max-length 2048 --lora-r 8 --load-in-4bit", "replicated"),
+    ],
+)
+def test_the_default_layout_is_the_fastest_that_fits(plan, run, job, sharding):
+    report = plan(job := f"{job} --nproc 8")
+    assert (report["fits"], report["sharding"]) == (True, sharding)
+    assert f"--sharding {sharding}" in report["command"]
+    other = plan(f"{job} --sharding {'zero2' if sharding == 'replicated' else 'replicated'}")
+    assert not other["fits"] or report["step_seconds"] < 1.05 * other["step_seconds"]
+
+
 def test_a_pair_needs_more_than_a_row(plan):
     sft, dpo = (plan(f"{LORA} --gpu h100 --method {method}") for method in ("sft", "dpo"))
     assert (sft["largest_example_tokens"], dpo["largest_example_tokens"]) == (2048, 4096)

@@ -74,6 +74,11 @@ OTHERS = {
     "unpacked, with weights that one token does not reach": ("rwkv", None, {}),
     "unpacked": ("mamba", None, {}),
 }
+UNDER_ZERO2 = [
+    *("tied", "delta rule", "biases, recomputed", "lora, new tied tokens", "lora in one block", "stored adapter"),
+    *("per-layer inputs", "experts with biases", "experts with lora", "masters"),
+    *("fallback", "fallback with lora", "unpacked, with weights that one token does not reach"),
+]
 CASES = [
     *(
         (mesh, name)
@@ -83,6 +88,8 @@ CASES = [
     *((mesh, name) for mesh in (MeshShape(shards=2), MeshShape(tensor=2)) for name in WITH_SIDES),
     (MeshShape(shards=2, tensor=2), "per-layer inputs"),
     *((MeshShape(shards=2), name) for name in OTHERS),
+    *((MeshShape(zero2=2), name) for name in UNDER_ZERO2),
+    (MeshShape(zero2=4), "experts after dense layers"),
     (MeshShape(tensor=2), "masters"),
     (MeshShape(replicas=2), "experts with biases"),
     (MeshShape(stages=4), "experts after dense layers"),
@@ -192,7 +199,7 @@ def test_fp8_on_tensor_ranks_differs_from_one_rank_only_by_its_scales(results):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [MeshShape(shards=2), MeshShape(tensor=2)])
+@pytest.mark.parametrize("mesh", [MeshShape(shards=2), MeshShape(tensor=2), MeshShape(zero2=2)])
 def test_in_bf16_each_rank_starts_its_master_weights_from_its_own_part_of_the_files(results, mesh):
     expected, [first, _], folder = results(mesh, "masters")
     stored, masters = (

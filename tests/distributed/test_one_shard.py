@@ -24,7 +24,7 @@ def ranks(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(backend, "has_fp8", lambda device: True)
     distributed.init_process_group("nccl" if ON_GPU else "gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    yield Ranks(MeshShape(), default_device(), fsdp=True)
+    yield Ranks(MeshShape(), default_device(), alone="shards")
     distributed.destroy_process_group()
 
 

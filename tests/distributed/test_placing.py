@@ -104,14 +104,33 @@ def test_no_rank_holds_the_whole_model_while_loading_or_saving(tmp_path, family,
 
 
 @pytest.mark.slow
-def test_a_step_of_70b_shapes_traces_on_64_ranks_with_the_planned_peak_and_sends_what_fsdp_should(monkeypatch):
+def test_a_step_of_70b_shapes_traces_on_64_ranks_with_the_planned_peak_and_sends_what_it_should(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")  # the interpreter would run the kernels on fake tensors
-    command = [sys.executable, ROOT / "benchmarks/simulate.py", "--blocks", "4", "--ranks", "-1"]
+    jobs = [
+        "70b",
+        "70b-hybrid",
+        "70b-tensor",
+        "8b-zero2",
+        "70b-lora",
+        "8b",
+        "8b-lora",
+        "0.6b",
+        "30b-a3b",
+        "30b-a3b-lora",
+    ]
+    command = [sys.executable, ROOT / "benchmarks/simulate.py", "--blocks", "4", "--ranks", "-1", "--jobs", *jobs]
     traces = list(map(json.loads, subprocess.check_output(command, text=True).splitlines()))
     assert [each["planned_bytes"] for each in traces] == pytest.approx([each["peak_bytes"] for each in traces], rel=0.1)
-    full, hybrid, tensor = traces[:3]
+    full, hybrid, tensor, zero2 = ({each["job"]: each for each in traces}[job] for job in jobs[:4])
     parameters = 4 * 855_654_400 + 2 * 128_256 * 8192 + 8192
-    assert [each["parameters"] for each in (full, hybrid)] == [parameters / 64, parameters / 32]
-    assert full["state_bytes"] == pytest.approx(10 * parameters / 64, rel=1e-3)
-    assert full["sent_bytes"]["reduce_scatter"] == pytest.approx(4 * parameters * 63 / 64, rel=1e-6)
+    shares = [parameters / 64, parameters / 32]
+    assert [each["parameters"] for each in (full, hybrid)] == pytest.approx(shares, rel=5e-3)  # but for padding
+    slots = (2 + 4) * (855_654_400 + 128_256 * 8192)  # a block, and the head
+    assert full["state_bytes"] == pytest.approx(10 * parameters / 64 + slots, rel=1e-3)
+    assert full["sent_bytes"]["reduce_scatter"] == pytest.approx(4 * parameters * 63 / 64, rel=1e-4)
     assert tensor["state_bytes"] < tensor["peak_bytes"] < full["peak_bytes"] / 2
+
+    parameters, slots = 4 * 218_112_000 + 2 * 128_256 * 4096 + 4096, 4 * (218_112_000 + 128_256 * 4096)
+    assert zero2["state_bytes"] == pytest.approx(2 * parameters + 8 * parameters / 8 + slots, rel=1e-3)
+    sent = [zero2["sent_bytes"][kind] for kind in ("reduce_scatter", "allgather")]
+    assert sent == pytest.approx([4 * parameters * 7 / 8, 2 * parameters * 7 / 8], rel=1e-4)

@@ -21,7 +21,7 @@ from packtrain.cli.main import main
 from packtrain.config.parsing import override
 from packtrain.errors import UsageError
 from packtrain.methods.sft.options import SftOptions
-from tests.support import preferences, tiny
+from tests.support import preferences, tiny, warm
 from tests.support.launching import FailingRows, take_turns
 from tests.support.ranks import spawn
 from tests.support.runs import metrics_of
@@ -233,6 +233,20 @@ def test_a_second_ctrl_c_ends_ranks_that_are_stuck(command):
         time.sleep(1)  # or the two would be merged
     assert ended(job)[0] == [130]
     assert not any(map(is_running, processes))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked")
+def test_a_second_ctrl_c_lets_a_checkpoint_that_is_being_written_finish(command, monkeypatch, tmp_path):
+    slowly = "from tests.support.launching import save_slowly; save_slowly()"
+    warm.at_start(monkeypatch, tmp_path / "slow", f"import os\nif 'RANK' in os.environ: {slowly}")
+    job = command(f"{ENDLESS} --nproc 2 --save-steps 2")
+    until(lambda: job.poll() is not None or Path("saving").exists())
+    for _ in range(2):
+        job.send_signal(signal.SIGINT)
+        time.sleep(0.5)  # or the two would be merged
+    assert ended(job)[0] == [130]
+    assert Path("out/checkpoint-2/state.json").exists()
 
 
 @pytest.mark.usefixtures("forked")

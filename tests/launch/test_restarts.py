@@ -25,7 +25,7 @@ PATIENCE = 400  # seconds after which a job counts as hung
 FIRST_NODE = Path(__file__).parents[1] / "support" / "first_node.py"
 STEPS = "--max-steps 6 --save-steps 3 --batch-size 8 --dtype float32 --learning-rate 1e-3 --adam-epsilon 1e-5"
 SFT = f"sft --model model --data rows.jsonl {STEPS}"
-# A step has 8 rows of 16 tokens, so each of two ranks has 64. Each shortage takes one halving.
+# A step has 8 rows of 8 tokens, and both tensor ranks have all 64. Each shortage takes one halving.
 BEFORE_AND_AFTER_A_SAVE = Shortage(step=2, tokens=40), Shortage(step=5, tokens=20, during="backward")
 
 
@@ -34,13 +34,22 @@ def write_rows(name, lengths, seed=0):
     tiny.write_jsonl(Path(name), [{"input_ids": generator.integers(4, 300, each).tolist()} for each in lengths])
 
 
+def write_pairs():
+    words = np.random.default_rng(0).choice([f" {each}" for each in tiny.WORDS[1:]], (48, 11))
+    pairs = [
+        {"prompt": "the" + "".join(row[:7]), "chosen": " red" + "".join(row[7:9]), "rejected": " a" + "".join(row[9:])}
+        for row in words
+    ]
+    tiny.write_jsonl(Path("pairs.jsonl"), pairs)  # of 16 tokens
+
+
 @pytest.fixture(autouse=True)
 def _scratch(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}.items():
         monkeypatch.setenv(name, value)
     Path("model").symlink_to(model_folder)
-    write_rows("rows.jsonl", [16] * 48)
+    write_rows("rows.jsonl", [8] * 48)
 
 
 @pytest.fixture
@@ -54,9 +63,9 @@ def run(monkeypatch, tmp_path, forked):
             started.append(subprocess.Popen([sys.executable, *arguments], process_group=0, **pipes))
         return started[-1]
 
-    def call(line, *planted, restarts=None, nodes=1):
+    def call(line, *planted, restarts=None, nodes=1, layout="--tensor-parallel 2"):
         shortages.arrange(monkeypatch, tmp_path / "planted", planted)
-        command = ["-m", "packtrain", *shlex.split(line), "--output-dir", "out"]
+        command = ["-m", "packtrain", *shlex.split(f"{line} {layout}"), "--output-dir", "out"]
         if restarts is None:
             start(*command, "--nproc", "2")
         else:
@@ -144,11 +153,12 @@ def test_torchrun_falls_back_until_no_restart_is_left_and_then_the_remedy_works(
 def test_an_example_that_cannot_fit_is_named_and_no_step_is_lost(run, restarts):
     write_rows("rows.jsonl", [16] * 13 + [200] + [16] * 34)
     line = f"{SFT} --save-steps 6 --micro-batch-tokens 64 --head-scratch-mib 64"
-    statuses, errors = run(line, Shortage(step=1, tokens=100, ranks=(0, 1)), restarts=restarts)
+    statuses, errors = run(line, Shortage(step=1, tokens=100), restarts=restarts)
     assert statuses == [1], errors
-    smaller, last = reports()
+    smaller, offloaded, last = reports()
     assert "--recompute blocks" in smaller["message"]
-    assert [kind for kind, _ in story()] == ["start", "out_of_memory", "start", "out_of_memory", "failure"]
+    assert "--recompute offload" in offloaded["message"]
+    assert [kind for kind, _ in story()] == [*["start", "out_of_memory"] * 2, "resume", "out_of_memory", "failure"]
     named = r"error: .*nothing is left to make smaller\. Its largest example is row 14 of \S*rows\.jsonl, with 200 tok"
     assert re.match(named, [each for each in errors.splitlines() if each.startswith("error: ")][-1])
     assert f"Step {last['step'] - 1} is saved" in errors
@@ -173,7 +183,7 @@ def test_a_scripts_other_run_takes_up_nothing(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_torchrun_falls_back_from_an_evaluation_and_from_a_step_right_after_a_save(run, nodes):
-    write_rows("held.jsonl", [16] * 8, seed=1)
+    write_rows("held.jsonl", [8] * 8, seed=1)
     line = f"{SFT} --eval-data held.jsonl --eval-steps 2"
     planted = Shortage(step=2, tokens=40, during="evaluation"), Shortage(step=4, tokens=20)
     statuses, errors = run(line, *planted, restarts=2, nodes=nodes)
@@ -195,11 +205,21 @@ def test_ranks_that_run_out_together_restart_once_and_each_reports(run, restarts
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("layout", "tokens"), [("--sharding replicated", 40), ("--tensor-parallel 2", 80), ("--pipeline-parallel 2", 80)]
-)
-def test_other_layouts_fall_back_too(run, layout, tokens):
-    statuses, errors = run(f"{SFT} {layout}", Shortage(step=5, tokens=tokens, during="backward"))
+def test_data_parallel_ranks_need_no_restart_in_a_reference_pass_an_evaluation_or_a_step(run):
+    write_pairs()
+    line = f"dpo --model model --data pairs.jsonl --eval-fraction 0.25 --eval-steps 2 {STEPS}"
+    planted = Shortage(0, tokens=200), Shortage(2, tokens=80, during="evaluation"), Shortage(5, 40, during="backward")
+    statuses, errors = run(f"{line} --cache-dir cache", *planted, restarts=0, layout="--sharding full")
+    assert statuses == [0], errors
+    assert [*dict.fromkeys(story())] == [
+        *(("out_of_memory", 0), ("start", 0), ("out_of_memory", 2), ("out_of_memory", 5), ("finish", 6))
+    ]
+    assert_as_undisturbed(line)
+
+
+@pytest.mark.slow
+def test_a_pipeline_falls_back_too(run):
+    statuses, errors = run(SFT, Shortage(step=5, tokens=40, during="backward"), layout="--pipeline-parallel 2")
     assert statuses == [0], errors
     assert story() == [("start", 0), ("out_of_memory", 5), ("resume", 3), ("finish", 6)]
     assert_as_undisturbed(SFT)
@@ -207,14 +227,9 @@ def test_other_layouts_fall_back_too(run, layout, tokens):
 
 @pytest.mark.slow
 def test_preferences_fall_back_in_the_reference_pass_before_the_run_has_a_folder_and_in_training(run):
-    words = np.random.default_rng(0).choice([f" {each}" for each in tiny.WORDS[1:]], (48, 11))
-    pairs = [
-        {"prompt": "the" + "".join(row[:7]), "chosen": " red" + "".join(row[7:9]), "rejected": " a" + "".join(row[9:])}
-        for row in words
-    ]
-    tiny.write_jsonl(Path("pairs.jsonl"), pairs)  # of 16 tokens, like the rows
+    write_pairs()
     line = f"dpo --model model --data pairs.jsonl {STEPS}"
-    planted = Shortage(step=0, tokens=40), Shortage(step=5, tokens=20, during="backward")
+    planted = Shortage(step=0, tokens=80), Shortage(step=5, tokens=40, during="backward")
     statuses, errors = run(f"{line} --cache-dir cache", *planted)
     assert statuses == [0], errors
     assert story() == [("out_of_memory", 0), ("start", 0), ("out_of_memory", 5), ("resume", 3), ("finish", 6)]

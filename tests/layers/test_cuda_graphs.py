@@ -1,63 +1,22 @@
 """What a graph's two passes compute, with a stand-in for CUDA that runs them on replay. `tests/gpu` has real ones."""
 
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
-
 import peft
 import pytest
-import torch
 import transformers
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain import Engine
 from packtrain.layers import cuda_graphs
 from packtrain.models.encoder.config import CAPTURABLE
 from tests.support import encoders, oracle, tiny
+from tests.support.recordings import record_graphs
 from tests.support.routes import ON_GPU
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="tests/gpu runs real graphs")
 
 
-class Recording(TorchDispatchMode):
-    """Like a capture, it fixes each operation with its tensors. It may not read a tensor's values on the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert function is not torch.ops.aten._local_scalar_dense.default
-        results = function(*args, **kwargs or {})
-        if not function.is_view:
-            self.calls.append((function, args, kwargs or {}, results))
-        return results
-
-    @torch.no_grad()
-    def replay(self):
-        for function, args, kwargs, fixed in self.calls:
-            results = function(*args, **kwargs)
-            for target, values in zip(pytree.tree_leaves(fixed), pytree.tree_leaves(results), strict=True):
-                if isinstance(target, torch.Tensor):
-                    target.data.copy_(values)
-
-
-@contextmanager
-def capturing():
-    with torch.no_grad(), Recording() as recording:
-        yield recording
-
-
 @pytest.fixture(autouse=True)
 def _recordings(monkeypatch):
-    """Unlike a capture, a recording computes, so its inputs must hold valid indices."""
-    fixed = cuda_graphs.Graphs._fixed
-
-    def filled(graphs, leaf, *others):
-        return fixed(graphs, leaf, *others).copy_(leaf) if isinstance(leaf, torch.Tensor) else leaf
-
-    monkeypatch.setattr(cuda_graphs.Graphs, "_fixed", filled)
-    monkeypatch.setattr(cuda_graphs, "Pool", lambda: SimpleNamespace(capturing=capturing, counted=nullcontext))
+    record_graphs(monkeypatch)
 
 
 @pytest.mark.parametrize(

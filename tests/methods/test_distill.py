@@ -170,7 +170,7 @@ def test_another_vocabulary_is_refused(model_folder, tmp_path, has_more):
         ([{"prompt": "the red"}], {"lmbda": 0.5}, "prompts without answers, which distill --lmbda 0.5 needs"),
         ([{"text": "the red boat"}], {"lmbda": 0.5}, "no prompt to sample from"),
         (CHATS, {"teacher_model": None}, "--teacher-model"),
-        (CHATS, {"sharding": "full"}, "--sharding replicated, or --lmbda 0"),
+        (CHATS, {"sharding": "full"}, "--sharding zero2 or replicated, or --lmbda 0"),
         (CHATS, {"batch_tokens": 99}, "--batch-size instead"),
         (CHATS, {"lora_r": 4}, "the student itself"),
         (CHATS, {"beta": 2}, "--beta cannot be 2"),

@@ -169,4 +169,4 @@ def test_shards_are_planned_with_room_to_gather_the_per_layer_table():
     parts = memory_model.footprint(
         gemma_task(ALONE._replace(shards=8), lora_r=16), MemoryConfig(4096, "blocks", 64, False)
     )
-    assert parts["gathered"] >= 2 * 2 * gemma_e4b().per_layer_table
+    assert parts["gathered"] >= 2 * gemma_e4b().per_layer_table

@@ -3,12 +3,14 @@
 import os
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from packtrain.distributed.mesh import MeshShape, Ranks
 from packtrain.errors import UsageError
 from packtrain.launch.launch import first_on_each_node
+from packtrain.trainer.checkpoint import saver
 
 
 @dataclass
@@ -19,6 +21,18 @@ class FailingRows:
         if os.environ["RANK"] == str(self.rank):
             raise ZeroDivisionError
         yield {"text": "the red boat"}
+
+
+def save_slowly():
+    """For longer than the launcher waits for ranks that are stuck."""
+    write = saver.write_checkpoint
+
+    def after_a_while(*arguments):
+        Path("saving").touch()
+        time.sleep(5)
+        write(*arguments)
+
+    saver.write_checkpoint = after_a_while
 
 
 def take_turns(rank, folder):

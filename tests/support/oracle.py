@@ -1,5 +1,7 @@
 """Plain transformers, one sequence at a time: what packtrain must equal."""
 
+from unittest.mock import patch
+
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -55,8 +57,14 @@ def engine_loss_and_gradients(engine, examples, *objective, count=None):
     """The same from an engine, read just before a step that moves nothing."""
     engine.forward_backward(examples, *objective)
     count = count or sum(example.num_scored for example in examples)
-    gradients = {each.name: each.view(engine.gradients.flat) / count for each in engine.gradients.slices}
-    return engine.step(learning_rate=0)["loss"], gradients
+    gradients, update = {}, engine.optimizer.step
+
+    def read_and_update(*arguments):  # only now have all sharded sums arrived
+        gradients.update({each.name: each.view(engine.gradients.flat) / count for each in engine.gradients.slices})
+        update(*arguments)
+
+    with patch.object(engine.optimizer, "step", read_and_update):
+        return engine.step(learning_rate=0)["loss"], gradients
 
 
 def error(actual, expected):

@@ -14,9 +14,10 @@ import torch
 from torch import distributed
 
 from packtrain import Engine, Objective
+from packtrain.distributed import buckets
 from packtrain.distributed import gathered_save as assembling
-from packtrain.distributed.fsdp import local
 from packtrain.distributed.mesh import MeshShape, Ranks
+from packtrain.distributed.pieces import held_by
 from packtrain.engine.device import default_device
 from packtrain.engine.objective import CROSS_ENTROPY
 from packtrain.ops import backend
@@ -63,13 +64,23 @@ def train_and_save(model, options, steps, pairs, folder, ranks=None):
         piece.values.zero_()
     engine.optimizer.load(TensorFiles(folder / "checkpoint", "optimizer"), 1, "")
     assert all(torch.equal(piece.values, old) for piece, old in zip(engine.optimizer.pieces(), before, strict=True))
-    return {"metrics": metrics, "logprobs": logprobs, "held": sum(local(p).numel() for p in engine.model.parameters())}
+    held = sum(each.piece.values.numel() for each in held_by(engine.model))
+    return {"metrics": metrics, "logprobs": logprobs, "held": held}
+
+
+def small_buckets(elements=1):
+    """By default a tiny model gets one for each block."""
+    return patch.object(buckets, "BUCKET_ELEMENTS", elements)
 
 
 def train_in_layouts(rank, jobs, steps, pairs):
     """Returns the result of each job, which is a grid with a model, options and a folder."""
     mesh_of = cache(lambda mesh: Ranks(mesh, torch.device("cpu")))
-    with patch.object(backend, "has_fp8", lambda device: True), patch.object(tensor_files, "SHARD_BYTES", 100_000):
+    fp8, small_files = (
+        patch.object(backend, "has_fp8", lambda _: True),
+        patch.object(tensor_files, "SHARD_BYTES", 100_000),
+    )
+    with fp8, small_files, small_buckets():
         return [
             train_and_save(model, options, steps, pairs, folder, mesh_of(mesh)) for mesh, model, options, folder in jobs
         ]
@@ -97,7 +108,7 @@ def private_peak(rank, model, mesh, folder):
     Engine(model.with_name("small"), ranks=ranks, dtype="bfloat16").save(folder / "warm")  # imports everything
     seen, done, watcher = [own_bytes()], threading.Event(), threading.Thread(target=watch)
     watcher.start()
-    with patch.object(tensor_files, "SHARD_BYTES", 10**7):
+    with patch.object(tensor_files, "SHARD_BYTES", 10**7), small_buckets():
         Engine(model, ranks=ranks, dtype="bfloat16").save(folder / "saved")
     done.set()
     watcher.join()
@@ -130,4 +141,5 @@ def train_sublayer(name, model, ranks, options, examples):
 
 def train_sublayers(rank, jobs, examples):
     ranks_of = cache(lambda mesh: Ranks(mesh, default_device()))
-    return [train_sublayer(name, model, ranks_of(mesh), options, examples) for name, model, mesh, options in jobs]
+    with small_buckets():
+        return [train_sublayer(name, model, ranks_of(mesh), options, examples) for name, model, mesh, options in jobs]

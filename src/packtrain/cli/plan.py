@@ -46,6 +46,7 @@ def run(given: dict[str, Any]) -> None:
     from packtrain.tools.plan import plan
 
     report = plan(target.method, options, target)
+    training |= {"sharding": report["sharding"]} if report["sharding"] else {}
     report["command"] = _command(target.method, training, report["settings"]) if report["fits"] else None
     emit(report if target.json_output else printable("\n".join(_lines(options, report))))
 
@@ -72,6 +73,7 @@ def _command(method: str, training: Mapping[str, Any], memory_config: Mapping[st
 
 def _lines(options: TrainingOptions, report: Mapping[str, Any]) -> Iterator[str]:
     gpus = f"{report['gpus']} x {report['gpu']}" if report["gpus"] > 1 else report["gpu"]
+    gpus += f" with --sharding {report['sharding']}" if report["sharding"] else ""
     parameters = f"{report['parameters']:,} parameters"
     if report["active_parameters"] < report["parameters"]:
         parameters += f", {report['active_parameters']:,} active for a token"

@@ -184,8 +184,8 @@ class ParallelOptions(Options):
 
     nproc: MayChange[int] = Field(1, ge=1, le=1024)
     """processes to start on this machine, one for each GPU; under torchrun, its own number counts"""
-    sharding: MayChange[Literal["auto", "full", "replicated", "hybrid"]] = "auto"
-    """full: FSDP2 over all GPUs. replicated: a copy on each. hybrid: FSDP2 per node. auto: full, except in 4 bits"""
+    sharding: MayChange[Literal["auto", "replicated", "zero2", "full", "hybrid"]] = "auto"
+    """zero2 shards gradients and optimizer state, full the weights too, hybrid per node; auto: the fastest that fits"""
     shard_size: MayChange[int | None] = Field(None, ge=1)
     """for hybrid sharding, how many GPUs share a copy of the model (default: as many as fit in a node)"""
     tensor_parallel: MayChange[int] = Field(1, ge=1)
@@ -194,6 +194,10 @@ class ParallelOptions(Options):
     """split the blocks into this many pipeline stages"""
     ddp_timeout: MayChange[int] = Field(1800, ge=1, le=7 * 24 * 3600)
     """seconds that a rank waits for the others in a step's collective before the job fails"""
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.sharding in ("full", "hybrid")
 
     @model_validator(mode="after")
     def _check_shard_size(self) -> Self:
@@ -220,18 +224,17 @@ class TrainingOptions(
     plan_note: ClassVar[str | None] = None  # what `plan` assumes about the method, as a sentence
     plan_blanks: ClassVar[tuple[str, ...]] = ()  # options of its own that training requires and `plan` does not
 
-    @model_validator(mode="before")
-    @classmethod
-    def _whole_for_replies(cls, values: dict[str, Any]) -> dict[str, Any]:
-        is_auto = values.get("sharding", "auto") == "auto"
-        return values | ({"sharding": "replicated"} if is_auto and values.get("eval_reward") else {})
+    @property
+    def samples(self) -> bool:
+        """Whether the run samples from the model that it trains, so that each GPU needs all of the weights."""
+        return bool(self.eval_reward)
 
     @model_validator(mode="after")
     def _check_layout_for_replies(self) -> Self:
-        if self.eval_reward and (self.sharding != "replicated" or self.tensor_parallel * self.pipeline_parallel > 1):
+        if self.eval_reward and (self.shards_weights or self.tensor_parallel * self.pipeline_parallel > 1):
             raise ValueError(
-                "for --eval-reward each GPU samples with the whole model; give --sharding replicated with no tensor or "
-                "pipeline parallelism, or run `packtrain eval` on the checkpoints"
+                "for --eval-reward each GPU samples with the whole model; give --sharding replicated or zero2 with no "
+                "tensor or pipeline parallelism, or run `packtrain eval` on the checkpoints"
             )
         return self
 

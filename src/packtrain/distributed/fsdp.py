@@ -1,4 +1,4 @@
-"""FSDP2, and the few questions that the engine asks of a parameter that may be sharded."""
+"""FSDP2, which shards the models on transformers' layers, and what the engine asks of a parameter that it may hold."""
 
 import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -13,18 +13,14 @@ if TYPE_CHECKING:  # DTensor and FSDP take a second to import, which a run on on
     from torch.distributed.tensor import DTensor
 
 
-def shard(module: nn.Module, shards: MeshDim, *, also: str | None = None) -> None:
-    """Makes a unit of the parameters that are not yet in one. The method `also` gathers them as `forward` does."""
-    if shards.device_mesh is None:
-        return
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+def shard(module: nn.Module, shards: MeshDim) -> None:
+    """Makes a unit of the parameters that are not yet in one."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     unit: Any = fully_shard(module, mesh=shards.device_mesh, mp_policy=policy, reshard_after_forward=True)
     unit.set_gradient_divide_factor(1.0)  # the engine divides once, by the whole step's count
     unit.set_force_sum_reduction_for_comms(True)
-    if also is not None:
-        register_fsdp_forward_method(module, also)
 
 
 def reduce_unused_too(module: nn.Module) -> None:

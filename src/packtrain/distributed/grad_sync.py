@@ -5,15 +5,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, distributed, nn
 
+from packtrain.distributed.buckets import ALIGNMENT
 from packtrain.distributed.mesh import Ranks
+from packtrain.distributed.sharding import sharding_of
 from packtrain.models.trainable import TrainableModel
 
 
 class GradSync:
-    def __init__(
-        self, model: TrainableModel, ranks: Ranks, flat: Tensor, spans: Mapping[nn.Parameter, slice], unit: int
-    ) -> None:
-        """`spans` say where in `flat` each parameter's gradient is. They start and stop at multiples of `unit`."""
+    def __init__(self, model: TrainableModel, ranks: Ranks, flat: Tensor, spans: Mapping[nn.Parameter, slice]) -> None:
+        """`spans` say where in `flat` this rank's part of each parameter's gradient is, and are aligned."""
+        unit, self._sharding = ALIGNMENT, sharding_of(model)
+        self._unsharded: list[Tensor] = []  # the sums of single trained rows, which lie in no bucket
         self._ranks, self._flat = ranks, flat
         self._partial: list[Tensor] = []
         self._tied: Tensor | None = None
@@ -26,6 +28,9 @@ class GradSync:
             name, shares = names[parameter], self._shares[span.start // unit : span.stop // unit]
             if ranks.tensor.size > 1 and name not in model.splits:
                 shares /= ranks.tensor.size
+            if self._sharding is not None and parameter in model.trained_rows:
+                shares /= self._sharding.ranks.size
+                self._unsharded.append(flat[span])
             if name in model.partial_grads:
                 self._partial.append(flat[span])
             if name == model.tied_across_stages:
@@ -34,7 +39,10 @@ class GradSync:
 
     def add_up(self) -> None:
         self._ranks.replicas.sum_(self._flat)
-        if self._partial:
+        for sums in self._unsharded:
+            if self._sharding is not None and len(sums):
+                self._sharding.ranks.sum_(sums)
+        if any(map(len, self._partial)):
             sums = self._ranks.tensor.sum_(torch.cat(self._partial)).split([len(each) for each in self._partial])
             torch._foreach_copy_(self._partial, sums)
         if self._tied is not None and len(self._tied):

@@ -20,6 +20,10 @@ Item = TypeVar("Item")
 _PATIENCE = timedelta(days=7)
 
 
+class Shortage(torch.OutOfMemoryError):
+    """Some ranks ran out of memory, and all raise this at the same point. On those ranks it has a `__cause__`."""
+
+
 class MeshShape(NamedTuple):
     """The mesh's dimensions from the outside in, so that those which communicate most lie within a node."""
 
@@ -27,14 +31,20 @@ class MeshShape(NamedTuple):
     stages: int = 1
     shards: int = 1
     tensor: int = 1
+    zero2: int = 1  # data-parallel ranks that have whole weights, and shard the gradient sum and the optimizer's state
 
     @property
     def size(self) -> int:
         return math.prod(self)
 
     @property
+    def data(self) -> int:
+        """The ranks that take different examples."""
+        return self.replicas * self.shards * self.zero2
+
+    @property
     def keeps_model_whole(self) -> bool:
-        return self.size == self.replicas
+        return self.size == self.replicas * self.zero2
 
 
 class MeshDim(NamedTuple):
@@ -55,20 +65,27 @@ class MeshDim(NamedTuple):
 class Ranks:
     """This process's place in the mesh. All ranks must call the collective methods, in the same order."""
 
-    def __init__(
-        self, mesh: MeshShape | None = None, device: torch.device | None = None, *, fsdp: bool = False
-    ) -> None:
-        """A `mesh` needs the default process group. `fsdp` asks for FSDP2 even with one shard, to measure its cost."""
-        self.mesh, self.device, self.rank, self.size = mesh or MeshShape(), device, 0, 1
-        dims = [MeshDim()] * len(self.mesh)
+    timeout: timedelta | None = None  # of the collectives within a step
+
+    def __init__(self, mesh: MeshShape | None = None, device: torch.device | None = None, *, alone: str = "") -> None:
+        """A `mesh` needs the default process group. The dimension `alone` is used even with one rank, to time it."""
+        self.mesh, self.device, self.rank, self.size = MeshShape(), device, 0, 1
+        self.replicas = self.stages = self.shards = self.tensor = self.zero2 = MeshDim()
         if mesh is not None:
-            assert device is not None
-            device_mesh = init_device_mesh(device.type, tuple(mesh), mesh_dim_names=mesh._fields)
-            self.rank, self.size = distributed.get_rank(), mesh.size
-            for index, (name, size) in enumerate(mesh._asdict().items()):
-                if size > 1 or (fsdp and name == "shards"):
-                    dims[index] = MeshDim(device_mesh.get_local_rank(name), size, device_mesh[name])
-        self.replicas, self.stages, self.shards, self.tensor = dims
+            self.arrange(mesh, alone=alone)
+
+    def arrange(self, mesh: MeshShape, *, alone: str = "") -> None:
+        """Takes this place in another mesh. No model may have been loaded for the last one."""
+        assert self.device is not None
+        device_mesh = init_device_mesh(self.device.type, tuple(mesh), mesh_dim_names=mesh._fields)
+        self.mesh, self.rank, self.size = mesh, distributed.get_rank(), mesh.size
+        dims = [MeshDim()] * len(mesh)
+        for index, (name, size) in enumerate(mesh._asdict().items()):
+            if size > 1 or name == alone:
+                dims[index] = MeshDim(device_mesh.get_local_rank(name), size, device_mesh[name])
+                if self.timeout is not None:  # a mesh's groups do not inherit it
+                    dims[index].group.set_timeout(self.timeout)
+        self.replicas, self.stages, self.shards, self.tensor, self.zero2 = dims
 
     @property
     def is_first(self) -> bool:
@@ -77,7 +94,8 @@ class Ranks:
     @property
     def data(self) -> MeshDim:
         """The ranks that take different examples."""
-        return MeshDim(self.replicas.rank * self.shards.size + self.shards.rank, self.replicas.size * self.shards.size)
+        rank = (self.replicas.rank * self.shards.size + self.shards.rank) * self.zero2.size + self.zero2.rank
+        return MeshDim(rank, self.mesh.data)
 
     def share_of(self, count: int) -> slice:
         """This rank's part of so many items."""
@@ -116,6 +134,15 @@ class Ranks:
             distributed.all_gather_object(items, item, group=self.on_host)
         return items
 
+    def any(self, is_so: bool) -> bool:
+        """Whether it is so on any rank. Like a step's other collectives, it gives up on one that is stuck."""
+        if self.size == 1:
+            return is_so
+        count = torch.tensor([int(is_so)])
+        work: Any = distributed.all_reduce(count, group=self.on_host, async_op=True)
+        work.wait(self.timeout or _PATIENCE)
+        return bool(count)
+
     def on_first(self, work: Callable[[], Item]) -> Item:
         """Only the first rank does the `work`. All get its result, or its expected error."""
         with self.together():
@@ -128,11 +155,14 @@ class Ranks:
         failure = None
         try:
             yield
-        except (OSError, UsageError, TrainingError) as error:
+        except (Shortage, OSError, UsageError, TrainingError) as error:
             if self.size == 1:
                 raise
             failure = error
         plain = OSError(str(failure)) if isinstance(failure, OSError) else failure  # a library's own may not pickle
-        failures = self.gather(plain)
-        if first := failure or next(filter(None, failures), None):
-            raise first
+        failures = [each for each in (failure, *self.gather(plain)) if each]
+        try:
+            if failures:  # if any rank cannot go on, none may take it for a mere shortage
+                raise min(failures, key=lambda each: isinstance(each, Shortage))
+        finally:
+            del failure, plain, failures  # a cycle with the traceback would keep a failed pass's tensors

@@ -1,8 +1,7 @@
 """Splits a model that lies on the host, or still in its files, and puts this rank's part on its device."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor, nn
 from packtrain.config.engine import EngineOptions
 from packtrain.distributed.fsdp import reduce_unused_too, shard
 from packtrain.distributed.mesh import MeshShape, Ranks
-from packtrain.distributed.reduce_scatter import ReduceScatter
+from packtrain.distributed.sharding import shard_decoder
 from packtrain.errors import UsageError
+from packtrain.layers.block import Block, Stage
 from packtrain.models.decoder import Decoder
 from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.hf.weights import read_weight
@@ -31,9 +31,11 @@ def check_layout(spec: ModelSpec, options: EngineOptions, mesh: MeshShape) -> No
         raise UsageError(f"Weights in 4 bits cannot be split. {_REPLICATE}, without tensor or pipeline parallelism.")
     if mesh.tensor * mesh.stages == 1:
         return
+    if mesh.zero2 > 1:
+        raise UsageError("--sharding zero2 keeps the model whole. Leave out tensor and pipeline parallelism, or it.")
     if spec.classes:
         raise UsageError(
-            "A classifier takes no --tensor-parallel or --pipeline-parallel. Leave them out; FSDP2 shards it."
+            "A classifier takes no --tensor-parallel or --pipeline-parallel. Leave them out; it can be sharded."
         )
     if not spec.capabilities().model_parallel:
         raise UsageError(
@@ -45,7 +47,7 @@ def check_layout(spec: ModelSpec, options: EngineOptions, mesh: MeshShape) -> No
 
 @torch.no_grad()
 def place(model: TrainableModel, ranks: Ranks, like: Tensor, convert: Callable[[nn.Module], None]) -> None:
-    """Splits and shards the model. Besides its own part, a rank holds one block at a time.
+    """Splits and shards the model. Besides its own part, a rank holds one bucket of blocks at a time.
 
     `like` gives the device and the dtype. `convert` is called on each of our decoder's blocks before it is sharded.
     """
@@ -54,16 +56,27 @@ def place(model: TrainableModel, ranks: Ranks, like: Tensor, convert: Callable[[
         for name, each in model.vocabulary_parameters().items()
         if each in model.trained_rows
     }
-    if model.capabilities.model_parallel:
-        _place_decoder(cast(Decoder, model), ranks, like, convert)
-    else:
+
+    def find_trained_rows() -> None:
+        parameters = model.base_parameters()
+        model.trained_rows = {parameters[name]: rows for name, rows in trained_rows.items() if name in parameters}
+
+    def stages() -> Iterator[Stage]:
+        yield from _moved_stages(cast(Decoder, model), ranks, like, convert)
+        find_trained_rows()
+
+    if not model.capabilities.model_parallel:
         _place_fallback(cast("TransformersModel", model), ranks)
+        find_trained_rows()
+    elif ranks.shards.device_mesh is None:
+        list(stages())
+    else:
+        shard_decoder(cast(Decoder, model), stages(), ranks)
     model.deferred, model.deferred_mxfp4 = {}, {}
-    parameters = model.base_parameters()
-    model.trained_rows = {parameters[name]: rows for name, rows in trained_rows.items() if name in parameters}
 
 
-def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable[[nn.Module], None]) -> None:
+def _moved_stages(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable[[nn.Module], None]) -> Iterator[Stage]:
+    """Yields each stage once this rank's part of it is on the device. The embeddings and the head follow the last."""
     tensor = ranks.tensor
     if tensor.size > 1:
         plan_splits(model, tensor.rank, tensor.size)
@@ -93,30 +106,13 @@ def _place_decoder(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable
             for kind, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, kind, buffer.to(like.device))
 
-    for part in (*model.tables, model.entry):
-        if part is not None:
-            move(part.modules())
-            convert(part)
-            shard(part, ranks.shards)
-    for block in model.blocks:
-        move(block.modules())
-        if tensor.size > 1:
-            narrow_block(block, tensor.rank, tensor.size, tensor.sum_)
-        convert(block)
-        shard(block, ranks.shards)
-    move([model.embed_tokens, *model.final.modules(), model.head])
-    ends = [each for each in (model.embed_tokens, model.head) if not isinstance(each, nn.Identity)]
-    if len({each.weight for each in ends}) == len(ends):  # a tied weight must stay in the unit that has both
-        for end in ends:
-            shard(end, ranks.shards)
-    shard(model, ranks.shards, also="hidden_states")
-    if ranks.shards.device_mesh is not None:
-        reduce_scatter = ReduceScatter(ranks.shards)
-        model.settle_gradients = reduce_scatter.finish
-        for block in model.blocks:
-            for linear in block.handwritten_linears:
-                if linear.is_trained:
-                    linear.add_gradient = partial(reduce_scatter.add, linear.weight)
+    for stage in model.stages:
+        move(stage.modules())
+        if tensor.size > 1 and isinstance(stage, Block):
+            narrow_block(stage, tensor.rank, tensor.size, tensor.sum_)
+        convert(stage)
+        yield stage
+    move([model.embed_tokens, *model.tables, model.head])
 
 
 def _place_fallback(model: "TransformersModel", ranks: Ranks) -> None:

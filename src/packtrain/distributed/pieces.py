@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from packtrain.distributed.buckets import Share
 from packtrain.distributed.fsdp import first_local_row, local
+from packtrain.distributed.sharding import sharding_of
 from packtrain.layers.splits import Split
 from packtrain.models.trainable import NamedSlice, TrainableModel
 from packtrain.storage.tensor_files import Piece
@@ -16,11 +18,43 @@ from packtrain.storage.tensor_files import Piece
 class Held(NamedTuple):
     piece: Piece
     parameter: nn.Parameter
-    first_row: int  # of the piece in this rank's rows of the parameter
 
 
 def held_by(model: TrainableModel, slices: Iterator[NamedSlice] | None = None) -> Iterator[Held]:
     """Yields this rank's pieces of the `slices`, or by default of every parameter."""
+    for piece, parameter in computed_by(model, slices):
+        yield from (Held(part, parameter) for _, part in owned(model, piece, parameter))
+
+
+def owned(model: TrainableModel, piece: Piece, parameter: nn.Parameter) -> Iterator[tuple[int, Piece]]:
+    """Cuts a piece of `computed_by` down to this rank's shard. Each part comes with its offset in the piece."""
+    sharding = sharding_of(model)
+    if sharding is None or (share := sharding.share(parameter)) is None:
+        yield 0, piece
+    else:
+        yield from rectangles(piece, Share(share.first - offset_in(parameter, piece), share.values))
+
+
+def offset_in(parameter: nn.Parameter, piece: Piece) -> int:
+    """Of a piece of `computed_by`, in elements."""
+    return int(piece.values.storage_offset() - local(parameter).storage_offset())
+
+
+def rectangles(piece: Piece, share: Share) -> Iterator[tuple[int, Piece]]:
+    """A stretch of a piece's elements is the end of a row, some whole rows, and the start of a row."""
+    inner, width = piece.values.shape[1:], piece.values.shape[1:].numel()
+    at, stop = max(share.first, 0), min(share.first + len(share.values), piece.values.numel())
+    while at < stop:
+        row, column = divmod(at, width)
+        rows = 0 if column else (stop - at) // width
+        shape = torch.Size((rows, *inner) if rows else (1, min(width - column, stop - at)))
+        values = share.values[at - share.first :][: shape.numel()].view(shape)
+        yield at, piece._replace(corner=(piece.corner[0] + row, piece.corner[1] + column), values=values)
+        at += shape.numel()
+
+
+def computed_by(model: TrainableModel, slices: Iterator[NamedSlice] | None = None) -> Iterator[Held]:
+    """The pieces that this rank's parameters stand for. Those in buckets hold their values only while gathered."""
     for name, parameter, rows in slices or model.named_slices():
         values, offset, height = local(parameter), first_local_row(parameter), rows.stop - rows.start
         split = model.splits.get(name, Split(0, (slice(0, height),), height))
@@ -30,7 +64,7 @@ def held_by(model: TrainableModel, slices: Iterator[NamedSlice] | None = None) -
         for low, high, corner in split.rectangles(first, stop) if first < stop else ():
             at = rows.start + low - offset
             piece = Piece(name, tuple(shape) if parameter.ndim else (), corner, values[at : at + high - low])
-            yield Held(piece, parameter, at)
+            yield Held(piece, parameter)
 
 
 def rows_within(piece: Piece, rows: Tensor) -> tuple[int, Tensor]:

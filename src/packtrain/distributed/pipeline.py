@@ -34,7 +34,7 @@ def micro_batch_limit(most_tokens: int, step_tokens: int, mesh: MeshShape) -> in
     """The tokens in a micro-batch. A pipeline needs several micro-batches to stay full, so it may get fewer."""
     if mesh.stages == 1:
         return most_tokens
-    even = step_tokens // (mesh.replicas * mesh.shards * mesh.stages * _BATCHES_FOR_EACH_STAGE)
+    even = step_tokens // (mesh.data * mesh.stages * _BATCHES_FOR_EACH_STAGE)
     return min(most_tokens, max(even, _FEWEST_TOKENS))
 
 

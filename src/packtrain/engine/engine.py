@@ -33,11 +33,13 @@ from packtrain.engine.optimizer import AdamW
 from packtrain.engine.policy import ModelSource, Policy
 from packtrain.engine.saving import Snapshot, saving_into
 from packtrain.engine.shared_weights.sharing import sharing_for
+from packtrain.engine.shortage import communicates_in_blocks, passes_over
 from packtrain.errors import UsageError
 from packtrain.models.loading import stored_tensors
 from packtrain.models.markers import template_tokens
 from packtrain.ops.backend import uses_triton
 from packtrain.ops.profiling import phase
+from packtrain.planner.oom_report import is_out_of_memory
 
 
 class Engine(Policy):
@@ -57,7 +59,7 @@ class Engine(Policy):
         self.markers: list[int] | None = None  # see `_trained_markers`; a run chooses them from its data
         self.sharing = sharing_for(self.model if self.is_loaded else self.pretrained, self.options, self.ranks)
         self._totals = Totals(self.device)
-        self._is_warm = self.ranks.split_the_model  # a rank with part of the model cannot take a warm-up step alone
+        self._is_warm = False
 
     def forward_backward(self, examples: Examples | Packed, objective: Objective = CROSS_ENTROPY) -> None:
         """Adds the examples' gradient to the step. If it fails part-way, the whole step's gradient is discarded."""
@@ -66,12 +68,13 @@ class Engine(Policy):
         self.release_memory()
         self.prepare()
         self.model.noise.step_key = zlib.crc32(f"{self.options.seed} {self.optimizer.updates}".encode())
+        passes = passes_over(packed, self.model, self.ranks, trains=True)
         try:
-            with torch.enable_grad(), fixed_order(self.options.full_determinism):
+            with passes as batches, torch.enable_grad(), fixed_order(self.options.full_determinism):
                 if self._pipeline:
-                    self._pipeline.train([*packed.take()], partial(self._loss, packed), self.gradients.collect)
+                    self._pipeline.train([*batches], partial(self._loss, packed), self.gradients.collect)
                 else:
-                    for batch in packed.take():
+                    for batch in batches:
                         self._backward(packed, packed.objective.with_teacher(batch))
             self._totals.count += packed.count
         except BaseException:
@@ -82,10 +85,15 @@ class Engine(Policy):
         """Packs for `forward_backward`. With `ahead` the GPU is still busy, so a CUDA graph is captured for free."""
         packed = self._packed(examples, objective, training=True)
         batches = packed.take()
-        first = list(islice(batches, 1))
-        if ahead and first:
-            with torch.enable_grad(), fixed_order(self.options.full_determinism):
-                self.model.anticipate(first[0])
+        try:
+            first = list(islice(batches, 1))
+            if ahead and first:
+                with torch.enable_grad(), fixed_order(self.options.full_determinism):
+                    self.model.anticipate(first[0])
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return self._packed(packed.examples, objective)  # the pass meets it again, where all ranks learn of it
         packed.batches = chain(first, batches)
         return packed
 
@@ -189,7 +197,7 @@ class Engine(Policy):
         return sums["loss"]
 
     def _backward(self, packed: Packed, batch: Batch) -> None:
-        if not self._is_warm:
+        if not self._is_warm and not communicates_in_blocks(self.model, self.ranks):
             self._warm_up(batch, per_token=packed.objective.per_token)
             self._is_warm = True
         loss = self._loss(packed, batch, partial(self.model, batch))
@@ -210,7 +218,7 @@ class Engine(Policy):
             return logprobs.sum() if model.class_head else CROSS_ENTROPY.sums(logprobs, batch.scored[span])["loss"]
 
         try:
-            with model.without_graphs(), compiled_together(model.device):  # a graph would lack the skipped kernels
+            with model.alone(), compiled_together(model.device):
                 outputs = model(batch, loss if per_token else None)
                 (loss(outputs.logprobs, slice(None)) if outputs.fused_loss is None else outputs.fused_loss).backward()
                 self.optimizer.step(0.0, torch.full((), math.nan, device=model.device))
@@ -226,6 +234,7 @@ class Engine(Policy):
             self._discard()
             raise
         self.optimizer.step(learning_rate, gradient_scale)
+        self.model.exchange.after_update()
         self.optimizer.updates += 1  # before the wait, during which an interrupt is most likely
 
     def _discard(self) -> None:

@@ -26,6 +26,7 @@ class Packed:
     examples: list[Example]
     objective: Objective
     batches: Iterator[Batch] | None  # until they are taken
+    size: int  # their number, which is the same on all ranks
     fullest: int  # the tokens in the largest on any rank, without padding
 
     def take(self) -> Iterator[Batch]:
@@ -87,7 +88,7 @@ def pack_examples(
 
     count = max(len(plans[0]), ranks.stages.size) if plans[0] else 0
     sizes = (sum(tree.example.num_tokens for tree in trees) for plan in plans for trees in plan)
-    return Packed(examples, objective, map(collated, range(count)), max(sizes, default=0))
+    return Packed(examples, objective, map(collated, range(count)), count, max(sizes, default=0))
 
 
 def _segments_for_equal_calls(model: TrainableModel, by_rank: list[list[Tree]], rank: int) -> int:

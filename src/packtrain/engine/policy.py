@@ -25,6 +25,7 @@ from packtrain.data.tokenize.whole_texts import WholeTextEncoder
 from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.parallelize import check_layout, place
 from packtrain.distributed.pipeline import Pipeline
+from packtrain.distributed.sharding import shard_state
 from packtrain.engine.device import check_fp8, compute_dtype, default_device, device_name, fixed_order, start_copy
 from packtrain.engine.encoders import encoder_for, source_kind
 from packtrain.engine.examples import Examples, checked_examples, in_groups
@@ -32,6 +33,7 @@ from packtrain.engine.micro_batches import Packed, pack_examples
 from packtrain.engine.model_choice import open_model
 from packtrain.engine.objective import CROSS_ENTROPY, Objective, Totals
 from packtrain.engine.origin import check_base
+from packtrain.engine.shortage import communicates_in_blocks, passes_over
 from packtrain.errors import UsageError
 from packtrain.layers.four_bit import require_bitsandbytes
 from packtrain.layers.heads import Outputs
@@ -110,10 +112,11 @@ class Policy:
         copies = []
         with self.held():
             packed = self._packed(examples, replace(CROSS_ENTROPY, per_token=split, temperature=temperature))
-            for batch, outputs in self._forward(packed.take()):
-                scored = batch.scored
-                if len(scored.sequence_ids) and self.ranks.reports:
-                    copies.append(start_copy(scored.sequence_ids[scored.sequences], outputs.logprobs))
+            with passes_over(packed, self.model, self.ranks, trains=False) as batches:
+                for batch, outputs in self._forward(batches):
+                    scored = batch.scored
+                    if len(scored.sequence_ids) and self.ranks.reports:
+                        copies.append(start_copy(scored.sequence_ids[scored.sequences], outputs.logprobs))
 
         def finish() -> list[Tensor]:
             if not (found := [*chain(*self.ranks.gather([wait() for wait in copies]))]):
@@ -132,8 +135,9 @@ class Policy:
             for group in in_groups(examples):
                 packed = self._packed(group, objective)
                 totals.count += packed.count
-                for batch, outputs in self._forward(map(objective.with_teacher, packed.take())):
-                    totals.add(packed.sums(batch, outputs), objective)
+                with passes_over(packed, self.model, self.ranks, trains=False) as batches:
+                    for batch, outputs in self._forward(map(objective.with_teacher, batches)):
+                        totals.add(packed.sums(batch, outputs), objective)
         return totals.start_reading(totals.all_reduce(self.ranks), {})()
 
     def held(self) -> AbstractContextManager[object]:
@@ -212,6 +216,9 @@ class Policy:
             place(model, self.ranks, like, use_fp8 if self.options.fp8 else lambda _: None)
         else:
             read_deferred(model, next(model.parameters()), fp8=self.options.fp8)
+        if self.trains and self.ranks.zero2.device_mesh is not None:
+            shard_state(model, self.ranks)
+            empty_cache(self.device)  # of the weights' old places
         if self.options.fp8:
             model.capabilities.require("fp8", "--fp8", "this model")
             linears = (each for each in model.modules() if isinstance(each, LinearBase) and each.is_roundable)
@@ -227,7 +234,7 @@ class Policy:
         config = self.memory_config
         model.set_recomputation(config.recompute)
         model.head_scratch_bytes = config.head_scratch_mib and config.head_scratch_mib << 20
-        model.use_graphs(config.cuda_graphs and not self.ranks.split_the_model)
+        model.use_graphs(config.cuda_graphs and not communicates_in_blocks(model, self.ranks))
 
     def _checked(self, examples: Examples, *, training: bool = False) -> list[Example]:
         return checked_examples(examples, self.model, partial(self._encoded, training=training))

@@ -151,12 +151,11 @@ def _adapter_pieces(model: TrainableModel, adapter: Adapter) -> Iterator[Piece]:
             yield Piece.whole(adapter.key_of(name), buffer)
     slices = {each.name: each for each in (*model.base_slices(), *model.named_slices())}
     wanted = (each for name, each in slices.items() if adapter.holds(name) or name in adapter.token_ids)
-    for piece, _, _ in held_by(model, wanted):
+    for piece, _ in held_by(model, wanted):
         if adapter.holds(piece.name):
             yield piece._replace(name=adapter.key_of(piece.name))
         if ids := adapter.token_ids.get(piece.name):
             before, own = rows_within(piece, torch.tensor(ids, device=piece.values.device))
             if len(own):
-                yield Piece(
-                    adapter.rows_key_of(piece.name), (len(ids), *piece.shape[1:]), (before, 0), piece.values[own]
-                )
+                shape, corner = (len(ids), *piece.shape[1:]), (before, piece.corner[1])
+                yield Piece(adapter.rows_key_of(piece.name), shape, corner, piece.values[own])

@@ -42,7 +42,7 @@ class Sampler(WeightsHook):
         if source := getattr(self._policy, "pretrained", None):  # a model that was built in memory has none
             source.require("generating text", "causal", "seq2seq")
         if self._policy.ranks.split_the_model:
-            raise UsageError("The sampler needs the whole model on each rank. Use --sharding replicated.")
+            raise UsageError("The sampler needs the whole model on each rank. Use --sharding replicated or zero2.")
         self._numbers = count()
         self._lock = threading.RLock()  # guards the queues
         self._decoding = threading.RLock()  # held by the thread that runs the scheduler

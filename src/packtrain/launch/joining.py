@@ -36,6 +36,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def mesh_for(options: TrainingOptions, size: int, node_size: int) -> MeshShape:
+    """With `--sharding auto` it is that of replicas, until the planner has chosen among `layouts_for`."""
     tensor, stages = options.tensor_parallel, options.pipeline_parallel
     if size % (tensor * stages):
         raise UsageError(
@@ -43,9 +44,9 @@ def mesh_for(options: TrainingOptions, size: int, node_size: int) -> MeshShape:
             f"processes, and there are {size}. Change them, or --nproc."
         )
     data_parallel = size // (tensor * stages)
-    sharding = options.sharding
-    if sharding == "auto":
-        sharding = "replicated" if options.load_in_4bit else "full"
+    sharding = "replicated" if options.sharding == "auto" else options.sharding
+    if sharding == "zero2":
+        return MeshShape(stages=stages, tensor=tensor, zero2=data_parallel)
     within_node = min(max(node_size // tensor, 1), data_parallel)
     shards = {"full": data_parallel, "replicated": 1, "hybrid": options.shard_size or within_node}[sharding]
     if data_parallel % shards:
@@ -53,6 +54,21 @@ def mesh_for(options: TrainingOptions, size: int, node_size: int) -> MeshShape:
             f"{data_parallel} data-parallel processes cannot form groups of {shards}. Change --shard-size."
         )
     return MeshShape(data_parallel // shards, stages, shards, tensor)
+
+
+def layouts_for(options: TrainingOptions, size: int, node_size: int, *, is_four_bit: bool) -> dict[str, MeshShape]:
+    """The meshes that the job can take, by their `--sharding`, from the one that communicates least often."""
+    mesh = mesh_for(options, size, node_size)
+    if options.sharding != "auto" or mesh.data == 1:
+        return {options.sharding: mesh}
+    shares = options.share_weights is not None
+    is_possible = {
+        "replicated": True,
+        "zero2": mesh.keeps_model_whole and not shares,
+        "full": not (shares or is_four_bit or options.samples),
+    }
+    names = filter(is_possible.get, is_possible)
+    return {name: mesh_for(options.model_copy(update={"sharding": name}), size, node_size) for name in names}
 
 
 def check_gpu_count(processes: int, asked_by: str) -> None:
@@ -78,16 +94,12 @@ def joined(options: TrainingOptions) -> Iterator[Ranks]:
     timeout = timedelta(seconds=options.ddp_timeout)
     with _process_group(device, timeout), _only_first_logs():
         # Ranks that disagree on the mesh would deadlock while building it, so they first compare their options.
-        world = Ranks()
-        world.rank, world.size = here.rank, here.size
+        ranks = Ranks(device=device)
+        ranks.rank, ranks.size, ranks.timeout = here.rank, here.size, timeout
         nodes = {"--nproc-per-node": here.node_size} if options.sharding == "hybrid" and not options.shard_size else {}
         with explaining_failures():
-            require_same(world, {"packtrain's version": __version__, **_shared_settings(options), **nodes})
-        ranks = Ranks(mesh_for(options, here.size, here.node_size), device)
-        ranks.on_host = world.on_host
-        for dim in (ranks.replicas, ranks.stages, ranks.shards, ranks.tensor):
-            if dim.device_mesh is not None:  # a mesh's groups do not inherit it
-                dim.group.set_timeout(timeout)
+            require_same(ranks, {"packtrain's version": __version__, **_shared_settings(options), **nodes})
+        ranks.arrange(mesh_for(options, here.size, here.node_size))
         yield ranks
         ranks.gather(None)  # a rank that left now would fail those that still wait for its last message
 

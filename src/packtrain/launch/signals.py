@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
+save_listeners: list[Callable[[bool], object]] = []  # told whether a checkpoint is being written in the background
+
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
@@ -20,6 +22,22 @@ def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[No
     finally:
         for number, before in previous.items():
             signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+@contextmanager
+def saving_in_background() -> Iterator[None]:
+    """Keeps the launcher of `--nproc` from ending this rank at a second Ctrl-C."""
+
+    def tell(is_saving: bool) -> None:
+        for listener in save_listeners:
+            with suppress(OSError):  # the launcher has gone
+                listener(is_saving)
+
+    tell(True)
+    try:
+        yield
+    finally:
+        tell(False)
 
 
 class StopRequest(ExitStack):

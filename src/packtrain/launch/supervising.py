@@ -122,6 +122,8 @@ class _Job:
         self._lost: list[int] = []  # the ranks that disconnected without a result
         self._signal: int | None = None
         self._deadline = float("inf")
+        self._saving: set[int] = set()  # the ranks that are writing a checkpoint in the background
+        self._interrupts = 0  # the Ctrl-Cs after the first signal
 
     @property
     def is_over(self) -> bool:
@@ -129,12 +131,14 @@ class _Job:
 
     @property
     def _is_overdue(self) -> bool:
-        return time.monotonic() > self._deadline
+        waits_for_save = bool(self._saving) and self._interrupts == 1  # as one process does, until one more Ctrl-C
+        return time.monotonic() > self._deadline and not waits_for_save
 
     def forward_signal(self, number: int, _: object) -> None:
         if len(self._started) < self._size:  # they have nothing to save
             self._deadline = 0
         elif self._signal is not None and number == signal.SIGINT:
+            self._interrupts += 1
             self._deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_OBEY)
         self._signal = number
         for rank in self._connections.values():
@@ -162,7 +166,13 @@ class _Job:
             del self._connections[connection]
             connection.close()
             return
-        if isinstance(outcome, BaseException):
+        if outcome is True:
+            self._saving.add(rank)
+        elif outcome is False:
+            self._saving.discard(rank)
+            if self._interrupts == 1:  # time to say which step is saved
+                self._deadline = time.monotonic() + _SECONDS_TO_OBEY
+        elif isinstance(outcome, BaseException):
             self._failure = outcome
         else:
             self._metrics[rank] = outcome

@@ -15,6 +15,7 @@ from typing import Any
 from packtrain.console.terminal import logging_to_terminal, quiet_libraries
 from packtrain.credentials import redacted
 from packtrain.errors import UsageError, first_line
+from packtrain.launch.signals import save_listeners
 from packtrain.rank_info import rank_info
 from packtrain.wording import naming_flags
 
@@ -28,6 +29,7 @@ def _work(folder: Path) -> None:
     except (OSError, EOFError):  # the launcher has gone
         raise SystemExit(1) from None
     threading.Thread(target=_exit_when_closed, args=(launcher,), daemon=True).start()
+    save_listeners.append(launcher.send)
     quiet_libraries()
     from packtrain.launch.failures import reported_once  # imports torch, so only once the socket is watched
 

@@ -118,7 +118,7 @@ class Block(Stage):
         if spec.output_scale is not None:
             self.register_parameter(spec.output_scale, nn.Parameter(torch.empty(1), requires_grad=False))
         if not all(each.ndim for each in self.parameters()):
-            raise TypeError("A sublayer holds a scalar with the shape [1], since FSDP2 shards rows.")
+            raise TypeError("A sublayer holds a scalar with the shape [1], since checkpoints address rows.")
 
     @property
     def sublayers(self) -> list[Sublayer]:
@@ -260,14 +260,13 @@ class Block(Stage):
         """Recomputes the tiled branches from their input `residual`, and overwrites that with its gradient."""
         _, tiled = self.whole_and_tiled
         side_grads = []
-        with tape.summing_tiles():
-            for rows in spans(len(residual), TILE_TOKENS):
-                tile, tile_grad = self._tile(context, tiled, rows), grad[rows]
-                self._branches(tiled, residual[rows], None, tile, tape, needs_outputs=False)
-                for branch in reversed(tiled):
-                    tile_grad = self._branch_backward(branch, tile_grad, tile, tape, needed)
-                residual[rows] = tile_grad
-                side_grads.append(tile.side_grads)
+        for rows in spans(len(residual), TILE_TOKENS):
+            tile, tile_grad = self._tile(context, tiled, rows), grad[rows]
+            self._branches(tiled, residual[rows], None, tile, tape, needs_outputs=False)
+            for branch in reversed(tiled):
+                tile_grad = self._branch_backward(branch, tile_grad, tile, tape, needed)
+            residual[rows] = tile_grad
+            side_grads.append(tile.side_grads)
         for name in side_grads[0]:
             context.add_side_grad(name, torch.cat([each[name] for each in side_grads]))
         return residual

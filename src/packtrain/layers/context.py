@@ -50,8 +50,6 @@ class Decode(NamedTuple):
 
 
 class Context:
-    """A plain class, since FSDP2 would copy a tuple or a dataclass on its way into each block."""
-
     def __init__(
         self,
         rotations: dict[Hashable, Tensor],

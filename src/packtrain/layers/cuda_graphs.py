@@ -3,10 +3,15 @@
 The embedding, the head and the objective stay outside, so a graph serves any method and any number of scored tokens.
 All graphs share one pool of memory, since a backward pass follows its forward pass at once. A pool's blocks can be
 split but not joined, so the largest batch is captured first, and a still larger one starts a new pool.
+
+Collectives are never captured. A sharded model's passes are cut into a graph for each bucket, and the host launches
+the collectives between the replays. So each rank can capture whenever it meets a new shape.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +20,15 @@ from torch.utils import _pytree as pytree
 
 from packtrain.layers.block import Stage, added
 from packtrain.layers.context import Context
+from packtrain.layers.exchange import Exchange
 from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops.accumulate import accumulator_of
 from packtrain.ops.graph_pool import Pool
 
 TOKEN_MULTIPLE = 256  # to which batches are padded, so that there are few shapes
+
+Announce = Callable[[Stage], None]
+_Pass = list[Callable[[], None]]  # replays, and the exchange's calls between them
 
 
 class _Call(NamedTuple):
@@ -43,11 +52,18 @@ class _Call(NamedTuple):
 class _Captured(NamedTuple):
     call: _Call  # on the tensors that the graphs read; the residual's also receives its gradient
     outputs: Tensor  # which is also where the backward graph reads their gradient
-    forward: torch.cuda.CUDAGraph
-    backward: torch.cuda.CUDAGraph | None
+    forward: _Pass
+    backward: _Pass
 
 
-def chained(stages: Sequence[Stage], residual: Tensor, context: Context, tape: Tape, first: int = 0) -> Tensor:
+def chained(
+    stages: Sequence[Stage],
+    residual: Tensor,
+    context: Context,
+    tape: Tape,
+    first: int = 0,
+    announce: Announce | None = None,
+) -> Tensor:
     """Runs the stages without autograd. Those from `first` on record on the tape."""
     later = range(max(first, 1), len(stages)) if tape.records else []
     recomputed = [index for index in later if stages[index].recompute == "blocks"]
@@ -55,6 +71,8 @@ def chained(stages: Sequence[Stage], residual: Tensor, context: Context, tape: T
     buffers = dict(zip(recomputed, residual.new_empty(len(recomputed), len(residual), stages[0].hidden), strict=True))
     pending = None
     for index, stage in enumerate(stages):
+        if announce is not None:
+            announce(stage)
         if index in buffers:
             buffer = buffers[index]
             residual = buffer.copy_(residual) if pending is None else torch.add(residual, pending, out=buffer)
@@ -66,8 +84,8 @@ def chained(stages: Sequence[Stage], residual: Tensor, context: Context, tape: T
 
 
 class Graphs:
-    def __init__(self, stages: Sequence[Stage]) -> None:
-        self._stages = stages
+    def __init__(self, stages: Sequence[Stage], exchange: Exchange | None = None) -> None:
+        self._stages, self._exchange = stages, exchange or Exchange()
         self._trained = [each for stage in stages for each in stage.parameters() if each.requires_grad]
         # Stands for the parameters in autograd. A live graph that held a real one would tie it to the default stream,
         # and an autograd sublayer could then not be captured.
@@ -102,13 +120,14 @@ class Graphs:
             for fixed, given in zip(captured.call.leaves, call.leaves, strict=True):
                 if isinstance(fixed, Tensor):
                     fixed.copy_(given)
-            captured.forward.replay()
+            for step in captured.forward:
+                step()
             return captured.outputs.detach()
 
         def backward(grad: Tensor, _: Tape, needs_input_grad: bool) -> Tensor | None:
-            assert captured.backward is not None
             captured.outputs.copy_(grad)
-            captured.backward.replay()
+            for step in captured.backward:
+                step()
             self.release()
             return captured.call.leaves[0].detach() if needs_input_grad else None
 
@@ -150,23 +169,42 @@ class Graphs:
         self._captured[call.key] = _Captured(call._replace(leaves=leaves), outputs, *graphs)
         return self._captured[call.key]
 
-    def _passes(
-        self, call: _Call, residual: Tensor, context: Context, outputs: Tensor
-    ) -> tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph | None]:
+    def _passes(self, call: _Call, residual: Tensor, context: Context, outputs: Tensor) -> tuple[_Pass, _Pass]:
         tape = Tape(records=call.trains)
         trained = [any(each.requires_grad for each in stage.parameters()) for stage in self._stages]
         first = 0 if call.needs_gradient or not call.trains else trained.index(True)  # earlier ones need no tape
-        with self._pool.capturing() as forward:
-            outputs.copy_(chained(self._stages, residual, context, tape, first))
-        backward = None
+        forward: _Pass = []
+        backward: _Pass = []
+        with self._capturing(forward, self._exchange.before_forward) as announce:
+            outputs.copy_(chained(self._stages, residual, context, tape, first, announce))
         if call.trains:
-            with self._pool.capturing() as backward:
+            with self._capturing(backward, self._exchange.before_backward) as announce:
                 grad: Any = outputs
                 for index in reversed(range(first, len(self._stages))):
+                    announce(self._stages[index])
                     grad = self._stages[index].taped_backward(grad, context, tape, index > first or call.needs_gradient)
                 if call.needs_gradient:
                     residual.copy_(grad)
         return forward, backward
+
+    @contextmanager
+    def _capturing(self, steps: _Pass, exchange: Announce) -> Iterator[Announce]:
+        """Captures a pass into `steps`. Yields the function to call before each stage, which may begin a new graph."""
+        current = None
+
+        def announce(stage: Stage) -> None:
+            nonlocal current
+            if (bucket := self._exchange.bucket_of(stage)) in (None, current):
+                return
+            if current is not None:
+                capture.close()
+                steps.append(capture.enter_context(self._pool.capturing()).replay)
+            steps.insert(-1, partial(exchange, stage))
+            current = bucket
+
+        with ExitStack() as capture:
+            steps.append(capture.enter_context(self._pool.capturing()).replay)
+            yield announce
 
     def _fixed(self, leaf: Any, place: int, tokens: int) -> Any:
         """The buffer from which a graph reads this input. Those with a row for each token are shared by all graphs."""

@@ -58,10 +58,7 @@ class GroupedLinear(LinearBase):
         del self.weight
 
     def hold_mxfp4(self, values: Tensor, scales: Tensor) -> None:
-        """Takes these bytes as its frozen weight. They pose as fp32 parameters, since FSDP2 shards only floats.
-
-        On a GPU, FSDP2 copies bf16 by way of fp32, which gives all NaNs the same bits. Some of these bytes read as NaN.
-        """
+        """Takes these bytes as its frozen weight. They pose as fp32 parameters, to be sharded with the others."""
         self.value_bytes = nn.Parameter(values.flatten(1).view(torch.float32), requires_grad=False)
         self.scale_bytes = nn.Parameter(scales.flatten(1).view(torch.float32), requires_grad=False)
         self.is_roundable = False

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from packtrain.layers.context import Context, Decode
 from packtrain.layers.four_bit import FourBitWeight
 from packtrain.layers.lora import Lora
-from packtrain.layers.tape import SendGrad, Tape, taped_call
+from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops import backend, fp8
 from packtrain.ops.accumulate import WriteGrad, add_matmul
 from packtrain.ops.backend import wide_dtype
@@ -33,8 +33,7 @@ class LinearBase(nn.Module, ABC):
         super().__init__()
         self.inputs, self.outputs = inputs, outputs
         self.lora: Any = None
-        self.add_gradient: SendGrad | None = None  # for a sharded weight, which has no sum here
-        self.fp8_bytes: nn.Parameter | None = None  # poses as the model's type, which FSDP2 can send
+        self.fp8_bytes: nn.Parameter | None = None  # poses as the model's type, and is sharded with its other weights
 
     @abstractmethod
     def quantise(self) -> None:
@@ -55,10 +54,7 @@ class LinearBase(nn.Module, ABC):
         """Only the first term replaces the last step's sum, so a weight that is used twice gets both."""
         overwrite = self in tape.stale
         tape.stale.discard(self)
-        if self.add_gradient is None:
-            tape.add_large_grad(self.weight, write, overwrite)
-        else:
-            tape.send_large_grad(self.add_gradient, self.weight, write, overwrite)
+        tape.add_large_grad(self.weight, write, overwrite)
 
     def clear_if_stale(self, tape: Tape) -> None:
         """After a backward pass: a weight that it did not reach gets a zero gradient, and not the last step's."""

@@ -2,7 +2,7 @@
 
 It multiplies two means over all layers and tokens: each expert's probability, and how often it was chosen. So no layer
 knows its own gradient before the last has run. Each layer adds its terms to a running sum for each token, and that sum
-enters and leaves the blocks as more columns of the residual. CUDA graphs, FSDP2 and pipelines then carry it and its
+enters and leaves the blocks as more columns of the residual. CUDA graphs and pipelines then carry it and its
 gradient without knowing of it.
 """
 

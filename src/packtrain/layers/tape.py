@@ -8,9 +8,7 @@ The price is a backward pass written by hand. Code that does not want to pay it 
 runs a plain torch function under autograd, and `Tape.replay_backward` later runs autograd's backward pass for it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +17,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from packtrain.ops.accumulate import WriteGrad, accumulator_of
 from packtrain.ops.backend import wide_dtype
-
-SendGrad = Callable[[WriteGrad, bool], None]  # takes a term of a weight's gradient to the ranks that hold its sum
 
 
 class _Recording(NamedTuple):
@@ -39,7 +35,6 @@ class Tape:
         self.recordings: list[_Recording] = []
         self.stale: set[object] = set()  # the linear layers whose gradient sum still holds the last step's
         self.own_grads: dict[Tensor, Tensor] = {}  # of the parameters with no accumulator, as under FSDP2
-        self._tile_sums: dict[SendGrad, tuple[Tensor, bool]] | None = None  # each with whether it overwrites
 
     def save(self, *tensors: Tensor | None) -> None:
         if self.records:
@@ -69,26 +64,6 @@ class Tape:
             self.own_grads[weight] = torch.empty_like(weight)
             overwrite = True
         write(self.grad_sum(weight), overwrite)
-
-    def send_large_grad(self, send: SendGrad, weight: Tensor, write: WriteGrad, overwrite: bool) -> None:
-        """`add_large_grad` for a weight whose gradient's sum is sharded."""
-        if self._tile_sums is None:
-            send(write, overwrite)
-            return
-        is_first = send not in self._tile_sums
-        if is_first:
-            self._tile_sums[send] = torch.empty_like(weight, dtype=wide_dtype(weight)), overwrite
-        write(self._tile_sums[send][0], is_first)
-
-    @contextmanager
-    def summing_tiles(self) -> Iterator[None]:
-        """Sends each sharded gradient once, on leaving. Ranks differ in their tiles, but must make the same calls."""
-        self._tile_sums = {}
-        yield
-        sums, self._tile_sums = self._tile_sums, None
-        for send in list(sums):
-            total, overwrite = sums.pop(send)
-            send(partial(_write_sum, total), overwrite)
 
     def record(
         self, function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor], parameters: Iterable[Tensor]
@@ -120,10 +95,6 @@ class Tape:
                 grad_sum += grad
         pairs = zip(inputs, found, strict=False)
         return [torch.zeros_like(leaf) if grad is None else grad.contiguous() for leaf, grad in pairs]
-
-
-def _write_sum(total: Tensor, sums: Tensor, overwrite: bool) -> Tensor:
-    return sums.copy_(total) if overwrite else sums.add_(total)
 
 
 TapedForward = Callable[[Tensor, Tape], Tensor]

@@ -24,14 +24,14 @@ from packtrain.engine.model_choice import model_in, open_model
 from packtrain.engine.policy import ModelSource, Policy
 from packtrain.errors import UsageError, quoted
 from packtrain.launch import restarts
-from packtrain.launch.joining import agreed_settings, joined
+from packtrain.launch.joining import agreed_settings, joined, layouts_for
 from packtrain.launch.launch import first_on_each_node, launch_if_asked
 from packtrain.methods.counting import recounted
 from packtrain.methods.data import MethodData
 from packtrain.methods.evaluation.in_training import RunEvaluations, eval_rewards
 from packtrain.methods.registry import METHODS
-from packtrain.models.loading import with_four_bits_resolved
 from packtrain.planner.oom_report import Observer
+from packtrain.rank_info import rank_info
 from packtrain.storage.tensor_files import TensorFiles
 from packtrain.trainer.autoconfig import AutoConfigurator
 from packtrain.trainer.checkpoint.disk_space import check_disk_space
@@ -135,7 +135,7 @@ class Training(Generic[AnyOptions]):
         if (metrics := launch_if_asked(self._name, given, self.options)) is not None:
             return metrics  # other processes did the training
         with ExitStack() as self._stack:
-            self.ranks = self._stack.enter_context(joined(with_four_bits_resolved(self.options)))
+            self.ranks = self._stack.enter_context(joined(self.options))
             self._stack.enter_context(self.run.opened(self.ranks, cache_folder(self.options.cache_dir)))
             self._read_data()
             self._plan_steps()
@@ -220,11 +220,15 @@ class Training(Generic[AnyOptions]):
         return metrics
 
     def _fit_memory(self) -> None:
-        """Chooses the memory settings, and sets up the recovery from running out of memory."""
+        """Chooses the layout and the memory settings, and sets up the recovery from running out of memory."""
         reference = None if self.run.checkpoint else self.data.reference_model
         reference = reference and model_in(reference, read_weights=False)
-        frozen = self.data.frozen_models(self.engine.pretrained, self.ranks.mesh)
+        source = self.engine.pretrained
+        frozen = partial(self.data.frozen_models, source)
         autoconfig = AutoConfigurator(self.engine, partial(self.data.workload, self.plan), reference, frozen)
+        is_four_bit = source.is_four_bit(self.engine.options)
+        layouts = layouts_for(self.options, self.ranks.size, rank_info().node_size, is_four_bit=is_four_bit)
+        self.options = self.options.model_copy(update={"sharding": autoconfig.choose_layout(layouts)})
         self._estimate = autoconfig.choose()
         observer = Observer(self.engine.device, keeps_history=self.options.memory_snapshot)
         self._stack.enter_context(observer.watching())

@@ -69,35 +69,39 @@ class Decoder(TrainableModel):
         self._router_loss = RouterLoss(coefficient, len(self._routers)) if coefficient and self._routers else None
 
     def forward(self, batch: Batch, loss: ChunkLoss | None = None, residual: Tensor | None = None) -> Outputs:
-        hidden, auxiliary = self._hidden_states(batch, residual), None
+        hidden, auxiliary = self.hidden_states(batch, residual), None
         if self._router_loss is not None:
             hidden, sums = hidden.tensor_split([self.final.hidden], 1)
-            # Padding comes last, and FSDP2 warns of views.
-            auxiliary = self._router_loss(sums, batch.layout)[: len(batch.scored.sequence_ids)].clone()
-        hidden = hidden.index_select(0, batch.scored.rows)
+            auxiliary = self._router_loss(sums, batch.layout)[: len(batch.scored.sequence_ids)]  # padding comes last
+        hidden = self.exchange.watched(self.head, hidden.index_select(0, batch.scored.rows))
         if self.overwrites and hidden.requires_grad:  # an objective's loss need not lead back to the blocks
             hidden.register_hook(lambda _: setattr(self, "overwrites", False))
         with phase("head"):
-            outputs: Outputs = self.head(hidden, batch, loss, self.head_scratch_bytes, self.overwrites)
+            self.exchange.before_forward(self.head)
+            outputs: Outputs = self.head(hidden, batch, loss, self.head_scratch_bytes, self._overwrites(self.head))
         return outputs._replace(auxiliary=auxiliary)
 
     def unevaluated_logits(self, batch: Batch) -> tuple[Tensor, Logits]:
         assert isinstance(self.head, LanguageModelHead)
-        hidden = self._hidden_states(batch, None)[:, : self.final.hidden]
+        hidden = self.hidden_states(batch, None)[:, : self.final.hidden]
         return hidden.index_select(0, batch.scored.rows), self.head.logits(batch.temperature)
 
     def hidden_states(self, batch: Batch, residual: Tensor | None) -> Tensor:
-        """All but the head. In a pipeline, `residual` comes from the stage before. FSDP2 wraps this like `forward`."""
-        return self._hidden_states(batch, residual)
-
-    def _hidden_states(self, batch: Batch, given: Tensor | None) -> Tensor:
-        residual = self._first_residual(batch) if given is None else given
+        """All but the head. In a pipeline, `residual` comes from the stage before."""
+        exchange = self.exchange
+        if residual is None:
+            exchange.before_forward(self.embed_tokens)
+            residual = exchange.watched(self.embed_tokens, self._first_residual(batch))
         context = self.context(batch, residual)
         if self.graphs is not None and (outputs := self.graphs.run(residual, context)) is not None:
             return outputs
         for stage in self._stages_with_sums:
-            residual = stage(residual, context)
+            exchange.before_forward(stage)
+            residual = exchange.watched(stage, stage(residual, context))
         return residual
+
+    def _overwrites(self, module: nn.Module) -> bool:
+        return self.overwrites or self.exchange.overwrites(module)
 
     @property
     def has_auxiliary_loss(self) -> bool:
@@ -148,7 +152,8 @@ class Decoder(TrainableModel):
         }
         rotations: Any = {rotary: rotary(batch.layout, batch.positions) for rotary in self.rotaries}
         self.noise.begin(batch.tokens, batch.positions)
-        return Context(rotations, plans, self.noise.dropout_keys, self.overwrites and torch.is_grad_enabled())
+        overwrites = self._overwrites(self.final) and torch.is_grad_enabled()
+        return Context(rotations, plans, self.noise.dropout_keys, overwrites)
 
     @property
     def tables(self) -> list[Embedding]:
@@ -207,7 +212,7 @@ class Decoder(TrainableModel):
 
     def anticipate(self, batch: Batch) -> None:
         if self.graphs is not None:
-            residual = self._first_residual(batch)
+            residual = self._first_residual(batch)  # for its shape, so the embeddings need not be gathered
             self.graphs.prepare(residual, self.context(batch, residual))
 
     def overwritten(self) -> list[nn.Parameter]:

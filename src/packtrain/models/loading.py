@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -11,18 +10,16 @@ import torch
 from torch import Tensor
 
 from packtrain.config.engine import EngineOptions
-from packtrain.config.training import TrainingOptions
 from packtrain.errors import UsageError
 from packtrain.models.added_tokens import start_rows
 from packtrain.models.decoder import Decoder
 from packtrain.models.encoder.config import is_encoder
 from packtrain.models.families import FAMILIES, architecture_of
-from packtrain.models.hf.hub import fetch
 from packtrain.models.hf.model_tensors import ModelTensors
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.weights import freeze_to_round, load_decoder
 from packtrain.models.peft.adapter import Adapter
-from packtrain.models.peft.files import ADAPTER_CONFIG, StoredAdapter, loads_in_four_bits
+from packtrain.models.peft.files import StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.record import EXPERTS_IN_4_BITS, LINEARS_IN_4_BITS, BaseRecord
 from packtrain.models.router_settings import router_coefficient
 from packtrain.models.trainable import TrainableModel
@@ -61,15 +58,6 @@ def resolve_four_bits(options: Settings, adapter: StoredAdapter | None) -> Setti
             raise UsageError(f"{trained}. Leave out --fp8, or add --no-load-in-4bit to use the unrounded base.")
         logger.info("%s, and runs on one. --no-load-in-4bit uses the unrounded base.", trained)
     return options.model_copy(update={"load_in_4bit": four_bit})
-
-
-def with_four_bits_resolved(options: TrainingOptions) -> TrainingOptions:
-    """For choosing the layout of the ranks, which comes before the model is opened."""
-    adapter = None
-    if options.load_in_4bit is None:
-        with suppress(UsageError):  # opening the model reports it, or a checkpoint takes its place
-            adapter = StoredAdapter(options.model) if fetch(options.model, ADAPTER_CONFIG) else None
-    return options.model_copy(update={"load_in_4bit": loads_in_four_bits(options, adapter)})
 
 
 def load(

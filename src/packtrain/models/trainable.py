@@ -1,7 +1,7 @@
 """What the engine and the adapters need of a model, be it our decoder or the fallback."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from packtrain.batch import Batch, Example
 from packtrain.config.engine import Recompute
 from packtrain.layers.block import Stage
 from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE, Graphs
+from packtrain.layers.exchange import Exchange
 from packtrain.layers.grouped_linear import ExpertLora
 from packtrain.layers.heads import Outputs
 from packtrain.layers.linear import LinearBase, UnroundedLinear
@@ -83,7 +84,7 @@ class TrainableModel(nn.Module, ABC):
         self.token_multiple = 1  # to which batches are padded
         self.needs_equal_calls = False  # on all ranks, since it gathers its weights for each; see `count_calls`
         self.overwrites = False  # true until a step's first backward pass; see `overwritten`
-        self.settle_gradients: Callable[[], None] = lambda: None  # waits for those on their way from other ranks
+        self.exchange = Exchange()  # of weights and gradients with other ranks, during a pass
 
     @abstractmethod
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
@@ -145,7 +146,8 @@ class TrainableModel(nn.Module, ABC):
 
     def replay(self, stages: Sequence[Stage] | None) -> None:
         """The parameters must be final: a graph holds their addresses."""
-        self.graphs, self.token_multiple = (None, 1) if stages is None else (Graphs(stages), TOKEN_MULTIPLE)
+        self.graphs = None if stages is None else Graphs(stages, self.exchange)
+        self.token_multiple = 1 if stages is None else TOKEN_MULTIPLE
 
     @contextmanager
     def without_graphs(self) -> Iterator[None]:
@@ -154,6 +156,16 @@ class TrainableModel(nn.Module, ABC):
             yield
         finally:
             self.graphs = graphs
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For a pass whose results do not count. It makes no collectives, and captures no graph."""
+        exchange, self.exchange = self.exchange, Exchange()
+        try:
+            with self.without_graphs():
+                yield
+        finally:
+            self.exchange = exchange
 
     @contextmanager
     def without_lora(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 A parameter may carry an accumulator. A backward pass that finds one adds to it in place and hands autograd nothing,
 which saves a rounding to bf16 and a pass over memory. Without one it returns the gradient as usual, as it does under
-FSDP2 for all but the blocks' large weights.
+FSDP2.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,10 @@
 """The memory that the fullest rank allocates at its peak, by part."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from packtrain.distributed import buckets
 from packtrain.distributed.pipeline import micro_batch_limit
 from packtrain.layers.block import TILE_TOKENS
 from packtrain.layers.grouped_linear import dequantised_at_once
@@ -10,7 +12,7 @@ from packtrain.layers.offload import pinned_bytes
 from packtrain.models.costs import BlockBytes
 from packtrain.models.summary import Matmul
 from packtrain.ops.divergence import bytes_per_logit
-from packtrain.ops.head_plan import TAKES_ALL_FROM, cheapest_plan, sums_in_own_type
+from packtrain.ops.head_plan import TAKES_ALL_FROM
 from packtrain.planner.task import MemoryConfig, Role, Task
 from packtrain.planner.workspace import worst_batch
 
@@ -25,16 +27,6 @@ class _Stage(NamedTuple):
     is_first: bool
     is_last: bool
     in_flight: int  # micro-batches whose backward pass is still to come
-
-
-class _Gathered(NamedTuple):
-    """The all-gathered weights and unreduced gradients that FSDP2 holds at each moment."""
-
-    between_units: float = 0
-    at_head: float = 0
-    in_block: float = 0  # of the backward pass
-    at_embeddings: float = 0
-    without_gradients: float = 0
 
 
 def footprint(task: Task, memory_config: MemoryConfig, sampler_bytes: int = 0) -> Parts:
@@ -77,8 +69,34 @@ def _state(task: Task, stage: _Stage) -> dict[str, float]:
     trained = share * (summary.trained_in_blocks + repeated) + embeddings * summary.trained_in_per_layer_table
     trained += (embeddings * summary.trains_embeddings + head * summary.trains_head) * summary.table
     optimizer = 12 if task.master_weights and task.has_fast_path else 2 * itemsize
-    sizes = weights, 4 * trained, optimizer * trained
+    sizes = weights, 4 * trained / task.mesh.zero2, optimizer * trained / task.mesh.zero2
     return {name: size / (task.mesh.shards * task.mesh.tensor) for name, size in zip(STATE, sizes, strict=True)}
+
+
+def _exchanged(task: Task, stage: _Stage, *, trains: bool = True) -> float:
+    """The whole weights and gradients that pass between ranks. `distributed/sharding.py` lays out their slots."""
+    summary, mesh, itemsize = task.summary, task.mesh, task.itemsize
+    if mesh.shards * mesh.zero2 == 1:
+        return 0
+    in_block = sum(each.trained * count for each, count in task.matmuls_on_tensor_ranks.items()) / summary.blocks
+    block_bytes = task.matmul_bytes / summary.blocks * (mesh.shards > 1)
+    table = summary.table * (itemsize * (mesh.shards > 1))
+    embeddings, head = (
+        table + 4 * summary.table * each * trains for each in (summary.trains_embeddings, summary.trains_head)
+    )
+    if task.is_under_fsdp:  # the ends stay gathered, with their gradients in two types, and blocks are copied out
+        ends = (embeddings + head * (not summary.is_tied)) * (1.3 if trains else 1)
+        return ends + 3 * block_bytes + (4 + itemsize) * in_block * trains
+    if not summary.capabilities.model_parallel:  # autograd's whole gradients wait for the end of the pass
+        largest = min(max(summary.table * summary.trains_head, buckets.BUCKET_ELEMENTS), summary.trained)
+        return trains * (itemsize * summary.trained + 2 * 4 * largest)
+    elements = max(block_bytes / itemsize, in_block, 1) / mesh.tensor
+    blocks = min(math.ceil(buckets.BUCKET_ELEMENTS / elements), len(stage.blocks))
+    bucket = blocks * (block_bytes + 4 * in_block * trains)
+    per_layer = summary.per_layer_table * (itemsize * (mesh.shards > 1) + 4 * summary.per_layer.is_trained * trains)
+    resident = head * summary.is_tied * stage.is_last
+    ends = max(stage.is_first * (embeddings * (not resident) + per_layer), stage.is_last * head * (not resident))
+    return (bucket + max(bucket * (blocks < len(stage.blocks)), ends) + resident) / mesh.tensor
 
 
 def _loading(task: Task, memory_config: MemoryConfig) -> dict[str, float]:
@@ -92,7 +110,8 @@ def _loading(task: Task, memory_config: MemoryConfig) -> dict[str, float]:
         scoring = _rank(other, memory_config, _Stage(range(1), True, True, 1)).scoring(
             task.workload.trained.most_tokens
         )
-        sizes.append(state(other)["weights"] + scoring)
+        whole = _Stage(range(other.summary.blocks), True, True, 1)
+        sizes.append(state(other)["weights"] + _exchanged(other, whole, trains=False) + scoring)
     return {"loading": max(sizes)}
 
 
@@ -127,7 +146,7 @@ class _Rank:
         kept = tokens * stage.in_flight * (self._per_kept + residual)
         in_blocks = self._in_blocks(tokens)
         in_head = self._scratch(tokens) * stage.is_last + 2 * tokens * residual
-        held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES}
+        held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES, "gathered": _exchanged(task, stage)}
         evaluation, sampling = self.scoring(task.workload.evaluated.most_tokens), dict[str, float]()
         teaching = self._frozen_pass("teacher", tokens)
         for other in task.frozen:
@@ -151,14 +170,12 @@ class _Rank:
                 pool | sampling,
                 pool | {"teacher's pass": teaching},
             ]
-        gathered = self._with_per_layer_table(self._gathered(tokens))
         at_embeddings = tokens * (4 * residual + self._entry.saved + self._entry.transient)
         return [
-            held | {"activations": kept + tokens * residual, "gathered": gathered.between_units},
-            held | {"activations": kept + tokens * residual, "head": in_head, "gathered": gathered.at_head},
-            held | {"activations": kept + in_blocks, "gathered": gathered.in_block},
-            held | {"activations": at_embeddings, "gathered": gathered.at_embeddings},
-            held | {"evaluation": evaluation, "gathered": gathered.without_gradients},
+            held | {"activations": kept + tokens * residual, "head": in_head},
+            held | {"activations": kept + in_blocks},
+            held | {"activations": at_embeddings},
+            held | {"evaluation": evaluation},
             held | sampling,
             held | {"teacher's pass": teaching},
         ]
@@ -243,47 +260,6 @@ class _Rank:
             tokens * (self._per_transient(block) + recomputed + self._per_shared) + workspace
         )  # with sides' gradients
 
-    def _with_per_layer_table(self, gathered: _Gathered) -> _Gathered:
-        """It is a unit of FSDP2's, gathered before the first block and after its backward pass, even if frozen."""
-        task, summary, mesh = self._task, self._task.summary, self._task.mesh
-        if mesh.shards == 1:
-            return gathered
-        table = summary.per_layer_table * task.itemsize / mesh.tensor
-        gathering = 2 * table + summary.table * task.itemsize / mesh.tensor if table else 0
-        # Its gradient is summed in fp32 and rounded, and then copied into fp32 again to be reduced.
-        backward = table * (2 + 4 / task.itemsize * summary.per_layer.has_gradient)
-        return gathered._replace(
-            at_embeddings=gathered.at_embeddings + backward,
-            without_gradients=max(gathered.without_gradients, gathering),
-        )
-
-    def _gathered(self, tokens: int) -> _Gathered:
-        """FSDP2 gathers a unit into a buffer and copies it out. The buffer lasts until the next unit is gathered."""
-        task, summary, stage, mesh = self._task, self._task.summary, self._stage, self._task.mesh
-        if mesh.shards == 1:
-            return _Gathered()
-        table = summary.table * task.itemsize / mesh.tensor
-        block = task.matmul_bytes / summary.blocks / mesh.tensor
-        trained = (each.size * each.copies(mesh.tensor) for each in summary.matmuls.elements() if each.is_trained)
-        sizes = sorted(trained, reverse=True)
-        reducing = 4 * (1 + 1 / mesh.shards)  # bytes for a weight's whole gradient in fp32, and this rank's part
-        under_way = reducing * sum(sizes[:: summary.blocks][:2]) / mesh.tensor
-        embeddings, head = table * stage.is_first, table * stage.is_last
-        has_rows = summary.added_rows > 0  # under FSDP2, a table gets a whole gradient even for one trained row
-        gradient = head * (summary.trains_head or has_rows)
-        plan = cheapest_plan(task.head(tokens), task.scratch_bytes(self._memory_config), have_statistics=False)
-        summed = gradient * (1 if sums_in_own_type(tokens, plan) else 4 / task.itemsize)
-        reduced = gradient * reducing / task.itemsize
-        looked_up = embeddings * (summary.trains_embeddings or has_rows) * (1 + 4 / task.itemsize)
-        if summary.is_tied:  # it stays gathered, and the head's gradient waits for that of the embeddings
-            resident = table + max(table + 2 * block, 3 * block)
-            between, in_block = max(resident, 2 * table + summed + gradient), table + gradient + 2 * block + under_way
-            return _Gathered(between, table + block + summed, in_block, table + gradient + looked_up, resident)
-        resident = max(embeddings + 2 * block, 3 * block, block + 2 * head)
-        between = max(resident, 2 * head + summed, block + gradient + max(reduced, head + summed))
-        in_block = max(2 * block + gradient * 4 / task.itemsize, block + embeddings) + under_way
-        return _Gathered(between, 2 * head + summed, in_block, embeddings + looked_up, resident)
-
 
 class _OffloadingRank(_Rank):
     """Under `--recompute offload`, the peak is in a block: at one of its tiles, or in its mixer's backward pass."""
@@ -305,7 +281,7 @@ class _OffloadingRank(_Rank):
         for whole, tiled in self._parts:
             in_mixer = max((each.backward_bytes(worst, tokens, task.itemsize) for each in whole.sublayers), default=0)
             in_mixer += tokens * (self._per_transient(whole) - whole.transient)
-            in_tiles = self._tile_bytes(tiled, tokens) + self._tile_sums(tiled)
+            in_tiles = self._tile_bytes(tiled, tokens)
             moments.append(tokens * (per_held + whole.saved) + max(in_mixer, in_tiles, 2 * tokens * residual))
         return max(moments) + self._unpacked_weights()
 
@@ -319,9 +295,3 @@ class _OffloadingRank(_Rank):
 
     def _tile_bytes(self, tiled: BlockBytes, tokens: int) -> float:
         return min(tokens, TILE_TOKENS) * (tiled.saved + self._per_transient(tiled))
-
-    def _tile_sums(self, tiled: BlockBytes) -> int:
-        """A sharded weight's gradient is summed over the tiles, whole and in fp32, before it is sent."""
-        if self._task.mesh.shards == 1 or self._task.summary.is_adapter:
-            return 0
-        return 4 * sum(linear.weight.numel() for each in tiled.sublayers for linear in each.handwritten_linears)

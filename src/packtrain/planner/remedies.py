@@ -60,7 +60,7 @@ def _four_bits(task: Task) -> Iterator[Step]:
     if not (task.summary.is_four_bit or task.fp8) and task.mesh.tensor * task.mesh.stages == 1:
         flags, frozen = next(_lora(task), ("", task))
         flags += " --load-in-4bit" + " --sharding replicated" * (task.mesh.shards > 1)
-        mesh = task.mesh._replace(replicas=task.data_ranks, shards=1)
+        mesh = task.mesh._replace(replicas=task.data_ranks, shards=1, zero2=1)
         yield flags.strip(), frozen._replace(summary=replace(frozen.summary, is_four_bit=True), mesh=mesh)
 
 
@@ -86,8 +86,9 @@ def _shortened(group: Example, length: int) -> Example:
 
 def _more_gpus(task: Task) -> Iterator[Step]:
     mesh, within = task.mesh, task.mesh.tensor * task.mesh.stages
-    shards = task.data_ranks if mesh.replicas > 1 else 2 * mesh.shards
-    while shards * within <= _MOST_GPUS and not (task.summary.is_four_bit or task.workload.sampling):
-        flags = f"--nproc {shards * within} --sharding full"  # another kind may be set, and only show on more GPUs
-        yield flags, task._replace(mesh=mesh._replace(replicas=1, shards=shards))
-        shards *= 2
+    name, dimension = ("zero2", "zero2") if task.workload.sampling else ("full", "shards")
+    size = task.data_ranks * (2 if getattr(mesh, dimension) == task.data_ranks else 1)
+    while size * within <= _MOST_GPUS and not task.summary.is_four_bit:
+        flags = f"--nproc {size * within} --sharding {name}"  # another kind may be set, and only show on more GPUs
+        yield flags, task._replace(mesh=mesh._replace(**{"replicas": 1, "shards": 1, "zero2": 1, dimension: size}))
+        size *= 2

@@ -107,11 +107,11 @@ class Planner:
         return min(near, key=lambda each: (each.cost, -each.memory_config.micro_batch_tokens))
 
     def hint(self, chosen: Estimate, room: float) -> str | None:
-        """Suggests replicas where they would be faster: for a small model, FSDP2's CPU overhead dominates."""
+        """Suggests replicas to someone who asked for shards, where they would be much faster."""
         mesh = self.task.mesh
-        if mesh.shards == 1:
+        if mesh.shards * mesh.zero2 == 1:
             return None
-        whole = self.task._replace(mesh=mesh._replace(replicas=self.task.data_ranks, shards=1))
+        whole = self.task._replace(mesh=mesh._replace(replicas=self.task.data_ranks, shards=1, zero2=1))
         other = Planner(whole, self._options).best(room)
         gain = chosen.step_seconds / other.step_seconds
         if other.needed_bytes > room or gain < _WORTH_A_HINT:

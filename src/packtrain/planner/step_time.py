@@ -20,6 +20,7 @@ _KERNEL_SECONDS = 5e-6  # to fill the GPU and drain it recomputes
 _LAUNCH_SECONDS = 90e-6  # of the host, for a kernel outside a graph
 _SHARDED_BLOCK_SECONDS = 6e-3  # of the host, for FSDP2's hooks around a block's two passes
 _STEP_SECONDS = 1e-3
+_CONTENTION = 0.2  # of a collective's time, which the kernels beside it lose; assumed, not measured
 _HOST_BYTES_PER_SECOND = 20e9  # to or from pinned memory, over PCIe 4
 _ROUTING_KERNELS = 24  # to choose a layer's experts, to sort its rows, and for the backward pass of that
 _MOST_BALANCED = 2048  # examples in a step; balancing costs their number times that of the ranks
@@ -47,7 +48,7 @@ class StepTimeModel:
             heads += sum(self._frozen_seconds(each, work) for each in task.frozen for work in works)
             slowest = max(in_blocks * max(shares), in_blocks * shares[-1] + heads)
             on_gpu = slowest * (1 + (stages - 1) / max(len(works), stages))
-            total += max(on_gpu, len(works) * max(self._host_seconds(memory_config), self._gathering_seconds()))
+            total += max(self._with_exchange(on_gpu, len(works)), len(works) * self._host_seconds(memory_config))
         if sampling := task.workload.sampling:  # a pass with no gradient is a third of a step, once for each batch
             total *= 1 + (sampling.scores_reference + (sampling.iterations > 1)) / (3 * sampling.iterations)
         return times * total / len(steps) + self._update_seconds()
@@ -135,7 +136,7 @@ class StepTimeModel:
         task = self._task
         if task.replays(memory_config):
             return 0
-        hooks = task.summary.blocks * _SHARDED_BLOCK_SECONDS * (task.mesh.shards > 1)
+        hooks = task.summary.blocks * _SHARDED_BLOCK_SECONDS * task.is_under_fsdp
         return (self._kernels(memory_config) * _LAUNCH_SECONDS + hooks) / task.mesh.stages
 
     def _kernels(self, memory_config: MemoryConfig) -> float:
@@ -174,13 +175,22 @@ class StepTimeModel:
         trained = task.summary.trained / (mesh.size // mesh.replicas)
         moved = 8 + (26 if task.master_weights else 6 * task.itemsize)
         moved *= 1 if task.has_fast_path else _EAGER_PASSES
-        return _STEP_SECONDS + trained * moved / self._bandwidth + self._link_seconds(8 * trained, mesh.replicas)
+        gathering = self._link_seconds(task.itemsize * task.summary.trained, mesh.zero2)
+        summing = self._link_seconds(8 * trained, mesh.replicas)
+        return _STEP_SECONDS + trained * moved / self._bandwidth + summing + gathering
 
-    def _gathering_seconds(self) -> float:
-        """FSDP2's communication for one micro-batch, which overlaps with the arithmetic."""
-        task, mesh = self._task, self._task.mesh
-        sent = 2 * task.summary.parameters * task.itemsize + 4 * task.summary.trained
-        return self._link_seconds(sent / (mesh.tensor * mesh.stages), mesh.shards)
+    def _with_exchange(self, seconds: float, micro_batches: int) -> float:
+        """The time of a step's passes with their all-gathers and reduce-scatters, which mostly run beside them."""
+        task, summary, mesh = self._task, self._task.summary, self._task.mesh
+        per_byte = self._link_seconds(micro_batches / (mesh.tensor * mesh.stages), mesh.shards * mesh.zero2)
+        gathering = per_byte * summary.parameters * task.itemsize * (mesh.shards > 1)
+        scattering = per_byte * 4 * summary.trained
+        if mesh.zero2 > 1 and not summary.capabilities.model_parallel:  # after the backward pass
+            return seconds + scattering
+        passes = (seconds / 3, gathering), (2 * seconds / 3, gathering + scattering)
+        # Nothing hides the first buckets' weights, or their gradients.
+        exposed = (gathering + scattering) * min(summary.table / summary.parameters + 1 / summary.blocks, 1)
+        return exposed + sum(max(computing + _CONTENTION * sending, sending) for computing, sending in passes)
 
     def _all_reduce_seconds(self, work: BatchWorkload) -> float:
         """Tensor parallelism all-reduces the residual once in each direction of a sublayer."""

@@ -97,10 +97,16 @@ class Task(NamedTuple):
 
     @property
     def data_ranks(self) -> int:
-        return self.mesh.replicas * self.mesh.shards
+        return self.mesh.data
+
+    @property
+    def is_under_fsdp(self) -> bool:
+        """Whether FSDP2 shards it, as it does transformers' layers. The decoder is sharded by buckets."""
+        return self.mesh.shards > 1 and not self.summary.capabilities.model_parallel
 
     def replays(self, memory_config: MemoryConfig) -> bool:
-        can_capture = self.summary.capabilities.cuda_graphs and self.has_fast_path and self.mesh.keeps_model_whole
+        can_capture = self.summary.capabilities.cuda_graphs and self.has_fast_path
+        can_capture &= self.mesh.data == self.mesh.size and not self.is_under_fsdp
         return memory_config.cuda_graphs and can_capture and not memory_config.offloads
 
     def padded(self, tokens: int, memory_config: MemoryConfig) -> int:

@@ -11,26 +11,26 @@ from packtrain.config.commands import TargetOptions
 from packtrain.config.training import TrainingOptions
 from packtrain.data.preparation import Prepared
 from packtrain.data.workload import BatchWorkload
-from packtrain.distributed.mesh import Ranks
+from packtrain.distributed.mesh import MeshShape, Ranks
 from packtrain.distributed.parallelize import check_layout
 from packtrain.engine.device import check_fp8, default_device
 from packtrain.engine.encoders import encoder_for
 from packtrain.engine.markers import tokens_in
 from packtrain.engine.model_choice import model_in, open_model
 from packtrain.errors import UsageError
-from packtrain.launch.joining import mesh_for
+from packtrain.launch.joining import layouts_for
 from packtrain.methods.data import MethodData
 from packtrain.methods.registry import METHODS
 from packtrain.models.added_tokens import VOCABULARY_MULTIPLE, AddedTokens, read_tokens
 from packtrain.models.hf.hub import config_file
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.spec import ModelSpec
-from packtrain.models.loading import resolve_four_bits
 from packtrain.models.markers import markers_among, untrained_markers
 from packtrain.models.peft.adapter import check_options
 from packtrain.models.summary import ModelSummary
 from packtrain.planner import gpu_memory as readings
 from packtrain.planner.gpus import UNLISTED, Gpu, gpu_at, listed_gpu
+from packtrain.planner.layouts import fastest_layout, on_nodes_of
 from packtrain.planner.memory_model import host_bytes
 from packtrain.planner.remedies import remedies
 from packtrain.planner.search import CONTEXT_BYTES, Planner
@@ -52,10 +52,12 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
     spec = data.model_to_train(spec)
     check_options(settings, spec.adapter)
     summary = ModelSummary.of(spec, settings)
-    mesh = mesh_for(resolve_four_bits(settings, spec.adapter), settings.nproc, min(settings.nproc, _GPUS_IN_A_NODE))
+    node_size = min(settings.nproc, _GPUS_IN_A_NODE)
+    layouts = layouts_for(settings, settings.nproc, node_size, is_four_bit=summary.is_four_bit)
     itemsize = _itemsize(settings, gpu)
     capabilities = summary.capabilities
-    check_layout(spec, settings, mesh)
+    for mesh in layouts.values():
+        check_layout(spec, settings, mesh)
     spec.check_trainable(settings)
     if settings.fp8:
         capabilities.require("fp8", "--fp8", settings.model)
@@ -77,10 +79,16 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         workload, scale = data.workload(step_plan), 1.0
         steps = step_plan.total
     reference = None if data.reference_model is None else ModelSummary.of_reference(data.reference_model, settings)
-    others = reference, data.frozen_models(spec, mesh)
-    task = Task(summary, workload, gpu, mesh, itemsize, settings.fp8, settings.master_weights, *others)
-    if target.gpu is None and target.gpu_memory_gib is None:  # another machine's host is unknown
-        task = task._replace(host_room=host_room(task, min(settings.nproc, _GPUS_IN_A_NODE)))
+
+    def task_on(mesh: MeshShape) -> Task:
+        others = reference, data.frozen_models(spec, mesh)
+        task = Task(summary, workload, gpu, mesh, itemsize, settings.fp8, settings.master_weights, *others)
+        is_here = target.gpu is None and target.gpu_memory_gib is None  # another machine's host is unknown
+        return task._replace(host_room=host_room(task, node_size)) if is_here else task
+
+    planners = {name: Planner(on_nodes_of(task_on(each), node_size), settings) for name, each in layouts.items()}
+    sharding = fastest_layout(planners, room)
+    task = task_on(mesh := layouts[sharding])
     planner = Planner(task, settings)
     given = planner.best(room)
     best = given if given.needed_bytes <= room else planner.best(room, override=True)  # as training would
@@ -96,6 +104,7 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         "trained_parameters": summary.trained,
         "gpu": gpu.name,
         "gpus": mesh.size,
+        "sharding": sharding if mesh.data > 1 else None,
         "spans_machines": mesh.size > _GPUS_IN_A_NODE,
         "is_rough": not (capabilities.exact_plan and task.has_fast_path),
         "max_length": max_length,

@@ -1,7 +1,7 @@
 """Chooses an engine's memory settings for what its GPU has free: before the first step, and again after an OOM."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -9,12 +9,14 @@ import torch
 from packtrain.batch import Example
 from packtrain.console.terminal import gib
 from packtrain.data.workload import Workload, uncut_tokens
+from packtrain.distributed.mesh import MeshShape
 from packtrain.engine.engine import Engine
 from packtrain.errors import UsageError
 from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.summary import ModelSummary
 from packtrain.planner import gpu_memory as readings
 from packtrain.planner.gpus import gpu_at
+from packtrain.planner.layouts import fastest_layout, on_nodes_of
 from packtrain.planner.memory_model import host_bytes, state
 from packtrain.planner.oom_report import format_processes, others_on
 from packtrain.planner.remedies import remedies
@@ -38,7 +40,7 @@ class AutoConfigurator:
         engine: Engine,
         workload: Callable[[], Workload],
         ref_model: str | None = None,
-        frozen: tuple[FrozenTask, ...] = (),
+        frozen: Callable[[MeshShape], tuple[FrozenTask, ...]] = lambda _: (),
     ) -> None:
         self.engine, self._workload, self._ref_model = engine, workload, ref_model
         self._frozen = frozen
@@ -53,8 +55,30 @@ class AutoConfigurator:
             summary = ModelSummary.of(source, options).grown(source.added, engine.markers or ())
         reference = None if self._ref_model is None else ModelSummary.of_reference(self._ref_model, options)
         place = gpu_at(engine.device), engine.ranks.mesh, engine.dtype.itemsize
-        task = Task(summary, self._workload(), *place, options.fp8, options.master_weights, reference, self._frozen)
-        return Planner(task._replace(host_room=host_room(task, min(rank_info().node_size, engine.ranks.size))), options)
+        task = Task(summary, self._workload(), *place, options.fp8, options.master_weights, reference)
+        return Planner(self._on(task, engine.ranks.mesh), options)
+
+    def _on(self, task: Task, mesh: MeshShape) -> Task:
+        task = task._replace(mesh=mesh, frozen=self._frozen(mesh))
+        return task._replace(host_room=host_room(task, min(rank_info().node_size, mesh.size)))
+
+    def choose_layout(self, layouts: Mapping[str, MeshShape]) -> str:
+        """Arranges the ranks in the fastest that fits, and returns its name. All call it, before the weights load."""
+        engine, ranks = self.engine, self.engine.ranks
+        name = next(iter(layouts))
+        if len(layouts) > 1 and (usable_bytes := readings.usable_bytes(engine.device)) is not None:
+            room = min(ranks.gather(usable_bytes - _allocated(engine.device)))
+            tasks = {key: self._on(self.planner.task, mesh) for key, mesh in layouts.items()}
+            node_size = rank_info().node_size
+            planners = {key: Planner(on_nodes_of(task, node_size), engine.options) for key, task in tasks.items()}
+            name = ranks.on_first(lambda: fastest_layout(planners, room))
+            self.planner = Planner(tasks[name], engine.options)
+        if layouts[name] != ranks.mesh:
+            assert not engine.is_loaded
+            ranks.arrange(layouts[name])
+        if ranks.data.size > 1:
+            logger.info("The layout of the %d ranks is --sharding %s.", ranks.size, name)
+        return name
 
     def choose(self) -> Estimate | None:
         """Applies the fastest settings that fit on all ranks, and refuses a job that cannot fit. All ranks call it."""
@@ -65,7 +89,7 @@ class AutoConfigurator:
         if (least := min(engine.ranks.gather(task.host_room))) < task.host_room:  # all must choose the same
             self.planner = Planner(task._replace(host_room=least), engine.options)
         planner, ours = self.planner, state(task)["weights"] * engine.is_loaded
-        self._foreign = max(torch.cuda.memory_allocated(engine.device) - ours, 0) if engine.device.type == "cuda" else 0
+        self._foreign = max(_allocated(engine.device) - ours, 0)
         room = min(engine.ranks.gather(usable_bytes - self._foreign))
         if (best := planner.best(room)).needed_bytes > room:
             given, best = best, planner.best(room, override=True)
@@ -126,6 +150,10 @@ class AutoConfigurator:
         if not memory_config.offloads and planner.can_offload(memory_config):
             return memory_config._replace(recompute="offload")
         return None
+
+
+def _allocated(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
 
 def host_room(task: Task, ranks_here: int) -> float:

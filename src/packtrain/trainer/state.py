@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from packtrain.config.training import TrainingOptions
+from packtrain.distributed.mesh import Shortage
 from packtrain.engine.engine import Engine
 from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, UserCodeFailed, first_line, fit_to_show
 from packtrain.launch.restarts import Restart
@@ -21,6 +22,7 @@ from packtrain.trainer.checkpoint.saver import Retention, Saver
 from packtrain.trainer.logging.events import event
 from packtrain.trainer.logging.metrics import MetricsFile, read_metrics
 from packtrain.trainer.logging.trackers import TrackedRun, Trackers
+from packtrain.trainer.recovery import LeftWaiting
 from packtrain.trainer.run_dir.outputs.output import ClaimLost
 from packtrain.trainer.run_dir.resume import how_to_resume
 from packtrain.trainer.run_dir.run import EarlyStop, RunFolder
@@ -230,7 +232,8 @@ class RunState:
             except (ClaimLost, Restart):
                 raise
             except (OutOfRoom, HalfUpdated, torch.OutOfMemoryError) as error:
-                if self._ranks.size == 1 and not isinstance(error, HalfUpdated):  # any others wait in a collective
+                is_everywhere = self._ranks.size == 1 or isinstance(error, OutOfRoom | Shortage)
+                if is_everywhere and not isinstance(error, HalfUpdated | LeftWaiting):
                     self._save_what_is_left()
                 cause = str(error) if isinstance(error, TrainingError) else "Out of memory."
                 raise TrainingError(f"{cause} {self._how_to_resume()}") from error

@@ -51,8 +51,9 @@ def test_the_curves_start_together(folder):
 
 
 def test_a_sharded_step_is_timed_with_the_plain_ones_settings():
-    report = reports("sharded.py --workload tiny")[0]
-    assert report["sharded"]["micro_batch_tokens"] == report["plain"]["micro_batch_tokens"]
+    found = reports("sharded.py --workload tiny")
+    assert [each["layout"] for each in found] == ["zero2", "full"]
+    assert all(each["sharded"]["micro_batch_tokens"] == each["plain"]["micro_batch_tokens"] for each in found)
 
 
 def test_plans_are_checked_for_both_methods(folder):

@@ -45,10 +45,10 @@ def sharing_for(model: Pretrained | TrainableModel, options: EngineOptions, rank
     """Refuses what cannot be shared, and needs no weights for that. Only the first rank shares."""
     if options.share_weights is None:
         return None
-    if ranks.split_the_model:
+    if ranks.split_the_model or ranks.zero2.size > 1:
         raise UsageError(
-            "--share-weights needs the whole model on one GPU. Add --sharding replicated, and leave out tensor and "
-            "pipeline parallelism."
+            "--share-weights needs the whole model and its update on one GPU. Add --sharding replicated, and "
+            "leave out tensor and pipeline parallelism."
         )
     capabilities = model.capabilities() if isinstance(model, Pretrained) else model.capabilities
     capabilities.require("shared_weights", "--share-weights", "this model")

@@ -12,6 +12,7 @@ from packtrain.batch import Example, Scored
 from packtrain.data.prompts import Prompt
 from packtrain.data.store import ExampleIndex
 from packtrain.engine.objective import CROSS_ENTROPY, Objective
+from packtrain.engine.shortage import as_shortage
 from packtrain.inference.sequence import seed_from
 from packtrain.methods.distill.data import Answers, AnswersAndPrompts, Prompts
 from packtrain.methods.distill.options import DistillOptions
@@ -72,7 +73,7 @@ class Distill(TrainingMethod):
         ranks = self.engine.ranks
         own = ranks.share_of(len(prompts))
         seeds = [seed_from(self.options.seed, "step", step, at) for at in range(len(prompts))]
-        with ranks.together():
+        with ranks.together(), as_shortage(ranks):
             share = [play.episode for plays in self._runner.play(prompts[own], seeds[own]) for play in plays]
         episodes = [*chain(*ranks.gather(share))]
         self._runner.report_errors(episodes)

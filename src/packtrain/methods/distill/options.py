@@ -1,6 +1,6 @@
 """The options of `distill`. Imports no torch."""
 
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
@@ -35,16 +35,16 @@ class DistillOptions(TrainingOptions, TeacherOptions, EpisodeOptions):
     temperature: float = Field(1.0, gt=0, le=100)
     """divides both models' logits, in sampling and in the loss"""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_own_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
-        samples = values.get("lmbda") not in (0, "0", "0.0")
-        return values | ({"sharding": "replicated"} if samples and values.get("sharding", "auto") == "auto" else {})
+    @property
+    def samples(self) -> bool:
+        return self.lmbda > 0 or super().samples
 
     @model_validator(mode="after")
     def _check_fit(self) -> Self:
-        if self.lmbda and self.sharding != "replicated":
-            raise ValueError("each GPU samples with the whole student; give --sharding replicated, or --lmbda 0")
+        if self.lmbda and self.shards_weights:
+            raise ValueError(
+                "each GPU samples with the whole student; give --sharding zero2 or replicated, or --lmbda 0"
+            )
         if self.lmbda and self.batch_tokens:
             raise ValueError("a sample's length is not known ahead; give --batch-size instead of --batch-tokens")
         if 0 < self.lmbda < 1 and self.train_on == "all":

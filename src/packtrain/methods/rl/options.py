@@ -100,8 +100,11 @@ class GrpoOptions(TrainingOptions, RewardOptions, PolicyLossOptions, CorrectionO
     @classmethod
     def _with_own_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Turns off even a stored adapter's dropout: the sampler has none, so training would score another policy."""
-        is_auto = values.get("sharding", "auto") == "auto"
-        return {"lora_dropout": 0.0} | values | ({"sharding": "replicated"} if is_auto else {})
+        return {"lora_dropout": 0.0} | values
+
+    @property
+    def samples(self) -> bool:
+        return True
 
     @model_validator(mode="after")
     def _check_fit(self) -> Self:
@@ -114,6 +117,6 @@ class GrpoOptions(TrainingOptions, RewardOptions, PolicyLossOptions, CorrectionO
             raise ValueError("with cispo, --epsilon-high is the highest ratio itself, so give 1 or more, such as 5")
         if not self.temperature or self.top_k == 1:
             raise ValueError("greedy completions are all equal, and teach nothing; raise --temperature or --top-k")
-        if self.sharding in ("full", "hybrid"):
-            raise ValueError("each GPU samples with the whole model, so grpo takes only --sharding replicated")
+        if self.shards_weights:
+            raise ValueError("each GPU samples with the whole model, so grpo takes only --sharding replicated or zero2")
         return self

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from packtrain.data.prompts import Prompt
 from packtrain.distributed.mesh import Ranks
+from packtrain.engine.shortage import as_shortage
 from packtrain.methods.episodes.episode import Episode, episode_metrics
 from packtrain.methods.episodes.play import Play
 from packtrain.methods.episodes.runner import EpisodeRunner
@@ -40,7 +41,8 @@ class Rollouts:
     def __call__(self, prompts: Sequence[Prompt], seeds: Sequence[int], state: TrainerState) -> Rollout:
         ranks = self._ranks
         own = ranks.share_of(len(prompts))
-        with ranks.together():  # the ranks wait on the host, with no time limit, so a slow tool cannot fail the others
+        # The ranks wait on the host, with no time limit, so a slow tool cannot fail the others.
+        with ranks.together(), as_shortage(ranks):
             before = self._rewards.retried
             share = *self._played(prompts[own], seeds[own], state), self._rewards.retried - before
         by_rank, scores_by_rank, times, retried = zip(*ranks.gather(share), strict=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from packtrain.distributed.mesh import Ranks
 from packtrain.engine.engine import Engine
 from packtrain.engine.saving import Snapshot
+from packtrain.launch.signals import saving_in_background
 from packtrain.storage.checkpoint_state import Position
 from packtrain.trainer.checkpoint.checkpoints import write_checkpoint
 from packtrain.trainer.checkpoint.host_copy import HostCopy
@@ -75,7 +76,8 @@ class Saver:
 
     def _write_behind(self, position: Position, keep: Retention, snapshot: Snapshot, copies: list[Tensor]) -> None:
         try:
-            self._write(position, keep, snapshot, copies, self._writers)
+            with saving_in_background():
+                self._write(position, keep, snapshot, copies, self._writers)
         except BaseException as error:
             self._failure = error
         finally:
