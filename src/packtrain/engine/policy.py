@@ -251,6 +251,11 @@ class Policy:
         result = (self._labelled_encoder if is_labelled else self.encoder).encode_document(document)
         if result.dropped or (document.is_prompt and not is_labelled):
             raise UsageError(f"{place} has nothing to score: {result.dropped or 'it has no answer'}. Leave it out.")
+        if result.cut and not (training or self.encoder.is_told_to_cut):
+            raise UsageError(
+                f"{place} is longer than --max-length {self.encoder.max_length}, so only a part of it would be scored. "
+                "Raise that, or give the engine --long-chats cut."
+            )
         if result.cut:
             logger.warning("%s is cut at %d tokens (max_length).", place, self.encoder.max_length)
         self.stops.update(result.stops)

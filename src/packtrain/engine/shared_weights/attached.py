@@ -134,6 +134,8 @@ class AttachedPolicy(Policy):
         loaded, source = rebuild(description, trust_remote_code=options.trust_remote_code)
         bind(loaded.model, description.memory, descriptors)
         inherited = {key: value for key, value in description.options.items() if key in INHERITED}
+        if inherited.get("long_chats") == "cut":  # training's default, and no request to cut what is scored here
+            del inherited["long_chats"]
         defaults = parse(EngineOptions, inherited | {"dtype": description.dtype})
         super().__init__(loaded.model, defaults.model_copy(update=options.model_dump(exclude_unset=True)))
         self.loaded = loaded
