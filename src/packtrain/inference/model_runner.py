@@ -1,7 +1,6 @@
 """Runs the trainer's own blocks over the cache: a prefill of prompts or their chunks, or a burst of decoding steps.
 
 Within a burst the GPU feeds each sampled token back to itself. A step is one CUDA graph, which outlives the cache.
-Programmatic dependent launch would save only 1% to 3% of it.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence

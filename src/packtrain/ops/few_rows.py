@@ -7,7 +7,8 @@ parts and applies the B matrices:
     inputs ─┬─ weight ─> [parts, rows, outputs] ─┬─> outputs
             └─ A ──────> [parts, rows, ranks] ─ B ┘
 
-Where cuBLAS is the faster, it takes the weight, and A runs beside it on another stream.
+Where cuBLAS is the faster, it takes the place of the first launch. A rides along there too if it lies right behind the
+weight, where `stack_` puts it. Otherwise it runs beside cuBLAS, on another stream.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +19,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packtrain.ops import fp8
+from packtrain.ops import backend, fp8
 from packtrain.ops.fp8 import Operand, Quantised
 from packtrain.ops.nf4 import GROUP, Nf4
 
-_MOST_ROWS = 64  # up to which our kernel is the faster on a quantised weight
+_MOST_ROWS, _MOST_OUTPUTS = 64, 8192  # up to which our kernel is the faster; the second only in bf16
+_RANK_MULTIPLE = 8  # with other widths, cuBLAS takes a slow kernel
 _MULTIPLE = 16  # of the inputs, so that loads are aligned
 
 
@@ -46,6 +48,20 @@ class LoraWeights(NamedTuple):
     spans: tuple[LoraSpan, ...]
 
 
+def stack_(weight: Tensor, down: Tensor) -> None:
+    """Moves a frozen weight and LoRA's A matrices into one allocation, as the rows of one matrix."""
+    if weight.dtype == down.dtype and not len(down) % _RANK_MULTIPLE:
+        weight.data, down.data = torch.cat([weight.detach(), down.detach()]).split([len(weight), len(down)])
+
+
+def _stacked(weight: Tensor, down: Tensor) -> Tensor | None:
+    """That matrix, unless the two lie apart."""
+    is_shared = weight.untyped_storage().data_ptr() == down.untyped_storage().data_ptr()
+    if not is_shared or down.storage_offset() != weight.storage_offset() + weight.numel():
+        return None
+    return weight.detach().as_strided((len(weight) + len(down), weight.shape[1]), weight.stride())
+
+
 def few_rows_linear(
     inputs: Operand, weight: Weight, lora: LoraWeights | None, multiply: Callable[[], Tensor], like: Tensor
 ) -> Tensor:
@@ -54,17 +70,15 @@ def few_rows_linear(
 
     given = inputs.plain if inputs.in_fp8 is None else inputs.in_fp8.values
     assert given is not None
-    rows, depth = given.shape
-    if isinstance(weight, Tensor):  # our kernel is no faster than cuBLAS, but spares the second stream
-        suits = rows == 1 and lora is not None and depth % _MULTIPLE == 0
-    else:
-        suits = rows <= _MOST_ROWS and (isinstance(weight, Quantised) or depth % GROUP == 0)
-    if suits:
+    if _suits_our_kernel(given, weight, lora):
         if isinstance(weight, Quantised) and inputs.in_fp8 is None:
             inputs = inputs._replace(in_fp8=fp8.quantised(given))
         return few_rows.linear(inputs, weight, lora, like)
     if lora is None:
         return multiply()
+    if isinstance(weight, Tensor) and (both := _stacked(weight, lora.down)) is not None:
+        outputs, low = (given @ both.T)[None].split([len(weight), len(lora.down)], 2)
+        return few_rows.finish(outputs, low, lora, like.new_empty(len(given), len(weight)))
     assert inputs.plain is not None
     low = few_rows.empty_low(inputs.plain, lora)
     with _beside(low.device) as other_stream:
@@ -72,6 +86,16 @@ def few_rows_linear(
             few_rows.project_down(inputs.plain, lora, low)
         outputs = multiply()
     return few_rows.finish(outputs[None], low, lora, outputs)
+
+
+def _suits_our_kernel(inputs: Tensor, weight: Weight, lora: LoraWeights | None) -> bool:
+    rows, depth = inputs.shape
+    if not isinstance(weight, Tensor):
+        return rows <= _MOST_ROWS and (isinstance(weight, Quantised) or depth % GROUP == 0)
+    if depth % _MULTIPLE or not backend.uses_hopper_kernels(weight):
+        return False
+    # With more rows it only equals cuBLAS, which would add up its own parts in a launch before LoRA's.
+    return rows == 1 or (rows <= _MOST_ROWS and lora is not None and len(weight) <= _MOST_OUTPUTS)
 
 
 @contextmanager

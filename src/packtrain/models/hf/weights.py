@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 
 from packtrain.errors import UsageError
 from packtrain.layers.grouped_linear import GroupedLinear
-from packtrain.layers.linear import LinearBase
+from packtrain.layers.linear import Linear, LinearBase
 from packtrain.models.decoder import Decoder, untie_config
 from packtrain.models.families import architecture_of
 from packtrain.models.hf.file_layout import Conversion, FileLayout
@@ -25,6 +25,7 @@ from packtrain.models.hf.weight_files import WeightFiles
 from packtrain.models.quantisation import stored_format
 from packtrain.models.trainable import TrainableModel, use_fp8
 from packtrain.ops import mxfp4
+from packtrain.ops.few_rows import stack_
 from packtrain.storage.tensor_files import Chunked
 
 logger = logging.getLogger(__name__)
@@ -117,6 +118,8 @@ def read_deferred(model: TrainableModel, like: Tensor, *, fp8: bool = False) -> 
                 read_weight(model, module, slices.pop(module.weight), like)
             if fp8:
                 use_fp8(module)
+            elif isinstance(module, Linear) and module.lora and hasattr(module, "weight") and not module.is_trained:
+                stack_(module.weight, module.lora.down)
     model.deferred, model.deferred_mxfp4 = {}, {}
 
 

@@ -12,8 +12,10 @@ from packtrain.ops import backend, nf4
 from packtrain.ops.attention.contract import rounded_up
 from packtrain.ops.few_rows import LoraWeights, Weight
 from packtrain.ops.fp8 import Operand, Quantised
+from packtrain.ops.triton.early_launch import early_launch, prefetch, wait_for_inputs
 
 _GROUP, _NESTED = tl.constexpr(nf4.GROUP), tl.constexpr(nf4.NESTED)
+_WHOLE = tl.constexpr(1 << 30)
 _MOST_PARTS = 8
 _FINISH_ROWS, _FINISH_COLUMNS, _FINISH_WARPS = 16, 64, 2
 
@@ -24,6 +26,7 @@ class Tile(NamedTuple):
     step: int  # along the sum
     warps: int
     stages: int
+    ahead: int = 0  # elements of each of the weight's rows that are prefetched
 
 
 @triton.jit
@@ -57,11 +60,17 @@ def _part_of_tile(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     part, rows = tl.program_id(1), tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     own = tile * COLUMNS + tl.arange(0, COLUMNS)
     columns, lanes = tl.minimum(own, width - 1), tl.arange(0, STEP)  # repeating the last spares the loads a mask
     size = tl.cdiv(depth, tl.num_programs(1) * STEP) * STEP
+    if EARLY and AHEAD > 0 and tl.program_id(2) == 0:
+        length = tl.minimum(tl.minimum(size, AHEAD), depth - part * size)
+        prefetch(weight + part * size, depth, tile * COLUMNS, tl.minimum((tile + 1) * COLUMNS, width), length)
+    wait_for_inputs(EARLY)
     acc = tl.zeros((COLUMNS, STEP if ROWS == 1 else ROWS), tl.float32)
     for first in range(part * size, tl.minimum((part + 1) * size, depth), STEP):
         depths = (tl.multiple_of(first, STEP) + lanes)[None, :]
@@ -99,6 +108,8 @@ def _matmul_in_parts(
     STEP: tl.constexpr,
     LOW_COLUMNS: tl.constexpr,
     LOW_STEP: tl.constexpr,
+    AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The first programs take LoRA's A matrices, and the others the weights. Either may be missing."""
     tile = tl.program_id(0)
@@ -106,13 +117,41 @@ def _matmul_in_parts(
         plain, down, low = lora
         if tile * LOW_COLUMNS < RANKS:
             _part_of_tile(
-                plain, down, None, low, tile, RANKS, depth, num_rows, RANKS, False, ROWS, LOW_COLUMNS, LOW_STEP
+                plain,
+                down,
+                None,
+                low,
+                tile,
+                RANKS,
+                depth,
+                num_rows,
+                RANKS,
+                False,
+                ROWS,
+                LOW_COLUMNS,
+                LOW_STEP,
+                _WHOLE,
+                EARLY,
             )
         tile -= tl.cdiv(RANKS, LOW_COLUMNS)
     for at in tl.static_range(len(WIDTHS)):
         if tile >= 0 and tile * COLUMNS < WIDTHS[at]:
             _part_of_tile(
-                inputs, weights[at], scales, out, tile, WIDTHS[at], depth, num_rows, WIDTH, IS_NF4, ROWS, COLUMNS, STEP
+                inputs,
+                weights[at],
+                scales,
+                out,
+                tile,
+                WIDTHS[at],
+                depth,
+                num_rows,
+                WIDTH,
+                IS_NF4,
+                ROWS,
+                COLUMNS,
+                STEP,
+                AHEAD,
+                EARLY,
             )
         tile -= tl.cdiv(WIDTHS[at], COLUMNS)
         out += WIDTHS[at]
@@ -135,16 +174,19 @@ def _matmul_finish(
     num_rows: tl.tensor,
     SPANS: tl.constexpr,  # for each of `ups`: its first column, its columns, its first rank, its rank and its scale
     WIDTH: tl.constexpr,
-    RANKS: tl.constexpr,
+    STRIDE: tl.constexpr,  # of the rows of `parts`
+    LOW_STRIDE: tl.constexpr,
     PARTS: tl.constexpr,
     LOW_PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     first, rows = tl.program_id(0) * COLUMNS, tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = first + tl.arange(0, COLUMNS)[None, :]
-    cells, inside = rows * WIDTH + columns, (rows < num_rows) & (columns < WIDTH)
-    total = _sum_of_parts(parts + cells, inside, num_rows * WIDTH, PARTS)
+    inside = (rows < num_rows) & (columns < WIDTH)
+    wait_for_inputs(EARLY)
+    total = _sum_of_parts(parts + rows * STRIDE + columns, inside, num_rows * STRIDE, PARTS)
     for at in tl.static_range(len(SPANS)):
         own = columns - SPANS[at][0]
         if first + COLUMNS > SPANS[at][0] and first < SPANS[at][0] + SPANS[at][1]:
@@ -153,16 +195,16 @@ def _matmul_finish(
                 in_rank = ranks < SPANS[at][3]
                 in_up = in_rank[:, None] & (own >= 0) & (own < SPANS[at][1])
                 up = tl.load(ups[at] + own * SPANS[at][3] + ranks[:, None], in_up, 0.0)
-                low_cells, in_low = low + rows * RANKS + SPANS[at][2] + ranks[None, :], (rows < num_rows) & in_rank
-                scaled = SPANS[at][4] * _sum_of_parts(low_cells, in_low, num_rows * RANKS, LOW_PARTS)
+                low_cells, in_low = low + rows * LOW_STRIDE + SPANS[at][2] + ranks[None, :], (rows < num_rows) & in_rank
+                scaled = SPANS[at][4] * _sum_of_parts(low_cells, in_low, num_rows * LOW_STRIDE, LOW_PARTS)
                 total = tl.dot(scaled.to(up.dtype), up, total)
-    tl.store(out + cells, total, inside)
+    tl.store(out + rows * WIDTH + columns, total, inside)
 
 
 def _tile(rows: int, weight: Weight, device: torch.device) -> tuple[Tile, float]:
     """With it, how many programs each SM should have. If the columns give too few, the sum is cut into parts."""
     if isinstance(weight, Tensor):
-        return Tile(1, 8, 1024, 4, 1), 0
+        return (Tile(1, 4, 1024, 4, 1, ahead=1024), 0) if rows == 1 else (Tile(rounded_up(rows, 16), 64, 128, 4, 4), 1)
     if isinstance(weight, Quantised):
         return Tile(rounded_up(rows, 16), 64, 256, 4, 4 if backend.gpu_properties(device).generation == 9 else 3), 1
     return (Tile(1, 4, 512, 2, 1), 12) if rows == 1 else (Tile(rounded_up(rows, 16), 64, 64, 4, 3), 6)
@@ -174,7 +216,12 @@ def _low_tile(rows: int) -> tuple[Tile, int]:
 
 
 def _launch(
-    tile: Tile, inputs: Tensor, weights: Sequence[tuple[Any, int]], scales: Any, parts: Tensor | None, lora: Any
+    tile: Tile,
+    inputs: Tensor,
+    weights: Sequence[tuple[Any, int]],
+    scales: Any,
+    parts: Tensor | None,
+    lora: Any,
 ) -> None:
     """`weights` come with their widths. `lora` is the plain inputs, the A matrices and the room for their results."""
     (rows, depth), widths = inputs.shape, tuple(width for _, width in weights)
@@ -200,8 +247,10 @@ def _launch(
         STEP=tile.step,
         LOW_COLUMNS=low_columns,
         LOW_STEP=low_step,
+        AHEAD=tile.ahead,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **early_launch(inputs),
     )
 
 
@@ -242,10 +291,24 @@ def finish(parts: Tensor, low: Tensor | None, lora: LoraWeights | None, out: Ten
     layout = tuple(
         (s.first_column, len(up), s.first_rank, up.shape[1], s.scale) for up, s in zip(ups, spans, strict=True)
     )
-    low_parts, _, ranks = (0, 0, 0) if low is None else low.shape
+    low_parts, low_stride = (0, 0) if low is None else (len(low), low.stride(1))
     height, columns, warps = _FINISH_ROWS, _FINISH_COLUMNS, _FINISH_WARPS
     grid = -(-width // columns), -(-rows // height)
     _matmul_finish[grid](
-        parts, low, ups, out, rows, layout, width, ranks, count, low_parts, height, columns, num_warps=warps
+        parts,
+        low,
+        ups,
+        out,
+        rows,
+        layout,
+        width,
+        parts.stride(1),
+        low_stride,
+        count,
+        low_parts,
+        height,
+        columns,
+        num_warps=warps,
+        **early_launch(out),
     )
     return out

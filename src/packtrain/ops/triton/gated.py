@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from packtrain.ops.fp8 import Operand, Quantised, empty_quantised
+from packtrain.ops.triton.early_launch import early_launch, wait_for_inputs
 from packtrain.ops.triton.fp8 import store_scale
 from packtrain.ops.triton.rows import last_first, sigmoid_of
 
@@ -53,7 +54,9 @@ def _gated_forward(
     GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY)
     row, columns, inside = _place(WIDTH, BLOCK)
     cells = gate_up + row * 2 * WIDTH + columns
     values = activated(tl.load(cells, inside, 0.0), tl.load(cells + WIDTH, inside, 0.0), GELU)
@@ -137,7 +140,7 @@ def _launch(rows: int, width: int, *, whole_rows: bool) -> tuple[int, dict[str, 
 
 def gated(gate_up: Tensor, gelu: bool, out: Operand) -> None:
     programs, options = _launch(len(gate_up), gate_up.shape[1] // 2, whole_rows=out.in_fp8 is not None)
-    _gated_forward[(programs,)](gate_up, *out.pointers, gelu, **options)
+    _gated_forward[(programs,)](gate_up, *out.pointers, gelu, **options, **early_launch(gate_up))
 
 
 def gated_backward_(

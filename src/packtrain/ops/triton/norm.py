@@ -6,6 +6,7 @@ from torch import Tensor
 from packtrain.ops import backend
 from packtrain.ops.fp8 import Operand
 from packtrain.ops.norm import NormWeight
+from packtrain.ops.triton.early_launch import early_launch, wait_for_inputs
 from packtrain.ops.triton.fp8 import store_scale
 from packtrain.ops.triton.rows import add_rows, last_first
 
@@ -23,7 +24,9 @@ def _norm_forward(
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    wait_for_inputs(EARLY)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = last_first() * WIDTH + columns
@@ -83,7 +86,8 @@ def launch_options(width: int) -> dict[str, int]:
 
 
 def add_norm(residual: Tensor, branch: Tensor | None, norm: NormWeight, normed: Operand) -> Tensor:
-    summed, options = residual if branch is None else torch.empty_like(residual), launch_options(len(norm.weight))
+    summed = residual if branch is None else torch.empty_like(residual)
+    options = launch_options(len(norm.weight)) | early_launch(residual)
     _norm_forward[(len(residual),)](residual, branch, norm.weight, summed, *normed.pointers, *norm[1:], **options)
     return summed
 

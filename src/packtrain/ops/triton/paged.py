@@ -9,6 +9,7 @@ from packtrain.ops import backend
 from packtrain.ops.attention.contract import QKV, WIDEST_FLASH_HEAD, AttentionParams, rounded_up
 from packtrain.ops.attention.paged import PAGE, Paged
 from packtrain.ops.triton.attention import scores_of
+from packtrain.ops.triton.early_launch import early_launch, wait_for_inputs
 from packtrain.ops.triton.rows import LOG2_E
 
 _TILE_CELLS, _WARPS, _STAGES = 8192, 2, 2
@@ -41,8 +42,10 @@ def _attend_to_pages(
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The first part also attends to the sinks and the new token, which it writes to the cache. `lse` is in base 2."""
+    wait_for_inputs(EARLY)
     head, row, part, parts = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     lanes, columns = tl.arange(0, LANES), tl.arange(0, WIDTH)
     heads, inside = head * GROUP + lanes, columns < DIM
@@ -98,7 +101,10 @@ def _attend_to_pages(
 
 
 @triton.jit
-def _join_parts(parts: tl.tensor, lse: tl.tensor, outputs: tl.tensor, PARTS: tl.constexpr, DIM: tl.constexpr) -> None:
+def _join_parts(
+    parts: tl.tensor, lse: tl.tensor, outputs: tl.tensor, PARTS: tl.constexpr, DIM: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    wait_for_inputs(EARLY)
     slots, columns = tl.program_id(0) * PARTS + tl.arange(0, PARTS), tl.arange(0, triton.next_power_of_2(DIM))
     shares = tl.load(lse + slots)
     shares = tl.exp2(shares - tl.max(shares))
@@ -136,7 +142,8 @@ def attend(plan: Paged, heads: QKV, params: AttentionParams, sinks: Tensor | Non
         TILE=tile,
         num_warps=_WARPS if head_dim <= WIDEST_FLASH_HEAD else _WIDE_WARPS,
         num_stages=_STAGES,
+        **early_launch(outputs),
     )
     if lse is not None:
-        _join_parts[(rows * count,)](partials, lse, outputs, parts, head_dim)
+        _join_parts[(rows * count,)](partials, lse, outputs, parts, head_dim, **early_launch(outputs))
     return outputs

@@ -14,6 +14,7 @@ from torch import Tensor
 from packtrain.ops import backend
 from packtrain.ops.attention.contract import QKV
 from packtrain.ops.rotary import HeadNorm, QkNorms
+from packtrain.ops.triton.early_launch import early_launch, wait_for_inputs
 from packtrain.ops.triton.rows import add_rows, head_cells, last_first, with_dense_heads
 
 # Of each half: 16 a thread, so that no two threads hold one cell and working in place needs no barrier.
@@ -66,8 +67,10 @@ def _rotate(
     HALF: tl.constexpr,
     TURNED: tl.constexpr,
     TOKENS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A tile is [tokens, heads, half]. Part 0 is the queries, and part 1 the keys."""
+    wait_for_inputs(EARLY)
     stride: tl.constexpr = (QUERY_HEADS + 2 * NUM_KV_HEADS) * 2 * HALF
     for PART in tl.static_range(2):
         tokens = last_first() * TOKENS + tl.arange(0, TOKENS)[:, None, None]
@@ -161,7 +164,8 @@ def rotate(qkv: Tensor, rotation: Tensor, norms: QkNorms, target: QKV) -> None:
     each = max(512 * warps // cells, 1)
     weights, settings = _arguments(norms)
     sizes = query_heads, num_kv_heads, head_dim // 2, rotation.shape[1] // 2, each
-    _rotate[(-(-tokens // each),)](qkv, rotation, weights, target[:2], tokens, *settings, *sizes, num_warps=warps)
+    arguments = qkv, rotation, weights, target[:2], tokens
+    _rotate[(-(-tokens // each),)](*arguments, *settings, *sizes, num_warps=warps, **early_launch(qkv))
 
 
 def rotate_backward_(
