@@ -91,8 +91,7 @@ def hopper():
         ([blank_example(4096, 2)], True),
         ([Example.joined([blank_example(8192), blank_example(5000)])], True),
         ([blank_example(256, 32)], True),
-        ([blank_group(6144, 7168, 2)], False),
-        ([blank_group(7168, 7296, 8)], True),
+        ([blank_group(24_576, 28_672, 2)], False),
     ],
 )
 def test_it_is_exact_for_full_micro_batches(examples, per_token, num_kv_heads):
@@ -100,14 +99,21 @@ def test_it_is_exact_for_full_micro_batches(examples, per_token, num_kv_heads):
     assert planned(task, 8192) == needed(examples, 8192, per_token=per_token, num_kv_heads=num_kv_heads)
 
 
+@pytest.mark.parametrize("num_kv_heads", [8, 32])
+def test_it_is_exact_for_a_tree_that_is_split_by_its_keys(num_kv_heads):
+    examples = [blank_group(28_672, 29_184, 8)]
+    task = task_of(examples, num_kv_heads=num_kv_heads)
+    assert planned(task, 32_768) == needed(examples, 32_768, num_kv_heads=num_kv_heads)
+
+
 @settings(max_examples=40)
-@example([(3800, 0.083)], 3000, 16, 8192)  # padding takes the keys past the packer's limit
-@example([(2400, 1)], 500, 4, 8192)  # a branch sees the whole trunk, so a tree is long before its sequences are
+@example([(15_200, 0.083)], 12_000, 16, 32_768)  # padding takes the keys past the packer's limit
+@example([(9600, 1)], 2000, 4, 32_768)  # a branch sees the whole trunk, so a tree is long before its sequences are
 @given(
-    st.lists(st.tuples(st.integers(1, 5000), st.floats(0, 1)), min_size=1, max_size=3),
-    st.integers(100, 9000),
+    st.lists(st.tuples(st.integers(1, 20_000), st.floats(0, 1)), min_size=1, max_size=3),
+    st.integers(100, 18_000),
     st.sampled_from([2, 4, 16]),
-    st.sampled_from([2048, 8192, 16_384]),
+    st.sampled_from([2048, 8192, 32_768]),
 )
 def test_it_covers_completions_that_end_early(prompts, longest, completions, limit):
     at_most = [blank_group(prompt, prompt + longest, completions) for prompt, _ in prompts]
@@ -116,7 +122,7 @@ def test_it_covers_completions_that_end_early(prompts, longest, completions, lim
 
 
 def test_a_short_prompt_is_not_planned_as_gathered_for_every_completion():
-    short, long = (planned(task_of([blank_group(prompt, 4000, 8)]), 8192) for prompt in (200, 2000))
+    short, long = (planned(task_of([blank_group(prompt, 16_000, 8)]), 32_768) for prompt in (800, 8000))
     assert short < long / 3
 
 

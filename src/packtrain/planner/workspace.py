@@ -5,7 +5,7 @@ import math
 from packtrain.batch import KEYS_PER_TOKEN
 from packtrain.data.workload import BatchWorkload, Workload
 from packtrain.layers.sublayer import WorstBatch
-from packtrain.ops.attention import CUDNN_FROM_KEYS, cudnn
+from packtrain.ops.attention import CUDNN_FROM_KEYS_ON_TREES, cudnn
 from packtrain.planner.task import MemoryConfig, Task
 
 _EXAMPLES_COUNTED = 64
@@ -37,6 +37,6 @@ def worst_batch(task: Task, memory_config: MemoryConfig, tokens: int) -> WorstBa
 def _keys_for_a_token(workload: Workload) -> int:
     """At most, since a trunk's keys are gathered for each of its branches."""
     forks, trunk = workload.trees
-    if forks and 2 * trunk <= CUDNN_FROM_KEYS:
+    if forks and 2 * trunk <= CUDNN_FROM_KEYS_ON_TREES:
         return 2  # such a trunk is at most half of any path that is long enough for cuDNN
     return 1 + forks
