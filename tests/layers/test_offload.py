@@ -142,13 +142,11 @@ def test_ranks_with_different_numbers_of_tiles_equal_one(tmp_path):
     """On a GPU these are two NCCL ranks that share it."""
     dense = tiny.save_model(tmp_path / "dense", "llama", num_hidden_layers=4)
     mixture = tiny.save_model(tmp_path / "mixture", "qwen3_moe", num_hidden_layers=4)
-    jobs = [
-        (mesh, folder, EXACT | {"micro_batch_tokens": 41} | options)
-        for mesh in (MeshShape(shards=2), MeshShape(tensor=2), MeshShape(stages=2))
-        for folder, options in [(dense, {}), (dense, LORA), (mixture, ROUTER_LOSS)]
-    ]
+    kinds = [(dense, {}), (dense, LORA), (mixture, ROUTER_LOSS)]
+    kinds = [(folder, EXACT | {"micro_batch_tokens": 41} | options) for folder, options in kinds]
+    meshes = MeshShape(shards=2), MeshShape(zero2=2), MeshShape(tensor=2), MeshShape(stages=2)
+    jobs = [(mesh, *kind) for mesh in meshes for kind in kinds]
+    alone = [[pytest.approx(each, rel=1e-4) for each in offloading.train(*kind, EXAMPLES)] for kind in kinds]
     (tmp_path / "ranks").mkdir()
     for of_rank in ranks.spawn(offloading.train_in_layouts, 2, tmp_path / "ranks", jobs, EXAMPLES, on_gpu=ON_GPU):
-        for found, (_, folder, options) in zip(of_rank, jobs, strict=True):
-            expected = offloading.train(folder, options, EXAMPLES)
-            assert found == [pytest.approx(each, rel=1e-4) for each in expected]
+        assert of_rank == alone * len(meshes)

@@ -13,7 +13,7 @@ from packtrain.models.summary import ModelSummary
 from packtrain.planner.gpus import GPUS
 from packtrain.planner.memory_model import host_bytes
 from packtrain.planner.search import CONTEXT_BYTES, Planner
-from packtrain.planner.task import Task
+from packtrain.planner.task import MemoryConfig, Task
 from packtrain.tools.bench.workloads import WORKLOADS
 from packtrain.trainer import autoconfig
 from packtrain.trainer.checkpoint import host_copy
@@ -63,6 +63,18 @@ def test_a_host_that_is_too_small_rules_it_out_and_is_named(options):
     assert not fits
     assert not chosen.offloads
     assert "would need 86.00 GiB of the host's memory for each GPU, and 64.00 GiB" in planner.host_shortage()
+
+
+def test_a_micro_batch_that_is_too_large_for_the_host_is_named():
+    planner, _, fits = planned([blank_example(2000)] * 40, "h100", 2, recompute="offload", micro_batch_tokens=32_768)
+    assert fits
+    assert "would need 8.00 GiB" in planner.host_shortage()
+
+
+def test_a_rank_is_planned_to_hold_a_whole_tree():
+    tree = blank_group(60_000, 62_000, 32)
+    task = Task(summary(), Workload.of_steps([[tree]]), GPUS["h100"], MeshShape(replicas=8), 2)
+    assert host_bytes(task, MemoryConfig(65_536, "offload", 64, True)) >= 32 * tree.num_tokens * 4096 * 2
 
 
 def test_a_small_host_gets_smaller_micro_batches():

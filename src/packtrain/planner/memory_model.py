@@ -206,9 +206,10 @@ class _Rank:
     def _tokens(self, most_tokens: Callable[[int, int], int]) -> int:
         task = self._task
         limit = micro_batch_limit(self._memory_config.micro_batch_tokens, task.workload.trained.total, task.mesh)
-        if self._memory_config.offloads and task.workload.per_token:
-            limit += task.workload.trees.trunk
-        return task.padded(most_tokens(limit, task.data_ranks), self._memory_config)
+        ranks = task.data_ranks
+        if self._memory_config.offloads and task.workload.per_token and task.workload.trees.forks:
+            limit, ranks = limit + task.workload.trees.trunk, 1  # one rank may get a whole tree, and the others little
+        return task.padded(most_tokens(limit, ranks), self._memory_config)
 
     def _scratch(self, tokens: int) -> int:
         budget, whole = self._task.scratch_bytes(self._memory_config), self._task.head(tokens).whole_bytes

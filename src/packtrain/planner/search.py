@@ -66,6 +66,8 @@ class Planner:
     def host_shortage(self) -> str | None:
         """Says so if only the host's memory rules out offloading."""
         task, frugal = self.task, self._most_frugal("offload")
+        if self._options.recomputed == "offload" and self._options.micro_batch_tokens:
+            frugal = frugal._replace(micro_batch_tokens=self._options.micro_batch_tokens)
         if not task.summary.capabilities.offload or self.can_offload(frugal):
             return None
         return (

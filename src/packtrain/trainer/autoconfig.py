@@ -98,11 +98,11 @@ class AutoConfigurator:
                 logger.warning(
                     "%s needs %s, and %s are free.", given.memory_config.flags, gib(given.needed_bytes), gib(room)
                 )
+        if engine.options.recompute == "offload" and (shortage := planner.host_shortage()):
+            logger.warning("%s So the memory options are replaced.", shortage)
         logger.info("Planned %s of the %s that are free: %s", gib(best.peak_bytes), gib(room), best.memory_config.flags)
         if pinned := host_bytes(task, best.memory_config):
             logger.info("The blocks' inputs take up to %s of the host's memory.", gib(pinned))
-        elif engine.options.recompute == "offload" and (shortage := planner.host_shortage()):
-            logger.warning("%s", shortage)
         if hint := planner.hint(best, room):
             logger.info(hint)
         engine.use(best.memory_config)
