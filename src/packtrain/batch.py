@@ -8,7 +8,7 @@ Whatever else a loss needs, such as advantages or a reference's log-probabilitie
 columns. Joining, splitting and packing move whole sequences, so a value cannot be parted from its token.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -28,6 +28,17 @@ _BY_ENTRY = "rows", "targets", "weights", "sequences", "positions"  # the fields
 
 
 @dataclass(frozen=True, eq=False)
+class ImageSpan:
+    """An image in a sequence. Those of its tokens that are the model's image token take the vision tower's features."""
+
+    start: int  # of the image's tokens: its placeholders, and any marks that the processor puts between them
+    stop: int
+    digest: int  # of the image's bytes and of the processor's settings, so equal digests mean equal features
+    grid: tuple[int, ...]  # what positions need without the pixels: Qwen's (t, h, w) in patches; else ()
+    inputs: Callable[[], Mapping[str, Tensor]]  # the image processor's outputs for this image alone; thread-safe
+
+
+@dataclass(frozen=True, eq=False)
 class TokenSequence:
     tokens: NDArray[np.int32]
     weights: NDArray[np.float32]  # of predicting each token from those before it; 0 means not scored
@@ -35,6 +46,7 @@ class TokenSequence:
     sequence_columns: Mapping[str, ArrayLike] = field(default_factory=dict)  # numbers, or vectors of one length
     content_keys: NDArray[np.int64] | None = None  # set by `with_content`; None means the token ids
     types: NDArray[np.uint8] | None = None  # an encoder's `token_type_ids`, which tell two texts apart
+    images: tuple[ImageSpan, ...] = ()  # in order; set by `with_images`
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         """Unpacks as the `(tokens, weights)` pair that it was made from."""
@@ -59,6 +71,24 @@ class TokenSequence:
         keys = self.prefix_keys.astype(np.int64)
         keys[span] = -1 - digest % 2**63  # negative, so that it equals no token id
         return replace(self, content_keys=keys)
+
+    def with_images(self, spans: Iterable[ImageSpan]) -> Self:
+        """Gives a sequence its images, in order. Each becomes part of what a prefix is, and its tokens go unscored."""
+        images = tuple(spans)
+        if not images:
+            return self
+        sequence = replace(self, weights=self.weights.copy(), images=images)
+        end = 0
+        for image in images:
+            if not end <= image.start < image.stop <= len(self.tokens):
+                raise UsageError(
+                    f"An image at tokens {image.start} to {image.stop} does not lie in order within its sequence of "
+                    f"{len(self.tokens)} tokens. Cut a sequence only between its images."
+                )
+            end = image.stop
+            sequence.weights[image.start : end] = 0
+            sequence = sequence.with_content(slice(image.start, end), image.digest)
+        return sequence
 
 
 class Segment(NamedTuple):
