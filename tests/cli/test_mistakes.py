@@ -18,6 +18,7 @@ GOOD = {
     "reward": TRAINING.replace("chats", "pairs"),
     "classify": TRAINING.replace("chats", "labelled"),
     "distill": f"{TRAINING} --teacher-model MODEL --teacher-load-in-4bit",
+    "eval": "--model MODEL --data chats.jsonl",
     "generate": "--model MODEL --data chats.jsonl --max-new-tokens 1",
     "serve": "--model MODEL --port 0",
     "plan": "--model MODEL --data chats.jsonl --gpu h100",

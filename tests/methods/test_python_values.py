@@ -51,8 +51,8 @@ def test_a_reward_of_the_wrong_type_gets_one_line_with_the_accepted_forms(reward
     with pytest.raises(UsageError) as refusal:
         parse(GrpoOptions, REQUIRED | {"reward": reward})
     assert str(refusal.value) == (
-        f"--reward cannot be {shown}: give file.py:function, module:function, a reward model, number[:COLUMN] or "
-        "regex:PATTERN, or in Python the function itself."
+        f"--reward cannot be {shown}: give file.py:function, module:function, a reward model, "
+        "exact_match[:COLUMN], tool_call[:COLUMN], number[:COLUMN] or regex:PATTERN, or in Python the function itself."
     )
 
 

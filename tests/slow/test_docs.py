@@ -29,7 +29,7 @@ def blocks(model_folder, tmp_path, monkeypatch):
 
 
 def run_commands(blocks):
-    commands = [shlex.split(line, comments=True) for line in "".join(blocks).splitlines()]
+    commands = [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
     ours = [words[1:] for words in commands if words[0] == "packtrain" and not PLACEHOLDERS & {*words}]
     assert ours
     for words in ours:
@@ -40,7 +40,7 @@ def run_commands(blocks):
     "pages",
     [
         *("../README", "data", "sources", "adapters", "pretraining", "memory", "generation", "grpo", "doctor"),
-        *("models", "templates", "classification"),
+        *("models", "templates", "classification", "evaluation"),
         "training checkpoints preferences report",  # each uses a run of those before
     ],
 )
@@ -108,4 +108,4 @@ def test_the_samplers_example(blocks, capsys):
 
 def test_the_python_examples(blocks, tmp_path):
     exec("\n".join(blocks("docs/python.md", "python")), {})
-    assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 2
+    assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 3

@@ -23,12 +23,14 @@ from packtrain.trainer.state import RunState
 from tests.support import mixtures, preferences, published, tiny
 from tests.support.faults import full_disk, on_call
 from tests.support.ranks import spawn
-from tests.support.runs import metrics_of
+from tests.support.runs import metrics_of, record_of
 from tests.support.s3 import serving
+from tests.support.scores import scripted
 
 pytestmark = pytest.mark.slow
 
 METHODS = {"sft": sft, "dpo": dpo, "experts": sft}
+LAYOUTS = "nproc", "tensor_parallel", "pipeline_parallel"
 
 
 def stopped_by_rank_1(patch, rank):
@@ -59,6 +61,11 @@ def memory_of_rank_1(patch, rank):
 def in_own_folder(patch, rank):
     (own := Path(f"node-{rank}")).mkdir()
     patch.chdir(own)
+
+
+def at_step_2(metrics):
+    assert os.environ["RANK"] == "0"
+    return metrics["step"] == 2
 
 
 def run_cases(rank, size, folder, cases):
@@ -112,6 +119,16 @@ def runs(tmp_path_factory, model_folder):
         cases |= case("clock", clock_of_rank_1) | case("disk", disk_of_rank_1) | case("metrics", metrics_of_rank_0)
         cases |= case("memory", memory_of_rank_1) | case("apart", in_own_folder, output_dir="run")
         cases |= case("s3", stopped_by_rank_1, **on_s3) | case("s3 resumed", None, **on_s3, resume=True)
+        evaluation = {"eval_data": [tiny.chats(5, seed=1), tiny.chats(2, seed=2)], "eval_on_start": True}
+        sft(**jobs["sft"], **evaluation, output_dir=folder / "evaluated alone")
+        for layout in LAYOUTS:
+            cases |= case(f"evaluated {layout}", None, **evaluation, **{layout: 2})
+        best = evaluation | {"eval_steps": 1, "eval_reward": scripted, "eval_max_new_tokens": 2, "save_total_limit": 1}
+        best |= {"metric_for_best_model": "reward", "load_best_model_at_end": True, "early_stopping_patience": 3}
+        cases |= case("best", stopped_by_rank_1, **best)
+        cases |= case("best resumed", None, **best, output_dir=folder / "best", resume=True)
+        worst = evaluation | {"eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": True}
+        cases |= case("called back", None, **worst, callback=at_step_2)
         outcomes = on_ranks(2, folder, cases)
         s3.download(folder / "s3")
     return SimpleNamespace(folder=folder, outcomes=outcomes)
@@ -158,6 +175,25 @@ def test_sharded_experts_resume_in_a_pipeline_and_keep_their_names(runs):
     assert runs.outcomes["experts"].startswith("Interrupted: Step 5 is saved")
     assert_as_unbroken(runs.folder / "experts", runs.folder / "unbroken experts")
     assert weights_in(runs.folder / "experts").keys() == published.tensors_in(runs.folder / "mixtral").keys()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_evaluates_as_one_process(runs, layout):
+    ours, expected = (
+        [{name: each for name, each in line.items() if name.startswith("eval_")} for line in metrics_of(run)]
+        for run in (runs.folder / f"evaluated {layout}", runs.folder / "evaluated alone")
+    )
+    assert expected[-1]["eval_mean_token_accuracy"] > 0
+    assert ours == [pytest.approx(line, rel=1e-4) for line in expected]
+
+
+@pytest.mark.parametrize(("name", "best", "last"), [("best", 3, 6), ("called back", 1, 2)])
+def test_all_stop_early_and_keep_the_best(runs, name, best, last):
+    run = runs.folder / name
+    assert runs.outcomes["best"].startswith("Interrupted: Step 5 is saved")
+    assert (record_of(run)["model_step"], metrics_of(run)[-1]["step"]) == (best, last)
+    assert checkpoints_in(run) == [f"checkpoint-{best}", f"checkpoint-{last}"]
+    torch.testing.assert_close(weights_in(run), weights_in(run / f"checkpoint-{best}"), rtol=0, atol=0)
 
 
 def test_all_save_when_the_clock_of_one_says_so(runs):

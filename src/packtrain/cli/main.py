@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, get_type_hints
 
 from packtrain.cli import bench, data, doctor, export, fetch, generate, plan, profile, report, score, serve
+from packtrain.cli import eval as evaluate
 from packtrain.cli.arguments import read_arguments
 from packtrain.config.base import Options
 from packtrain.config.env_file import load_env_file
@@ -52,6 +53,7 @@ def _train(method: str, given: dict[str, Any]) -> None:
 
 COMMANDS = {
     **{name: Command(each.summary, each.options, partial(_train, name)) for name, each in METHODS.items()},
+    "eval": _command_in(evaluate),
     "generate": _command_in(generate),
     "serve": _command_in(serve),
     "plan": Command(plan.__doc__ or "", plan.PlanOptions, plan.run),  # --method decides how they are checked

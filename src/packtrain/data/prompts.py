@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from packtrain.config.data import DataOptions
 from packtrain.data.formats.columns import Column
+from packtrain.data.formats.detection import UnclearFormat, format_of
 from packtrain.data.formats.documents import Chat, Document, Text, Tokens, Turn, as_context
 from packtrain.data.formats.fields import Fields
 from packtrain.data.formats.turns import read_turns
 from packtrain.data.preparation import TASK_ROWS, Prepared, Task, encode_rows, store_chunks, tasks_of
 from packtrain.data.rows import Row, RowError
-from packtrain.data.sources import Source, TaskSource, detect_format, read_document
+from packtrain.data.sources import Source, TaskSource, read_document
 from packtrain.data.statistics import MOST_BAD_ROWS, DataStatistics
 from packtrain.data.store import Chunk, chunk_of
 from packtrain.data.templates.replies import message_of
@@ -184,8 +185,8 @@ def _answer_in(row: Row | RowError, columns: Sequence[Column]) -> Turn | None:
     if isinstance(row, RowError):
         return None
     try:
-        document = detect_format([row], columns, row.place).read(row)
-    except (RowError, UsageError):
+        document = format_of([row], columns, row.place).read(row)
+    except (UnclearFormat, UsageError):
         return None
     match document.sides[:1] if document.desirable and not document.is_prompt else ():
         case (Text(text, int(start)),):

@@ -28,6 +28,7 @@ from packtrain.distributed.pipeline import Pipeline
 from packtrain.distributed.sharding import shard_state
 from packtrain.engine.device import check_fp8, compute_dtype, default_device, device_name, fixed_order, start_copy
 from packtrain.engine.encoders import encoder_for, source_kind
+from packtrain.engine.example_sums import ExampleSums, evaluated_sums
 from packtrain.engine.examples import Examples, checked_examples, in_groups
 from packtrain.engine.micro_batches import Packed, pack_examples
 from packtrain.engine.model_choice import open_model
@@ -128,16 +129,28 @@ class Policy:
         return finish
 
     @torch.no_grad()
-    def evaluate(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> dict[str, float]:
-        """The objective's loss and metrics over any number of examples."""
+    def evaluate(
+        self,
+        examples: Examples,
+        objective: Objective = CROSS_ENTROPY,
+        *,
+        with_accuracy: bool = False,
+        by_example: ExampleSums | None = None,
+    ) -> dict[str, float]:
+        """The objective's loss and metrics over any number of examples. It also fills `by_example`."""
         totals = Totals(self.device)
         with self.held():
             for group in in_groups(examples):
                 packed = self._packed(group, objective)
                 totals.count += packed.count
+                if by_example is not None:
+                    by_example.begin(packed)
                 with passes_over(packed, self.model, self.ranks, trains=False) as batches:
-                    for batch, outputs in self._forward(map(objective.with_teacher, batches)):
-                        totals.add(packed.sums(batch, outputs), objective)
+                    asked = (replace(objective.with_teacher(each), predicts=with_accuracy) for each in batches)
+                    for batch, outputs in self._forward(asked):
+                        totals.add(evaluated_sums(packed, batch, outputs), objective)
+                        if by_example is not None:
+                            by_example.add(packed, batch, outputs)
         return totals.start_reading(totals.all_reduce(self.ranks), {})()
 
     def held(self) -> AbstractContextManager[object]:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from packtrain.data.corpus import Selection
+from packtrain.engine.example_sums import ExampleSums
+from packtrain.engine.objective import CROSS_ENTROPY
 from packtrain.engine.policy import Policy
-from packtrain.methods.evaluation.errors import Influence, RowKeys, Values
+from packtrain.methods.evaluation.errors import Influence, RowKeys, Values, derived_influences
 from packtrain.methods.evaluation.replies import Replies, prompt_id
 from packtrain.methods.evaluation.rows import EvaluatedRows
 from packtrain.methods.rl.rewards.scoring import TrainerState
@@ -57,8 +59,25 @@ class Evaluator:
         return evaluation
 
     def _add_loss(self, evaluation: Evaluation, batch: LossBatch, rows: EvaluatedRows, *, with_errors: bool) -> None:
-        evaluation.add({**batch.metrics, **self.policy.evaluate(batch.examples, batch.objective)})
+        by_example = ExampleSums() if with_errors or len(rows.parts) > 1 else None
+        objective = batch.objective
+        means = self.policy.evaluate(
+            batch.examples, objective, with_accuracy=objective is CROSS_ENTROPY, by_example=by_example
+        )
+        evaluation.add({**batch.metrics, **means})
         evaluation.completions = list(map(dict, batch.completions))
+        if by_example is None:
+            return
+        keys, counts, sums = rows.keys, np.array(by_example.counts), by_example.gathered(self.policy.ranks)
+        sums.setdefault("loss", np.zeros(len(keys)))  # if no example had anything to score
+        for name in sums.keys() & means.keys():
+            evaluation.add_ratio(name, keys, sums[name], counts)
+        if objective.derive:
+            derived = derived_influences(objective.derive, keys, sums, counts)
+            evaluation.influences |= {f"eval_{name}": each for name, each in derived.items()}
+        _add_by_source(evaluation, "loss", rows, keys, sums["loss"], counts)
+        if len(batch.rewards):
+            _add_by_source(evaluation, "reward", rows, keys, np.array(batch.rewards), np.ones(len(keys)))
 
 
 def _add_by_source(

@@ -1,0 +1,1 @@
+"""The `eval` command: a training run's evaluation, for any models."""
