@@ -28,6 +28,7 @@ from tests.support.real import ROOT
         ("llama", {}, MeshShape(tensor=3), "has 2 KV heads .* Give --tensor-parallel"),
         ("llama", {}, MeshShape(stages=3), "has 2 blocks. Give --pipeline-parallel"),
         ("llama", {"load_in_4bit": True}, MeshShape(shards=2), "Give --sharding replicated"),
+        ("llama", {}, MeshShape(tensor=2, zero2=2), "zero2 takes no tensor or pipeline parallelism"),
         ("gpt2", {}, MeshShape(tensor=2), "runs on transformers' layers. Leave them out"),
     ],
 )

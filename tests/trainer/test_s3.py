@@ -16,8 +16,8 @@ from botocore.config import Config
 from packtrain import Engine, UsageError, dpo, sft
 from packtrain.errors import TrainingError
 from packtrain.rank_info import this_machine
+from packtrain.storage.bucket import Bucket
 from packtrain.trainer.run_dir.outputs import lease
-from packtrain.trainer.run_dir.outputs.bucket import Bucket
 from packtrain.trainer.run_dir.outputs.s3 import S3Output
 from tests.support import preferences, tiny
 from tests.support.faults import assert_same_run, die_in_step, on_call
@@ -219,7 +219,7 @@ def test_a_conflict_that_nobody_won_does_not_cost_the_lease(s3):
 
 def test_a_large_upload_whose_last_answer_is_lost_is_sent_again(s3, tmp_path, monkeypatch):
     parts = TransferConfig(multipart_threshold=5 << 20, multipart_chunksize=5 << 20)
-    monkeypatch.setattr("packtrain.trainer.run_dir.outputs.bucket._TRANSFER", parts)
+    monkeypatch.setattr("packtrain.storage.bucket._TRANSFER", parts)
     (file := tmp_path / "large").write_bytes(bytes(10 << 20))
     moto, posts = s3._moto, []
 

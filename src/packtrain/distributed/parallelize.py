@@ -32,7 +32,7 @@ def check_layout(spec: ModelSpec, options: EngineOptions, mesh: MeshShape) -> No
     if mesh.tensor * mesh.stages == 1:
         return
     if mesh.zero2 > 1:
-        raise UsageError("--sharding zero2 keeps the model whole. Leave out tensor and pipeline parallelism, or it.")
+        raise UsageError("--sharding zero2 takes no tensor or pipeline parallelism. Give --sharding full instead.")
     if spec.classes:
         raise UsageError(
             "A classifier takes no --tensor-parallel or --pipeline-parallel. Leave them out; it can be sharded."

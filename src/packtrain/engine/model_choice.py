@@ -7,12 +7,14 @@ from pathlib import Path
 from packtrain.config.engine import EngineOptions
 from packtrain.engine.chat_defaults import set_chat_defaults
 from packtrain.errors import UsageError
+from packtrain.models.hf.mirror import entries_of, local_folder, look_again
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.peft.files import ADAPTER_CONFIG
 from packtrain.storage.checkpoint_state import STATE, checkpoints_among, model_files, read_state
 from packtrain.storage.checksums import Checksums, first_fault
 from packtrain.storage.files import has_json_key, read_json, refusing_os_errors
 from packtrain.storage.manifest import MANIFEST, is_weights, read_manifest
+from packtrain.storage.s3_settings import is_on_s3
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +23,7 @@ _OPTIONAL = "generation_config.json"  # people delete it to get transformers' de
 
 def open_model(name: str, options: EngineOptions, *, is_checked: bool = False) -> Pretrained:
     """Opens the model that `model_in` chooses. A checkpoint that is being resumed `is_checked` already."""
+    look_again()
     source = Pretrained.open(
         name if is_checked else model_in(name),
         chat_template=options.chat_template,
@@ -30,7 +33,7 @@ def open_model(name: str, options: EngineOptions, *, is_checked: bool = False) -
     )
     set_chat_defaults(source, options)
     if source.adapter is not None and not is_checked:
-        _check_checkpoint(Path(source.base))
+        _check_checkpoint(source.base)
     return source
 
 
@@ -39,29 +42,31 @@ def model_in(name: str, *, read_weights: bool = True) -> str:
 
     A checkpoint or a saved model that does not match its checksums is refused.
     """
-    folder = Path(name)
+    look_again()
+    name = name.rstrip("/") if is_on_s3(name) else name
+    folder = Path(local_folder(name))
     with refusing_os_errors(f"{name} cannot be read", "Check the path and its permissions."):
         if not folder.is_dir():
             return name
         if _is_checkpoint(folder):
-            _check_checkpoint(folder, read_weights=read_weights)
+            _check_checkpoint(name, read_weights=read_weights)
         elif _is_run(folder):
             return _latest_in(name, read_weights)
         elif _is_half_written(folder):
             raise UsageError(f"{name} holds only part of a model, since its save was cut short. Save it again.")
-        elif fault := _model_fault(folder, read_weights):
+        elif fault := _saved_model_fault(name, read_weights):
             raise UsageError(
                 f"The model in {name} is damaged: {fault}. Save it again, or restore it from a copy. If you changed "
-                f"it on purpose, remove {folder / MANIFEST}."
+                f"it on purpose, remove {_within(name, MANIFEST)}."
             )
     return name
 
 
-def _check_checkpoint(folder: Path, *, read_weights: bool = True) -> None:
+def _check_checkpoint(name: str, *, read_weights: bool = True) -> None:
     """Refuses a checkpoint whose model is damaged. Any other folder passes."""
-    if _is_checkpoint(folder) and (fault := _checkpoint_fault(folder, read_weights)):
+    if _is_checkpoint(Path(local_folder(name))) and (fault := _checkpoint_fault(name, read_weights)):
         raise UsageError(
-            f"{folder} is damaged: {fault}. Restore it from a copy, or use another checkpoint. If you changed it on "
+            f"{name} is damaged: {fault}. Restore it from a copy, or use another checkpoint. If you changed it on "
             f"purpose, use a copy of it without {STATE}."
         )
 
@@ -70,23 +75,25 @@ def has_final_model(run: Path) -> bool:
     """False if the final model was left half written, or has lost a file. Refuses one whose weights are damaged."""
     if _is_half_written(run) or not all((run / name).exists() for name in _written_to(run)):
         return False
-    _check_final_model(run, read_weights=True)
+    _check_final_model(str(run), read_weights=True)
     return True
 
 
-def _check_final_model(run: Path, *, read_weights: bool) -> None:
+def _check_final_model(run: str, *, read_weights: bool) -> None:
     """Refuses a final model that lacks a file, or has other weights than were written."""
-    if fault := _model_fault(run, read_weights):
+    if fault := _saved_model_fault(run, read_weights):
         raise UsageError(
             f"The model in {run} is damaged: {fault}. Without that file, --resume writes it again from the run's "
             f"checkpoint. If you changed the model on purpose, use a copy of it without run.json and {MANIFEST}."
         )
 
 
-def _model_fault(folder: Path, read_weights: bool) -> str | None:
+def _saved_model_fault(name: str, read_weights: bool) -> str | None:
     """What is wrong with a saved model. Only the weights must match their checksums: users edit the other files."""
+    folder = Path(local_folder(name, weights=read_weights))
     written = _written_to(folder)
-    if lost := next((name for name in written if not (folder / name).exists()), None):
+    unfetched = entries_of(name) if is_on_s3(name) else ()
+    if lost := next((file for file in written if not ((folder / file).exists() or file in unfetched)), None):
         return f"{lost} is missing"
     return first_fault(folder, written, filter(is_weights, written)) if read_weights else None
 
@@ -126,8 +133,7 @@ def _final_steps(run: Path) -> tuple[int, int]:
 
 
 def _latest_in(name: str, read_weights: bool) -> str:
-    run = Path(name)
-    entries = [entry.name for entry in run.iterdir()]
+    run, entries = Path(local_folder(name)), entries_of(name)
     model_step, final_step = _final_steps(run)
     has_final = final_step > 0 and any(map(is_weights, entries)) and not _is_half_written(run)
 
@@ -137,10 +143,10 @@ def _latest_in(name: str, read_weights: bool) -> str:
         step = int(checkpoint.partition("-")[2])
         if step <= final_step if has_final else step < model_step:
             break
-        if (fault := _checkpoint_fault(run / checkpoint, read_weights, f"checkpoint-{step}")) is None:
+        if (fault := _checkpoint_fault(_within(name, checkpoint), read_weights, f"checkpoint-{step}")) is None:
             chosen = checkpoint
             break
-        faults.append(f"{run / checkpoint} is damaged: {fault}.")
+        faults.append(f"{_within(name, checkpoint)} is damaged: {fault}.")
 
     if chosen is None and not has_final:
         if faults:
@@ -149,14 +155,21 @@ def _latest_in(name: str, read_weights: bool) -> str:
     for fault in faults:
         logger.warning("%s Using %s instead.", fault, chosen or f"the model of step {model_step}")
     if chosen is None:
-        _check_final_model(run, read_weights=read_weights)
+        _check_final_model(name, read_weights=read_weights)
         return name
     logger.warning("%s has not finished, so its newest checkpoint is used: %s.", name, chosen)
-    return str(run / chosen)
+    return _within(name, chosen)
 
 
-def _checkpoint_fault(folder: Path, read_weights: bool, name: str | None = None) -> str | None:
-    state = read_state((folder / STATE).read_bytes, str(folder), name)
+def _within(folder: str, entry: str) -> str:
+    return f"{folder}/{entry}" if is_on_s3(folder) else str(Path(folder, entry))
+
+
+def _checkpoint_fault(place: str, read_weights: bool, name: str | None = None) -> str | None:
+    if is_on_s3(place) and STATE not in entries_of(place):  # its upload may be under way
+        return f"{STATE} is missing"
+    folder = Path(local_folder(place, weights=read_weights))
+    state = read_state((folder / STATE).read_bytes, place, name)
     if isinstance(state, str):
         return state
     names = model_files(state.files).keys() - {ADAPTER_CONFIG}  # the user corrects its path when the base has moved

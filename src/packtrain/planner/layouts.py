@@ -12,13 +12,14 @@ _BETWEEN_MACHINES = 25  # GB/s for each GPU, as on 200 Gb/s InfiniBand
 def fastest_layout(planners: Mapping[str, Planner], room: float) -> str:
     """Of those that fit, the first that is about as fast as any. If none fits, the one that needs least.
 
-    Keeping the user's memory settings counts before speed.
+    Keeping the user's memory settings counts before speed. FSDP2 is a last resort, since it refuses some models.
     """
     if len(planners) == 1:
         return next(iter(planners))
     for override in (False, True):
         estimates = {name: each.best(room, override=override) for name, each in planners.items()}
         if seconds := {name: each.step_seconds for name, each in estimates.items() if each.needed_bytes <= room}:
+            seconds = {name: each for name, each in seconds.items() if not planners[name].task.is_under_fsdp} or seconds
             return next(name for name in seconds if seconds[name] <= _WORTH_SHARDING * min(seconds.values()))
     return min(estimates, key=lambda name: estimates[name].needed_bytes)
 

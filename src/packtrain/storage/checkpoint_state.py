@@ -65,8 +65,11 @@ def read_state(read: Callable[[], bytes], place: str, name: str | None = None) -
 
 def model_files(files: Checksums) -> Checksums:
     """The files of a checkpoint that a final model has too."""
-    state = re.compile(rf"(optimizer|{METHOD_STATE}).*\.safetensors.*")
-    return {name: each for name, each in files.items() if not state.fullmatch(name)}
+    return {name: each for name, each in files.items() if not is_training_state(name)}
+
+
+def is_training_state(file: str) -> bool:
+    return re.fullmatch(rf"(optimizer|{METHOD_STATE}).*\.safetensors.*", file) is not None
 
 
 def checkpoints_among(names: Iterable[str]) -> list[str]:

@@ -23,12 +23,14 @@ from packtrain.engine.model_choice import open_model
 from packtrain.engine.origin import card_settings, check_base, settings_beside
 from packtrain.errors import TrainingError, UsageError, first_line
 from packtrain.models.hf.config import SavedWeights
+from packtrain.models.hf.mirror import entries_of, local_folder
 from packtrain.models.hf.model_card import add_metrics, write_card
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.peft.merging import merged
 from packtrain.models.quantisation import stored_format
-from packtrain.storage.checkpoint_state import STATE
+from packtrain.storage.checkpoint_state import STATE, checkpoints_among
 from packtrain.storage.files import files_under, read_json, write_text
+from packtrain.storage.s3_settings import is_on_s3
 from packtrain.storage.tensor_files import Chunked, write_tensors
 from packtrain.storage.writing import is_vacant, new_folder
 from packtrain.tools.gguf import GGUF, LlamaCpp
@@ -76,7 +78,7 @@ def _write(target: Path, options: ExportOptions, llama_cpp: LlamaCpp | None) -> 
     if llama_cpp is not None:
         source.require("--format gguf", "causal")
     for_ollama = modelfile(source) if llama_cpp else ""
-    origin = Path(source.name)
+    origin = _origin(source.name)
     settings = settings_beside(origin)
     metrics = _metrics(origin) if settings else {}
     tensors, config, dtype = _weights(source, settings, options)
@@ -109,6 +111,14 @@ def _write(target: Path, options: ExportOptions, llama_cpp: LlamaCpp | None) -> 
         if is_full_disk(error):
             raise TrainingError(f"Writing {target} failed: {first_line(error)}. Free some space.") from error
         raise UsageError(f"{target} cannot be written: {first_line(error)}. Choose another --output-dir.") from error
+
+
+def _origin(name: str) -> Path:
+    """The model's folder. A checkpoint's settings and metrics lie in the run around it, which is fetched too."""
+    run, _, last = name.rpartition("/")
+    if is_on_s3(run) and checkpoints_among([last]) and "run.json" in entries_of(run):
+        local_folder(run)
+    return Path(local_folder(name))
 
 
 def _weights(

@@ -23,6 +23,7 @@ from packtrain import UsageError
 from packtrain.cli.main import main
 from packtrain.data.readers import locations, mds
 from packtrain.data.sources import open_sources
+from packtrain.storage.s3_settings import S3_ATTEMPTS
 from tests.support import tiny
 from tests.support.data import options_of, plain, prepare, rows_of
 from tests.support.faults import full_disk
@@ -135,11 +136,11 @@ def test_on_s3_botocore_alone_retries(monkeypatch, tmp_path):
     monkeypatch.setattr("botocore.retryhandler.delay_exponential", lambda **_: 0)
     with serving(monkeypatch, tmp_path) as server:
         server.put("a.json", json.dumps([{"text": "a"}]))
-        failures = [True] * (2 * locations.S3_ATTEMPTS - 1)  # all of the first read's attempts, then all but one
+        failures = [True] * (2 * S3_ATTEMPTS - 1)  # all of the first read's attempts, then all but one
         server.fails = lambda method, key: method == "GET" and bool(failures) and failures.pop()
         with pytest.raises(UsageError, match="The server broke"):
             rows_of(f"{server.url}/a.json")
-        assert len(failures) == locations.S3_ATTEMPTS - 1
+        assert len(failures) == S3_ATTEMPTS - 1
         assert rows_of(f"{server.url}/a.json") == [{"text": "a"}]
 
 

@@ -29,10 +29,10 @@ from packtrain.config.env_file import load_env_file
 from packtrain.credentials import public_name, redacted
 from packtrain.errors import UsageError, first_line
 from packtrain.storage.files import partial_path, sync
+from packtrain.storage.s3_settings import is_on_s3, s3_settings
 
 logger = logging.getLogger(__name__)
 
-S3_ATTEMPTS = 6  # of each request; botocore's pauses between them add up to about 15 seconds
 RETRY_SECONDS = (1.0, 3.0, 9.0)  # on other stores
 SILENT_SECONDS = 60.0  # of an HTTP server, after which the request has failed
 
@@ -48,16 +48,6 @@ def is_url(location: str) -> bool:
 
 def is_full_disk(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
-def s3_settings() -> tuple[str | None, dict[str, Any]]:
-    """The endpoint, which is None for AWS itself, and botocore's config. Data and run folders share them."""
-    endpoint = os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL") or os.getenv("S3_ENDPOINT_URL")
-    # The standard mode's pauses start at 50 ms, so an outage of two seconds would end a run.
-    config: dict[str, Any] = {"retries": {"mode": "legacy", "total_max_attempts": S3_ATTEMPTS}}
-    if endpoint and "AWS_REQUEST_CHECKSUM_CALCULATION" not in os.environ:  # Google's store rejects botocore's
-        config["request_checksum_calculation"] = "when_required"
-    return endpoint or None, config
 
 
 def _http_settings(url: str) -> dict[str, Any]:
@@ -120,7 +110,7 @@ class Location:
         self._written = written
         self._spooled: dict[str, Any] = {}  # temporary copies, by path
         self._is_http = written.startswith(("http://", "https://"))
-        self._is_s3 = written.startswith(("s3://", "s3a://"))
+        self._is_s3 = is_on_s3(written)
         if is_url(written):
             load_env_file()
             self.filesystem, self.path = self._request(lambda: url_to_fs(written, **self._settings()))

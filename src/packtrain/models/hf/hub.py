@@ -1,4 +1,4 @@
-"""A model's files, from a folder or from Hugging Face."""
+"""A model's files, from a folder, from S3 or from Hugging Face."""
 
 import logging
 from collections.abc import Iterable
@@ -17,6 +17,8 @@ from huggingface_hub.errors import (
 )
 
 from packtrain.errors import UsageError, first_line
+from packtrain.models.hf.mirror import local_folder
+from packtrain.storage.s3_settings import is_on_s3
 from packtrain.storage.tensor_files import shard_names
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class _UnknownFileError(Exception):
 
 def fetch(name: str, filename: str, commit: str | None = None) -> Path | None:
     """Returns the path of one of a model's files, or None if it has no such file. `commit` defaults to the newest."""
+    name = local_folder(name, weights=filename.endswith(".safetensors"))
     if Path(name).is_dir():
         return path if (path := Path(name, filename)).is_file() else None
     try:
@@ -41,7 +44,7 @@ def fetch(name: str, filename: str, commit: str | None = None) -> Path | None:
 
 def fetch_all(name: str, filenames: Iterable[str], commit: str | None) -> None:
     """Downloads whichever of the files the model has, into the folder of its config."""
-    if Path(name).is_dir():
+    if _is_folder(name):
         return
     try:
         for filename in filenames:
@@ -80,7 +83,11 @@ def _download(name: str, filename: str, commit: str | None) -> Path | None:
 
 def commit_of(name: str, fetched: Path) -> str | None:
     """The commit of a fetched file, which pins the model's other files against a push. None for a local folder."""
-    return None if Path(name).is_dir() else fetched.parent.name
+    return None if _is_folder(name) else fetched.parent.name
+
+
+def _is_folder(name: str) -> bool:
+    return is_on_s3(name) or Path(name).is_dir()
 
 
 def _is_plain_404(error: BaseException | None) -> bool:
@@ -115,7 +122,7 @@ def _not_fetched(name: str, filename: str, error: BaseException) -> UsageError:
 def config_file(name: str, commit: str | None = None) -> Path:
     if path := fetch(name, "config.json", commit):
         return path
-    if not Path(name).is_dir():
+    if not _is_folder(name):
         raise UsageError(
             f"The model {name} is neither a folder here nor found on Hugging Face. Check the name and the "
             "variable HF_HUB_OFFLINE, and run `hf auth login` if it is private."

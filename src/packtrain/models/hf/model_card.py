@@ -10,6 +10,7 @@ from typing import Any
 from packtrain.credentials import redacted_json
 from packtrain.models.kinds import Kind
 from packtrain.storage.files import write_text
+from packtrain.storage.s3_settings import is_on_s3
 from packtrain.version import __version__
 
 # For each kind of model: its description in the model card, and its pipeline_tag on the Hub.
@@ -25,7 +26,7 @@ def write_card(
     folder: Path, base: str, settings: Mapping[str, Any], kind: Kind, *, is_adapter: bool, library: str = "transformers"
 ) -> None:
     """Writes README.md. A card is published with its model, so it names the base only if that is on the Hub."""
-    origin = {} if is_local(base) else {"base_model": base}
+    origin = {} if is_local(base) or is_on_s3(base) else {"base_model": base}
     called, task = _SHOWN[kind]
     header = {"library_name": "peft" if is_adapter else library, "pipeline_tag": task, **origin}
     lines = [f"{key}: {json.dumps(value)}" for key, value in (header | {"tags": ["packtrain"]}).items()]

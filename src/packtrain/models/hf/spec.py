@@ -23,6 +23,7 @@ from packtrain.models.encoder.config import first_position, is_capturable, is_en
 from packtrain.models.fallback.outline import is_multimodal, outline_of
 from packtrain.models.families import architecture_of, unimplemented_setting
 from packtrain.models.hf.hub import commit_of, config_file, fetch
+from packtrain.models.hf.mirror import local_folder
 from packtrain.models.kinds import Kind, wrong_kind
 from packtrain.models.peft.classifier import config_with_head_of, without_head
 from packtrain.models.peft.experts import read_experts
@@ -193,7 +194,7 @@ def load_config(name: str, trust: bool) -> tuple[PreTrainedConfig, bool, str | N
     if "transformers_weights" in written:
         raise UsageError(f"{path} names a weights file of its own. Save the model again with save_pretrained.")
     try:
-        config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trust)
+        config = AutoConfig.from_pretrained(local_folder(name), revision=commit, trust_remote_code=trust)
     except Exception as error:  # transformers has no one type for a bad file
         raise UsageError(f"{path} is not valid: {first_line(error)}. Restore it from a copy.") from error
     if config.is_encoder_decoder and classes_of(config):

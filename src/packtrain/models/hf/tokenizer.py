@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBacke
 
 from packtrain.errors import UsageError, first_line
 from packtrain.models.hf.hub import fetch
+from packtrain.models.hf.mirror import local_folder
 from packtrain.models.hf.reading import TEKKEN, TOKENIZER, TOKENIZER_CONFIG
 from packtrain.storage.files import read_option_file
 
@@ -38,13 +39,15 @@ def load_tokenizer(name: str, commit: str | None = None, trust: bool = False) ->
 def load_by_class(name: str, commit: str | None, trust: bool, **options: Any) -> PreTrainedTokenizerBase:
     """Loads with `AutoTokenizer`, but never as mistral-common's tokenizer, which has no template or offsets."""
     tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-        name, revision=commit, trust_remote_code=trust, mistral_format=False, **options
+        local_folder(name), revision=commit, trust_remote_code=trust, mistral_format=False, **options
     )
     return tokenizer
 
 
 def _as_defined(name: str, commit: str | None, trust: bool) -> PreTrainedTokenizerBase:
-    tokenizer: PreTrainedTokenizerBase = TokenizersBackend.from_pretrained(name, revision=commit or "main")
+    tokenizer: PreTrainedTokenizerBase = TokenizersBackend.from_pretrained(
+        local_folder(name), revision=commit or "main"
+    )
     if not {"bos_token", "eos_token"} <= tokenizer.init_kwargs.keys():  # GPT-2's files leave them to the class
         with suppress(Exception):  # the class may not fit the file, or be code that is not trusted
             for role, token in class_defaults(load_by_class(name, commit, trust), tokenizer).items():

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,12 +13,12 @@ from packtrain.config.engine import LoraOptions
 from packtrain.config.parsing import override
 from packtrain.config.training import TrainingOptions
 from packtrain.credentials import HIDDEN
-from packtrain.data.readers.locations import is_url
 from packtrain.engine.origin import config_fingerprint, how_to_restore
 from packtrain.errors import UsageError
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.peft.files import StoredAdapter
 from packtrain.storage.checkpoint_state import checkpoints_among
+from packtrain.storage.s3_settings import is_on_s3
 from packtrain.trainer.logging.events import event
 from packtrain.trainer.run_dir.data_changes import DataChange
 from packtrain.trainer.run_dir.run import (
@@ -243,13 +242,14 @@ def _redacted_options(run: RunFolder) -> list[str]:
 
 def _started_from_checkpoint_of(run: RunFolder, key: str, model: object) -> bool:
     """An unfinished run as a model is stored as the checkpoint that was chosen, and may be given again."""
-    start = Path(str(run.settings.get(key)))
-    if not isinstance(model, str | os.PathLike) or os.path.realpath(model) != str(start.parent):
+    parent, _, last = str(run.settings.get(key)).rpartition("/")
+    if not isinstance(model, str | os.PathLike):
+        return False
+    if (str(model).rstrip("/") if is_on_s3(str(model)) else os.path.realpath(model)) != parent:
         return False
     with run.refusing_on_failure():
-        return bool(checkpoints_among([start.name]) and run.output.checkpoints())
+        return bool(checkpoints_among([last]) and run.output.checkpoints())
 
 
 def _as_model(run: RunFolder) -> str:
-    checkpoint = f"{run.name}/{run.position.checkpoint}"
-    return f"a local copy of {checkpoint} as --model" if is_url(run.name) else flags_for({"model": checkpoint})
+    return flags_for({"model": f"{run.name}/{run.position.checkpoint}"})

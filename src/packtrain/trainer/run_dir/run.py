@@ -27,6 +27,7 @@ from packtrain.storage.checksums import Checksums, checksum_of
 from packtrain.storage.files import load_json, refusing_os_errors, write_json
 from packtrain.storage.manifest import is_weights
 from packtrain.storage.run_layout import COMPLETIONS, EVENTS, FORMAT_VERSION, METRICS, REFERENCE, WANDB_RUN
+from packtrain.storage.s3_settings import is_on_s3
 from packtrain.trainer.best import Best
 from packtrain.trainer.checkpoint.checkpoints import newest_good, set_aside, state_of
 from packtrain.trainer.logging.events import Event, Events
@@ -287,7 +288,7 @@ def _stop_entries(stop: EarlyStop | None) -> dict[str, Any]:
 
 
 def _output_at(location: str) -> Output:
-    if location.startswith(("s3://", "s3a://")):
+    if is_on_s3(location):
         if not find_spec("boto3"):
             raise UsageError("--output-dir on S3 needs a package that is missing: pip install 'packtrain[s3]'")
         from packtrain.trainer.run_dir.outputs.s3 import S3Output

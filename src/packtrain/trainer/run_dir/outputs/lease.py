@@ -18,7 +18,7 @@ import psutil
 from pydantic import BaseModel, Field, ValidationError
 
 from packtrain.rank_info import this_machine
-from packtrain.trainer.run_dir.outputs.bucket import Bucket, Object
+from packtrain.storage.bucket import Bucket, Object
 from packtrain.trainer.run_dir.outputs.output import ClaimLost
 
 logger = logging.getLogger(__name__)

@@ -13,17 +13,16 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from packtrain.credentials import public_name
+from packtrain.config.env_file import load_env_file
 from packtrain.distributed.mesh import MeshDim, Ranks
 from packtrain.engine.saving import ModelFiles
-from packtrain.errors import UsageError
 from packtrain.rank_info import this_machine
+from packtrain.storage.bucket import Bucket
 from packtrain.storage.checkpoint_state import STATE, checkpoints_among
 from packtrain.storage.checksums import Checksums, checksum_of
 from packtrain.storage.files import files_under
 from packtrain.storage.manifest import WEIGHT_FILES, is_weights
 from packtrain.storage.writing import shelter_for
-from packtrain.trainer.run_dir.outputs.bucket import Bucket
 from packtrain.trainer.run_dir.outputs.lease import Lease
 from packtrain.trainer.run_dir.outputs.output import Output
 
@@ -36,8 +35,7 @@ class S3Output(Output):
     advice = "Check the connection, the bucket and the credentials, and that the disk of --cache-dir is not full."
 
     def __init__(self, url: str) -> None:
-        if "@" in url.split("/")[2] or "?" in url:
-            raise UsageError(f"{public_name(url)} is more than s3://bucket/prefix. Give keys as AWS_ variables.")
+        load_env_file()
         self.name = url.rstrip("/")
         self._bucket = Bucket(self.name)
 

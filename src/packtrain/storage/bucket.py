@@ -14,9 +14,9 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from packtrain.config.env_file import load_env_file
-from packtrain.data.readers.locations import S3_ATTEMPTS, s3_settings
-from packtrain.errors import first_line
+from packtrain.credentials import public_name
+from packtrain.errors import UsageError, first_line
+from packtrain.storage.s3_settings import S3_ATTEMPTS, s3_settings
 
 # The other transfer client, which boto3 may choose on GPU instances, has retries and checksums of its own.
 _TRANSFER = TransferConfig(multipart_threshold=2**26, multipart_chunksize=2**26, preferred_transfer_client="classic")
@@ -37,6 +37,8 @@ class Object(NamedTuple):
 
 class Bucket:
     def __init__(self, url: str) -> None:
+        if "@" in url.split("/")[2] or "?" in url:
+            raise UsageError(f"{public_name(url)} is more than s3://bucket/prefix. Give keys as AWS_ variables.")
         self._bucket, _, prefix = url.partition("://")[2].partition("/")
         self._prefix = f"{prefix.rstrip('/')}/" if prefix else ""
         self.has_conditional_writes = True  # until the store shows otherwise
@@ -50,6 +52,11 @@ class Bucket:
         """The files, at any depth, whose name begins with `start`."""
         keys = self._list("list_objects_v2", "Contents[].Key", start)
         return [key.removeprefix(self._prefix) for key in keys if not key.endswith("/")]
+
+    def etags(self) -> dict[str, str]:
+        """Of the files at any depth. One changes whenever its file does."""
+        found = self._list("list_objects_v2", "Contents[].[Key, ETag]")
+        return {key.removeprefix(self._prefix): etag for key, etag in found if not key.endswith("/")}
 
     def read(self, name: str) -> Object:
         with _as_os_errors():
@@ -117,7 +124,6 @@ class Bucket:
 
     @cached_property
     def _client(self) -> Any:
-        load_env_file()
         endpoint, config = s3_settings()
         client = boto3.Session().client("s3", endpoint_url=endpoint, config=Config(**config))
         client.meta.events.register("needs-retry.s3.PutObject", _pause_after_conflict)
