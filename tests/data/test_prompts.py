@@ -129,7 +129,7 @@ def test_typed_columns_keep_their_types(tmp_path):
         ({"question": "a", "choices": "b"}, {}, "'choices' may be part of the prompt"),
         ({"q": "a", "c": "b"}, {"columns": "question=q,context=c"}, "sets context, which rows"),
         ({"input_ids": [5, 6, 7], "seq_lengths": [1, 2]}, {}, "row 1 packs 2 documents"),
-        ({"prompt": ASKED, "image": "a.png"}, {}, "row 1: image is set"),
+        ({"prompt": ASKED, "image": "a.png"}, {}, "row 1 has an image"),
         ({"prompt": [{"role": "usr", "content": "a"}]}, {}, r"row 1: prompt\[0\].role is 'usr'"),
         ({"prompt": " "}, {}, r"no prompt left: the prompt is empty \(1\)"),
         ({"prompt": "the " * 200}, {}, "no prompt left: the prompt fills --max-length.*Raise it from 128"),

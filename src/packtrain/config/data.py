@@ -75,6 +75,10 @@ class DataOptions(Options):
     """the character encoding of text files that have no byte-order mark, such as cp1252 (default: UTF-8)"""
     skip_bad_rows: MayChange[bool] = False
     """skip and count malformed rows instead of stopping"""
+    image_dir: MayChange[Name | None] = None
+    """the folder from which the paths of images start (default: that of each data file)"""
+    fetch_images: MayChange[bool] = False
+    """download the images that rows give as URLs"""
     cache_dir: MayChange[Name | None] = None
     """the folder for tokenised data and downloads (default: PACKTRAIN_CACHE, or ~/.cache/packtrain)"""
     dataset_num_proc: MayChange[int | None] = Field(None, ge=1)
@@ -99,6 +103,8 @@ class EncodingOptions(Options):
     """which tokens count in the loss. answers: every assistant turn. last: only a chat's last one. all: prompts too"""
     long_chats: Literal["cut", "drop"] = "cut"
     """whether to truncate or drop a chat or a pair that would lose scored tokens to --max-length"""
+    max_image_tokens: int | None = Field(None, ge=1)
+    """caps an image's resolution and tiling at so many tokens; a trained model keeps it (default: the processor's)"""
 
 
 class VocabularyOptions(Options):

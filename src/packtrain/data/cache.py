@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from packtrain.config.env_file import load_env_file
+from packtrain.data.images.tables import have_changed
 from packtrain.data.store import TABLES, Store
 from packtrain.errors import UsageError
 from packtrain.storage.checksums import checksum_of
@@ -60,10 +61,10 @@ def cached(folder: Path, identity: str | None, build: Build) -> tuple[Store, Sum
                 summary = build(files)
                 return Store(files, list(summary["dropped"])), summary
         entry = folder / hashlib.sha256(os.fsencode(identity) + code_identity()).hexdigest()[:32]
-        if found := _opened(entry):
+        if found := _if_current(entry):
             return found
         with _build_lock(entry):
-            if not (found := _opened(entry)):  # another job may have built it meanwhile
+            if not (found := _if_current(entry)):  # another job may have built it meanwhile
                 _build_entry(entry, build)
                 found = _opened(entry)
         assert found is not None
@@ -96,13 +97,21 @@ def _build_lock(entry: Path) -> AbstractContextManager[object]:
 
 def _build_entry(entry: Path, build: Build) -> None:
     if entry.exists():
-        logger.info("The cache's copy of this data is damaged, so it is tokenised again.")
+        logger.info("The cache's copy of this data is damaged or its images have changed, so it is tokenised again.")
     shutil.rmtree(entry, ignore_errors=True)
     with new_folder(entry) as staging:
         with _tables(lambda name: (staging / name).open("wb")) as files:
             summary = build(files)
         record = {"format_version": FORMAT_VERSION, "checksum": _checksum(staging, summary), "summary": summary}
         write_json(staging / "entry.json", record)
+
+
+def _if_current(entry: Path) -> tuple[Store, Summary] | None:
+    """The key covers the data's own files. Which images its rows name, only the entry knows."""
+    found = _opened(entry)
+    with suppress(FileNotFoundError):  # another job is replacing it
+        return found if found and not have_changed(entry / "image_files") else None
+    return None
 
 
 def _opened(entry: Path) -> tuple[Store, Summary] | None:

@@ -12,6 +12,7 @@ from packtrain.console.progress import Bar
 from packtrain.data.cache import cache_folder, cached
 from packtrain.data.formats.documents import Chat, Document
 from packtrain.data.formats.format import Format
+from packtrain.data.images.loading import Stamp, stamp_of
 from packtrain.data.rows import Row, RowError
 from packtrain.data.sources import Source
 from packtrain.data.statistics import DataStatistics, log_summary, reasons_in
@@ -21,6 +22,7 @@ from packtrain.data.workers import map_in_order, usable_cores
 from packtrain.errors import UsageError
 
 TASK_ROWS = 512
+_TASK_ROWS_WITH_IMAGES = 32
 _TASK_SIZE = 2**20
 
 Labels = Literal["drop false", "keep", "require"]
@@ -53,7 +55,7 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, *, labels: L
         if source.input.identity() != identity:
             raise UsageError(f"{source.name} changed while it was being read. Start again when it is complete.")
 
-    settings = options.columns, options.encoding, options.skip_bad_rows, labels
+    settings = options.columns, options.encoding, options.skip_bad_rows, labels, source.image_access
     return store_chunks(source, chunks(), encoder, options, identity and repr((identity, encoder.identity, settings)))
 
 
@@ -63,7 +65,7 @@ def tasks_of(source: Source) -> Iterator[Task]:
     for row, format in source.rows():
         task.append((row, format))
         size += row.size
-        if len(task) == TASK_ROWS or size > _TASK_SIZE:
+        if len(task) >= (_TASK_ROWS_WITH_IMAGES if format.has_images else TASK_ROWS) or size > _TASK_SIZE:
             yield task
             task, size = [], 0
     if task:
@@ -76,8 +78,9 @@ def encode_rows(
     """Each row's document and result, also for a dropped row. `select` may change a document, or drop it."""
     documents = []
     rendered = []
+    image_files: dict[int, tuple[Stamp, ...]] = {}
     statistics = DataStatistics()
-    for row, format in task:
+    for number, (row, format) in enumerate(task):
         try:
             if isinstance(row, RowError):
                 raise row
@@ -88,6 +91,8 @@ def encode_rows(
                 )
             statistics.formats.add(format.name)
             document = select(format.read(row))
+            if encoder.images and (stamps := _image_files(document)):
+                image_files[number] = stamps
             rendered.append(encoder.render(document))
         except RowError as error:
             if not options.skip_bad_rows:
@@ -98,9 +103,16 @@ def encode_rows(
         documents.append(document)
         statistics.add_document(document)
     results = encoder.tokenise(documents, rendered)
+    for number, stamps in image_files.items():
+        results[number] = results[number]._replace(image_files=stamps)
     for encoded in results:
         statistics.add_row(encoded)
     return documents, results, statistics
+
+
+def _image_files(document: Document) -> tuple[Stamp, ...]:
+    images = (image for side in document.sides if isinstance(side, Chat) for image in side.images)
+    return tuple(filter(None, map(stamp_of, images)))
 
 
 def store_chunks(
@@ -126,6 +138,7 @@ def store_chunks(
         return total.summary() | {"dropped": dropped, "fingerprint": writer.fingerprint}
 
     store, summary = cached(cache_folder(options.cache_dir), cache_key, build)
+    store.read_images_with(encoder.images)
     log_summary(source.name, summary, encoder.max_length)
     return Prepared(source.name, store, summary)
 

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from packtrain.batch import ImageSpan
 from packtrain.config.data import DataOptions
 from packtrain.data.formats.columns import Column
 from packtrain.data.formats.detection import UnclearFormat, format_of
-from packtrain.data.formats.documents import Chat, Document, Text, Tokens, Turn, as_context
-from packtrain.data.formats.fields import Fields
+from packtrain.data.formats.documents import Chat, Document, ImageAccess, Text, Tokens, Turn, as_context
+from packtrain.data.formats.fields import Fields, Scope
+from packtrain.data.formats.images import with_images
 from packtrain.data.formats.turns import read_turns
 from packtrain.data.preparation import TASK_ROWS, Prepared, Task, encode_rows, store_chunks, tasks_of
 from packtrain.data.rows import Row, RowError
@@ -34,6 +36,7 @@ Messages = list[dict[str, Any]]
 Select = Callable[[Document], Document]  # may change a row, or drop it
 
 _END = "end4be0a91c"  # marks where a turn's words end, however the template trims and closes it
+_IN_THE_ROW = ImageAccess()
 
 
 class Prompt(NamedTuple):
@@ -47,6 +50,7 @@ class Prompt(NamedTuple):
     begun: int = 0  # how many of the last tokens are the reply's own beginning
     chat: Chat | None = None  # what the tokens were rendered from, for an episode to go on
     answer: Callable[[], Turn | None] = lambda: None  # reads the row's own answer, which few rewards need
+    images: tuple[ImageSpan, ...] = ()  # within `tokens`
 
 
 def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iterator[Prompt]:
@@ -94,14 +98,17 @@ def stored_prompts(
     return prepared, kept
 
 
-def prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
-    """The prompt for a text, a list of messages, a row in any format, or a list of token ids."""
+def prompt_of(value: Any, place: str, encoder: Encoder, images: ImageAccess = _IN_THE_ROW) -> Prompt:
+    """The prompt for a text, a list of messages, a row in any format, or a list of token ids.
+
+    It may come from anyone, so no file is read and no URL fetched unless `images` allows it.
+    """
     if isinstance(value, Prompt):
         return value
     is_ids = isinstance(value, list) and len(value) < encoder.max_length and set(map(type, value)) == {int}
     if is_ids and 0 <= min(value) <= max(value) < encoder.vocabulary:  # valid ids need not be read as a row
         return Prompt(np.array(value, np.int32), "", {}, place)
-    document = unless_empty(_document_of(value, place, encoder))
+    document = unless_empty(_document_of(value, place, encoder, images))
     return _unless_dropped(_prompt(document, encoder.encode_document(document), encoder), encoder)
 
 
@@ -111,7 +118,7 @@ def text_prompt_of(text: str, place: str, encoder: Encoder) -> Prompt:
     return _unless_dropped(_prompt(document, encoder.encode_document(document), encoder), encoder)
 
 
-def begun_prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
+def begun_prompt_of(value: Any, place: str, encoder: Encoder, images: ImageAccess = _IN_THE_ROW) -> Prompt:
     """The prompt that ends inside a chat's last turn, which is written as training writes it up to there."""
     row = value if isinstance(value, Mapping) else {"messages": value}
     refusal = UsageError(
@@ -123,7 +130,7 @@ def begun_prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     ):
         raise refusal
     left_out = {"role": "assistant", "content": ""}  # as a row's last answer is
-    document = read_document({**row, "messages": [*messages, left_out]}, place, prompts=True)
+    document = read_document({**row, "messages": [*messages, left_out]}, place, prompts=True, images=images)
     chat = next(iter(document.sides), None)
     if not isinstance(chat, Chat) or len(chat.turns) < 2 or chat.turns[-1].role != "assistant" or chat.turns[-1].calls:
         raise refusal
@@ -135,7 +142,9 @@ def begun_prompt_of(value: Any, place: str, encoder: Encoder) -> Prompt:
     *_, written = encoder.chats.render([chat._replace(turns=(*earlier, marked))], place, encoder.max_length, "last")[0]
     end = written.text.rindex(_END)
     spans, cuts = ((written.spans[-1][0], end),), tuple(cut for cut in written.cuts if cut < end)
-    (encoded,) = encoder.tokenise([document], [[[Rendering(written.text[:end], spans, cuts=cuts)]]])
+    (encoded,) = encoder.tokenise(
+        [document], [[[Rendering(written.text[:end], spans, cuts=cuts, images=written.images)]]]
+    )
     prompt = _unless_dropped(_prompt(document, encoded, encoder), encoder)
     return prompt._replace(begun=encoded.examples[0].num_scored)
 
@@ -212,7 +221,8 @@ def unless_empty(document: Document) -> Document:
 def _prompt(document: Document, row: Encoded, encoder: Encoder) -> Prompt:
     if row.dropped:
         return Prompt(np.zeros(0, np.int32), "", dict(document.columns), document.place, row.dropped)
-    tokens = row.examples[0].sequences[0].tokens
+    sequence = row.examples[0].sequences[0]
+    tokens = sequence.tokens
     given: Messages | str
     tools: tuple[dict[str, Any], ...] = ()
     match side := encoder.supported(document.sides[0]):
@@ -223,10 +233,11 @@ def _prompt(document: Document, row: Encoded, encoder: Encoder) -> Prompt:
         case _:
             given = str(encoder.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False))
     chat = side if isinstance(side, Chat) else None
-    return Prompt(tokens, given, dict(document.columns), document.place, tools=tools, cut=row.cut, chat=chat)
+    columns = dict(document.columns)
+    return Prompt(tokens, given, columns, document.place, tools=tools, cut=row.cut, chat=chat, images=sequence.images)
 
 
-def _document_of(value: Any, place: str, encoder: Encoder) -> Document:
+def _document_of(value: Any, place: str, encoder: Encoder, images: ImageAccess) -> Document:
     value = value.tolist() if hasattr(value, "tolist") else value
     is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
     if isinstance(value, str):
@@ -234,13 +245,14 @@ def _document_of(value: Any, place: str, encoder: Encoder) -> Document:
         side = Chat((Turn("user", text),)) if encoder.chats.has_template else Text(text, len(text))
         return Document((side,), place, {}, is_prompt=True)
     if is_list and all(isinstance(each, Mapping) for each in value):
-        turns = read_turns(Fields({"messages": list(value)}, place), "messages")
+        row = Fields({"messages": list(value)}, place, scope=Scope(images=images))
+        (turns,) = with_images(row, [read_turns(row, "messages")], expects_images=False)
         return Document((Chat(as_context(turns)),), place, {}, is_prompt=True)
     if is_list and not any(isinstance(each, str | float) for each in value):
         value = {"input_ids": list(value)}
     if not isinstance(value, Mapping):
         raise UsageError(f"{place} is {quoted(value)}. Give a text, a list of messages, a row or a list of token ids.")
-    return read_document(value, place, prompts=True)
+    return read_document(value, place, prompts=True, images=images)
 
 
 def _spelled(value: object) -> str:

@@ -1,20 +1,24 @@
 """Opens the data and recognises its format. That reads only the first rows and needs no model, so it fails early."""
 
+import posixpath
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import chain, product
+from itertools import chain, product, zip_longest
+from pathlib import Path
 
 from packtrain.config.data import DataOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.formats.advice import advice, refusal
 from packtrain.data.formats.columns import Column, parse_columns
 from packtrain.data.formats.detection import UnclearFormat, format_of
-from packtrain.data.formats.documents import Document
+from packtrain.data.formats.documents import LOCAL_FILES, Document, ImageAccess
 from packtrain.data.formats.format import Format, Kind
 from packtrain.data.formats.labelled import COLUMNS, labelled_advice, labelled_format_of
 from packtrain.data.formats.names import ANSWERS, NAMES, SIDES
 from packtrain.data.formats.prompts import prompt_format_of, task_format_of
 from packtrain.data.readers.inputs import HeldOut, Input, inputs_in, open_input
+from packtrain.data.readers.locations import File, is_url
 from packtrain.data.rows import Hints, Row, RowError, Rows, checked_row, column_key
 from packtrain.errors import UsageError, quoted
 
@@ -29,7 +33,17 @@ class Source:
     known = NAMES  # the columns that mark a table's header
     is_labelled = False  # as in `Hints`
 
-    def __init__(self, given: Input, columns: Sequence[Column], *, skip_bad_rows: bool, prompts: bool = False) -> None:
+    def __init__(
+        self,
+        given: Input,
+        columns: Sequence[Column],
+        *,
+        skip_bad_rows: bool,
+        prompts: bool = False,
+        images: ImageAccess = LOCAL_FILES,
+    ) -> None:
+        """Unless `images` names a folder, each file's images are looked for from its own."""
+        self.image_access = images
         self.input = given
         self.name = given.name
         self._columns = columns
@@ -48,7 +62,8 @@ class Source:
 
     def as_prompts(self) -> "Source":
         """The same rows, read for their prompts."""
-        return Source(self.input, self._columns, skip_bad_rows=self._skip_bad_rows, prompts=True)
+        skips = self._skip_bad_rows
+        return Source(self.input, self._columns, skip_bad_rows=skips, prompts=True, images=self.image_access)
 
     def require(self, job: str, *kinds: Kind) -> None:
         if self.format.kind in kinds:
@@ -80,7 +95,7 @@ class Source:
 
     def rows(self) -> Iterator[tuple[Row | RowError, Format]]:
         """Yields each row with its file's format. Files may differ in format, but not in kind."""
-        for stream in self.input.streams:
+        for stream, part in zip_longest(self.input.streams, self.input.parts):
             rest = stream()
             first = self._first_rows(rest)
             sample = [row for row in first if isinstance(row, Row)]
@@ -90,6 +105,8 @@ class Source:
                     f"{sample[0].place}: this file holds {format.name}, and an earlier one {self.format.name}. Give "
                     "files of one kind."
                 )
+            folder = self.image_access.folder or (_folder_of(part.file) if part else "")
+            format = replace(format, images=self.image_access._replace(folder=folder))
             yield from ((row, format) for row in chain(first, rest))
 
     def _first_rows(self, rows: Rows) -> list[Row | RowError]:
@@ -112,6 +129,13 @@ class Source:
     @staticmethod
     def detect(rows: Sequence[Row], columns: Sequence[Column], name: str, *, prompts: bool = False) -> Format:
         return detect_format(rows, columns, name, prompts=prompts)
+
+
+def _folder_of(file: File) -> str:
+    """For a pipe it is the working folder."""
+    if file.location.is_local:
+        return posixpath.dirname(file.path) if file.version else str(Path.cwd())
+    return posixpath.dirname(str(file.location.filesystem.unstrip_protocol(file.path)).partition("?")[0])
 
 
 class TaskSource(Source):
@@ -157,11 +181,13 @@ def detect_format(rows: Sequence[Row], columns: Sequence[Column], name: str, *, 
         raise refusal(unclear, rows, name, detect) from None
 
 
-def read_document(value: object, place: str, *, prompts: bool = False, kind: type[Source] = Source) -> Document:
+def read_document(
+    value: object, place: str, *, prompts: bool = False, kind: type[Source] = Source, images: ImageAccess = LOCAL_FILES
+) -> Document:
     """Reads a single row that was given in Python, in any format that such a source takes."""
     if isinstance(row := checked_row(value, place, 0), RowError):
         raise row
-    return kind.detect([row], (), place, prompts=prompts).read(row)
+    return replace(kind.detect([row], (), place, prompts=prompts), images=images).read(row)
 
 
 def open_sources(
@@ -184,7 +210,13 @@ def open_sources(
     trained, evaluated = _open_inputs(options, eval_data, hints)
     inputs = trained + evaluated
 
-    sources = [kind(each, columns, skip_bad_rows=options.skip_bad_rows, prompts=prompts) for each in inputs]
+    folder = options.image_dir or ""
+    if folder and not is_url(folder):
+        folder = str(Path(folder).expanduser().absolute())
+    images = ImageAccess(reads_files=True, folder=folder, fetches=options.fetch_images)
+    sources = [
+        kind(each, columns, skip_bad_rows=options.skip_bad_rows, prompts=prompts, images=images) for each in inputs
+    ]
     for column in columns:  # before the formats, which a misspelt column would leave unknown
         if not any(column.is_in(source.sample) for source in sources):
             raise UsageError(

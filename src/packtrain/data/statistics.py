@@ -14,6 +14,7 @@ COUNTS = (
     *("rows_read", "rows_kept", "rows_cut", "rows_split", "empty_prompts", "empty_answers", "opening_answers"),
     *("examples", "tokens", "scored_tokens", "shared_tokens"),
 )
+_IMAGE_COUNTS = ("images", "image_tokens")  # a shared one counts once; only data with images has them
 _MOST_IGNORED = 20
 MOST_BAD_ROWS = 5
 
@@ -24,6 +25,7 @@ class DataStatistics:
     dropped: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)  # examples, by the power of two that holds their tokens
     longest: int = 0
+    largest_image: int = 0  # in tokens
     formats: set[str] = field(default_factory=set)
     ignored: set[str] = field(default_factory=set)
     stops: set[int | str] = field(default_factory=set)
@@ -56,10 +58,17 @@ class DataStatistics:
             counts["shared_tokens"] += sum(segment.start for segment in example.segments)
             self.lengths[1 << (size - 1).bit_length()] += 1
             self.longest = max(self.longest, size)
+            for sequence, segment in zip(example.sequences, example.segments, strict=True):
+                for image in sequence.images:
+                    if image.start >= segment.start:
+                        counts.update(images=1, image_tokens=image.stop - image.start)
+                        self.largest_image = max(self.largest_image, image.stop - image.start)
 
     def add_summary(self, later: dict[str, Any]) -> None:
         """Adds the `summary` of later rows, or of another source."""
         self.counts.update({name: later[name] for name in COUNTS})
+        self.counts.update({name: later.get(name, 0) for name in _IMAGE_COUNTS})
+        self.largest_image = max(self.largest_image, later.get("largest_image", 0))
         self.dropped.update(later["dropped"])
         self.lengths.update({int(bound): count for bound, count in later["lengths"].items()})
         self.longest = max(self.longest, later["longest"])
@@ -69,9 +78,11 @@ class DataStatistics:
         self.bad_rows = (self.bad_rows + later["bad_rows"])[:MOST_BAD_ROWS]
 
     def summary(self) -> dict[str, Any]:
+        images = {name: self.counts[name] for name in _IMAGE_COUNTS} | {"largest_image": self.largest_image}
         return {
             "shape": " + ".join(sorted(self.formats)),
             **{name: self.counts[name] for name in COUNTS},
+            **(images if self.counts["images"] else {}),
             "dropped": dict(self.dropped),
             "longest": self.longest,
             "lengths": {str(bound): self.lengths[bound] for bound in sorted(self.lengths)},
@@ -91,7 +102,8 @@ def log_counts(name: str, summary: dict[str, Any]) -> None:
     counts = "{rows_kept:,} of {rows_read:,} rows ({shape}), {tokens:,} tokens"
     scored = ", {scored_tokens:,} scored" if summary["scored_tokens"] else ""  # prompts have none
     shared = ", {shared_tokens:,} saved by sharing" if summary["shared_tokens"] else ""
-    logger.info("%s: %s", name, (counts + scored + shared).format_map(summary))
+    images = ", {image_tokens:,} in {images:,} images" if "images" in summary else ""
+    logger.info("%s: %s", name, (counts + images + scored + shared).format_map(summary))
 
 
 def log_summary(name: str, summary: dict[str, Any], max_length: int) -> None:

@@ -6,6 +6,8 @@ examples   int64   (end in sequences, tokens to compute, sequences on a pair's r
 rows       int64   (end in examples, status): one for each row read, also a dropped one
 values     float64 (example, value): the numbers that a row gives its example, such as a label; most data has none
 types      uint8   each token's type, if the tokenizer has types
+
+`images/tables.py` has the tables for images.
 """
 
 import hashlib
@@ -17,6 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.batch import Example, Segment, TokenSequence
+from packtrain.data.images import tables as image_tables
+from packtrain.data.images.processing import ImageProcessor
 from packtrain.data.tokenize.encoding import Encoded
 
 TABLES = {
@@ -26,8 +30,9 @@ TABLES = {
     "rows": np.dtype("2<i8"),
     "values": np.dtype("2<f8"),
     "types": np.dtype("u1"),
+    **image_tables.IMAGE_TABLES,
 }
-_OPTIONAL = "values", "types"
+_OPTIONAL = "values", "types", "images"
 _BLOCK = 2**20  # tokens
 _KEPT, _CUT = -1, -2  # a row's status; any other is an index into the reasons for dropping
 
@@ -37,12 +42,13 @@ class Chunk(NamedTuple):
 
     tables: dict[str, NDArray[Any]]
     reasons: list[str | None]  # why each row was dropped
+    image_sources: image_tables.Sources
 
 
 def chunk_of(rows: Sequence[Encoded]) -> Chunk:
     examples = [(example, row.rejected) for row in rows for example in row.examples]
     sequences = [sequence for example, _ in examples for sequence in example.sequences]
-    assert all(sequence.content_keys is None for sequence in sequences), "the tables have no place for content keys"
+    assert all(each.content_keys is None or each.images for each in sequences), "only images' content keys are stored"
     tokens = np.concatenate([np.zeros(0, np.int32), *(sequence.tokens for sequence in sequences)])
     weights = np.concatenate([np.zeros(0, np.float32), *(sequence.weights for sequence in sequences)])
     values = [row.values for row in rows for _ in row.examples]
@@ -55,35 +61,42 @@ def chunk_of(rows: Sequence[Encoded]) -> Chunk:
         "rows": [(len(row.examples), _CUT if row.cut else _KEPT) for row in rows],
         "values": [(index, value) for index, some in enumerate(values) for value in some],
         "types": np.concatenate([np.zeros(0, np.uint8), *(each.types for each in sequences if each.types is not None)]),
+        "images": image_tables.rows_of(sequences),
+        "image_files": image_tables.lines_of(stamp for row in rows for stamp in row.image_files),
     }
-    arrays = {name: np.array(tables[name], kind.base).reshape(-1, *kind.shape) for name, kind in TABLES.items()}
-    return Chunk(arrays, [row.dropped for row in rows])
+    arrays = {
+        name: np.array(table, TABLES[name].base).reshape(-1, *TABLES[name].shape) for name, table in tables.items()
+    }
+    return Chunk(arrays, [row.dropped for row in rows], image_tables.sources_of(sequences))
 
 
 class StoreWriter:
     def __init__(self, files: Mapping[str, BinaryIO]) -> None:
         self._files = files
-        self._digests = {name: hashlib.sha256() for name in TABLES}
+        self._digests = {name: hashlib.sha256() for name in TABLES if name not in image_tables.PLACE_TABLES}
+        self._image_sources = image_tables.SourceWriter()
         self._written = dict.fromkeys(TABLES, 0)
         self.reasons: dict[str, int] = {}
 
     def add(self, chunk: Chunk) -> None:
-        tables = chunk.tables
+        tables = chunk.tables | self._image_sources.tables_of(chunk.image_sources)
         for name, counted in (("sequences", "tokens"), ("examples", "sequences"), ("rows", "examples")):
             tables[name][:, 0] = tables[name][:, 0].cumsum() + self._written[counted]
         tables["values"][:, 0] += self._written["examples"]
+        tables["images"][:, 0] += self._written["sequences"]
         for index, reason in enumerate(chunk.reasons):
             if reason:
                 tables["rows"][index, 1] = self.reasons.setdefault(reason, len(self.reasons))
         for name, table in tables.items():
             self._files[name].write(content := table.tobytes())
-            self._digests[name].update(content)
+            if name in self._digests:
+                self._digests[name].update(content)
             self._written[name] += len(table)
 
     @property
     def fingerprint(self) -> str:
         """A hash of the tables. Resuming checks it, so the same data must give the same one in every release."""
-        names = (name for name in TABLES if self._written[name] or name not in _OPTIONAL)
+        names = (name for name in self._digests if self._written[name] or name not in _OPTIONAL)
         return hashlib.sha256(b"".join(self._digests[name].digest() for name in names)).hexdigest()
 
 
@@ -92,9 +105,15 @@ class Store:
 
     def __init__(self, files: Mapping[str, BinaryIO], reasons: Sequence[str]) -> None:
         self._reasons = reasons
-        tables = (_mapped(files[name], kind) for name, kind in TABLES.items())
-        self._tokens, self._sequences, self._examples, self._rows, self._values, self._types = tables
+        self._tables = {name: _mapped(files[name], kind) for name, kind in TABLES.items()}
+        self._tokens, self._sequences, self._examples, self._rows, self._values, self._types, *_ = self._tables.values()
         self.num_rows, self.num_sequences = len(self._rows), len(self._sequences)
+        self._images: image_tables.StoredImages | None = None
+
+    def read_images_with(self, processor: ImageProcessor | None) -> None:
+        """Examples have their images only after this."""
+        if processor and len(self._tables["images"]):
+            self._images = image_tables.StoredImages(self._tables, processor)
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -111,6 +130,8 @@ class Store:
             sequences.append(TokenSequence(np.where(scored, stored, ~stored), scored.astype(np.float32), types=types))
             segments.append(Segment(parent, start, end - begin - start))
             begin = end
+        if images := self._images:
+            sequences = [each.with_images(images.of_sequence(at)) for each, at in zip(sequences, span, strict=True)]
         return Example(tuple(sequences), tuple(segments))
 
     def __iter__(self) -> Iterator[Example]:

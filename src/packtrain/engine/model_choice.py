@@ -9,6 +9,7 @@ from packtrain.engine.chat_defaults import set_chat_defaults
 from packtrain.errors import UsageError
 from packtrain.models.hf.mirror import entries_of, local_folder, look_again
 from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.processor import cap_image_tokens
 from packtrain.models.peft.files import ADAPTER_CONFIG
 from packtrain.storage.checkpoint_state import STATE, checkpoints_among, model_files, read_state
 from packtrain.storage.checksums import Checksums, first_fault
@@ -32,6 +33,8 @@ def open_model(name: str, options: EngineOptions, *, is_checked: bool = False) -
         for_adapter=options.lora_r is not None,
     )
     set_chat_defaults(source, options)
+    if options.max_image_tokens is not None:
+        cap_image_tokens(source, options.max_image_tokens)
     if source.adapter is not None and not is_checked:
         _check_checkpoint(source.base)
     return source

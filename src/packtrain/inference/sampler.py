@@ -13,6 +13,7 @@ from packtrain.config.base import SeedOptions
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import keys_of, parse, refuse_unknown
 from packtrain.config.sampling import CacheOptions, RequestOptions
+from packtrain.data.formats.documents import LOCAL_FILES
 from packtrain.data.prompts import begun_prompt_of, prompt_of, stops_of
 from packtrain.data.tokenize.encoding import check_vocabulary
 from packtrain.engine.policy import Policy, WeightsHook
@@ -168,7 +169,7 @@ class Sampler(WeightsHook):
         with self._lock:
             if is_begun:
                 policy.pretrained.require("continue_final_message", "causal")
-            prompt = (begun_prompt_of if is_begun else prompt_of)(given, place, encoder)
+            prompt = (begun_prompt_of if is_begun else prompt_of)(given, place, encoder, LOCAL_FILES)
             check_vocabulary(max(options.stop_token_ids, default=0), policy.pretrained.vocabulary, "--stop-token-ids")
             ends = set() if options.ignore_eos else self._own_ends | policy.stops
             number = next(self._numbers)

@@ -57,7 +57,7 @@ def nested(levels):
         ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
         ({"messages": []}, "messages"),
         ({"messages": [*GOOD["messages"], {"role": "assistant", "content": "a"}]}, "assistant's"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "an image"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not JSON"),
         ({"messages": [{"role": "user", "content": "x" * 4096}]}, "--max-length"),
         ({"chat_template_kwargs": nested(32)}, "32 levels"),

@@ -95,7 +95,13 @@ class Sample:
 
     def applied_to(self, format: _AnyFormat) -> _AnyFormat:
         """Adds to the format the mappings and providers that these rows are read through."""
+        format = replace(format, has_images=self._has_images)
         return replace(format, columns=self.columns, providers=self._providers, ignored=self._ignored)
+
+    @property
+    def _has_images(self) -> bool:
+        values = (value for name in names.IMAGES for value in self.values.get(name, ()))
+        return any(Fields({"image": value}, self._name).is_set("image") for value in values)
 
     def format(self) -> Format:
         maps_only_answers = self.given & {*names.ANSWERS, *names.SIDES} and not self.given & {*names.PROMPTS}
@@ -170,7 +176,7 @@ class Sample:
 
     @property
     def has_parts_of_a_chat(self) -> bool:
-        return any(each in self.values for each in names.ONLY_IN_CHATS)
+        return self._has_images or any(each in self.values for each in names.ONLY_IN_CHATS)
 
     def prompt(self, candidates: Sequence[str]) -> str | None:
         prompt = next(iter(self.present(candidates)), None)

@@ -1,12 +1,39 @@
 """A row's content, independent of its format: chats, texts or token ids."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Span = tuple[int, int]
+
+IMAGE_MARK = "\udfff"  # an image's place in a turn's content: half a surrogate pair, which no row's text may hold
+
+
+class ImageAccess(NamedTuple):
+    """Where a row's images may come from. By default only from the row itself, as in a request to a server."""
+
+    reads_files: bool = False
+    folder: str = ""  # where a relative path starts, which may be a URL
+    fetches: bool = False  # whether URLs are
+
+
+LOCAL_FILES = ImageAccess(reads_files=True)  # for the rows that a program gives
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image as a row gives it."""
+
+    value: Any  # a path, a URL, bytes or a PIL image; or for an empty place None, or an index into the row's images
+    name: str = field(compare=False)  # of its field
+    access: ImageAccess = field(default=ImageAccess(), compare=False)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.value is None or isinstance(self.value, int)
 
 
 class Call(NamedTuple):
@@ -26,6 +53,18 @@ class Turn(NamedTuple):
     rejected: bool = False  # an answer with a weight of 0
     masked: tuple[Span, ...] = ()  # characters of a trained turn's content that are only context
     masked_reasoning: tuple[Span, ...] = ()
+    images: tuple[Image, ...] = ()  # one for each `IMAGE_MARK` in the content
+
+    @property
+    def parts(self) -> list[dict[str, str]]:
+        """The content as typed parts, as chat templates and TRL spell it."""
+        parts = []
+        for index, text in enumerate(self.content.split(IMAGE_MARK)):
+            if index:
+                parts.append({"type": "image"})
+            if text or not self.images:
+                parts.append({"type": "text", "text": text})
+        return parts
 
     @property
     def is_empty(self) -> bool:
@@ -42,6 +81,10 @@ class Chat(NamedTuple):
     tools: tuple[dict[str, Any], ...] = ()
     variables: Mapping[str, Any] | None = None  # for the template, such as enable_thinking
     without_template: Text | None = None  # what stands in for it if the model has no chat template
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for turn in self.turns for image in turn.images]
 
     def trained_from_last(self, role: str) -> "Chat":
         """The chat with the turns before the last one of `role` as context."""

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from packtrain.data.formats import names
+from packtrain.data.formats.documents import ImageAccess
 from packtrain.data.rows import MOST_NESTING, RowError, column_key, is_too_deep
 from packtrain.errors import quoted
 
@@ -85,6 +86,7 @@ class Scope:
     reads_masks: bool = True
     refuses_unknown: bool = True
     keeps_last_answer: bool = True  # False where a chat is only read for the prompt before that answer
+    images: ImageAccess = field(default_factory=ImageAccess)
     unread: set[str] = field(default_factory=set)  # paths of the inner fields that were left out
     context_marks: dict[str, bool] = field(default_factory=dict)  # the masks seen on turns that are not answers
 

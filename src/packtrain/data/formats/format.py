@@ -8,8 +8,9 @@ from typing import Literal
 from packtrain.data.formats import extras, names
 from packtrain.data.formats.calls import read_calls
 from packtrain.data.formats.columns import Column, mapped
-from packtrain.data.formats.documents import Chat, Content, Document, Text, Turn, as_context
+from packtrain.data.formats.documents import Chat, Content, Document, ImageAccess, Text, Turn, as_context
 from packtrain.data.formats.fields import Fields, Scope, as_flag, decoded
+from packtrain.data.formats.images import with_images
 from packtrain.data.formats.parts import Message, turns_of
 from packtrain.data.formats.providers import Provider
 from packtrain.data.formats.tokenised import read_tokens
@@ -45,9 +46,11 @@ class Format:
     is_label_clear: bool = False  # whether `label` is known to hold verdicts, however a row spells them
     providers: tuple[Provider, ...] = ()  # the providers' formats that its rows are in
     ignored: frozenset[str] = frozenset()  # the inner fields that `columns` hide
+    has_images: bool = False  # whether its first rows have a column of them
+    images: ImageAccess = ImageAccess()  # noqa: RUF009
 
     def read(self, row: Row) -> Document:
-        fields = self._fields(row, Scope(self.ignored))
+        fields = self._fields(row, Scope(self.ignored, images=self.images))
         refuse_set(fields, self.passed_over, "The file's first rows are of a format without it")
         if dropped := self._dropped_before(fields):
             return dropped
@@ -94,7 +97,7 @@ class Format:
             return read_tokens(fields, paired=self._is_pair)
         if self.prompt == "text" and not self.with_turns:
             return (Text(fields.text(_cell(fields, "text"))),)
-        refuse_set(fields, names.MEDIA, "packtrain trains on text")
+        refuse_set(fields, names.OTHER_MEDIA, "packtrain trains on text and images")
         return self._texts(fields) if self.raw else self._chats(fields)
 
     @property
@@ -107,7 +110,7 @@ class Format:
 
     def _texts(self, fields: Fields) -> tuple[Text, ...]:
         as_chats = "--columns question=prompt reads the rows as chats" if self.prompt else "Give the sides as turns"
-        refuse_set(fields, names.ONLY_IN_CHATS, as_chats)
+        refuse_set(fields, (*names.ONLY_IN_CHATS, *names.IMAGES), as_chats)
         answers = [fields.text(_cell(fields, column)) for column in self.answers]
         if self.prompt is None:
             shared = os.path.commonprefix(answers).removesuffix(" ")  # a word's space is part of its token
@@ -127,6 +130,8 @@ class Format:
         sides = self._sides(fields, holder)
         if self.columns or not fields.has_none(_SYSTEM_OR_REASONING):
             sides = [with_system(fields, self._with_reasoning(fields, side)) for side in sides]
+        if self.has_images or not fields.has_none(names.IMAGES) or any(turn.images for side in sides for turn in side):
+            sides = with_images(fields, sides, expects_images=self.has_images)
         chats = extras.chats_of(sides, self._rows_within(fields, holder))
         if self.name.startswith("question/answer") and not chats[0].tools and len(turns := chats[0].turns) == 2:
             question, answer = turns[0].content, turns[1].content
@@ -199,7 +204,8 @@ class Format:
         parts = (column, *names.ALPACA_INPUTS) if column == "instruction" else (column,)
         question = "\n\n".join(filter(None, map(fields.text, parts)))
         history = self._history(fields) if "history" in fields else []
-        if not question.strip() and self._has_one_answer and not history and not fields.all_set(names.SYSTEMS):
+        is_alone = not history and not fields.all_set((*names.SYSTEMS, *names.IMAGES))
+        if not question.strip() and self._has_one_answer and is_alone:
             raise _Incomplete("the question is blank")
         return *history, Turn("user", question)
 
@@ -272,7 +278,7 @@ def _continued(prompt: tuple[Turn, ...], answer: tuple[Turn, ...], *, has_turns:
     """Joins a prompt and an answer, without the prompt's turns that many datasets repeat in the answer."""
     if answer[0].role in ("assistant", "tool"):
         return prompt + answer
-    before, after = ([(turn.role, turn.content.strip()) for turn in turns] for turns in (prompt, answer[:-1]))
+    before, after = ([(t.role, t.content.strip(), t.images) for t in turns] for turns in (prompt, answer[:-1]))
     for count in range(min(len(before), len(after)), 0, -1):
         if before[-count:] == after[:count]:
             return prompt + answer[count:]

@@ -45,7 +45,9 @@ OUTSIDE_THEIR_TURNS = ("rejected_tools", "chosen_reasoning", "rejected_reasoning
 REQUEST = ("tool_choice", "toolchoice", "function_call", "response_format", "documents", "previous_response_id")
 LABELS = ("label", "kto_tag")
 WEIGHTS = ("weight", "train", "trainable", "loss_weight", "sample_weight", "loss_scale")
-MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+IMAGES = ("images", "image")
+OTHER_MEDIA = ("videos", "video", "audios", "audio")
+MEDIA = (*IMAGES, *OTHER_MEDIA)
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 LENGTHS = ("seq_lengths", "document_lengths")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from packtrain.data.formats.documents import Call, Span, Turn
+from packtrain.data.formats.documents import Call, Image, Span, Turn
 from packtrain.data.formats.fields import Fields
 from packtrain.data.formats.unknown import refuse_unknown
 from packtrain.errors import quoted
@@ -19,6 +19,7 @@ class Part(NamedTuple):
     name: str | None = None  # of the tool that gave a result
     call_id: str | None = None  # of the call that a result answers
     trained: bool = True
+    image: Image | None = None  # that the text is the mark of
 
 
 class Message(NamedTuple):
@@ -34,7 +35,8 @@ def read_text_part(part: Fields) -> str:
     """The words of a part that must be text."""
     kind = part.text("type")
     if kind not in _TEXT_TYPES:
-        raise part.error("type", f"is {quoted(kind)}, and only text, reasoning, calls and their results can be read")
+        problem = f"is {quoted(kind)}, and only text, a user's images, reasoning, calls and their results can be read"
+        raise part.error("type", problem)
     spellings = ("text", "value", "content", "refusal")
     if not kind:  # such a part may hold nothing but a signature
         return part.first_text("text")
@@ -69,10 +71,13 @@ def turns_of(message: Message, fields: Fields) -> Iterator[Turn]:
 
 def _turn(message: Message, parts: Sequence[Part], fields: Fields) -> Turn:
     content, masked = _joined(part for part in parts if part.kind == "text")
+    images = tuple(part.image for part in parts if part.image)
+    if images and message.role != "user":
+        raise fields.refusal("holds an image, which only a user's turn can", "Move it there")
     if message.role not in ("assistant", "call"):
         if any(part.kind != "text" for part in parts):
             raise fields.refusal("holds reasoning or a call, which only an assistant's turn can")
-        return Turn(message.role, content, name=message.name)
+        return Turn(message.role, content, name=message.name, images=images)
 
     reasoning, masked_reasoning = _joined(part for part in parts if part.kind == "reasoning")
     calls = tuple(part.call for part in parts if part.call)

@@ -15,6 +15,7 @@ from packtrain.data.formats.detection import Sample, UnclearFormat
 from packtrain.data.formats.documents import Content, Document, Text, Tokens, Turn, as_context
 from packtrain.data.formats.fields import Fields, Scope
 from packtrain.data.formats.format import Format
+from packtrain.data.formats.images import with_images
 from packtrain.data.formats.turns import with_system
 from packtrain.data.rows import Row, RowError, column_key
 
@@ -39,7 +40,8 @@ class PromptFormat(Format):
         return {name for name, value in fields.unread.items() if value is not None}
 
     def _scope(self) -> Scope:
-        return Scope(self.ignored, reads_masks=False, keeps_last_answer=not (self.answers or self._is_whole_chat))
+        keeps_last_answer = not (self.answers or self._is_whole_chat)
+        return Scope(self.ignored, reads_masks=False, keeps_last_answer=keeps_last_answer, images=self.images)
 
     @property
     def _is_whole_chat(self) -> bool:
@@ -66,7 +68,7 @@ class PromptFormat(Format):
             turns = tuple(takewhile(lambda turn: not turn.trained, turns[:-1]))
         elif self._is_whole_chat and turns and turns[-1].role == "assistant":
             turns = turns[:-1]
-        is_question = self.prompt in names.QUESTIONS[2:] and len(turns) == 1 and not side.tools
+        is_question = self.prompt in names.QUESTIONS[2:] and len(turns) == 1 and not side.tools and not side.images
         plain = Text(text := f"{turns[0].content}\n", len(text)) if is_question else None  # as training joins them
         return side._replace(turns=as_context(turns), without_template=plain)
 
@@ -75,7 +77,8 @@ class _TaskFormat(PromptFormat):
     """For rows with no prompt. Each gets an empty turn of the user's."""
 
     def _contents(self, fields: Fields) -> tuple[Content, ...]:
-        return tuple(extras.chats_of([with_system(fields, (Turn("user", ""),))], [fields]))
+        sides = with_images(fields, [with_system(fields, (Turn("user", ""),))], expects_images=False)
+        return tuple(extras.chats_of(sides, [fields]))
 
 
 def task_format_of(rows: Sequence[Row], columns: Sequence[Column], name: str) -> Format | None:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from packtrain.data.formats import calls, names
-from packtrain.data.formats.documents import Turn
+from packtrain.data.formats.documents import IMAGE_MARK, Turn
 from packtrain.data.formats.fields import Fields, decoded, keys_of, role_in
+from packtrain.data.formats.images import read_image_part, read_images
 from packtrain.data.formats.masks import take_turn_lists, with_mask, with_masks
 from packtrain.data.formats.parts import Message, Part, read_text_part, read_texts, turns_of
 from packtrain.data.formats.providers import PART_READERS, harmony, responses
@@ -180,7 +181,9 @@ def _spoken(fields: Fields) -> Message:
     name = fields.first_text("name") or None
     if role != "assistant":
         refuse_set(fields, calls.CALL_FIELDS, "Only an assistant's turn can call a tool")
-        return Message(role, results + _content(fields, is_answer=False, is_optional=bool(results)), name)
+        content = _content(fields, is_answer=False, is_optional=bool(results))
+        beside = [Part("text", IMAGE_MARK, image=each) for each in read_images(fields, *names.IMAGES)]  # Ollama's
+        return Message(role, results + beside + content, name)
     called = [part for column in fields.all_set(calls.CALL_FIELDS) for part in calls.read_calls(fields, column)]
     reasoning = _reasoning(fields)
     content = _content(fields, is_answer=True, is_optional=bool(called or results))
@@ -226,7 +229,7 @@ def _content(fields: Fields, *, is_answer: bool, is_optional: bool) -> list[Part
 
 
 def _parts_of(part: Fields) -> list[Part]:
-    for read_part in PART_READERS:
+    for read_part in (*PART_READERS, read_image_part):
         if (parts := read_part(part)) is not None:
             return parts
     match part.text("type"):
@@ -258,5 +261,7 @@ def _results(fields: Fields, *, is_optional: bool) -> list[Part]:
     first = keys_of(value[0]) if isinstance(value, list) and value else {}
     if column == "parts" or first.get("type") == "tool_result" or not first.keys().isdisjoint(_RESULT_PARTS):
         parts = _content(fields, is_answer=False, is_optional=False)
-        return [calls.result_of(fields, part.text) if part.kind == "text" else part for part in parts]
+        return [
+            calls.result_of(fields, each.text) if each.kind == "text" and not each.image else each for each in parts
+        ]
     return [calls.read_result(fields, column)]

@@ -60,7 +60,7 @@ def refuse_unknown(fields: Fields) -> None:
     del unknown[_MOST_NAMED:]
     first, *others = map(fields.spelling, unknown)
     if unknown[0].replace("_", "") in _MEDIA:
-        problem = "is set, and packtrain trains only on text"
+        problem = "is set, and only text and the images of a user's turn can be read"
     else:
         problem = "is not understood, and could change what is learnt"
     if others:

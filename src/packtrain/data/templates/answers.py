@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from packtrain.data.formats.documents import Call, Chat, Span, Turn
+from packtrain.data.formats.documents import IMAGE_MARK, Call, Chat, Span, Turn
 from packtrain.data.templates.literals import PLACEHOLDER
 from packtrain.data.templates.profile import TemplateProfile
 from packtrain.data.templates.template import REMEDY, Message, without_partial_marker
@@ -203,7 +203,7 @@ def check_prompt(prompt: str, turns: Sequence[Turn], chat: Chat) -> None:
         if turn.trained and turn is not turns[0]:  # those before it were checked with it
             return
         if turn.role != "assistant":
-            _check_written(prompt, [turn.content])
+            _check_written(prompt, turn.content.split(IMAGE_MARK))
     for tool in chat.tools:
         _check_written(prompt, [tool["function"]["name"]])
         parameters = tool["function"].get("parameters")

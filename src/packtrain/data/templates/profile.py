@@ -5,7 +5,7 @@ A template declares none of this, so each fact is worked out once, when first ne
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import date, datetime, time
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -72,8 +72,11 @@ class Ending(NamedTuple):
 
 
 class TemplateProfile:
-    def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase, today: date) -> None:
+    def __init__(
+        self, source: str, tokenizer: PreTrainedTokenizerBase, today: date, image_markers: Collection[str] = ()
+    ) -> None:
         """`today` is for templates that write the date."""
+        self._image_markers = image_markers
         named = tokenizer.special_tokens_map
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
         self._added = {token.content for token in added}
@@ -289,7 +292,7 @@ class TemplateProfile:
 
     @cached_property
     def escaper(self) -> Escaper:
-        """Escapes the tokens that open and close turns. Reasoning tags, call tags and others stay tokens."""
+        """Escapes the tokens that open and close turns and images. Reasoning tags, call tags and others stay."""
         return Escaper(self._turn_markers)
 
     @cached_property
@@ -308,7 +311,7 @@ class TemplateProfile:
         markers -= self._tokens_in(self.tags.opener, self.tags.closer, THINK_TAGS.opener, THINK_TAGS.closer)
         markers |= self._tokens_in(to_user, self.header, *self.stops)
         named = (self._named.get(f"{name}_token", "") for name in ("bos", "eos", "pad", "unk"))
-        return markers | self._tokens_in(*named) | set(filter(_ENDS_A_TEXT.search, self._special))
+        return markers.union(self._tokens_in(*named), filter(_ENDS_A_TEXT.search, self._special), self._image_markers)
 
     @cached_property
     def _around_a_result(self) -> tuple[str, str]:

@@ -124,7 +124,7 @@ class ReplyParser:
 
 def message_of(turn: Turn) -> Message:
     """The turn as a message dict, as transformers and TRL spell it."""
-    message: Message = {"role": turn.role, "content": turn.content}
+    message: Message = {"role": turn.role, "content": turn.parts if turn.images else turn.content}
     if turn.reasoning:
         message["reasoning_content"] = turn.reasoning
     if turn.calls:

@@ -20,7 +20,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from packtrain.data.formats.documents import Chat, Turn, as_context
+from packtrain.data.formats.documents import Chat, Image, Turn, as_context
+from packtrain.data.formats.fields import columns_flag
+from packtrain.data.images.processing import ImageProcessor, PreparedImage
 from packtrain.data.rows import RowError
 from packtrain.data.templates.adapting import adapted
 from packtrain.data.templates.answers import Misrendered, check_prompt, check_results, render_answer, thinks
@@ -38,15 +40,23 @@ _SHORT_CHAT = 16  # answers
 class ChatRenderer:
     """Renders a row's chats with the model's chat template, and decides which turns are scored."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, text_tokenizer: TextTokenizer, today: date) -> None:
-        """`today` is for templates that write the date."""
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        text_tokenizer: TextTokenizer,
+        today: date,
+        images: ImageProcessor | None = None,
+    ) -> None:
+        """`today` is for templates that write the date. Without `images`, a chat that has one is refused."""
+        self._images = images
         self._name = tokenizer.name_or_path
         self._text_tokenizer = text_tokenizer
         given = tokenizer.chat_template or {}
         sources = given if isinstance(given, dict) else {"default": given}
         parts = {name: split_defaults(source) for name, source in sources.items()}
         self._defaults = {name: defaults for name, (defaults, _) in parts.items()}
-        self._profiles = {name: TemplateProfile(source, tokenizer, today) for name, (_, source) in parts.items()}
+        markers = images.markers if images else ()
+        self._profiles = {name: TemplateProfile(text, tokenizer, today, markers) for name, (_, text) in parts.items()}
         self.has_template = "default" in self._profiles
 
     @property
@@ -72,6 +82,31 @@ class ChatRenderer:
 
     def render(self, sides: Sequence[Chat], place: str, max_length: int, train_on: str | None) -> list[list[Rendering]]:
         """The sequences of a chat, or of each side of a pair. With `train_on` None, the chat is a prompt."""
+        if not any(side.images for side in sides):
+            return self._render(sides, place, max_length, train_on)
+        images = self.prepare_images(sides, place)
+        assert self._images is not None
+        rendered = zip(self._render(sides, place, max_length, train_on), images, strict=True)
+        return [[self._images.expanded(each, own) for each in renderings] for renderings, own in rendered]
+
+    def prepare_images(self, sides: Sequence[Chat], place: str) -> list[list[PreparedImage]]:
+        """Each side's images, once the template is known to write them all. A pair's are read only once."""
+        if self._images is None:
+            raise _cannot_see(self._name, next(image for side in sides for image in side.images), place)
+        prepared: list[tuple[Image, PreparedImage]] = []
+        for side in sides:
+            for image in side.images:
+                if all(image != known for known, _ in prepared):
+                    prepared.append((image, self._images.prepare(image, place)))
+            with _faults_of(place):
+                whole = self._sequences(side._replace(turns=as_context(side.turns))).whole(prompt=False)
+                if (written := len(self._images.written_at(whole))) != len(side.images):
+                    raise Misrendered(f"writes {written} of the chat's {len(side.images)} images")
+        return [[next(own for known, own in prepared if known == image) for image in side.images] for side in sides]
+
+    def _render(
+        self, sides: Sequence[Chat], place: str, max_length: int, train_on: str | None
+    ) -> list[list[Rendering]]:
         with _faults_of(place):
             if train_on is None:
                 return [[self._sequences(side).whole(prompt=True)] if side.turns else [] for side in sides]
@@ -90,6 +125,8 @@ class ChatRenderer:
         """All of a chat as `apply_chat_template` renders it: with only the row's own variables, and nothing scored."""
         if not chat.turns:
             return Rendering("")
+        if chat.images:
+            raise _cannot_see("a classifier or a reward model", chat.images[0], place)
         with _faults_of(place):
             sequences = self._sequences(chat._replace(turns=as_context(chat.turns)))
             sequences.think_nowhere()
@@ -97,6 +134,15 @@ class ChatRenderer:
 
     def _sequences(self, chat: Chat) -> "_ChatSequences":
         return _ChatSequences(self.profile(has_tools=bool(chat.tools)), self.with_defaults(chat), self._text_tokenizer)
+
+
+def _cannot_see(model: str, image: Image, place: str) -> UsageError:
+    column = image.name.partition("[")[0]
+    ignoring = "" if "." in image.name else f", or add {columns_flag(f'{column}=')} to ignore it"
+    return UsageError(
+        f"{place} has an image, and {model} takes only text. Choose a language model that sees, such as Qwen3.5, "
+        f"Gemma 4 or SmolVLM{ignoring}."
+    )
 
 
 @contextmanager

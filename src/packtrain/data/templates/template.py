@@ -143,8 +143,8 @@ def _to_messages(turns: Sequence[Turn], dialect: Dialect) -> list[Message]:
     count = 0
     for turn in turns:
         message: Message = {"role": turn.role, "content": turn.content}
-        if dialect.parts:
-            message["content"] = [{"type": "text", "text": turn.content}]
+        if dialect.parts or turn.images:
+            message["content"] = turn.parts
         if turn.reasoning:  # each family reads one of these
             message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
         if turn.name:

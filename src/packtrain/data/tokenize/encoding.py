@@ -14,16 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from packtrain.batch import Example
+from packtrain.batch import Example, TokenSequence
 from packtrain.config.data import EncodingOptions
 from packtrain.data.formats.documents import Chat, Content, Document, Text, Tokens, empty_answers
+from packtrain.data.images.loading import Stamp
+from packtrain.data.images.processing import ImageProcessor
 from packtrain.data.templates.replies import ReplyParser
 from packtrain.data.templates.sequences import ChatRenderer
 from packtrain.data.tokenize.tokenizer import Rendering, TextTokenizer, Tokenised
 from packtrain.errors import UsageError
 
 Side = list[Rendering] | Text | Tokens  # one side of a document, after any chat template
-_Tree = list[Tokenised]  # sequences that share their prefixes
+_Sequence = Tokenised | TokenSequence  # the second if it has images; both unpack as tokens and what is scored
+_Tree = list[_Sequence]  # sequences that share their prefixes
 
 LABELLED_FALSE = -1
 _STOP_TOKENS = 32  # enough to spell a stop in plain text
@@ -39,6 +42,7 @@ class Encoded(NamedTuple):
     rejected: int = 0  # how many of a pair's sequences, counted from the last, are its rejected side; or LABELLED_FALSE
     stops: frozenset[int | str] = frozenset()  # what it teaches the model to end with: tokens, or else plain text
     values: tuple[float, ...] = ()  # numbers that the loss needs, such as a label
+    image_files: tuple[Stamp, ...] = ()  # those that the row names, as they were before it was read
 
 
 class VocabularyHash:
@@ -68,13 +72,20 @@ class Encoder:
     """Turns documents into examples. It needs a tokenizer and no model."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, options: EncodingOptions, max_length: int, vocabulary: int
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: EncodingOptions,
+        max_length: int,
+        vocabulary: int,
+        images: ImageProcessor | None = None,
     ) -> None:
+        """`images` is None for a model that cannot see."""
         if not tokenizer.is_fast:
             raise UsageError(f"{tokenizer.name_or_path} has no fast tokenizer. Add its tokenizer.json to the folder.")
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.vocabulary = vocabulary
+        self.images = images
         self.today = date.today()  # for templates that write it; a resumed run sets it back before the first use
         self._options = options
         self._text = TextTokenizer(tokenizer)
@@ -83,7 +94,7 @@ class Encoder:
 
     @cached_property
     def chats(self) -> ChatRenderer:
-        return ChatRenderer(self.tokenizer, self._text, self.today)
+        return ChatRenderer(self.tokenizer, self._text, self.today, self.images)
 
     def reply_parser(self, *, has_tools: bool) -> ReplyParser:
         if has_tools not in self._reply_parsers:
@@ -99,6 +110,7 @@ class Encoder:
             *(self.max_length, self._options.train_on, self._options.long_chats, self.vocabulary, template),
             *(self.tokenizer.special_tokens_map, self._text.opening, self.tokenizer.split_special_tokens),
             self.today if "strftime_now" in template else None,
+            *([self.images.settings, self.images.placeholder] if self.images else []),
         ]
         return hashlib.sha256(f"{settings!r}{self._text.definition}".encode()).hexdigest()
 
@@ -180,9 +192,15 @@ class Encoder:
         elif isinstance(side, Text):
             trees = [[self._with_bos_and_eos(*next(tokenised), closed=not document.is_prompt)]]
         else:
-            trees = [list(islice(tokenised, len(side)))]
+            trees = [[self._with_images(next(tokenised), each, document.place) for each in side]]
         scores_all = self._options.train_on == "all" and len(document.sides) == 1 and not document.is_prompt
         return [_all_scored(tree) for tree in trees] if scores_all else trees
+
+    def _with_images(self, tokenised: Tokenised, rendering: Rendering, place: str) -> _Sequence:
+        if not (rendering.images and self.images):
+            return tokenised
+        (sequence,) = Example.of(tokenised).sequences
+        return sequence.with_images(self.images.spans_in(sequence.tokens, rendering.images, place))
 
     def _with_bos_and_eos(self, ids: NDArray[Any], scored: NDArray[np.bool_], *, closed: bool) -> Tokenised:
         """Adds the tokenizer's BOS, and if `closed` its EOS, unless the text has them already."""
@@ -203,7 +221,7 @@ class Encoder:
         if not sequences or (isinstance(side, Text) and not side.text.strip()):
             return Encoded(dropped="no assistant turn to train" if isinstance(side, list) else "empty text")
         if document.is_prompt:
-            too_long = len(sequences[0][0]) >= self.max_length
+            too_long = any(len(ids) >= self.max_length for ids, _ in sequences)
             return Encoded(dropped="the prompt fills --max-length") if too_long else Encoded((Example.of(*sequences),))
         if not any(scored[1:].any() for _, scored in sequences):
             return Encoded(dropped="no token to score")
@@ -227,7 +245,7 @@ class Encoder:
         cut = any(scored[self.max_length :].any() for side in wholes for _, scored in side)
         if not chosen or not rejected:
             return Encoded(dropped="--max-length leaves a side empty" if cut else "a side has no answer")
-        if [ids.tobytes() for ids, _ in chosen] == [ids.tobytes() for ids, _ in rejected]:
+        if list(map(_content_of, chosen)) == list(map(_content_of, rejected)):
             return Encoded(dropped="--max-length leaves the sides equal" if cut else "the sides are equal")
         return self._kept(Example.of(*chosen, *rejected), cut=cut, rejected=len(rejected))
 
@@ -238,7 +256,7 @@ class Encoder:
 
     def _within_limit(self, sequences: _Tree) -> _Tree:
         limit = self.max_length
-        return [(ids[:limit], scored[:limit]) for ids, scored in sequences if scored[1:limit].any()]
+        return [_cut(each, limit) for each in sequences if tuple(each)[1][1:limit].any()]
 
     def _windows(self, ids: NDArray[Any], scored: NDArray[np.bool_], *, opened: bool) -> Iterator[Tokenised]:
         """Splits a document at the length limit. A later window starts with an unscored BOS or previous token."""
@@ -281,7 +299,30 @@ def _texts_of(side: Side) -> list[Rendering]:
 def _all_scored(tree: _Tree) -> _Tree:
     """Scores every token for --train-on all. A token that sequences share is scored only in the first."""
     segments = Example.of(*tree).segments if len(tree) > 1 else None
-    return [(ids, np.arange(len(ids)) >= (segments[at].start if segments else 0)) for at, (ids, _) in enumerate(tree)]
+    scored: _Tree = []
+    for at, sequence in enumerate(tree):
+        ids, _ = sequence
+        is_own = np.arange(len(ids)) >= (segments[at].start if segments else 0)
+        if isinstance(sequence, TokenSequence):
+            scored.append(Example.of((ids, is_own)).sequences[0].with_images(sequence.images))
+        else:
+            scored.append((ids, is_own))
+    return scored
+
+
+def _cut(sequence: _Sequence, limit: int) -> _Sequence:
+    """The first `limit` tokens, or those before an image that would be split."""
+    if not isinstance(sequence, TokenSequence):
+        ids, scored = sequence
+        return ids[:limit], scored[:limit]
+    limit = next((image.start for image in sequence.images if image.start < limit < image.stop), limit)
+    start = TokenSequence(sequence.tokens[:limit], sequence.weights[:limit])
+    return start.with_images(image for image in sequence.images if image.stop <= limit)
+
+
+def _content_of(sequence: _Sequence) -> tuple[bytes, list[int]]:
+    ids, _ = sequence
+    return ids.tobytes(), [image.digest for image in sequence.images] if isinstance(sequence, TokenSequence) else []
 
 
 def check_vocabulary(highest: int, vocabulary: int, place: str) -> None:

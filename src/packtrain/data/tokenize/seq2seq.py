@@ -102,6 +102,8 @@ def _as_text(side: Content, place: str, *, is_prompt: bool) -> Text | Tokens:
 def _exchange(chat: Chat, place: str, *, is_prompt: bool) -> Text:
     """A system prompt goes before the user's words, as Alpaca's instruction does before its input."""
     turns = chat.turns
+    if chat.images:
+        raise RowError(f"{place} has an image, and {_NEEDED}. Choose a language model that sees.")
     if chat.tools or any(turn.calls or turn.role == "tool" for turn in turns):
         raise RowError(f"{place} has tools, and {_NEEDED}. Write the calls as text, or choose a causal model.")
     asked, answers = (turns, ()) if is_prompt else (turns[:-1], turns[-1:])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ class Rendering(NamedTuple):
     spans: tuple[tuple[int, int], ...] = ()  # the characters to score
     stops: tuple[str, ...] = ()  # what ends its answers
     cuts: tuple[int, ...] = ()  # no token may reach across these positions
+    images: tuple[Any, ...] = ()  # a `PreparedImage` for each whose tokens the text holds
 
 
 class TextTokenizer:
