@@ -263,6 +263,11 @@ class Layout:
     segments: tuple[Segment, ...]
     padding: int = 0  # how many of the last tokens are padding
     first_scored: tuple[int, ...] = ()  # that of each segment's sequence
+    bidirectional: tuple[range, ...] = ()  # runs of rows that also see their own later rows, each within one segment
+
+    @cached_property
+    def causal(self) -> "Layout":
+        return replace(self, bidirectional=()) if self.bidirectional else self
 
     @cached_property
     def paths(self) -> list[NDArray[np.int64]]:
@@ -289,6 +294,36 @@ class Layout:
         return max(segment.keys for segment in self.segments)
 
 
+class Placement(NamedTuple):
+    """Where an image's features go in a batch."""
+
+    image: ImageSpan
+    rows: NDArray[np.int64]
+    first: int  # the feature that the first of them takes: 0, unless a prefill's chunk begins inside the image
+    total: int  # of all the image's features
+
+
+@dataclass(frozen=True, eq=False)
+class BatchImages:
+    """The sequences of a batch that has images, one for each segment. It stays on the host."""
+
+    sequences: tuple[TokenSequence, ...]
+    positions: tuple[range, ...]  # those of each sequence that have rows in the batch
+    needed_later: frozenset[int] = frozenset()  # the digests of images that later micro-batches have
+
+    def placements(self, image_token: int) -> list[Placement]:
+        """In the order of the rows. An image in a shared prefix has one."""
+        found, first_row = [], 0
+        for sequence, own in zip(self.sequences, self.positions, strict=True):
+            for image in sequence.images:
+                if image.start < own.stop and own.start < image.stop and own:
+                    at = image.start + np.flatnonzero(sequence.tokens[image.start : image.stop] == image_token)
+                    first, stop = np.searchsorted(at, [own.start, own.stop]).tolist()
+                    found.append(Placement(image, at[first:stop] + first_row - own.start, first, len(at)))
+            first_row += len(own)
+        return found
+
+
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # [tokens]
@@ -299,6 +334,7 @@ class Batch:
     teacher: Any = None  # an `ops.divergence.Teacher`; the head then gives each entry's divergence from it
     types: Tensor | None = None  # [tokens]
     predicts: bool = False  # whether a language-model head also gives each entry's likeliest token
+    images: BatchImages | None = None
 
     def to(self, device: torch.device) -> "Batch":
         scored = self.scored.to(device)

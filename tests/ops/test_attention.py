@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -10,7 +11,8 @@ from packtrain.batch import Layout, Segment
 from packtrain.data.packing import Tree, collate
 from packtrain.ops import attention, backend
 from packtrain.ops.attention import cudnn, reference
-from packtrain.ops.attention.contract import AttentionParams
+from packtrain.ops.attention.continued import ContinuedAttention
+from packtrain.ops.attention.contract import QKV, AttentionParams, Sizes
 from packtrain.ops.attention.gathered import Gathered
 from packtrain.ops.attention.tree import TreeAttention, _Links
 from tests.support import tiny
@@ -34,11 +36,13 @@ CASES = {
 }
 
 
-def check(route, case, multiple, params, *, with_sinks=False, heads=(6, 2), head_dim=32):
+def check(route, case, multiple, params, *, with_sinks=False, heads=(6, 2), head_dim=32, runs=()):
     examples = CASES[case]
     batch = collate([Tree(example, 0) for example in examples], multiple).to(torch.device(route.device))
     mask = visibility(examples, params.window).to(route.device)
-    real = len(mask)
+    real, layout = len(mask), replace(batch.layout, bidirectional=runs)
+    for run in runs:
+        mask[run.start : run.stop, run.start : run.stop] |= torch.ones(len(run), len(run)).triu().to(mask)
 
     def dense(queries, keys, values, sinks):
         keys, values = (each[:real].repeat_interleave(heads[0] // heads[1], 1) for each in (keys, values))
@@ -52,7 +56,7 @@ def check(route, case, multiple, params, *, with_sinks=False, heads=(6, 2), head
         return torch.einsum("hqk,khd->qhd", shares, values)
 
     def ours(queries, keys, values, sinks):
-        return attention.packed_attention(queries, keys, values, batch.layout, params, sinks)[:real]
+        return attention.packed_attention(queries, keys, values, layout, params, sinks)[:real]
 
     inputs = [route.normal(len(batch.tokens), heads[min(seed, 1)], head_dim, seed=seed) for seed in range(3)]
     inputs.append(route.normal(heads[0], seed=3, scale=2) if with_sinks else None)
@@ -73,7 +77,7 @@ def kernel(request, monkeypatch):
     if name == "cudnn":
         pytest.importorskip("cudnn")
     plans = {
-        "reference": lambda layout, *_: reference.ReferenceAttention(layout.segments),
+        "reference": lambda layout, *_: reference.ReferenceAttention(layout.segments, layout.bidirectional),
         "triton": TreeAttention.plan,
         "flash": lambda layout, sizes, _: Gathered.plan(layout, sizes, with_cudnn=False),
         "cudnn": lambda layout, sizes, _: Gathered.plan(layout, sizes, with_cudnn=True),
@@ -96,6 +100,29 @@ def test_equals_a_dense_mask(kernel, case, multiple, window):
     if window and kernel.name == "cudnn":
         pytest.skip("cuDNN is not given windows")
     check(kernel, case, multiple, AttentionParams(0.21, window))
+
+
+@pytest.mark.parametrize("kernel", ["reference", "triton"], indirect=True)
+@pytest.mark.parametrize("window", [None, 24])
+def test_bidirectional_runs_equal_a_dense_mask(kernel, window):
+    """In a trunk, up to its fork, as a whole branch of one row, side by side, and longer than the window."""
+    runs = range(3), range(5, 70), range(100, 101), range(101, 110), range(110, 146)
+    check(kernel, "trees", 1, AttentionParams(0.21, window), heads=(2, 1), runs=runs)
+
+
+@pytest.mark.parametrize("kernel", ["reference", "triton"], indirect=True)
+@pytest.mark.parametrize("window", [None, 24])
+def test_a_continued_prefill_has_the_same_bidirectional_runs(kernel, window):
+    params, sizes = AttentionParams(0.21, window), Sizes(2, 1, 32, kernel.dtype, torch.device(kernel.device))
+    plan = ContinuedAttention.plan([range(7), range(10, 80)], sizes, params, (range(2, 7), range(9, 69)))
+    heads = [kernel.normal(87, count, 32, seed=seed) for seed, count in enumerate((2, 1, 1))]
+    layout = Layout((Segment(-1, 0, 7), Segment(-1, 0, 80)), bidirectional=(range(2, 7), range(19, 79)))
+    new, gathered = [*range(7), *range(17, 87)], [each.new_zeros(plan.keys[1].stop, 1, 32) for each in heads[1:]]
+    for rows, values in zip(gathered, heads[1:], strict=True):
+        rows[[*plan.keys[0], *plan.keys[1]]] = values
+    actual = plan.forward(QKV(heads[0][new], *gathered), params, None)
+    expected = reference.reference_attention(*(each.float() for each in heads), layout, params)[new]
+    torch.testing.assert_close(actual.float(), expected, atol=3e-2 if ON_GPU else 1e-5, rtol=0)
 
 
 @pytest.mark.gpu

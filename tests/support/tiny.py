@@ -106,7 +106,7 @@ def config(family, **overrides):
         return _gemma4_with_towers(family, config(f"{family}_text", **overrides))
     if family in ("gemma4_text", "gemma4_unified_text"):
         overrides = _GEMMA_4[family] | overrides
-    if family in ("qwen3_5", "qwen3_5_moe"):
+    if family in ("qwen3_5", "qwen3_5_moe", "qwen3_vl"):
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
         text = config(f"{family}_text", **overrides).to_dict()
         return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
@@ -120,7 +120,7 @@ def config(family, **overrides):
         "max_position_embeddings": 512,
         "pad_token_id": 2,
         "eos_token_id": 0,
-        **({"head_dim": 16} if family in ("qwen3", "gemma2", "gemma3_text") else {}),
+        **({"head_dim": 16} if family in ("qwen3", "qwen3_vl_text", "gemma2", "gemma3_text") else {}),
         **({"full_attn_idxs": [1], "block_multiple_of": 16} if family == "lfm2" else {}),
         **(DELTA_NET if family == "qwen3_5_text" else {}),
         **_MIXTURES.get(family, {}),

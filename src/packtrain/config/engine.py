@@ -94,6 +94,13 @@ class LoraOptions(SeedOptions):
     """modules to train in full and store in the adapter, as in embed_tokens,lm_head"""
 
 
+class VisionOptions(Options):
+    """images"""
+
+    vision_tower: Literal["frozen", "full", "lora"] = "frozen"
+    """how the vision tower and its projector are trained: not at all, in full, or with LoRA on all linear layers"""
+
+
 class OptimizerOptions(SeedOptions):
     """optimizer"""
 
@@ -129,6 +136,7 @@ class EngineOptions(
     TrustOptions,
     OptimizerOptions,
     LoraOptions,
+    VisionOptions,
     ChangedBaseOptions,
     EncodingOptions,
     VocabularyOptions,

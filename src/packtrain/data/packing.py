@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packtrain.batch import KEYS_PER_TOKEN, Batch, Example, Layout, Scored, Segment, TokenSequence
+from packtrain.batch import KEYS_PER_TOKEN, Batch, BatchImages, Example, Layout, Scored, Segment, TokenSequence
 
 
 class Tree(NamedTuple):
@@ -132,7 +132,10 @@ def collate(trees: Sequence[Tree], multiple: int = 1, least_segments: int = 0, *
     types = None
     if sequences[0].types is not None:  # only encoders have them, and those share no prefix
         types = _joined(np.zeros_like(each.tokens) if each.types is None else each.types for each in sequences)
-    return Batch(tokens, positions, layout, scored, types=types)
+    images = None
+    if any(each.images for each in sequences):
+        images = BatchImages(tuple(sequences), tuple(range(start, start + length) for _, start, length in segments))
+    return Batch(tokens, positions, layout, scored, types=types, images=images)
 
 
 def _joined(arrays: Iterable[NDArray[Any]], dtype: type[np.generic] = np.int64) -> torch.Tensor:

@@ -112,7 +112,7 @@ def _moved_stages(model: Decoder, ranks: Ranks, like: Tensor, convert: Callable[
             narrow_block(stage, tensor.rank, tensor.size, tensor.sum_)
         convert(stage)
         yield stage
-    move([model.embed_tokens, *model.tables, model.head])
+    move([model.embed_tokens, *model.tables, model.head, *(model.tower.modules() if model.tower else ())])
 
 
 def _place_fallback(model: "TransformersModel", ranks: Ranks) -> None:

@@ -202,7 +202,8 @@ class _Buckets:
             chain.insert(0, self._bucket(embeddings, inputs))
         if is_last and not is_resident:
             chain.append(self._bucket([head], [head.weight]))
-        return chain, self._bucket([], resident)
+        # Only some ranks' micro-batches may have images, so a tower that trains takes no part in the chain.
+        return chain, self._bucket([], [*resident, *(model.tower.parameters() if model.tower else ())])
 
     def of_transformers_model(self) -> tuple[list[Bucket], Bucket]:
         """Its layers do not announce themselves, so their gradients wait in `.grad` until the pass has ended."""

@@ -35,8 +35,10 @@ from packtrain.engine.saving import Snapshot, saving_into
 from packtrain.engine.shared_weights.sharing import sharing_for
 from packtrain.engine.shortage import communicates_in_blocks, passes_over
 from packtrain.errors import UsageError
+from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.loading import stored_tensors
 from packtrain.models.markers import template_tokens
+from packtrain.models.vision.loading import check_tower_option
 from packtrain.ops.backend import uses_triton
 from packtrain.ops.profiling import phase
 from packtrain.planner.oom_report import is_out_of_memory
@@ -179,6 +181,10 @@ class Engine(Policy):
         if self.options.master_weights and hasattr(self, "pretrained"):
             optimizer.start_masters_from(stored_tensors(self.pretrained))
         return optimizer
+
+    def _open(self, source: Pretrained) -> None:
+        super()._open(source)
+        check_tower_option(source, self.options)
 
     def _trained_markers(self) -> list[int]:
         if self.markers is None:  # no data is known yet, so a new adapter goes by the chat template

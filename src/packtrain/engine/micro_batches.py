@@ -75,6 +75,14 @@ def pack_examples(
         keys_worth_a_token=model.keys_worth_a_token,
     )
 
+    last_uses = {  # by an image's digest, the last of this rank's micro-batches that has it
+        image.digest: number
+        for number, trees in enumerate(plans[ranks.data.rank])
+        for tree in trees
+        for sequence in tree.example.sequences
+        for image in sequence.images
+    }
+
     @phase("batch")
     def collated(number: int) -> Batch:
         by_rank = [plan[number] if number < len(plan) else [] for plan in plans]
@@ -84,6 +92,9 @@ def pack_examples(
         scored = batch.scored
         if not len(scored.sequence_ids):
             scored = scored.with_blank_columns(examples[0].sequences[0])
+        if batch.images is not None:
+            later = frozenset(digest for digest, last in last_uses.items() if last > number)
+            batch = replace(batch, images=replace(batch.images, needed_later=later))
         return replace(batch, scored=scored, temperature=objective.temperature)
 
     count = max(len(plans[0]), ranks.stages.size) if plans[0] else 0

@@ -53,6 +53,7 @@ class AttentionSpec(SublayerSpec):
     qkv_names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # one name if the checkpoint stores them fused
     output_name: str = "o_proj"
     norm_names: tuple[str, ...] = ("q_norm", "k_norm")
+    sees_whole_images: bool = False  # an image's tokens then also see its later ones; see `Layout.bidirectional`
 
     def build(self) -> "AttentionBase":
         return Attention(self)
@@ -84,10 +85,11 @@ class AttentionBase(Sublayer):
         self.is_capturable = has_kernel(spec.head_dim)
 
     def plan(self, layout: Layout, like: Tensor) -> Kernel:
-        return kernel_for(layout, self._sizes(like), self.spec.params)
+        return kernel_for(layout if self.spec.sees_whole_images else layout.causal, self._sizes(like), self.spec.params)
 
     def plan_continued(self, layout: Layout, positions: Sequence[range], like: Tensor) -> ContinuedAttention:
-        return ContinuedAttention.plan(positions, self._sizes(like), self.spec.params)
+        runs = layout.bidirectional if self.spec.sees_whole_images else ()
+        return ContinuedAttention.plan(positions, self._sizes(like), self.spec.params, runs)
 
     def _sizes(self, like: Tensor) -> Sizes:
         spec = self.spec

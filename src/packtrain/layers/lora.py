@@ -1,7 +1,7 @@
 """The LoRA weights of one matmul, and their dropout."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -135,8 +135,21 @@ class Lora(nn.Module):
             return values
         return dropout(values, dropout_keys, span.dropout_key, self._noise.rate, self.first_input)
 
+    def hook_into(self, holder: nn.Module, dropout_keys: Callable[[int], Tensor | None]) -> None:
+        """Adds itself to a linear layer of transformers. `dropout_keys` gives those of so many rows."""
+
+        def add_update(_: nn.Module, arguments: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+            if holder.lora is None:
+                return outputs
+            inputs = arguments[0].reshape(-1, arguments[0].shape[-1]).to(self.down.dtype)
+            update: Tensor = self(inputs, outputs.shape[-1], dropout_keys(len(inputs)))
+            return outputs + update.view(outputs.shape).to(outputs.dtype)
+
+        holder.lora = self
+        holder.register_forward_hook(add_update)
+
     def forward(self, inputs: Tensor, width: int, keys: Tensor | None) -> Tensor:
-        """Computes the update alone, under autograd, for a linear layer of the transformers fallback."""
+        """Computes the update alone, under autograd, for a linear layer of transformers."""
         if keys is not None and len(keys) != len(inputs):  # a routed expert sees only some tokens
             keys = mix(torch.arange(len(inputs), device=inputs.device) + self._noise.step_key)
 

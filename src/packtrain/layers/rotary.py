@@ -1,7 +1,7 @@
 """The angles of the rotary embedding. The scaled frequencies come from transformers, so they are the model's own."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -70,9 +70,22 @@ class Rotary:
         segments = [self._for_length(segment.keys)[0].expand(segment.length, -1) for segment in layout.segments]
         return self.at(positions, torch.cat(segments).to(positions.device))
 
+    def interleaved(self, positions: Tensor, sections: Sequence[int]) -> Tensor:
+        """[tokens, axes] -> [tokens, width / 2]: the axes take the frequencies in turn, each as many as its section.
+
+        The first axis takes all that are left. This is Qwen's interleaved M-RoPE.
+        """
+        spread, axes = positions[:, :1].repeat(1, self._width // 2), len(sections)
+        for axis in range(1, axes):
+            spread[:, axis : sections[axis] * axes : axes] = positions[:, axis, None]
+        return spread
+
     def at(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        """[tokens, width] in fp32: the cosines of each token's angles, then their sines."""
-        angles = positions[:, None] * frequencies
+        """[tokens, width] in fp32: the cosines of each token's angles, then their sines.
+
+        `positions` is [tokens], or from `interleaved`.
+        """
+        angles = (positions[:, None] if positions.ndim == 1 else positions) * frequencies
         rotation = torch.cat([angles.cos(), angles.sin()], -1)
         return rotation if self._scale == 1 else rotation * self._scale
 

@@ -1,19 +1,23 @@
 """One decoder for every family: the embedding, a block for each of the family's layer specs, a norm and a head."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from itertools import chain, zip_longest
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-from packtrain.batch import Batch
+from packtrain.batch import Batch, BatchImages, sent
 from packtrain.config.engine import Recompute
 from packtrain.layers.block import Block, FinalNorm, Stage
 from packtrain.layers.context import Context
 from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE
+from packtrain.layers.deepstack import AddFeatures, SplitFeatures
 from packtrain.layers.embedding import Embedding
 from packtrain.layers.grouped_linear import GroupedLinear
 from packtrain.layers.heads import ClassHead, LanguageModelHead, OutputHead, Outputs
@@ -21,17 +25,21 @@ from packtrain.layers.linear import Linear
 from packtrain.layers.lora import Lora
 from packtrain.layers.moe import MoeBase, MoeSpec
 from packtrain.layers.offload import HostMemory
-from packtrain.layers.rotary import rotaries_of
+from packtrain.layers.rotary import Rotary, rotaries_of
 from packtrain.layers.router_loss import JoinSums, RouterLoss, SplitSums
 from packtrain.layers.sublayer import Sublayer
 from packtrain.models.capabilities import Capabilities, decoder_capabilities
 from packtrain.models.classes import classes_of
+from packtrain.models.fallback.outline import sites_in
 from packtrain.models.families import architecture_of
 from packtrain.models.trainable import NamedSlice, Site, TrainableModel
 from packtrain.ops.backend import uses_triton
 from packtrain.ops.head import ChunkLoss
 from packtrain.ops.profiling import phase
 from packtrain.ops.tiles import Logits
+
+if TYPE_CHECKING:
+    from packtrain.models.vision.tower import Tower
 
 
 class Decoder(TrainableModel):
@@ -49,6 +57,9 @@ class Decoder(TrainableModel):
         self.per_layer_tables = tuple(architecture.stored_path(f"{each.name}.weight") for each in architecture.tables)
         self.entry = None if architecture.entry is None else architecture.entry.build()
         self.layers = nn.ModuleList(map(Block, architecture.layers))
+        levels = architecture.vision.deepstack if architecture.vision else 0
+        self._split_features = SplitFeatures(hidden, levels) if levels else None
+        self._add_features = [AddFeatures(hidden, level) for level in range(levels)]
         self.final = FinalNorm(hidden, architecture.layers[-1].norm)
         self.head: OutputHead
         self.embedding_name, self.head_name = architecture.end_names
@@ -59,6 +70,7 @@ class Decoder(TrainableModel):
         else:
             self.head = ClassHead(hidden, len(classes.names))
             self.head_name, self.class_head = "", (ClassHead.stored_as,)
+        self.tower: Tower | None = None  # only if it is not frozen, and only in a pipeline's first stage
         self.rotaries = rotaries_of(each.spec for each in self.sublayers)
         self.constants = frozenset(name for name, each in self.base_parameters().items() if not each.requires_grad)
         specs = [branch.sublayer for layer in architecture.layers for branch in layer.branches]
@@ -113,7 +125,7 @@ class Decoder(TrainableModel):
         return 0 if self._router_loss is None else 2 * self._routers[0].experts
 
     def _first_residual(self, batch: Batch) -> Tensor:
-        embedded = self.embed(batch.tokens)
+        embedded = self.embed(batch.tokens, batch.images)
         return functional.pad(embedded, (0, self._sums_width)) if self._sums_width else embedded
 
     @property
@@ -134,26 +146,42 @@ class Decoder(TrainableModel):
                     module.load = row
         return load
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """What the first of `stages` takes: the tokens' embeddings, and beside them their rows of the `tables`."""
+    def embed(self, tokens: Tensor, images: BatchImages | None = None) -> Tensor:
+        """What the first of `stages` takes: the embeddings, and beside them any DeepStack levels or `tables`' rows."""
         padding_id = self.embed_tokens.padding_id
         if padding_id is not None:
             for placeholder in self.architecture.read_as_padding:
                 tokens = tokens.masked_fill(tokens == placeholder, padding_id)
         rows: list[Tensor] = [each(tokens) for each in (self.embed_tokens, *self.tables)]
+        if images is not None:
+            rows[0] = self.require_vision().encode(images).merged(rows[0], len(self._add_features))
         return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
 
     def context(self, batch: Batch, residual: Tensor, continued: Sequence[range] | None = None) -> Context:
         """`continued` has each segment's positions, in a prefill from cached tokens."""
         layout = batch.layout
+        if batch.images is not None and (runs := self.require_vision().spec.bidirectional_rows(batch.images)):
+            layout = replace(layout, bidirectional=runs)
         plans: Any = {
             spec: each.plan(layout, residual) if continued is None else each.plan_continued(layout, continued, residual)
             for spec, each in self._one_of_each.items()
         }
-        rotations: Any = {rotary: rotary(batch.layout, batch.positions) for rotary in self.rotaries}
+        rotations: Any = {each: each(layout, self.rotary_positions(batch, each)) for each in self.rotaries}
         self.noise.begin(batch.tokens, batch.positions)
         overwrites = self._overwrites(self.final) and torch.is_grad_enabled()
         return Context(rotations, plans, self.noise.dropout_keys, overwrites)
+
+    def rotary_positions(self, batch: Batch, rotary: Rotary) -> Tensor:
+        """For `rotary.at`. They are the tokens' places in their sequences, unless images lie on a grid."""
+        if batch.images is None or (spec := self.require_vision().spec).grid is None:
+            return batch.positions
+        parts = zip(batch.images.sequences, batch.images.positions, strict=True)
+        positions = np.concatenate([spec.rotary_positions(sequence)[own.start : own.stop] for sequence, own in parts])
+        return rotary.interleaved(sent(torch.from_numpy(positions), batch.positions.device), spec.grid.sections)
+
+    def load_vision_tower(self) -> None:
+        if isinstance(self.layers[0], Block):  # a pipeline's later stages embed nothing
+            super().load_vision_tower()
 
     @property
     def tables(self) -> list[Embedding]:
@@ -167,7 +195,8 @@ class Decoder(TrainableModel):
 
     @property
     def stages(self) -> list[Stage]:
-        return [each for each in (self.entry, *self.layers, self.final) if isinstance(each, Stage)]
+        blocks = chain(*(pair for pair in zip_longest(self.layers, self._add_features) if isinstance(pair[0], Block)))
+        return [each for each in (self.entry, self._split_features, *blocks, self.final) if isinstance(each, Stage)]
 
     @property
     def caching_stages(self) -> list[Stage]:
@@ -211,7 +240,8 @@ class Decoder(TrainableModel):
             self.token_multiple = TOKEN_MULTIPLE
 
     def anticipate(self, batch: Batch) -> None:
-        if self.graphs is not None:
+        """Also encodes the batch's images, if the tower is frozen."""
+        if self.graphs is not None and (batch.images is None or self.tower is None):
             residual = self._first_residual(batch)  # for its shape, so the embeddings need not be gathered
             self.graphs.prepare(residual, self.context(batch, residual))
 
@@ -237,10 +267,17 @@ class Decoder(TrainableModel):
                 for name, columns in module.slices.items():
                     site = Site(module, module.inputs, columns, is_offered=module.is_roundable)
                     sites[stored_path(f"{path.rpartition('.')[0]}.{name}")] = site
+        if self.tower is not None:
+            sites |= {
+                name: site._replace(is_offered=False) for name, site in sites_in(self.tower.named_parts()).items()
+            }
         return sites
 
     def attach(self, holder: nn.Module, lora: Lora) -> None:
-        holder.lora = lora
+        if isinstance(holder, nn.Linear):  # in the tower
+            lora.hook_into(holder, lambda _: None)
+        else:
+            holder.lora = lora
 
     def resize_vocabulary(self, size: int) -> None:
         for parameter in dict.fromkeys(self.vocabulary_parameters().values()):
@@ -256,11 +293,20 @@ class Decoder(TrainableModel):
 
     def base_slices(self) -> Iterator[NamedSlice]:
         for path, parameter in self.named_parameters(remove_duplicate=False):
-            if not (path.endswith("_bytes") or ".lora." in path):
+            if not (path.endswith("_bytes") or ".lora." in path or path.startswith("tower.")):
                 yield from (NamedSlice(name, parameter, rows) for name, rows in self._stored_as(path, parameter))
+        for name, each in self._tower_tensors.items():
+            if isinstance(each, nn.Parameter):
+                yield NamedSlice(name, each, slice(0, len(each)))
 
     def stored_buffers(self) -> dict[str, Tensor]:
-        return {name: buffer for path, buffer in self.named_buffers() for name, _ in self._stored_as(path, buffer)}
+        own = ((path, buffer) for path, buffer in self.named_buffers() if not path.startswith("tower."))
+        in_tower = {name: each for name, each in self._tower_tensors.items() if not isinstance(each, nn.Parameter)}
+        return {name: buffer for path, buffer in own for name, _ in self._stored_as(path, buffer)} | in_tower
+
+    @property
+    def _tower_tensors(self) -> dict[str, Tensor]:
+        return {} if self.tower is None else dict(self.tower.named_tensors())
 
     def _stored_as(self, path: str, tensor: Tensor) -> list[tuple[str, slice]]:
         """The names in transformers of the tensor at that path, each with its rows."""

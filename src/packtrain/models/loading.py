@@ -23,6 +23,7 @@ from packtrain.models.peft.files import StoredAdapter, loads_in_four_bits
 from packtrain.models.peft.record import EXPERTS_IN_4_BITS, LINEARS_IN_4_BITS, BaseRecord
 from packtrain.models.router_settings import router_coefficient
 from packtrain.models.trainable import TrainableModel
+from packtrain.models.vision.loading import add_vision
 
 if TYPE_CHECKING:
     from packtrain.models.fallback.base import TransformersModel
@@ -70,6 +71,7 @@ def load(
     """
     device, like = like.device, like.cpu() if on_host else like
     model = _load_base(source, options, like, device)
+    add_vision(model, source, options.vision_tower if trains else "frozen", like, device)
     if not trains:
         freeze_to_round(model, fp8=options.fp8)
     base, old = str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base, model.vocabulary
@@ -85,7 +87,7 @@ def load(
     if source.adapter is not None:
         adapter = Adapter.restored(model, source.adapter, base, options, like)
     elif options.lora_r is not None:
-        adapter = Adapter.new(model, base, options, like)
+        adapter = Adapter.new(model, base, options, like, options.vision_tower if trains else "frozen")
     _initialise_rows(model, source.added.new, biases=adapter is None)  # PEFT's format has no place for rows of a bias
     if adapter is not None:
         adapter.train_tokens(source.added.trained, markers)

@@ -25,22 +25,26 @@ from packtrain.ops.logsumexp import VocabularyShard
 
 
 def check_splits(config: PreTrainedConfig, name: str, tensor_ranks: int, stages: int) -> None:
-    layers = architecture_of(config).layers
+    architecture = architecture_of(config)
+    layers = architecture.layers
     for layer in layers:
         layer.split(tensor_ranks)  # for its refusals
     if len(layers) < stages:
         raise UsageError(f"{name} has {len(layers)} blocks. Give --pipeline-parallel no more than that.")
+    if architecture.vision and (most := len(layers) - architecture.vision.deepstack + 1) < stages:
+        raise UsageError(f"The first blocks of {name} must stay together. Give --pipeline-parallel {most} or less.")
     if stages > 1 and any(branch.sublayer.reads for layer in layers for branch in layer.branches):
         raise UsageError(
             f"Some layers of {name} take more than the residual from before them. Leave out --pipeline-parallel."
         )
 
 
-def blocks_of(count: int, head: float, stage: int, stages: int) -> range:
+def blocks_of(count: int, head: float, stage: int, stages: int, least_in_first: int = 1) -> range:
     """The blocks of a pipeline stage. The last stage gets fewer, since the head costs as much as `head` blocks."""
 
     def start(stage: int) -> int:
-        return max(min(round((count + head) * stage / stages), count - stages + stage), stage)
+        least = stage and stage - 1 + max(least_in_first, 1)
+        return max(min(round((count + head) * stage / stages), count - stages + stage), least)
 
     return range(start(stage), count if stage + 1 == stages else start(stage + 1))
 
@@ -49,7 +53,9 @@ def keep_stage(model: Decoder, stage: int, stages: int) -> None:
     """Drops the other stages' modules. Tied embeddings stay at both ends, under the one name."""
     is_first, is_last = stage == 0, stage + 1 == stages
     head = model.head.weight.numel() * len(model.layers) / sum(each.numel() for each in model.layers.parameters())
-    own = blocks_of(len(model.layers), head, stage, stages)
+    # DeepStack's features do not travel between stages.
+    least_in_first = model.architecture.vision.deepstack if model.architecture.vision else 0
+    own = blocks_of(len(model.layers), head, stage, stages, least_in_first)
     dropped = [f"layers.{index}" for index in range(len(model.layers)) if index not in own]
     if not is_last:
         dropped += "final", "head"
@@ -57,6 +63,8 @@ def keep_stage(model: Decoder, stage: int, stages: int) -> None:
         model.tied_across_stages = f"{model.embedding_name}.weight"
     elif not is_first:
         dropped.append("embed_tokens")
+    if not is_first:
+        model.tower = None
     for name in dropped:
         model.set_submodule(name, nn.Identity())
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from packtrain.batch import Batch, Example
 from packtrain.config.engine import Recompute
+from packtrain.errors import UsageError
 from packtrain.layers.block import Stage
 from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE, Graphs
 from packtrain.layers.exchange import Exchange
@@ -22,6 +23,7 @@ from packtrain.layers.router import Router
 from packtrain.layers.splits import Split
 from packtrain.models.capabilities import Capabilities
 from packtrain.models.hf.file_layout import FileLayout
+from packtrain.models.vision.features import Vision
 from packtrain.ops.head import ChunkLoss
 from packtrain.ops.tiles import Logits
 from packtrain.storage.tensor_files import Chunked
@@ -85,6 +87,7 @@ class TrainableModel(nn.Module, ABC):
         self.needs_equal_calls = False  # on all ranks, since it gathers its weights for each; see `count_calls`
         self.overwrites = False  # true until a step's first backward pass; see `overwritten`
         self.exchange = Exchange()  # of weights and gradients with other ranks, during a pass
+        self.vision: Vision | None = None  # if it reads images
 
     @abstractmethod
     def forward(self, batch: Batch, loss: ChunkLoss | None = None) -> Outputs:
@@ -130,6 +133,20 @@ class TrainableModel(nn.Module, ABC):
     def base_slices(self) -> Iterator[NamedSlice]:
         """The parameters under Hugging Face's names, a tied one under each of its names."""
 
+    def require_vision(self) -> Vision:
+        if self.vision is None:
+            name = self.config.name_or_path or "This model"
+            raise UsageError(f"{name} cannot read images. Choose an image-text model, or leave the images out.")
+        return self.vision
+
+    def load_vision_tower(self) -> None:
+        """Reads a frozen tower now, rather than for the first image."""
+        _ = self.require_vision().tower
+
+    def in_vision_tower(self, name: str) -> bool:
+        """Whether the module or tensor of that name is in the vision tower or its projector."""
+        return self.vision is not None and self.vision.spec.holds(name)
+
     def anticipate(self, batch: Batch) -> None:
         """Captures this batch's CUDA graphs ahead of `forward`, while the GPU is busy."""
 
@@ -166,6 +183,8 @@ class TrainableModel(nn.Module, ABC):
                 yield
         finally:
             self.exchange = exchange
+            if self.vision is not None:
+                self.vision.forget()
 
     @contextmanager
     def without_lora(self) -> Iterator[None]:

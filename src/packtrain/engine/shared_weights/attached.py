@@ -32,6 +32,7 @@ from packtrain.engine.shared_weights.messages import (
 )
 from packtrain.errors import UsageError, quoted
 from packtrain.models.loading import Loaded
+from packtrain.models.vision.loading import add_vision
 
 HEARTBEAT_SECONDS = 1.0
 _OWN_OPTIONS = {*INHERITED, "micro_batch_tokens", "head_scratch_mib", "cuda_graphs", "trust_remote_code"}
@@ -133,6 +134,9 @@ class AttachedPolicy(Policy):
     ) -> None:
         loaded, source = rebuild(description, trust_remote_code=options.trust_remote_code)
         bind(loaded.model, description.memory, descriptors)
+        if source is not None:  # a frozen tower is not shared, but read from the base's files for the first image
+            like = next(loaded.model.parameters())
+            add_vision(loaded.model, source, "frozen", like, like.device)
         inherited = {key: value for key, value in description.options.items() if key in INHERITED}
         if inherited.get("long_chats") == "cut":  # training's default, and no request to cut what is scored here
             del inherited["long_chats"]

@@ -35,6 +35,7 @@ from packtrain.engine.shared_weights.messages import (
 from packtrain.errors import UsageError, first_line
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.trainable import TrainableModel
+from packtrain.models.vision.loading import changes_tower
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ def sharing_for(model: Pretrained | TrainableModel, options: EngineOptions, rank
     capabilities.require("shared_weights", "--share-weights", "this model")
     if isinstance(model, Pretrained) and model.is_four_bit(options):
         raise UsageError("--share-weights cannot share weights in 4 bits. Leave it out, or use the unquantised model.")
+    if isinstance(model, Pretrained) and changes_tower(model, options.vision_tower):
+        raise UsageError("--share-weights cannot share a vision tower that is trained. Leave it out.")
     return Sharing(options.share_weights) if ranks.is_first else None
 
 

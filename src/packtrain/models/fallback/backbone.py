@@ -1,7 +1,7 @@
 """Runs a transformers model's own `forward`, and captures the hidden states where they enter its head."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -93,31 +93,39 @@ class Backbone:
         with packed_attention_in(self._configs, layout):
             return self.call(hidden=hidden, input_ids=tokens[None], position_ids=positions[None], attention_mask=mask)
 
-    def separate(self, tokens: Tensor, layout: Layout, *, hidden: bool) -> Rows:
-        """Runs each segment, with its whole path, in a call of its own."""
+    def separate(
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        *,
+        hidden: bool,
+        around: Callable[[int], AbstractContextManager[dict[str, Tensor]]] = lambda _: nullcontext({}),
+    ) -> Rows:
+        """Runs each segment, with its whole path, in a call of its own. `around(its index)` gives further arguments."""
         on_paths = tokens if layout.key_rows is None else tokens[sent(layout.key_rows, tokens.device)]
         paths = on_paths.split([segment.keys for segment in layout.segments])
         parts = []
-        for segment, path in zip(layout.segments, paths, strict=True):
+        for index, (segment, path) in enumerate(zip(layout.segments, paths, strict=True)):
             if not segment.length:
                 continue
             self._noise.begin(path, torch.arange(len(path), device=path.device))
-            if self.route.has_other_loss:
-                rows = self._with_loss(path)
-            else:
-                rows = self.call(hidden=hidden, input_ids=path[None])
+            with around(index) as inputs:
+                if self.route.has_other_loss:
+                    rows = self._with_loss(path, **inputs)
+                else:
+                    rows = self.call(hidden=hidden, input_ids=path[None], **inputs)
             parts.append(rows._replace(values=rows.values[segment.start :]))
         routers = tuple(map(torch.cat, zip(*(part.router_logits for part in parts), strict=True)))
         others = [part.other_loss for part in parts if part.other_loss is not None]
         return Rows(torch.cat([part.values for part in parts]), routers, torch.stack(others) if others else None)
 
-    def own_loss(self, tokens: Tensor, labels: Tensor) -> Any:
+    def own_loss(self, tokens: Tensor, labels: Tensor, **inputs: Tensor) -> Any:
         """The model's outputs with its loss, from logits in fp32."""
         with nullcontext() if self.head is None else self.head.register_forward_hook(lambda _, __, out: out.float()):
-            return self.outputs(input_ids=tokens[None], labels=labels[None].clone())
+            return self.outputs(input_ids=tokens[None], labels=labels[None].clone(), **inputs)
 
-    def _with_loss(self, tokens: Tensor) -> Rows:
-        outputs = self.own_loss(tokens, tokens)
+    def _with_loss(self, tokens: Tensor, **inputs: Tensor) -> Rows:
+        outputs = self.own_loss(tokens, tokens, **inputs)
         logits = outputs.logits[0]
         if len(tokens) == 1:  # nothing is scored, and the model's mean is NaN
             return Rows(logits, (), logits.new_zeros(()))

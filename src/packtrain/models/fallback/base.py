@@ -117,15 +117,8 @@ class TransformersModel(TrainableModel):
         return sites
 
     def attach(self, holder: nn.Module, lora: Lora) -> None:
-        def add_update(_: nn.Module, arguments: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
-            if holder.lora is None:
-                return outputs
-            inputs = arguments[0].reshape(-1, arguments[0].shape[-1]).to(lora.down.dtype)
-            update: Tensor = lora(inputs, outputs.shape[-1], self._dropout_keys(holder, len(inputs)))
-            return outputs + update.view(outputs.shape).to(outputs.dtype)
-
-        holder.lora = lora
-        holder.register_forward_hook(add_update)
+        is_in_tower = any(self.in_vision_tower(name) for name, each in self.hf_model.named_modules() if each is holder)
+        lora.hook_into(holder, (lambda _: None) if is_in_tower else partial(self._dropout_keys, holder))
 
     def _dropout_keys(self, holder: nn.Module, rows: int) -> Tensor | None:
         """Those of the rows that a linear layer is given."""
@@ -163,8 +156,11 @@ class TransformersModel(TrainableModel):
         }
 
     def drop_towers(self) -> None:
-        """Frees the weights that only images or sound would reach, unless an adapter trains them."""
-        for tower in self._idle_towers:
+        """Frees the weights that only images or sound would reach, unless they are trained."""
+        in_use = (
+            set() if self.vision is None or self.vision.is_frozen else dict(self.vision.tower.named_parts()).values()
+        )
+        for tower in set(self._idle_towers).difference(in_use):
             for module in tower.modules():
                 for name, parameter in list(module.named_parameters(recurse=False)):
                     if not parameter.requires_grad:

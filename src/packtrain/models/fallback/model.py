@@ -3,6 +3,7 @@
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from packtrain.models.fallback.backbone import Backbone, Rows
 from packtrain.models.fallback.base import TransformersModel, load_hf_model, quiet
 from packtrain.models.fallback.checks import Checks
 from packtrain.models.fallback.host_checks import recurrent_layers_on
+from packtrain.models.fallback.images import ImageInputs
 from packtrain.models.fallback.outline import auto_class
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.spec import position_limit
@@ -34,7 +36,7 @@ class FallbackModel(TransformersModel):
         super().__init__(hf_model, name)
         arguments = _router_arguments(hf_model, name, router_option)
         self._backbone = self.backbone_class(hf_model, hf_model, self.noise, **arguments)
-        self.route = self._backbone.route
+        self.route, self._is_sharded = self._backbone.route, False
         self.examine(self.checks_class(self._backbone, name))
         if router_option and not (self.route.router or self.route.has_other_loss):
             raise UsageError(f"{name} has no router loss in transformers. Leave out --router-aux-loss-coef.")
@@ -67,9 +69,22 @@ class FallbackModel(TransformersModel):
         return logits and replace(logits, temperature=logits.temperature * batch.temperature)
 
     def _rows(self, batch: Batch, *, hidden: bool) -> Rows:
-        if self._backbone.can_pack(batch.layout.longest_path):
-            return self._backbone.packed(batch.tokens, batch.positions, batch.layout, hidden=hidden)
-        return self._backbone.separate(batch.tokens, batch.layout, hidden=hidden)
+        backbone, images, layout = self._backbone, batch.images, batch.layout
+        if backbone.can_pack(layout.longest_path):
+            if images is None or self.image_inputs.only_merges(images):
+                with nullcontext() if images is None else self.image_inputs.merging(images):
+                    return backbone.packed(batch.tokens, batch.positions, layout, hidden=hidden)
+            if self._is_sharded:  # ranks without images would run their blocks less often
+                raise UsageError(f"{self._name} cannot be sharded when it reads images. Give --sharding replicated.")
+        if images is None:
+            return backbone.separate(batch.tokens, layout, hidden=hidden)
+        return backbone.separate(
+            batch.tokens, layout, hidden=hidden, around=lambda at: self.image_inputs.of_sequence(images.sequences[at])
+        )
+
+    @cached_property
+    def image_inputs(self) -> ImageInputs:
+        return ImageInputs(self.hf_model, self.require_vision(), self._name)
 
     @property
     def has_auxiliary_loss(self) -> bool:
@@ -94,7 +109,7 @@ class FallbackModel(TransformersModel):
         """Makes all ranks run the same blocks equally often, as FSDP2 needs."""
         if self._backbone.packs_up_to is not None:  # or one rank might pack where another cannot
             self.route.packs = False
-        self.needs_equal_calls = not self.route.packs
+        self.needs_equal_calls, self._is_sharded = not self.route.packs, True
         super().prepare_for_sharding()
 
 

@@ -22,6 +22,7 @@ from packtrain.models.classes import classes_of
 from packtrain.models.encoder.config import is_encoder
 from packtrain.models.seq2seq import is_seq2seq
 from packtrain.models.trainable import Site
+from packtrain.models.vision.spec import VisionSpec
 
 _PER_LAYER_TABLE = ".embed_tokens_per_layer.weight"
 _LINEAR_CLASSES = ("Linear", "Conv1D", "Linear4bit", "FalconLinear")  # some other subclasses are whole routers
@@ -59,13 +60,20 @@ def outline_of(config: PreTrainedConfig, *, runs_own_code: bool) -> Any:
 
 def sites_of(model: Any) -> dict[str, Site]:
     """By name, the model's linear layers other than its head. A classifier's pooler is not offered: it trains whole."""
-    sites, head, for_classes = {}, model.get_output_embeddings(), class_head(model)
-    for name, module in model.named_modules():
-        if for_classes and name.partition(".")[0] == for_classes[-1]:
-            continue
-        if (kind := type(module).__name__) in _LINEAR_CLASSES and module is not head:
+    head, for_classes = model.get_output_embeddings(), class_head(model)
+    return {
+        name: site._replace(is_offered=not is_inside(name, for_classes))
+        for name, site in sites_in(model.named_modules()).items()
+        if site.holder is not head and name.partition(".")[0] not in for_classes[-1:]
+    }
+
+
+def sites_in(modules: Iterable[tuple[str, Any]]) -> dict[str, Site]:
+    sites = {}
+    for name, module in modules:
+        if (kind := type(module).__name__) in _LINEAR_CLASSES:
             inputs, outputs = (module.nx, module.nf) if kind == "Conv1D" else (module.in_features, module.out_features)
-            sites[name] = Site(module, inputs, slice(0, outputs), is_offered=not is_inside(name, for_classes))
+            sites[name] = Site(module, inputs, slice(0, outputs))
     return sites
 
 
@@ -116,6 +124,17 @@ def towers(model: Any) -> dict[str, Any]:
         and module.config.model_type != text.model_type
         and embeddings not in module.modules()
     }
+
+
+def vision_of(model: Any) -> VisionSpec | None:
+    """For a model whose images take the place of tokens. Its parts are all that lies beside its text model."""
+    base, token = model.base_model, getattr(model.config, "image_token_id", None)
+    if base is model or token is None or not hasattr(base, "get_image_features"):
+        return None
+    embeddings = model.get_input_embeddings()
+    parts = [name for name, each in base.named_children() if embeddings not in each.modules() and "audio" not in name]
+    parts += [name for name, _ in base.named_parameters(recurse=False)]
+    return VisionSpec(token, tuple(parts), prefix=model.base_model_prefix)
 
 
 class KeyReader:

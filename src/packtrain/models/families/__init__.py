@@ -5,7 +5,7 @@ from typing import Any
 
 from packtrain.errors import quoted
 from packtrain.layers.rotary import ROPE_TYPES, rope_parameters
-from packtrain.models.families import gemma, gemma4, lfm2, llama, mixtures, qwen3_5
+from packtrain.models.families import gemma, gemma4, lfm2, llama, mixtures, qwen3_5, qwen3_vl
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.families.builders import ACTIVATIONS, activation_key
 from packtrain.models.quantisation import stored_format
@@ -15,6 +15,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "mistral": llama.mistral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen3_vl": qwen3_vl.qwen3_vl,
     "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_5": qwen3_5.qwen3_5,
     "gemma2": gemma.gemma2,

@@ -9,6 +9,7 @@ from packtrain.layers.heads import ClassHead
 from packtrain.layers.linear import Linear
 from packtrain.layers.moe import MoeSpec
 from packtrain.models.costs import sublayers_of
+from packtrain.models.vision.spec import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Architecture:
     has_router_loss: bool = False  # in transformers, under the config's `router_aux_loss_coef`
     entry: EntrySpec | None = None
     read_as_padding: tuple[int, ...] = ()  # tokens that are looked up as the padding token, such as an image's place
+    vision: VisionSpec | None = None
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -52,8 +54,8 @@ class Architecture:
 
     def obstacle_in(self, adapter: Collection[str]) -> str | None:
         """What keeps a stored adapter off the decoder, given the names of its tensors."""
-        if None in map(self.name_of, adapter):
-            return "an adapter on its vision tower"
+        if any(self.name_of(name) is None and not (self.vision and self.vision.holds(name)) for name in adapter):
+            return "an adapter on a part that reads neither text nor images"
         for index, layer in enumerate(self.layers):
             for branch, sublayer in zip(layer.branches, sublayers_of(layer), strict=True):
                 for path, module in sublayer.named_modules(prefix=f"layers.{index}.{branch.name}"):

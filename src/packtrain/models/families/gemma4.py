@@ -13,6 +13,7 @@ from packtrain.layers.rotary import Rotary
 from packtrain.layers.shared_kv_attention import SharedKvAttentionSpec
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.families.builders import BOTH_NORMS, attention_biases, mlp_spec, router_spec
+from packtrain.models.vision.spec import VisionSpec
 from packtrain.ops.attention.contract import AttentionParams
 
 SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -67,11 +68,14 @@ def gemma4(config: Any) -> Architecture:
     """The text model inside the multimodal one. All else in its files belongs to the towers."""
     text = "model.language_model."
     placeholders = config.image_token_id, config.video_token_id, config.audio_token_id
+    parts = ("embed_vision",) if config.model_type == "gemma4_unified" else ("vision_tower", "embed_vision")
+    vision = VisionSpec(config.image_token_id, parts, is_bidirectional=_is_bidirectional(config.text_config))
     return replace(
         gemma4_text(config.text_config),
         prefix=text[:-1],
         key_prefixes=((text, text), ("language_model.", text), ("lm_head.", "lm_head."), ("", None)),
         read_as_padding=tuple(each for each in placeholders if each is not None),
+        vision=None if config.vision_config is None else vision,
     )
 
 
@@ -108,8 +112,14 @@ def _attention_of_type(config: Any, kind: str, norm: NormSpec) -> SharedKvAttent
         norm,
         qk_norm="per_head",
         qkv_names=("q_proj", "k_proj") if keys_are_values else ("q_proj", "k_proj", "v_proj"),
+        # In transformers, the global layers stay causal except in the unified model.
+        sees_whole_images=_is_bidirectional(config) and (is_sliding or config.model_type == "gemma4_unified_text"),
         **attention_biases(config),
     )
+
+
+def _is_bidirectional(config: Any) -> bool:
+    return bool(config.use_bidirectional_attention == "vision")
 
 
 def _first_reusing(config: Any) -> int:

@@ -1,5 +1,6 @@
 """Qwen3.5 and its successors: Gated DeltaNet, with gated attention in some layers, and an MLP or experts."""
 
+from dataclasses import replace
 from typing import Any
 
 from packtrain.layers.block import Branch, LayerSpec
@@ -12,6 +13,7 @@ from packtrain.layers.norm import NormSpec
 from packtrain.models.fallback.outline import is_multimodal
 from packtrain.models.families.architecture import Architecture
 from packtrain.models.families.builders import attention_biases, attention_specs, mlp_spec, router_spec
+from packtrain.models.families.qwen3_vl import qwen_vision
 from packtrain.ops.delta.contract import DeltaSizes
 
 SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -64,4 +66,6 @@ def _moe_spec(config: Any) -> MoeSpec:
 
 def qwen3_5(config: Any) -> Architecture:
     """The text model inside the multimodal one, under the names of the class that the config gives."""
-    return qwen3_5_text(config.text_config, "model.language_model" if is_multimodal(config) else "model")
+    if not is_multimodal(config):
+        return qwen3_5_text(config.text_config)
+    return replace(qwen3_5_text(config.text_config, "model.language_model"), vision=qwen_vision(config, (11, 11, 10)))

@@ -38,6 +38,12 @@ class FileLayout:
         # A mapping outlasts its file. A quantised file is no checkpoint, so it stays, and can be read later.
         self._in_files = {key: files.dequantised.get(key) or Chunked.of(files[key]) for key in carried}
 
+    def stop_carrying(self, keys: Mapping[str, str]) -> None:
+        """The model now holds the tensors with these names and keys."""
+        self.conversions += [Conversion.renaming(name, [key]) for name, key in keys.items()]
+        for key in keys.values():
+            del self._in_files[key]
+
     def grow_vocabulary(self, old: int, new: int) -> None:
         """Gives rows of zeros to the carried tables, whose size must follow the config's."""
         for key, tensor in self._in_files.items():

@@ -69,8 +69,13 @@ class Adapter:
 
     @classmethod
     @torch.no_grad()
-    def new(cls, model: TrainableModel, base: str, options: LoraOptions, like: Tensor) -> "Adapter":
+    def new(
+        cls, model: TrainableModel, base: str, options: LoraOptions, like: Tensor, vision_tower: str = "frozen"
+    ) -> "Adapter":
         assert options.lora_r is not None
+        saved = saved_names(model, options.lora_modules_to_save)
+        if vision_tower == "full":
+            saved += model.require_vision().spec.modules
         config = AdapterConfig(
             task_type=model.task_type,
             base_model_name_or_path=base,
@@ -78,7 +83,7 @@ class Adapter:
             lora_alpha=_plain(options.lora_alpha or DEFAULT_LORA_ALPHA),
             lora_dropout=options.lora_dropout or 0.0,
             use_rslora=options.use_rslora,
-            modules_to_save=saved_names(model, options.lora_modules_to_save) or None,
+            modules_to_save=saved or None,
         )
         sites = model.sites()
         if (frozen := [name for name in fused_experts(model) if name not in sites]) and not config.saves(frozen[0]):
@@ -88,6 +93,8 @@ class Adapter:
                 frozen[0].split(".")[-2],
             )
         chosen = layers_for_lora(sites, model.base_parameters(), (model.embedding_name, model.head_name), options)
+        if vision_tower == "lora":
+            chosen += [name for name in sites if model.in_vision_tower(name) and not config.saves(f"{name}.")]
         config.ensure_weight_tying = model.is_tied and any(map(config.saves, model.end_weights))
         extra = {"fan_in_fan_out": isinstance(sites[chosen[0]].holder, Conv1D)}
         config = config.model_copy(update=target_settings(model, chosen) | extra)
@@ -119,7 +126,8 @@ class Adapter:
         if head & stored.keys() and (lacking := head - stored.keys()):
             raise stored.error(f"it holds only part of its head, and lacks {min(lacking)}")
         endings, saved = options.lora_target_modules, stored.config.modules_to_save or ()
-        if endings and not could_have_chosen(sites, endings, saved, stored.ranks):
+        in_text = [name for name in stored.ranks if not model.in_vision_tower(name)]
+        if endings and not could_have_chosen(sites, endings, saved, in_text):
             targets = [stored.config.target_modules, stored.config.target_parameters]
             raise _fixed("lora_target_modules", stored, targets if targets[1] else targets[0])
         dropout = stored.config.lora_dropout if options.lora_dropout is None else options.lora_dropout

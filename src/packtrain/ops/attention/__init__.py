@@ -1,4 +1,8 @@
-"""Causal attention over packed segments. A query sees the keys on its path from the root, up to its own."""
+"""Causal attention over packed segments. A query sees the keys on its path from the root, up to its own.
+
+A query in one of the layout's `bidirectional` runs, such as an image, also sees the rest of that run. A window limits
+only how far back it sees.
+"""
 
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -38,7 +42,9 @@ def _planned(layout: Layout, sizes: Sizes, params: AttentionParams) -> Kernel:
         return cudnn.Dense(sum(segment.length for segment in layout.segments))
     if name in ("cudnn", "flash"):
         return Gathered.plan(layout, sizes, with_cudnn=name == "cudnn")
-    return TreeAttention.plan(layout, sizes, params) if name == "tree" else ReferenceAttention(layout.segments)
+    if name == "tree":
+        return TreeAttention.plan(layout, sizes, params)
+    return ReferenceAttention(layout.segments, layout.bidirectional)
 
 
 def choose(layout: Layout, sizes: Sizes, params: AttentionParams) -> KernelName:
@@ -55,7 +61,7 @@ def ranking(layout: Layout, sizes: Sizes, params: AttentionParams) -> list[Kerne
     """The kernels that suit the problem and the GPU, the fastest first."""
     if not has_kernel(sizes.head_dim):
         return ["reference"]
-    flash_suits = params.softcap is None and sizes.head_dim <= WIDEST_FLASH_HEAD
+    flash_suits = params.softcap is None and sizes.head_dim <= WIDEST_FLASH_HEAD and not layout.bidirectional
     if not flash_suits or not backend.has_fast_path(sizes.device, sizes.dtype):
         return ["tree", "reference"]
     is_tree = any(segment.start for segment in layout.segments)

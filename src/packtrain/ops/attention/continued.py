@@ -15,7 +15,7 @@ from packtrain.batch import sent
 from packtrain.ops import backend
 from packtrain.ops.attention.contract import QKV, AttentionParams, Sizes, has_kernel
 from packtrain.ops.attention.paged import PAGE, first_page, pages_for
-from packtrain.ops.attention.reference import attend_to_path
+from packtrain.ops.attention.reference import attend_to_path, rows_ahead
 from packtrain.ops.attention.tree import Pass, forward_pass
 from packtrain.ops.sinks import apply_sinks_
 
@@ -30,9 +30,12 @@ class ContinuedAttention(NamedTuple):
     keys: list[range]  # each sequence's gathered rows, of which the last are its queries' own
     new_rows: Tensor  # [tokens] among the gathered rows
     work: Pass | None  # for tree attention's kernel; None for the reference
+    bidirectional: tuple[range, ...]  # as in `Layout`
 
     @classmethod
-    def plan(cls, positions: Sequence[range], sizes: Sizes, params: AttentionParams) -> Self:
+    def plan(
+        cls, positions: Sequence[range], sizes: Sizes, params: AttentionParams, bidirectional: tuple[range, ...] = ()
+    ) -> Self:
         keys, first = [], 0
         for own in positions:
             pages = pages_read(own, params.window)
@@ -42,7 +45,8 @@ class ContinuedAttention(NamedTuple):
         rows = [np.arange(own.stop - count, own.stop) for own, count in zip(keys, queries, strict=True)]
         new_rows = sent(torch.from_numpy(np.concatenate(rows)), sizes.device)
         is_fused = has_kernel(sizes.head_dim) and backend.uses_triton(new_rows.new_empty(0, dtype=sizes.dtype))
-        return cls(queries, keys, new_rows, forward_pass(queries, keys, sizes, params) if is_fused else None)
+        work = forward_pass(queries, keys, sizes, params, bidirectional) if is_fused else None
+        return cls(queries, keys, new_rows, work, bidirectional)
 
     def gather(self, pages: Tensor, page_ids: Tensor, heads: QKV) -> QKV:
         """`page_ids` are the `pages_read` of all sequences. Those that hold no cached token may be any."""
@@ -66,7 +70,10 @@ class ContinuedAttention(NamedTuple):
     def _reference(self, gathered: QKV, params: AttentionParams, sinks: Tensor | None) -> Tensor:
         group = gathered.queries.shape[1] // gathered.keys.shape[1]
         outputs = []
-        for queries, rows in zip(gathered.queries.split_with_sizes(self.queries), self.keys, strict=True):
+        by_sequence = gathered.queries.split_with_sizes(self.queries)
+        for queries, rows, ahead in zip(
+            by_sequence, self.keys, rows_ahead(self.queries, self.bidirectional), strict=True
+        ):
             keys, values = (each[rows.start : rows.stop].repeat_interleave(group, 1) for each in gathered[1:])
-            outputs.append(attend_to_path(queries, keys, values, params, sinks))
+            outputs.append(attend_to_path(queries, keys, values, params, sinks, ahead))
         return torch.cat(outputs).contiguous()

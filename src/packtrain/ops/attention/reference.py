@@ -1,5 +1,6 @@
 """The reference implementation of attention, in plain torch, a segment at a time."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,10 +18,12 @@ class ReferenceAttention(NamedTuple):
     """The reference as a `Kernel`. It returns no log-sum-exp, and its backward pass reruns the forward pass."""
 
     segments: tuple[Segment, ...]
+    bidirectional: tuple[range, ...] = ()
 
     def forward(self, heads: QKV, params: AttentionParams, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         unused = heads.queries.new_zeros(heads.queries.shape[:2], dtype=torch.float32)  # for the planner to count
-        return reference_attention(*heads, Layout(self.segments), params, sinks).contiguous(), unused
+        layout = Layout(self.segments, bidirectional=self.bidirectional)
+        return reference_attention(*heads, layout, params, sinks).contiguous(), unused
 
     def backward(
         self,
@@ -54,30 +57,49 @@ def reference_attention(
     if layout.key_rows is not None:
         keys, values = (each.index_select(0, layout.key_rows.to(each.device)) for each in (keys, values))
     key_counts = [segment.keys for segment in layout.segments]
+    lengths = [segment.length for segment in layout.segments]
     segments = zip(
-        queries.split([segment.length for segment in layout.segments]),
+        queries.split(lengths),
         keys.repeat_interleave(group, 1).split(key_counts),
         values.repeat_interleave(group, 1).split(key_counts),
+        rows_ahead(lengths, layout.bidirectional),
         strict=True,
     )
-    return torch.cat([attend_to_path(*segment, params, sinks) for segment in segments if len(segment[0])])
+    return torch.cat([attend_to_path(q, k, v, params, sinks, ahead) for q, k, v, ahead in segments if len(q)])
+
+
+def rows_ahead(lengths: Sequence[int], bidirectional: Sequence[range]) -> list[Tensor | None]:
+    """For each segment, how many later rows each of its queries sees, on the host. None if it is causal."""
+    if not bidirectional:
+        return [None] * len(lengths)
+    ahead = torch.zeros(sum(lengths), dtype=torch.int64)
+    for run in bidirectional:
+        ahead[run.start : run.stop] = torch.arange(len(run)).flip(0)
+    return [each if each.any() else None for each in ahead.split_with_sizes(lengths)]
 
 
 def attend_to_path(
-    queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams, sinks: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    params: AttentionParams,
+    sinks: Tensor | None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
-    """The queries are those of the last keys, and have as many heads."""
+    """The queries are those of the last keys, and have as many heads. `ahead` is from `rows_ahead`."""
     start, reach = len(keys) - len(queries), params.window or len(keys)
     is_plain = params.softcap is None and sinks is None
-    if is_plain and start == 0 and len(keys) <= reach:
+    if is_plain and ahead is None and start == 0 and len(keys) <= reach:
         return _attend(queries, keys, values, None, params.scale)
     positions = torch.arange(len(keys), device=keys.device)
     blocks = []
     for first in range(start, len(keys), _QUERY_BLOCK):
         stop = min(first + _QUERY_BLOCK, len(keys))
-        seen = slice(max(first - reach + 1, 0), stop)
+        own = slice(first - start, stop - start)
+        seen = slice(max(first - reach + 1, 0), stop if ahead is None else stop + int(ahead[own][-1]))
         distance = positions[first:stop, None] - positions[seen]
-        block = queries[first - start : stop - start], keys[seen], values[seen], (distance >= 0) & (distance < reach)
+        least = 0 if ahead is None else -ahead[own, None].to(keys.device)
+        block = queries[own], keys[seen], values[seen], (distance >= least) & (distance < reach)
         blocks.append(_attend(*block, params.scale) if is_plain else _attend_in_steps(*block, params, sinks))
     return torch.cat(blocks)
 

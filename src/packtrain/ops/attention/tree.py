@@ -16,11 +16,17 @@ gradient needs no atomics. The price is a partly masked tile at the end of each 
     link    (start, stop) of the other side's rows, lag, key_stop: query row q sees the keys < key_stop and <= q - lag
     block   (first, stop) of one program's rows, all in one segment, and (first, stop) of that segment's links
 
+A run of rows that sees all of itself, such as an image, becomes a segment, and its link to itself gets a negative lag.
+A window counts back from `q - lag`, so there it keeps its causal link, and gets further ones that each lag by one
+window less: the second adds the keys from q + 1 to q + window.
+
 The tables are padded to a few sizes, so that one CUDA graph serves many layouts. On long sequences cuDNN is faster even
 with the copies; `ranking` chooses.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -89,9 +95,10 @@ class TreeAttention(NamedTuple):
 
     @classmethod
     def plan(cls, layout: Layout, sizes: Sizes, params: AttentionParams, *, is_causal: bool = True) -> "TreeAttention":
-        links, tiles = _Links(layout.segments, is_causal), _tiles(sizes, params)
+        pieces, apart = _with_runs_apart(layout) if layout.bidirectional else (layout.segments, ())
+        links, tiles = _Links(pieces, is_causal, apart, params.window), _tiles(sizes, params)
         tokens = sum(segment.length for segment in layout.segments)
-        segments = rounded_up(len(layout.segments), LEAST_SEGMENTS)
+        segments = rounded_up(len(pieces), LEAST_SEGMENTS)
         tables: list[NDArray[np.int64]] = []
         heights: list[int] = []
         for tile, tabulate in zip(tiles, (links.of_queries, links.of_queries, links.of_keys), strict=True):
@@ -119,23 +126,71 @@ class TreeAttention(NamedTuple):
         return Pass(self.tiles[index], *self.tables.split_with_sizes(self.heights)[2 * index : 2 * index + 2])
 
 
-def forward_pass(queries: Sequence[int], keys: Sequence[range], sizes: Sizes, params: AttentionParams) -> Pass:
+def forward_pass(
+    queries: Sequence[int],
+    keys: Sequence[range],
+    sizes: Sizes,
+    params: AttentionParams,
+    bidirectional: Sequence[range] = (),
+) -> Pass:
     """For sequences with so many queries each, which are those of the last of their rows in other tensors of keys."""
     tile = _tiles(sizes, params)[0]
-    span, stops = tile.own // tile.pack, np.cumsum(queries).tolist()
-    links = [(own.start, own.stop, stop - own.stop, own.stop) for own, stop in zip(keys, stops, strict=True)]
-    blocks = [
-        (first, min(first + span, stop), link, link + 1)
-        for link, (count, stop) in enumerate(zip(queries, stops, strict=True))
-        for first in range(stop - count, stop, span)
-    ]
-    blocks.sort(key=lambda block: stops[block[2]] - block[1] - len(keys[block[2]]))  # those with most keys first
-    tables = sent(torch.from_numpy(np.array(blocks + links, np.int32)), sizes.device)
+    span = tile.own // tile.pack
+    links: list[tuple[int, int, int, int]] = []
+    blocks = []
+    for own, pieces in zip(keys, _pieces(queries, bidirectional), strict=True):
+        lag = pieces[-1].stop - own.stop
+        for rows in pieces:
+            first_link, key_stop = len(links), rows.stop - lag
+            lags = _lags_within(len(rows), params.window) if rows in bidirectional else [0]
+            links += ((own.start, key_stop, lag + each, key_stop) for each in lags)
+            for first in rows[::span]:
+                stop = min(first + span, rows.stop)
+                blocks.append((stop - lag - own.start, (first, stop, first_link, len(links))))
+    blocks.sort(key=lambda block: -block[0])  # those with most keys first
+    tables = sent(torch.from_numpy(np.array([block for _, block in blocks] + links, np.int32)), sizes.device)
     return Pass(tile, *tables.split_with_sizes([len(blocks), len(links)]))
 
 
+def _pieces(lengths: Sequence[int], runs: Sequence[range]) -> Iterator[list[range]]:
+    """The rows of each segment, cut at both ends of the ascending `runs`."""
+    cuts, first = [end for run in runs for end in (run.start, run.stop)], 0
+    for length in lengths:
+        inside = dict.fromkeys(cuts[bisect_right(cuts, first) : bisect_left(cuts, first + length)])
+        yield list(starmap(range, pairwise([first, *inside, first + length])))
+        first += length
+
+
+def _lags_within(length: int, window: int | None) -> Sequence[int]:
+    """Those of the links with which a run of rows sees all of itself, apart from what its window has left behind."""
+    return [-length] if window is None else range(0, 1 - length - window, -window)
+
+
+def _with_runs_apart(layout: Layout) -> tuple[list[Segment], set[int]]:
+    """The same tree, in which each bidirectional run is a segment, and the indices of those."""
+    segments: list[Segment] = []
+    last_pieces: list[int] = []
+    apart, runs = set(), set(layout.bidirectional)
+    lengths = [segment.length for segment in layout.segments]
+    for (parent, start, _), pieces in zip(layout.segments, _pieces(lengths, layout.bidirectional), strict=True):
+        previous = last_pieces[parent] if parent >= 0 else -1
+        for rows in pieces:
+            segments.append(Segment(previous, start + rows.start - pieces[0].start, len(rows)))
+            previous = len(segments) - 1
+            if rows in runs:
+                apart.add(previous)
+        last_pieces.append(previous)
+    return segments, apart
+
+
 class _Links:
-    def __init__(self, segments: Sequence[Segment], is_causal: bool = True) -> None:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        is_causal: bool = True,
+        bidirectional: Collection[int] = (),
+        window: int | None = None,
+    ) -> None:
         self._lengths = np.array([segment.length for segment in segments])
         self._stops = np.cumsum(self._lengths)
         self._starts = self._stops - self._lengths
@@ -143,6 +198,9 @@ class _Links:
         found = []
         for own, segment in enumerate(segments):
             other, seen = own, segment.keys
+            if own in bidirectional:
+                found += [(own, own, lag, shifts[own] + seen) for lag in _lags_within(segment.length, window)]
+                other, seen = segment.parent, segment.start
             while other >= 0 and seen:
                 if seen > segments[other].start:
                     found.append((own, other, shifts[own] - shifts[other], shifts[other] + seen))

@@ -1,0 +1,1 @@
+"""From images to the features that take their placeholders' rows."""
