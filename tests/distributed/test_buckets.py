@@ -17,6 +17,7 @@ SCENES = [
     buckets.clipped_and_skipped,
     buckets.loss_that_leads_nowhere,
     buckets.classifiers,
+    buckets.offloaded,
     buckets.graphs_on_one_rank,
     buckets.out_of_memory_anywhere,
 ]

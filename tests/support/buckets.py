@@ -16,7 +16,7 @@ from packtrain.engine.objective import CROSS_ENTROPY
 from packtrain.layers.block import Block
 from packtrain.layers.embedding import Embedding
 from packtrain.layers.heads import LanguageModelHead
-from tests.support import encoders, tiny, workers
+from tests.support import encoders, offloading, tiny, workers
 from tests.support.recordings import record_graphs
 from tests.support.sublayers import all_experts_chosen
 
@@ -71,6 +71,14 @@ def classifiers(folder, ranks):
 
 def four_bits(folder, ranks):
     return steps(Engine(folder / "wide", ranks=ranks, **OPTIONS, lora_r=4, load_in_4bit=True), times=3)
+
+
+def offloaded(folder, ranks):
+    """The ranks' micro-batches have different numbers of tiles."""
+    with offloading.small_tiles():
+        return steps(
+            Engine(folder / "untied", ranks=ranks, **OPTIONS, recompute="offload"), tiny.documents([70, 9, 30])
+        )
 
 
 def graphs_on_one_rank(folder, ranks):

@@ -43,8 +43,8 @@ def plant(shortages):
 def _before(owner, name, action):
     original = getattr(owner, name)
 
-    def wrapper(self, *arguments):
+    def wrapper(self, *arguments, **options):
         action(*arguments)
-        return original(self, *arguments)
+        return original(self, *arguments, **options)
 
     setattr(owner, name, wrapper)

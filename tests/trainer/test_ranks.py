@@ -105,7 +105,7 @@ def runs(tmp_path_factory, model_folder):
         METHODS[method](**job, output_dir=folder / f"unbroken {method}")
 
     def case(name, fault, method="sft", **options):
-        return {name: (method, jobs[method] | {"output_dir": folder / name} | options, fault)}
+        return {name: (method, jobs[method] | {"output_dir": folder / name, "sharding": "full"} | options, fault)}
 
     with pytest.MonkeyPatch.context() as patch, serving(patch, folder) as s3:
         on_s3 = {"output_dir": s3.url, "cache_dir": f"{folder}/cache-{{rank}}"}  # as on two nodes
