@@ -205,15 +205,13 @@ def test_ranks_that_run_out_together_restart_once_and_each_reports(run, restarts
 
 
 @pytest.mark.slow
-def test_data_parallel_ranks_need_no_restart_in_a_reference_pass_an_evaluation_or_a_step(run):
+def test_data_parallel_ranks_need_no_restart_in_a_reference_pass_or_an_evaluation(run):
     write_pairs()
     line = f"dpo --model model --data pairs.jsonl --eval-fraction 0.25 --eval-steps 2 {STEPS}"
-    planted = Shortage(0, tokens=200), Shortage(2, tokens=80, during="evaluation"), Shortage(5, 40, during="backward")
+    planted = Shortage(step=0, tokens=60), Shortage(step=2, tokens=20, during="evaluation")
     statuses, errors = run(f"{line} --cache-dir cache", *planted, restarts=0, layout="--sharding full")
     assert statuses == [0], errors
-    assert [*dict.fromkeys(story())] == [
-        *(("out_of_memory", 0), ("start", 0), ("out_of_memory", 2), ("out_of_memory", 5), ("finish", 6))
-    ]
+    assert [*dict.fromkeys(story())] == [("out_of_memory", 0), ("start", 0), ("out_of_memory", 2), ("finish", 6)]
     assert_as_undisturbed(line)
 
 

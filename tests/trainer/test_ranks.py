@@ -125,6 +125,7 @@ def runs(tmp_path_factory, model_folder):
             cases |= case(f"evaluated {layout}", None, **evaluation, **{layout: 2})
         best = evaluation | {"eval_steps": 1, "eval_reward": scripted, "eval_max_new_tokens": 2, "save_total_limit": 1}
         best |= {"metric_for_best_model": "reward", "load_best_model_at_end": True, "early_stopping_patience": 3}
+        best |= {"sharding": "zero2"}
         cases |= case("best", stopped_by_rank_1, **best)
         cases |= case("best resumed", None, **best, output_dir=folder / "best", resume=True)
         worst = evaluation | {"eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": True}
