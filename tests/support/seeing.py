@@ -9,6 +9,7 @@ import re
 import numpy as np
 import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from packtrain.config.engine import EngineOptions
 from packtrain.engine.encoders import encoder_for
@@ -103,7 +104,7 @@ def processor_of(folder):
             pass
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    images = AutoImageProcessor.from_pretrained(folder, backend="pil")
     parts = dict.fromkeys(kind.get_attributes()) | {"tokenizer": tokenizer, "image_processor": images}
     return WithoutVideos(**parts, chat_template=tokenizer.chat_template)
 

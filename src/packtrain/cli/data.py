@@ -1,6 +1,7 @@
 """Show how data is read, masked and packed, or export it as MDS shards."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 from packtrain.config.commands import InspectOptions
@@ -45,6 +46,9 @@ def _styled(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
             shared = f", {sequence['shared']:,} shared" if sequence["shared"] else ""
             yield printable(f"\n\n{title}: {sequence['tokens']:,} tokens{shared}; «scored»\n"), "bold"
             for stretch in sequence["stretches"]:
+                if "image" in stretch:
+                    yield _image(stretch["image"]), "cyan"
+                    continue
                 text = _shortened(stretch["text"])
                 yield (f"«{text}»", "green") if stretch["scored"] else (text, "dim")
 
@@ -61,6 +65,9 @@ def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield fate, f"{count:,} at {report['max_length']:,} tokens"
     tokens = "{tokens:,} in {examples:,} examples, {scored_tokens:,} scored, longest {longest:,}"
     yield "tokens", tokens.format_map(report)
+    if "images" in report:
+        images = "{images:,} take {image_tokens:,} tokens ({share:.0%}), the largest {largest_image:,}"
+        yield "images", images.format(**report, share=report["image_tokens"] / report["tokens"])
     unshared = report["tokens"] + report["shared_tokens"]
     saved = f"saves {report['shared_tokens']:,} tokens ({report['shared_tokens'] / unshared:.1%})"
     yield "sharing", saved if report["model_shares_prefixes"] else f"{saved}: this model computes each sequence whole"
@@ -71,6 +78,11 @@ def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "packing", packing.format_map(report)
     if "export" in report:
         yield "export", "one epoch of {examples:,} examples, as {rows:,} rows in {folder}".format_map(report["export"])
+
+
+def _image(image: dict[str, Any]) -> str:
+    name = f" {PurePath(image['file']).name}" if image["file"] else ""
+    return printable(f"[image{name}, {image['width']} x {image['height']}: {image['tokens']:,} tokens]")
 
 
 def _shortened(text: str) -> str:

@@ -110,9 +110,13 @@ class Store:
         self.num_rows, self.num_sequences = len(self._rows), len(self._sequences)
         self._images: image_tables.StoredImages | None = None
 
+    @property
+    def has_images(self) -> bool:
+        return bool(len(self._tables["images"]))
+
     def read_images_with(self, processor: ImageProcessor | None) -> None:
         """Examples have their images only after this."""
-        if processor and len(self._tables["images"]):
+        if processor and self.has_images:
             self._images = image_tables.StoredImages(self._tables, processor)
 
     def __len__(self) -> int:

@@ -8,7 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from packtrain.batch import Batch, Example, sent
+from packtrain.batch import Batch, Example, ImageSpan, sent
+from packtrain.data.images.processing import decode_ahead
 from packtrain.data.packing import Tree, collate, pack
 from packtrain.distributed.mesh import Ranks
 from packtrain.distributed.pipeline import micro_batch_limit
@@ -28,6 +29,7 @@ class Packed:
     batches: Iterator[Batch] | None  # until they are taken
     size: int  # their number, which is the same on all ranks
     fullest: int  # the tokens in the largest on any rank, without padding
+    images: list[ImageSpan]  # those that this rank needs, in order
 
     def take(self) -> Iterator[Batch]:
         batches, self.batches = self.batches, None
@@ -65,16 +67,8 @@ def pack_examples(
     """All ranks get the same number of micro-batches, and a pipeline enough to fill it."""
     if not 0 < objective.temperature < math.inf:
         raise UsageError(f"The temperature must be a number above 0, not {objective.temperature}.")
-    most_tokens = micro_batch_limit(most_tokens, sum(example.num_tokens for example in examples), ranks.mesh)
-    plans = pack(
-        examples,
-        most_tokens,
-        split=objective.splits_examples,
-        keeps_trunks=model.offloads,
-        ranks=ranks.data.size,
-        keys_worth_a_token=model.keys_worth_a_token,
-    )
-
+    plans = _plans(examples, objective, model, ranks, most_tokens)
+    decode_ahead(images := _images_in(plans, ranks))
     last_uses = {  # by an image's digest, the last of this rank's micro-batches that has it
         image.digest: number
         for number, trees in enumerate(plans[ranks.data.rank])
@@ -99,7 +93,32 @@ def pack_examples(
 
     count = max(len(plans[0]), ranks.stages.size) if plans[0] else 0
     sizes = (sum(tree.example.num_tokens for tree in trees) for plan in plans for trees in plan)
-    return Packed(examples, objective, map(collated, range(count)), count, max(sizes, default=0))
+    return Packed(examples, objective, map(collated, range(count)), count, max(sizes, default=0), images)
+
+
+def images_needed(
+    examples: list[Example], objective: Objective, model: TrainableModel, ranks: Ranks, most_tokens: int
+) -> list[ImageSpan]:
+    """The `images` that `pack_examples` would give."""
+    return _images_in(_plans(examples, objective, model, ranks, most_tokens), ranks)
+
+
+def _plans(
+    examples: list[Example], objective: Objective, model: TrainableModel, ranks: Ranks, most_tokens: int
+) -> list[list[list[Tree]]]:
+    return pack(
+        examples,
+        micro_batch_limit(most_tokens, sum(example.num_tokens for example in examples), ranks.mesh),
+        split=objective.splits_examples,
+        keeps_trunks=model.offloads,
+        ranks=ranks.data.size,
+        keys_worth_a_token=model.keys_worth_a_token,
+    )
+
+
+def _images_in(plans: list[list[list[Tree]]], ranks: Ranks) -> list[ImageSpan]:
+    own = [] if ranks.stages.rank else plans[ranks.data.rank]  # only a pipeline's first stage has the vision tower
+    return [image for trees in own for tree in trees for each in tree.example.sequences for image in each.images]
 
 
 def _segments_for_equal_calls(model: TrainableModel, by_rank: list[list[Tree]], rank: int) -> int:

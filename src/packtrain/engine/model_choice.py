@@ -9,7 +9,7 @@ from packtrain.engine.chat_defaults import set_chat_defaults
 from packtrain.errors import UsageError
 from packtrain.models.hf.mirror import entries_of, local_folder, look_again
 from packtrain.models.hf.pretrained import Pretrained
-from packtrain.models.hf.processor import cap_image_tokens
+from packtrain.models.hf.processor import cap_image_tokens, take_processors_template
 from packtrain.models.peft.files import ADAPTER_CONFIG
 from packtrain.storage.checkpoint_state import STATE, checkpoints_among, model_files, read_state
 from packtrain.storage.checksums import Checksums, first_fault
@@ -32,6 +32,8 @@ def open_model(name: str, options: EngineOptions, *, is_checked: bool = False) -
         trust_remote_code=options.trust_remote_code,
         for_adapter=options.lora_r is not None,
     )
+    if options.chat_template is None:
+        take_processors_template(source)
     set_chat_defaults(source, options)
     if options.max_image_tokens is not None:
         cap_image_tokens(source, options.max_image_tokens)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, groupby, islice, zip_longest
 from typing import Any
 
+from packtrain.batch import TokenSequence
 from packtrain.config.commands import InspectOptions
 from packtrain.config.engine import GPU_MICRO_BATCH_TOKENS, EngineOptions
 from packtrain.config.parsing import narrowed
@@ -11,6 +12,7 @@ from packtrain.config.training import StepOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import Corpus, prepare_all, summary_of
 from packtrain.data.export import check_is_free, export
+from packtrain.data.images.processing import Pixels
 from packtrain.data.packing import pack
 from packtrain.data.preparation import Prepared
 from packtrain.data.prompts import stored_prompts
@@ -52,6 +54,8 @@ def inspect_data(options: InspectOptions) -> dict[str, Any]:
         prepared = [stored_prompts(each, encoder, options)[0] for each in sources]
     else:
         prepared = prepare_all(sources, encoder, options, labels="require" if is_kto else "drop false")
+    if target and (seen := next((each.name for each in prepared if each.store.has_images), None)):
+        raise UsageError(f"{seen} has images, and MDS shards hold only tokens. Leave out --export, and train on it.")
     shares_up_to = model.capabilities().shares_up_to
     prepared = counted_and_logged(prepared, shares_up_to)
     corpus = Corpus(prepared, options.seed, options.data_weights)
@@ -117,13 +121,22 @@ def _sample(prepared: Prepared, number: int, encoder: Encoder, shares_up_to: int
     row = prepared.store.row(number)
     example = as_computed(row.examples[0], shares_up_to)
     sequences = []
-    for index, ((tokens, weights), segment) in enumerate(zip(example.sequences, example.segments, strict=True)):
-        stretches = []
-        for scored, pairs in groupby(zip(tokens.tolist(), weights, strict=True), lambda pair: bool(pair[1])):
-            text = encoder.tokenizer.decode([token for token, _ in pairs], clean_up_tokenization_spaces=False)
-            stretches.append({"text": text, "scored": scored})
+    for index, (sequence, segment) in enumerate(zip(example.sequences, example.segments, strict=True)):
+        tokens, stretches = sequence.tokens, list(_stretches(sequence, encoder))
         side = None
         if row.rejected > 0:
             side = "rejected" if index >= len(example.segments) - row.rejected else "chosen"
         sequences.append({"side": side, "tokens": len(tokens), "shared": segment.start, "stretches": stretches})
     return {"source": prepared.name, "row": number + 1, "sequences": sequences}
+
+
+def _stretches(sequence: TokenSequence, encoder: Encoder) -> Iterator[dict[str, Any]]:
+    """An image is a stretch of its own, with no text."""
+    images = {at: image for image in sequence.images for at in range(image.start, image.stop)}
+    places = range(len(sequence.tokens))
+    for (image, scored), group in groupby(places, lambda at: (images.get(at), bool(sequence.weights[at]))):
+        tokens = sequence.tokens[list(group)].tolist()
+        if image and isinstance(image.inputs, Pixels):
+            yield {"text": "", "scored": False, "image": image.inputs.description() | {"tokens": len(tokens)}}
+        else:
+            yield {"text": encoder.tokenizer.decode(tokens, clean_up_tokenization_spaces=False), "scored": scored}

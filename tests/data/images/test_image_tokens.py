@@ -193,3 +193,14 @@ def test_what_cannot_show_an_image_to_the_model_is_refused(folder_of, tmp_path):
     )
     with pytest.raises(UsageError, match="row 1: the chat template writes 0 of the chat's 1 images"):
         sequences_of(seeing.encoder_of(folder_of("qwen3_vl"), chat_template=str(template)), row)
+
+
+def test_a_template_that_only_the_processor_has_is_used(folder_of, encoder, tmp_path):
+    shutil.copytree(folder_of("qwen3_vl"), tmp_path, dirs_exist_ok=True)
+    own = tmp_path / "chat_template.jinja"
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": own.read_text()}))
+    own.write_text(tiny.CHATML)
+    row = {"question": "What?", "answer": "Noise.", "image": picture()}
+    assert np.array_equal(
+        sequences_of(seeing.encoder_of(tmp_path), row)[0].tokens, sequences_of(encoder, row)[0].tokens
+    )

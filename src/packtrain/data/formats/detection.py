@@ -41,6 +41,8 @@ def format_of(rows: Sequence[Row], columns: Sequence[Column], name: str) -> Form
         unseen = {"answers": names.SIDES, "prompts": names.SIDES + names.ANSWERS, "pairs": ()}[format.kind]
         if format.prompt == "text":
             unseen += (*names.CHATS, *names.ANSWERS)
+        elif format.prompt == "image":
+            unseen += names.PROMPTS
         elif format.prompt in names.QUESTIONS and not format.raw and not format.with_turns:
             unseen += _rivals(format.prompt)
         format = replace(format, passed_over=tuple(each for each in unseen if each not in sample.values))
@@ -95,11 +97,11 @@ class Sample:
 
     def applied_to(self, format: _AnyFormat) -> _AnyFormat:
         """Adds to the format the mappings and providers that these rows are read through."""
-        format = replace(format, has_images=self._has_images)
+        format = replace(format, has_images=self.has_images)
         return replace(format, columns=self.columns, providers=self._providers, ignored=self._ignored)
 
     @property
-    def _has_images(self) -> bool:
+    def has_images(self) -> bool:
         values = (value for name in names.IMAGES for value in self.values.get(name, ()))
         return any(Fields({"image": value}, self._name).is_set("image") for value in values)
 
@@ -115,6 +117,8 @@ class Sample:
         self.refuse_single_turns(prompt)
         if pair := self._pair(prompt):
             return self._with_answers(None if prompt == "text" else prompt, pair)
+        if prompt is None and answers and self.has_images:
+            return Format("image/answer", "answers", "image", self._only(answers))
         if prompt is None:
             raise UnclearFormat("its format is unknown")
         if prompt == "text":
@@ -176,7 +180,7 @@ class Sample:
 
     @property
     def has_parts_of_a_chat(self) -> bool:
-        return self._has_images or any(each in self.values for each in names.ONLY_IN_CHATS)
+        return self.has_images or any(each in self.values for each in names.ONLY_IN_CHATS)
 
     def prompt(self, candidates: Sequence[str]) -> str | None:
         prompt = next(iter(self.present(candidates)), None)

@@ -173,6 +173,10 @@ class Format:
         return (*turns[:-1], turns[-1]._replace(reasoning=reasoning, masked_reasoning=())) if reasoning else turns
 
     def _sides(self, fields: Fields, holder: Fields) -> list[tuple[Turn, ...]]:
+        if self.prompt == "image":  # it is all of the question, as for a caption
+            if not fields.all_set(names.IMAGES) and self._has_one_answer:
+                raise _Incomplete("it has neither an image nor a question")
+            return [(Turn("user", ""), *(turn for each in self.answers for turn in self._answer(fields, each)))]
         if self.prompt is None:
             return _forked(*(self._answer(fields, column) for column in self.answers))
         column = holder.first_of(self.prompt.removeprefix("input."))

@@ -1,15 +1,16 @@
 """The images of a row, in their common spellings, and where in its turns each stands. Nothing is opened here."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from packtrain.data.formats import names
-from packtrain.data.formats.documents import IMAGE_MARK, Image, Turn
-from packtrain.data.formats.fields import Fields, decoded
+from packtrain.data.formats.documents import IMAGE_MARK, Document, Image, Turn
+from packtrain.data.formats.fields import Fields, columns_flag, decoded, keys_of
 from packtrain.data.formats.parts import Part
-from packtrain.errors import quoted
+from packtrain.errors import UsageError, quoted
 
 WRITTEN_MARK = "<image>"  # LLaVA's, LLaMA-Factory's and ms-swift's
 
@@ -23,6 +24,8 @@ _HOLDERS = (
 )
 _MEDIA_TYPES = ("mimetype", "mime_type", "media_type")
 _MOST_HOLDERS = 4  # one within the other
+_LIKE_IMAGES = re.compile(r"(\w+_)?(image|img|picture|photo)s?(_?(paths?|urls?|files?|names?|bytes|\d+))?|file_?name")
+_NAMES_AN_IMAGE = re.compile(r"(?i)^data:image/|\.(jpe?g|png|webp|gif|bmp|tiff?|avif)(\?|$)")
 
 
 def read_image_part(part: Fields) -> list[Part] | None:
@@ -142,6 +145,23 @@ def _marked(row: Fields, turns: tuple[Turn, ...], count: int) -> tuple[Turn, ...
         raise row.refusal("has an image, and no turn of the user's to put it in")
     opening = turns[first]._replace(content=IMAGE_MARK * count + turns[first].content, images=(place,) * count)
     return *turns[:first], opening, *turns[first + 1 :]
+
+
+def refuse_unread_images(document: Document) -> None:
+    """Refuses a row whose image a model that sees would not be shown. It is a fault of the whole file."""
+    for name, value in keys_of(document.columns).items():
+        if _LIKE_IMAGES.fullmatch(name) and any(map(_is_like_an_image, _listed(value))):
+            mapping = "answer=text" if name in names.IMAGES else f"image={name}"  # only a plain text leaves those out
+            raise UsageError(
+                f"{document.place}: {name} seems to hold an image, which would be left out. Add "
+                f"{columns_flag(mapping)} to show it to the model, or {columns_flag(f'{name}=')} to ignore it."
+            )
+
+
+def _is_like_an_image(value: object) -> bool:
+    if isinstance(value, str):
+        return _NAMES_AN_IMAGE.search(value) is not None
+    return isinstance(value, bytes) or hasattr(value, "getexif") or not keys_of(value).keys().isdisjoint(_HOLDERS)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -35,6 +35,7 @@ class LabelledFormat(Format):
     def read(self, row: Row) -> Document:
         fields = self._fields(row, Scope(self.ignored, reads_masks=False))
         refuse_set(fields, self.passed_over, "The file's first rows are of a format without it")
+        refuse_set(fields, names.IMAGES, "A classifier takes only text")
         sides, label = self._inputs(fields), self._label(fields)
         document = Document(sides, row.place, fields.unread, is_prompt=True, unread_within=fields.scope.unread)
         return document._replace(target=label, dropped=None if sides else "empty text")

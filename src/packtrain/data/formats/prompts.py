@@ -117,6 +117,8 @@ def _format(sample: Sample, prompt: str | None) -> PromptFormat:
     is_named = bool(sample.given & {*names.PROMPTS})
     pair = next((pair for pair in names.PAIRS if all(side in sample.values for side in pair)), ())
     if prompt is None or (prompt == "text" and pair and not is_named):
+        if not pair and sample.has_images:
+            return sample.applied_to(PromptFormat("prompts from 'image'", "prompts", "image"))
         if not pair:
             raise UnclearFormat("no column is known as a prompt")
         prompt = None

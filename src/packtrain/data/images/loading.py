@@ -24,9 +24,11 @@ from packtrain.errors import UsageError, first_line, quoted
 
 MOST_IMAGE_BYTES = 64 * 2**20
 
+Source = Path | bytes | memoryview  # an image's file, or its compressed bytes
 Stamp = tuple[str, str]  # a file's path, and a key that changes with its content
 
 _BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}=*\s*")  # JPEG, PNG, GIF and WebP
+_LONGEST_PATH = 300  # characters that an error shows
 _SCHEMES = ("http", "https", "s3", "gs", "hf")
 _TOO_LARGE = f"is larger than the limit of {MOST_IMAGE_BYTES >> 20} MiB. Scale it down"
 
@@ -77,8 +79,8 @@ def version_of(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
-def content_of(source: Path | bytes) -> bytes:
-    content = _read(source) if isinstance(source, Path) else source
+def content_of(source: Source) -> bytes:
+    content = _read(source) if isinstance(source, Path) else bytes(source)
     if len(content) > MOST_IMAGE_BYTES:
         raise ImageError(_TOO_LARGE)
     return content
@@ -94,9 +96,8 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             return file.read(status.st_size) if status.st_size else b""  # as the kernel's files state, which may block
     except FileNotFoundError:
-        raise ImageError(
-            f"is missing: there is no {quoted(str(path))}. A path starts from the data file's folder, or --image-dir"
-        ) from None
+        remedy = "A path starts from the data file's folder, or from --image-dir"
+        raise ImageError(f"is missing: there is no {str(path)[:_LONGEST_PATH]!r}. {remedy}") from None
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else "no path has such characters"
         raise ImageError(f"cannot be read: {reason}. Check the path") from None

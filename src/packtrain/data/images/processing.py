@@ -7,7 +7,8 @@ size from a blank image. The chat template writes one token for an image, and th
 import hashlib
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -20,12 +21,10 @@ from torch import Tensor
 from packtrain.batch import ImageSpan
 from packtrain.data.formats.documents import Image
 from packtrain.data.images.ahead import Decoder
-from packtrain.data.images.loading import ImageError, content_of, described, source_of
+from packtrain.data.images.loading import ImageError, Source, content_of, described, source_of
 from packtrain.data.rows import RowError
 from packtrain.data.tokenize.tokenizer import Rendering
 from packtrain.errors import UsageError, first_line
-
-Source = Path | bytes | memoryview  # an image's file, or its compressed bytes
 
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _SIZES_ALONE = {"do_rescale": False, "do_normalize": False, "resample": 0}  # they cannot change the tokens
@@ -52,6 +51,23 @@ class Pixels:
 
     def compute(self) -> Mapping[str, Tensor]:
         return self.processor.inputs(self.source, self.digest)
+
+    def description(self) -> dict[str, Any]:
+        """Its file, if it has one, and its size as viewed."""
+        from packtrain.data.images.viewing import checked_size
+
+        with _faults_of(self.source):
+            width, height = checked_size(content_of(self.source))
+        return {"file": str(self.source) if isinstance(self.source, Path) else None, "width": width, "height": height}
+
+
+@contextmanager
+def _faults_of(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        name = repr(str(source)) if isinstance(source, Path) else "of a row"
+        raise UsageError(f"The image {name} {error}.") from None
 
 
 class PreparedImage(NamedTuple):
@@ -147,13 +163,11 @@ class ImageProcessor:
     def inputs(self, source: Source, digest: int) -> dict[str, Tensor]:
         from packtrain.data.images.viewing import decoded
 
-        try:
-            content = content_of(source if isinstance(source, Path) else bytes(source))
+        with _faults_of(source):
+            content = content_of(source)
             if self._digest(content) != digest:
                 raise ImageError("has changed since the data was prepared. Restore it, or start the command again")
             outputs = self._call(decoded(content), return_tensors="pt")
-        except ImageError as error:
-            raise UsageError(f"The image {source if isinstance(source, Path) else 'of a row'} {error}.") from None
         return {name: value for name, value in outputs.items() if name not in _TEXT_OUTPUTS}
 
     def _digest(self, content: bytes) -> int:
@@ -187,7 +201,7 @@ class ImageProcessor:
             raise ImageError(f"{problem}: {first_line(error)}. Crop or replace it") from None
 
 
-def decode_ahead(spans: Sequence[ImageSpan]) -> None:
+def decode_ahead(spans: Iterable[ImageSpan]) -> None:
     """Starts to decode the images that are needed next, in this order. Others that were named before are dropped."""
     pixels = [span.inputs for span in spans if isinstance(span.inputs, Pixels)]
     if pixels:

@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.batch import ImageSpan, TokenSequence
-from packtrain.data.images.loading import Stamp, version_of
-from packtrain.data.images.processing import ImageProcessor, Pixels, Source
+from packtrain.data.images.loading import Source, Stamp, version_of
+from packtrain.data.images.processing import ImageProcessor, Pixels
 
 PLACE_TABLES = {"image_sources": np.dtype("4<i8"), "image_bytes": np.dtype("u1"), "image_files": np.dtype("u1")}
 IMAGE_TABLES = {"images": np.dtype("7<i8"), **PLACE_TABLES}

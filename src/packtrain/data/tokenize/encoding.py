@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from packtrain.batch import Example, TokenSequence
 from packtrain.config.data import EncodingOptions
 from packtrain.data.formats.documents import Chat, Content, Document, Text, Tokens, empty_answers
+from packtrain.data.formats.images import refuse_unread_images
 from packtrain.data.images.loading import Stamp
 from packtrain.data.images.processing import ImageProcessor
 from packtrain.data.templates.replies import ReplyParser
@@ -159,7 +160,10 @@ class Encoder:
     def render(self, document: Document) -> Sequence[Side]:
         """The sides, with the chat template applied to chats. A fault of this row alone raises `RowError`."""
         sides = [self.supported(side) for side in document.sides]
-        if chats := [side for side in sides if isinstance(side, Chat)]:
+        chats = [side for side in sides if isinstance(side, Chat)]
+        if self.images and sides and not any(chat.images for chat in chats):
+            refuse_unread_images(document)
+        if chats:
             train_on = None if document.is_prompt else self._options.train_on
             return self.chats.render(chats, document.place, self.max_length, train_on)
         return [side for side in sides if not isinstance(side, Chat)]

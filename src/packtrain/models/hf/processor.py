@@ -13,7 +13,16 @@ import transformers
 
 from packtrain.errors import UsageError, first_line
 from packtrain.models.hf.pretrained import Pretrained
-from packtrain.models.hf.reading import PROCESSOR_CONFIG, Files, only, set_settings, settings_in, write_files
+from packtrain.models.hf.reading import (
+    PROCESSOR_CONFIG,
+    PROCESSOR_TEMPLATE,
+    Files,
+    only,
+    set_settings,
+    settings_in,
+    write_files,
+)
+from packtrain.models.hf.tokenizer_files import patch_template
 
 IMAGE_CONFIG = "preprocessor_config.json"
 
@@ -36,6 +45,15 @@ def image_markers(model: Pretrained) -> set[str]:
     return {token for token, id_ in added.items() if id_ == placeholder or _ABOUT_IMAGES.search(token)}
 
 
+def take_processors_template(model: Pretrained) -> None:
+    """Some models keep the chat template that writes images with the processor, and none such in the tokenizer."""
+    stated = (settings_in(model.files, name).get("chat_template") for name in (PROCESSOR_TEMPLATE, PROCESSOR_CONFIG))
+    template = next(filter(None, stated), None)
+    if isinstance(template, str) and "image" in template and "image" not in str(model.tokenizer.chat_template):
+        model.tokenizer.chat_template = template
+        patch_template(model.files, model.tokenizer)
+
+
 def processor_settings(files: Files) -> str:
     """All that decides what the processor makes of an image, in one spelling."""
     own = {key: value for key, value in settings_in(files, PROCESSOR_CONFIG).items() if key != "chat_template"}
@@ -46,11 +64,14 @@ def load_processor(model: Pretrained) -> Any:
     """Builds it from the files in memory, on Pillow on every machine, and without its parts for video and sound."""
     if not _image_settings(model.files):
         raise UsageError(f"{model.name} has no {IMAGE_CONFIG}. Save its processor beside it with save_pretrained.")
+    # By its module, since the name in transformers 5.17 itself asks for torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
     try:
         with TemporaryDirectory() as folder:
             write_files(Path(folder), only(model.files, (PROCESSOR_CONFIG, IMAGE_CONFIG)))
             model.config.to_json_file(Path(folder, "config.json"))
-            images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+            images = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
         kind = _processor_class(model)
         parts = dict.fromkeys(kind.get_attributes())
         parts |= {"image_processor": images, "tokenizer": copy.deepcopy(model.tokenizer)}  # some add tokens to it
@@ -62,7 +83,7 @@ def load_processor(model: Pretrained) -> Any:
     except Exception as error:  # transformers has no one type for files that do not fit a class
         raise UsageError(
             f"The processor of {model.name} cannot be loaded: {first_line(error)}. Images need a processor that is "
-            "part of transformers, with its files beside the model."
+            "part of transformers, with its files beside the model. `pip install -U transformers` may bring it."
         ) from error
     return processor
 
