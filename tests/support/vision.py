@@ -11,9 +11,10 @@ import torch
 import transformers
 from PIL import Image
 
-from packtrain import Example
+from packtrain import Engine, Example
 from packtrain.batch import ImageSpan
-from tests.support import tiny
+from packtrain.distributed.mesh import Ranks
+from tests.support import tiny, workers
 
 IMAGE_TOKEN = 7
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -213,3 +214,20 @@ def freeze_tower(model):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(any(part in name for part in ("language_model", "text_model", "lm_head")))
     return model
+
+
+def train_and_save(name, base, options, folder, ranks=None):
+    """On several ranks, the second step leaves one without an example, and the third has no image at all."""
+    settings = {"dtype": "float32", "micro_batch_tokens": 32, "learning_rate": 3e-3, "adam_epsilon": 1e-3}
+    engine, every, metrics = Engine(base, ranks=ranks, **settings | options), examples(name), []
+    for step in (every, every[1:2], every[:1], every[:2]):
+        engine.forward_backward(step)
+        metrics.append(engine.step())
+    engine.save(folder)
+    return metrics, torch.cat(engine.logprobs(every))
+
+
+def train_in_layouts(rank, jobs):
+    ranks_of = cache(lambda mesh: Ranks(mesh, torch.device("cpu")))
+    with workers.small_buckets():
+        return [train_and_save(*job, ranks_of(mesh)) for mesh, *job in jobs]

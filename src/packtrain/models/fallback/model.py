@@ -110,6 +110,9 @@ class FallbackModel(TransformersModel):
         if self._backbone.packs_up_to is not None:  # or one rank might pack where another cannot
             self.route.packs = False
         self.needs_equal_calls, self._is_sharded = not self.route.packs, True
+        if self.vision is not None and not self.vision.is_frozen:
+            # FSDP2 reduces a block's gradient later if its input needs none, as on a rank that has no image.
+            self.hf_model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_())
         super().prepare_for_sharding()
 
 

@@ -60,8 +60,8 @@ class Tower(nn.Module):
 
     def _own_features(self, inputs: Sequence[Mapping[str, Tensor]]) -> Tensor:
         encode = self.base_model.get_image_features
-        like = next(each for _, each in self.named_tensors() if each.is_floating_point())
-        features = encode(**arguments_for(encode, inputs, like.device), return_dict=True).pooler_output
+        device = next(self.base_model.parameters()).device
+        features = encode(**arguments_for(encode, inputs, device), return_dict=True).pooler_output
         return torch.cat([each.flatten(0, -2) for each in ([features] if isinstance(features, Tensor) else features)])
 
 
