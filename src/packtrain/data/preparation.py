@@ -4,6 +4,7 @@ This process reads the files. Worker processes take the rows in tasks, and send 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -22,7 +23,7 @@ from packtrain.data.workers import map_in_order, usable_cores
 from packtrain.errors import UsageError
 
 TASK_ROWS = 512
-_TASK_ROWS_WITH_IMAGES = 32
+_TASK_ROWS_WITH_IMAGES = 32  # each takes milliseconds, so a small file is worth all cores too
 _TASK_SIZE = 2**20
 
 Labels = Literal["drop false", "keep", "require"]
@@ -62,14 +63,22 @@ def prepare(source: Source, encoder: Encoder, options: DataOptions, *, labels: L
 def tasks_of(source: Source) -> Iterator[Task]:
     task: Task = []
     size = 0
+    most_rows = _TASK_ROWS_WITH_IMAGES if _begins_with_images(source) else TASK_ROWS
     for row, format in source.rows():
         task.append((row, format))
         size += row.size
-        if len(task) >= (_TASK_ROWS_WITH_IMAGES if format.has_images else TASK_ROWS) or size > _TASK_SIZE:
+        if len(task) == most_rows or size > _TASK_SIZE:
             yield task
             task, size = [], 0
     if task:
         yield task
+
+
+def _begins_with_images(source: Source) -> bool:
+    with suppress(UsageError):  # it is reported when the row is read
+        sides = source.format.read(source.sample[0]).sides
+        return source.format.has_images or any(isinstance(side, Chat) and side.images for side in sides)
+    return source.format.has_images
 
 
 def encode_rows(

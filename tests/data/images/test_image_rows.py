@@ -146,7 +146,11 @@ def test_a_mark_is_text_in_data_without_images(encoder):
 
 @pytest.mark.parametrize(
     ("row", "mapping"),
-    [({"image": "a.png", "text": "Noise."}, "answer=text"), (QUESTION | {"file_name": "a.png"}, "image=file_name")],
+    [
+        ({"image": "a.png", "text": "Noise."}, "answer=text"),
+        (QUESTION | {"file_name": "a.png"}, "image=file_name"),
+        (QUESTION | {"question": "<image>What?", "scan": "a.png"}, "image=scan"),
+    ],
 )
 def test_an_image_that_would_be_left_out_is_refused_with_its_mapping(tmp_path, encoder, row, mapping):
     data = written(tmp_path, row)

@@ -4,6 +4,8 @@ import json
 import threading
 
 import pytest
+import torch
+from PIL import Image
 
 import packtrain
 from packtrain.data.images.processing import ImageProcessor
@@ -48,6 +50,16 @@ def test_a_steps_images_are_asked_for_during_the_step_before(options, tmp_path, 
     assert before_updates == [4, 6, 8, 8]
     assert sorted(decoded) == [f"{seed}.jpg" for seed in range(8)]
     assert json.loads((tmp_path / "run/preprocessor_config.json").read_text())["size"]["longest_edge"] == 6 * 16
+
+
+def test_an_engine_takes_rows_with_images(options):
+    engine = packtrain.Engine(options["model"])
+    row = {"question": "Which?", "answer": "This one."}
+    path = options["data"] / "0.jpg"
+    images = path, Image.open(path), options["data"] / "1.jpg"
+    by_path, opened, other = engine.logprobs([row | {"image": image} for image in images])
+    torch.testing.assert_close(by_path, opened)
+    assert not torch.allclose(by_path[0], other[0], atol=1e-3)
 
 
 def test_a_run_resumes_on_moved_images_and_not_on_changed_ones(options, tmp_path):

@@ -1,6 +1,7 @@
 """Images come out as a viewer shows them."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -53,6 +54,21 @@ def test_colours_are_those_on_a_white_page(image, format, options, colour):
     for viewed in (decoded(content), decoded(as_png(Image.open(io.BytesIO(content))))):
         assert viewed.mode == "RGB"
         assert viewed.getpixel((1, 1)) == colour
+
+
+def press_profile():
+    """An ICC profile in which some of the inks together print as the grey of half the lightness, sRGB's 119."""
+    identity = struct.pack(">9i", *(65536 * np.eye(3, dtype=int).ravel()))
+    ramp = bytes(range(256))
+    corners = bytes([255, 128, 128, *[128] * 42, 0, 128, 128])  # in Lab, from no ink to all four
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + corners + ramp * 3
+    header = struct.pack(">I4xI4s4s4s12x4s", 144 + len(table), 0x02100000, b"prtr", b"CMYK", b"Lab ", b"acsp")
+    return header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+def test_cmyk_goes_through_its_profile():
+    content = bytes_of(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", icc_profile=press_profile())
+    assert decoded(content).getpixel((1, 1)) == pytest.approx((119, 119, 119), abs=1)
 
 
 @pytest.mark.filterwarnings("ignore")  # Pillow's, about damaged tags

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from packtrain.data.formats import names
-from packtrain.data.formats.documents import IMAGE_MARK, Document, Image, Turn
+from packtrain.data.formats.documents import IMAGE_MARK, Chat, Document, Image, Turn
 from packtrain.data.formats.fields import Fields, columns_flag, decoded, keys_of
 from packtrain.data.formats.parts import Part
 from packtrain.errors import UsageError, quoted
@@ -149,8 +149,10 @@ def _marked(row: Fields, turns: tuple[Turn, ...], count: int) -> tuple[Turn, ...
 
 def refuse_unread_images(document: Document) -> None:
     """Refuses a row whose image a model that sees would not be shown. It is a fault of the whole file."""
+    turns = [turn for side in document.sides if isinstance(side, Chat) for turn in side.turns]
+    is_marked = any(turn.role == "user" and WRITTEN_MARK in turn.content for turn in turns)
     for name, value in keys_of(document.columns).items():
-        if _LIKE_IMAGES.fullmatch(name) and any(map(_is_like_an_image, _listed(value))):
+        if (is_marked or _LIKE_IMAGES.fullmatch(name)) and any(map(_is_like_an_image, _listed(value))):
             mapping = "answer=text" if name in names.IMAGES else f"image={name}"  # only a plain text leaves those out
             raise UsageError(
                 f"{document.place}: {name} seems to hold an image, which would be left out. Add "
