@@ -11,8 +11,9 @@ from packtrain.cli.main import COMMANDS, main
 from packtrain.config.base import flag
 from packtrain.config.command_line import command_line
 from packtrain.config.parsing import keys_of
-from packtrain.errors import first_line, quoted
+from packtrain.errors import TrainingError, first_line, quoted
 from packtrain.wording import naming_flags
+from tests.support import tiny
 from tests.support.real import ROOT
 
 
@@ -41,6 +42,16 @@ def test_every_public_way_in_names_arguments_and_a_command_still_names_flags(job
     assert main(["sft", "--model", "m", "--data", "d", "--output-dir", "o", "--lora-r", "0"]) == 2
     assert "--lora-r cannot be '0'" in capsys.readouterr().err
     assert "--" not in refusal(Engine, model_folder, lora_r=0)
+
+
+def test_a_run_from_python_is_told_how_to_go_on_in_python(job):
+    with pytest.raises(TrainingError, match=r"calling packtrain\.sft again, with resume=True\.$"):
+        packtrain.sft(**job, callback=lambda metrics: 1 / 0)
+    job["resume"] = True
+    assert "`system` None, not 'say --seed 3'." in refusal(packtrain.sft, **job, system="say --seed 3")
+    tiny.write_jsonl(job["data"], tiny.chats(20, seed=1))
+    assert refusal(packtrain.sft, **job).endswith("with resume=True and accept_changed_data=True.")
+    assert refusal(packtrain.sft, **job, greater_is_better=False).startswith("`greater_is_better` cannot")
 
 
 @pytest.mark.parametrize(

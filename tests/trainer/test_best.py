@@ -106,7 +106,7 @@ def test_patience_ends_a_run_until_it_is_raised(job):
     assert resumed(job) == sft(**job, early_stopping_patience=2, resume=True) == last
     assert contents_of(run) == before
     assert resumed(job, early_stopping_patience=3)["step"] == 6
-    assert resumed(job, early_stopping_patience=9)["step"] == 8
+    assert resumed(job, early_stopping_patience=None)["step"] == 8
     assert "stopped_by" not in record_of(run)
 
 
@@ -135,6 +135,31 @@ def test_the_best_outlives_the_metrics_file(job):
     (job["output_dir"] / "metrics.jsonl").unlink()
     resumed(job)
     assert checkpoints_in(job["output_dir"]) == [3, 8]
+
+
+def test_a_worse_step_does_not_replace_a_model_whose_checkpoint_was_removed(job):
+    sft(**job, max_steps=5)
+    run = job["output_dir"]
+    best = weights_in(run)
+    shutil.rmtree(run / "checkpoint-3")
+    resumed(job, max_steps=8)
+    record = record_of(run)
+    assert (record["best"]["step"], record["model_step"], record["finished_step"]) == (3, 3, 8)
+    assert (weights_in(run), model_in(str(run))) == (best, str(run))
+
+
+def test_a_best_step_that_was_lost_costs_no_patience(job):
+    job |= {"save_total_limit": None, "save_steps": 1, "early_stopping_patience": 3}
+    die_in_step(4, **job)
+    (job["output_dir"] / "checkpoint-3/model.safetensors").write_bytes(b"")
+    assert sft(**job | {"eval_reward": lambda completions: [0.0] * len(completions)}, resume=True)["step"] == 4
+
+
+def test_a_value_that_is_not_finite_is_never_best(job, caplog):
+    sft(**job | {"eval_reward": lambda completions: [None] * len(completions)}, early_stopping_patience=2)
+    record = record_of(job["output_dir"])
+    assert (record.get("best"), record["model_step"], record["stopped_step"]) == (None, 2, 2)
+    assert "No checkpoint has a finite eval_reward" in caplog.text
 
 
 def test_a_damaged_best_is_not_made_the_model(job):
@@ -170,6 +195,8 @@ def test_another_evaluation_is_refused_or_begins_the_comparison_anew(job):
         resumed(job, eval_max_new_tokens=2)
     resumed(job, **other, accept_changed_data=True)
     assert record_of(job["output_dir"])["model_step"] == 5
+    resumed(job, eval_data=other["eval_data"], max_steps=9)
+    assert checkpoints_in(job["output_dir"]) == [3, 9]  # the best on the old rows stays
 
 
 @pytest.mark.parametrize(
@@ -192,7 +219,7 @@ def test_the_metric_is_no_path(job, tmp_path, monkeypatch):
     assert record_of(job["output_dir"])["settings"]["metric_for_best_model"] == "eval_reward"
 
 
-def test_the_callback_sees_each_line_and_ends_the_run(job):
+def test_the_callback_sees_each_line_and_ends_the_run_for_as_long_as_it_asks_to(job):
     seen = []
 
     def callback(metrics):
@@ -205,8 +232,12 @@ def test_the_callback_sees_each_line_and_ends_the_run(job):
     assert [line["step"] for line in seen] == [0, 1, 2, 3]
     assert last["eval_reward"] == SCORES[3]  # the last step is always evaluated
     assert record_of(run).items() >= {"stopped_by": "callback", "model_step": 3}.items()
-    assert resumed(job, callback=raiser(AssertionError)) == last
-    assert resumed(job, max_steps=4)["step"] == 4
+    before = contents_of(run)
+    assert resumed(job, callback=callback) == last
+    assert contents_of(run) == before
+    assert resumed(job, callback=lambda metrics: metrics["step"] == 5)["step"] == 5
+    assert resumed(job)["step"] == 8
+    assert "stopped_by" not in record_of(run)
 
 
 def test_a_callback_that_fails_loses_no_step(job):

@@ -175,7 +175,7 @@ class BestModelOptions(EvalOptions):
     def _check_criterion(self) -> Self:
         self._require_evaluation("load_best_model_at_end", "metric_for_best_model", "early_stopping_patience")
         if self.greater_is_better is not None and not self.criterion:
-            raise ValueError("--greater-is-better is about --metric-for-best-model; add that, or leave it out")
+            raise ValueError("--greater-is-better cannot be given alone; add --metric-for-best-model, or leave it out")
         return self
 
 

@@ -17,7 +17,6 @@ from packtrain.errors import UsageError
 from packtrain.models.hf.config import SavedWeights
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.reading import CONFIG, TOKENIZER_FILES
-from packtrain.models.kinds import Kind
 from packtrain.models.loading import Loaded
 from packtrain.models.peft.adapter import Adapter
 from packtrain.models.peft.experts import conversions_for_peft
@@ -68,8 +67,6 @@ def _has_our_header(path: Path) -> bool:
 class ModelFiles(ABC):
     """What a save writes. All ranks call its methods together."""
 
-    kind: Kind
-
     @property
     @abstractmethod
     def tensors(self) -> list[Tensor]: ...
@@ -95,7 +92,7 @@ class Snapshot(ModelFiles):
         ranks: Ranks,
         optimizer: Sequence[Piece] | None = None,
     ) -> None:
-        self._source, self.kind = source, source.kind
+        self._source = source
         self._stops = set(stops)
         self.method_state: Mapping[str, Tensor] = {}
         self._adapter = loaded.adapter

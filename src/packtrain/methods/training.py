@@ -34,6 +34,7 @@ from packtrain.planner.oom_report import Observer
 from packtrain.rank_info import rank_info
 from packtrain.storage.tensor_files import TensorFiles
 from packtrain.trainer.autoconfig import AutoConfigurator
+from packtrain.trainer.callback import Callback
 from packtrain.trainer.checkpoint.disk_space import check_disk_space
 from packtrain.trainer.logging.metrics import last_metrics
 from packtrain.trainer.logging.trackers import check_trackers
@@ -43,7 +44,6 @@ from packtrain.trainer.recovery import Recovery
 from packtrain.trainer.run_dir import resume
 from packtrain.trainer.run_dir.data_changes import never_trained
 from packtrain.trainer.run_dir.run import RunFolder
-from packtrain.trainer.state import Callback
 
 logger = logging.getLogger(__name__)
 
@@ -196,7 +196,9 @@ class Training(Generic[AnyOptions]):
             data.evaluation = never_trained(held_out, data.trained, changes, options.eval_fraction, seed)
         self._evaluated = data.evaluated_rows.summary
         resume.check_comparable(self.run, self.options, self._evaluated["fingerprint"])
-        resume.lift_early_stop(self.run, self.options, self.plan.total)
+        stop_stands = partial(resume.early_stop_stands, self.run, self.options, self.plan.total, self._callback)
+        if self.run.early_stop and not self.ranks.on_first(stop_stands):
+            self.run.early_stop = None
         engine.markers = []  # a checkpoint has its rows, and the optimizer's state for just those
         if is_adapter and not self.run.checkpoint:
             used = tokens_in(data.trained, source.vocabulary, self.ranks)
@@ -269,6 +271,7 @@ class Training(Generic[AnyOptions]):
             planned = {"peak_bytes": estimate.peak_bytes, "parts": estimate.parts, **engine.memory_config._asdict()}
         facts: dict[str, Any] = {"device": device, "plan": planned}
         if evaluate or options.criterion:
-            facts["evaluation"] = self._evaluated | {"compared_after": run.compared_after}
+            contest = {"compared_after": run.compared_after, "earlier_bests": run.earlier_bests}
+            facts["evaluation"] = self._evaluated | contest
         run.begin(options, self._summary, steps, **facts)
         return run_steps(engine, method, self.plan, evaluate, self.recovery, run, options, self._callback)

@@ -75,6 +75,6 @@ class BestTracker:
         return True
 
     def replay(self, lines: Iterable[Line], checkpoints: Collection[str]) -> None:
-        """Takes the steps before a resume. One whose checkpoint is gone cannot be the best."""
+        """Takes the steps before a resume. One whose weights are gone cannot be the best."""
         for line in lines:
             self.add(line, has_weights=Position(line["step"]).checkpoint in checkpoints)

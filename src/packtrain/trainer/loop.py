@@ -15,6 +15,7 @@ from packtrain.engine.saving import ModelFiles
 from packtrain.launch.failures import slow_to_miss_a_peer
 from packtrain.launch.signals import StopRequest
 from packtrain.trainer.best import Best, is_evaluated
+from packtrain.trainer.callback import Callback
 from packtrain.trainer.checkpoint.checkpoints import CheckpointModel
 from packtrain.trainer.logging.metrics import last_metrics
 from packtrain.trainer.logging.telemetry import Telemetry
@@ -23,7 +24,7 @@ from packtrain.trainer.prefetch import Prefetcher
 from packtrain.trainer.recovery import Recovery
 from packtrain.trainer.run_dir.run import RunFolder
 from packtrain.trainer.schedule import in_steps, learning_rate
-from packtrain.trainer.state import Callback, RunState
+from packtrain.trainer.state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -105,12 +106,14 @@ def run_steps(
 
 def _save_model(engine: Engine, run: RunFolder, options: TrainingOptions, last_step: int, best: Best | None) -> None:
     step = best.step if best and options.load_best_model_at_end else last_step
-    files: ModelFiles
-    if best and step != last_step:
-        files = CheckpointModel(run.output, best.checkpoint, engine.pretrained.kind, engine.ranks)
-    else:
+    files: ModelFiles | None
+    if best is None or step == last_step:
         files = engine.snapshot(with_optimizer=False)
-    run.save_model(files, step, is_adapter=engine.loaded.adapter is not None)
+    elif engine.ranks.on_first(lambda: best.checkpoint not in run.output.checkpoints() and run.has_model_of(step)):
+        files = None
+    else:
+        files = CheckpointModel(run.output, best.checkpoint, engine.ranks)
+    run.save_model(files, step, engine.pretrained.kind, is_adapter=engine.loaded.adapter is not None)
     if best:
         place = "is the run's model" if step == best.step else f"is kept as {best.checkpoint}"
         logger.info("The best is %s. It %s.", best, place)

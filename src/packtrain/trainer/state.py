@@ -7,17 +7,17 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from packtrain.config.training import TrainingOptions
 from packtrain.distributed.mesh import Shortage
 from packtrain.engine.engine import Engine
-from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, UserCodeFailed, first_line, fit_to_show
+from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, UserCodeFailed, first_line
 from packtrain.launch.restarts import Restart
 from packtrain.storage.checkpoint_state import Position
 from packtrain.storage.run_layout import COMPLETIONS, EVENTS, METRICS, WANDB_RUN
 from packtrain.trainer.best import BestTracker, is_evaluated, with_recorded
+from packtrain.trainer.callback import Callback, asks_to_end
 from packtrain.trainer.checkpoint.saver import Retention, Saver
 from packtrain.trainer.logging.events import event
 from packtrain.trainer.logging.metrics import MetricsFile, read_metrics
@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 MOST_SKIPS_IN_A_ROW = 10
 
 State = Callable[[int], Mapping[str, torch.Tensor]]  # the method's, after a step
-Callback = Callable[[dict[str, float | None]], object]  # the user's; it returns True to end the run
 
 
 class RunState:
@@ -61,7 +60,7 @@ class RunState:
         self._saver = Saver(engine, run.output, run.position.step, run.events)
         self._metrics: MetricsFile | None = None  # on rank 0 only
         self._write_error: OSError | ClaimLost | None = None  # kept until `end_step` tells all ranks
-        self._callback_error: Exception | None = None  # likewise
+        self._callback_error: UserCodeFailed | None = None  # likewise
         self._saved_at = self._step_started = time.perf_counter()
 
     @property
@@ -87,7 +86,10 @@ class RunState:
     def _replayed(self) -> BestTracker:
         run = self._run
         lines = with_recorded(read_metrics(run.path), run.record.get("best"))
-        self.tracker.replay((line for line in lines if line["step"] > run.compared_after), run.output.checkpoints())
+        kept = set(run.output.checkpoints())
+        if self._options.load_best_model_at_end and run.has_model_of(run.model_step):
+            kept.add(Position(run.model_step).checkpoint)  # so a worse step never replaces it
+        self.tracker.replay((line for line in lines if run.compared_after < line["step"] <= run.position.step), kept)
         run.note_best(self.tracker.best)
         return self.tracker
 
@@ -135,11 +137,10 @@ class RunState:
             return False
         try:
             with self.off_the_clock():
-                answer = self._callback(dict(self._metrics.last))
-        except Exception as error:
+                return asks_to_end(self._callback, self._metrics.last)
+        except UserCodeFailed as error:
             self._callback_error = error
             return False
-        return isinstance(answer, bool | np.bool_) and bool(answer)  # not what a lambda returns by chance
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -156,10 +157,10 @@ class RunState:
         if any_failed:
             self._raise_write_error()
             self.raise_callback_error()
-        if is_ended:
-            self._stop_early("callback")
-        elif self.tracker.is_out_of_patience and self._was_evaluated:  # an extended run gets one more evaluation
+        if self.tracker.is_out_of_patience and self._was_evaluated:  # an extended run gets one more evaluation
             self._stop_early("early_stopping")
+        elif is_ended:
+            self._stop_early("callback")
         self.check_progress()
         if self.position.step == self.last_step:
             self._save()
@@ -172,9 +173,8 @@ class RunState:
     def raise_callback_error(self) -> None:
         """All ranks call it."""
         with self._ranks.together():
-            if (error := self._callback_error) is not None:
-                message = f"The callback failed at step {self.position.step}: {type(error).__name__}"
-                raise UserCodeFailed(f"{message}: {first_line(error)}.") from fit_to_show(error)
+            if self._callback_error is not None:
+                raise self._callback_error
 
     def _compare(self, metrics: Mapping[str, float]) -> None:
         self._was_evaluated = is_evaluated(metrics)
@@ -242,7 +242,9 @@ class RunState:
                 raise TrainingError(f"{error} {self._how_to_resume()}") from error.__cause__
             except TrainingError as error:
                 self._save_what_is_left()
-                raise TrainingError(f"{error} Step {self._saver.saved_step} is saved in {output.name}.") from None
+                saved = f"Step {self._saver.saved_step} is saved in {output.name}."
+                best = f" The best is {self.tracker.best}." if self.tracker.best else ""
+                raise TrainingError(f"{error} {saved}{best}") from None
         except OSError as error:
             raise TrainingError(
                 f"Writing to {output.name} failed: {first_line(error)}. {output.advice} {self._how_to_resume()}"
@@ -274,7 +276,8 @@ class RunState:
         # After a skipped step the weights may have diverged, so they must not push out an older checkpoint.
         newest = None if self.position.skips_in_a_row else self._options.save_total_limit
         best = self.tracker.best
-        keep = Retention(newest, best.checkpoint if best else None, partial(self._run.note_best, best))
+        steps = [*self._run.earlier_bests, *([best.step] if best else [])]
+        keep = Retention(newest, [Position(step).checkpoint for step in steps], partial(self._run.note_best, best))
         with self.off_the_clock():
             self._saver.save(self.position, keep, self._state(self.position.step), in_background=in_background)
         self._saved_at = time.perf_counter()

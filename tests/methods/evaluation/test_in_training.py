@@ -169,7 +169,7 @@ def test_a_sources_name_has_no_folder_and_no_secret():
     [
         ({"eval_on_start": True}, "needs something to evaluate on"),
         ({"early_stopping_patience": 1}, "needs something to evaluate on"),
-        ({"eval_fraction": 0.1, "greater_is_better": True}, "is about"),
+        ({"eval_fraction": 0.1, "greater_is_better": True}, "given alone"),
         ({"eval_fraction": 0.1, "eval_reward": "exact_match", "sharding": "full"}, "samples with the whole model"),
         ({"eval_fraction": 0.1, "eval_reward": "tool_call"}, "finds no call"),
         ({"eval_fraction": 0.1, "eval_reward": "exact_match:city"}, "no text in the column 'city'"),

@@ -16,7 +16,6 @@ from torch import Tensor
 from packtrain.distributed.mesh import Ranks
 from packtrain.engine.saving import ModelFiles, Snapshot
 from packtrain.errors import TrainingError, UsageError
-from packtrain.models.kinds import Kind
 from packtrain.models.peft.files import ADAPTER_CONFIG
 from packtrain.storage.checkpoint_state import STATE, Position, State, model_files, read_state, state_text
 from packtrain.storage.checksums import checksums_under, first_fault
@@ -97,8 +96,8 @@ def state_of(output: Output, name: str) -> State | str:
 class CheckpointModel(ModelFiles):
     """A checkpoint's model, to be copied into the run folder. The engine's weights stay those of the last step."""
 
-    def __init__(self, output: Output, name: str, kind: Kind, ranks: Ranks) -> None:
-        self._output, self._name, self.kind = output, name, kind
+    def __init__(self, output: Output, name: str, ranks: Ranks) -> None:
+        self._output, self._name = output, name
         self._files = ranks.on_first(self._fetch_and_check)
 
     @property

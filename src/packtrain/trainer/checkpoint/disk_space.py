@@ -39,7 +39,8 @@ def check_disk_space(engine: Engine, run: RunFolder, options: TrainingOptions, t
             return
         free = usage.free + _bytes_in(output.path.glob(".*.partial"))
         stored = len(output.checkpoints())
-        limit = options.save_total_limit and options.save_total_limit + bool(options.criterion)  # the best stays too
+        bests = bool(options.criterion) + len(run.earlier_bests)  # which stay too
+        limit = options.save_total_limit and options.save_total_limit + bests
         pruned = max(stored + 1 - limit, 0) * checkpoint if limit else 0
         needed = checkpoint + max(model - pruned, 0)
         _require(needed, free, output.path, "a checkpoint and the final model", "--output-dir")

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,8 +24,8 @@ class Retention(NamedTuple):
     """Which checkpoints stay once a new one is committed."""
 
     newest: int | None = None  # None keeps all
-    best: str | None = None
-    record: Callable[[], None] = lambda: None  # names `best` in the run's record, before an earlier best is removed
+    best: Collection[str] = ()
+    record: Callable[[], None] = lambda: None  # names the best in the run's record, before the last best is removed
 
 
 class Saver:
@@ -94,5 +94,5 @@ class Saver:
                 keep.record()
             if ranks.is_first and keep.newest:
                 for old in self._output.checkpoints()[: -keep.newest]:
-                    if old != keep.best:
+                    if old not in keep.best:
                         self._output.remove(old)

@@ -1,6 +1,7 @@
 """Resuming a run: its stored options, the command that continues it, and the checks that it is still the same run."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,12 +15,14 @@ from packtrain.config.parsing import override
 from packtrain.config.training import TrainingOptions
 from packtrain.credentials import HIDDEN
 from packtrain.engine.origin import config_fingerprint, how_to_restore
-from packtrain.errors import UsageError
+from packtrain.errors import UsageError, quoted
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.peft.files import StoredAdapter
 from packtrain.storage.checkpoint_state import checkpoints_among
 from packtrain.storage.s3_settings import is_on_s3
+from packtrain.trainer.callback import Callback, asks_to_end
 from packtrain.trainer.logging.events import event
+from packtrain.trainer.logging.metrics import last_metrics
 from packtrain.trainer.run_dir.data_changes import DataChange
 from packtrain.trainer.run_dir.run import (
     DATA_OPTIONS,
@@ -30,13 +33,14 @@ from packtrain.trainer.run_dir.run import (
 )
 from packtrain.trainer.schedule import learning_rate
 from packtrain.version import __version__
+from packtrain.wording import names_flags
 
 logger = logging.getLogger(__name__)
 
 
 def how_to_resume(run: RunFolder) -> str:
     code = _options_with_code(run)  # None stands for a function that was given in Python
-    if run.record.get("given_in_python") or any(None in each for each in code.values()):
+    if not names_flags() or run.record.get("given_in_python") or any(None in each for each in code.values()):
         return f"Continue by calling packtrain.{run.method} again, with resume=True."
     options: dict[str, Any] = {"output_dir": run.location, "resume": True}
     if run.settings.get("trust_remote_code"):
@@ -124,6 +128,8 @@ def check_continues(
     for key, value in settings.items():
         before = run.settings.get(key, type(options).model_fields[key].default)  # an older run lacks newer options
         if key not in free and before not in (value, getattr(options, key)):  # a Hub name may have become a folder's
+            if key == "system":  # free text, of any length
+                before, value = quoted(before), quoted(value)
             raise UsageError(f"{run.name} was started with {flag(key)} {before}, not {value}. {remedy}")
     before, now = (comparable_rewards(each.get("reward") or ()) for each in (redacted_settings(run.settings), settings))
     if before != now:
@@ -150,11 +156,14 @@ def check_continues(
         )
 
 
-def lift_early_stop(run: RunFolder, options: TrainingOptions, total_steps: int) -> None:
-    """A run that stopped early is finished, unless it is given another length or more patience."""
-    patience = run.settings.get("early_stopping_patience") or 0
-    if total_steps != run.record.get("total_steps") or (options.early_stopping_patience or 0) > patience:
-        run.early_stop = None
+def early_stop_stands(run: RunFolder, options: TrainingOptions, total_steps: int, callback: Callback | None) -> bool:
+    """Whether a run that stopped early still has a reason to. If so, repeating its call changes nothing."""
+    if run.early_stop is None or total_steps != run.record["total_steps"]:
+        return False
+    if run.early_stop.cause == "callback":
+        metrics = last_metrics(run.path, run.position.step)
+        return callback is not None and metrics.get("step") == run.early_stop.step and asks_to_end(callback, metrics)
+    return (options.early_stopping_patience or math.inf) <= (run.settings.get("early_stopping_patience") or 0)
 
 
 def check_comparable(run: RunFolder, options: TrainingOptions, fingerprint: str) -> None:
@@ -165,6 +174,7 @@ def check_comparable(run: RunFolder, options: TrainingOptions, fingerprint: str)
     before = before if isinstance(before, dict) else {}
     step = run.position.step
     run.compared_after = min(before.get("compared_after", 0), step)
+    run.earlier_bests = before.get("earlier_bests", [])
     old, new = (
         (comparable_rewards(each.get("eval_reward") or ()), each.get("eval_max_new_tokens"))
         for each in (run.settings, redacted_settings(settings_to_store(options)))
@@ -179,6 +189,9 @@ def check_comparable(run: RunFolder, options: TrainingOptions, fingerprint: str)
         )
     logger.warning("Only steps after %d can be the best, since %s changed.", step, what)
     run.compared_after = step
+    match run.record.get("best"):
+        case {"step": int(best)}:
+            run.earlier_bests = sorted({*run.earlier_bests, best})
 
 
 def check_unchanged(run: RunFolder, role: str, source: Pretrained, adapter: StoredAdapter | None = None) -> None:
@@ -216,7 +229,7 @@ def _changed_data(run: RunFolder, given: Mapping[str, Any]) -> UsageError:
     options = {key: value for key, value in given.items() if value is not None}
     options |= {"output_dir": run.location, "resume": True, "accept_changed_data": True}
     way = f"call packtrain.{run.method} again, with resume=True and accept_changed_data=True."
-    if all(fits_a_command(key, value) for key, value in options.items()):
+    if names_flags() and all(fits_a_command(key, value) for key, value in options.items()):
         way = f"run: {command_line(run.method, options)}"
     return UsageError(
         f"{problem} To go on after step {run.position.step} with the data as it is read now, keeping the weights, "

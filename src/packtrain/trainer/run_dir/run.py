@@ -22,6 +22,7 @@ from packtrain.engine.origin import card_settings
 from packtrain.engine.saving import ModelFiles
 from packtrain.errors import UsageError
 from packtrain.models.hf.model_card import write_card
+from packtrain.models.kinds import Kind
 from packtrain.storage.checkpoint_state import Position, State, model_files
 from packtrain.storage.checksums import Checksums, checksum_of
 from packtrain.storage.files import load_json, refusing_os_errors, write_json
@@ -66,6 +67,7 @@ class RunFolder:
         self.finished_step = 0  # the last that was taken before that model was written; later if that is the best
         self.early_stop: EarlyStop | None = None  # where the run ends, if that is before its planned steps
         self.compared_after = 0  # only later evaluations compete for the best step; earlier ones had other rows
+        self.earlier_bests: list[int] = []  # the best steps among those, whose checkpoints stay
         self.other_weights: dict[str, str | None] = {}  # for the record: what identifies a base or a reference model
         self.data_changes: list[DataChange] = []  # those before the checkpoint, and one that is accepted now
         self._damaged: list[str] = []
@@ -107,6 +109,10 @@ class RunFolder:
         """Whether the folder holds the whole final model of a run that ended after that step. All ranks call it."""
         with self.refusing_on_failure():
             return self._ranks.on_first(lambda: self.finished_step == step and has_final_model(self.path))
+
+    def has_model_of(self, step: int) -> bool:
+        """Whether the folder's final model is whole, and of that step."""
+        return 0 < step == self.model_step and has_final_model(self.path)
 
     def last_step(self, total_steps: int) -> int:
         return self.early_stop.step if self.early_stop else total_steps
@@ -250,24 +256,26 @@ class RunFolder:
                 save(self.path / REFERENCE)
                 self.output.publish(REFERENCE)
 
-    def save_model(self, snapshot: ModelFiles, step: int, *, is_adapter: bool) -> None:
-        """Writes the final model, which is of that step, and its card. The record names it when both are whole."""
-        self.output.save_model(snapshot, self._model_files, self._ranks)
+    def save_model(self, files: ModelFiles | None, step: int, kind: Kind, *, is_adapter: bool) -> None:
+        """Writes the final model, which is of that step, and its card. The record names it when both are whole.
+
+        Without `files`, the folder holds that model already.
+        """
+        if files is not None:
+            self.output.save_model(files, self._model_files, self._ranks)
         self.record |= {"model_step": step, "finished_step": self.last_step(self.record["total_steps"])}
         with self._ranks.together():
             if self._ranks.is_first:
-                self._write_card(snapshot, is_adapter=is_adapter)
+                self._write_card(kind, is_adapter=is_adapter)
                 self._write_record()
 
-    def _write_card(self, snapshot: ModelFiles, *, is_adapter: bool) -> None:
+    def _write_card(self, kind: Kind, *, is_adapter: bool) -> None:
         """Writes the model card, unless the user wrote or edited README.md."""
         card = self.path / "README.md"
         self.output.fetch(card.name)
         if os.path.lexists(card) and not (card.is_file() and checksum_of(card).xxh3 == self.record["card_checksum"]):
             return
-        write_card(
-            self.path, self.settings["model"], card_settings(self.settings), snapshot.kind, is_adapter=is_adapter
-        )
+        write_card(self.path, self.settings["model"], card_settings(self.settings), kind, is_adapter=is_adapter)
         self.output.publish(card.name)
         self.record["card_checksum"] = checksum_of(card).xxh3
 
