@@ -105,6 +105,14 @@ def test_grpo_plans_for_its_cache_and_its_reference(plan):
     assert parts["reference"] == parts["weights"]
 
 
+def test_an_evaluations_longest_reply_must_fit(plan):
+    job = "--model 8b --gpu l4 --lora-r 16 --load-in-4bit --max-length 131072 --recompute offload --eval-fraction 0.1"
+    without, replying = plan(job), plan(f"{job} --eval-reward exact_match")
+    keys_and_values = 131_072 * 32 * 2 * 8 * 128 * 2
+    assert replying["parts"]["sampling"] == pytest.approx(keys_and_values, rel=0.1)
+    assert (without["fits"], replying["fits"]) == (True, False)
+
+
 def test_the_parts_of_a_planned_group_cost_what_real_ones_do():
     (micro_batches,) = pack([blank_group(100, 356, 8)], 1536, split=True)
     assert [tree.example.num_tokens for trees in micro_batches for tree in trees] == [100 + 4 * 256] * 2

@@ -78,6 +78,7 @@ class Workload(NamedTuple):
     per_token: bool  # the objective is, so that trees can be split
     trees: Trees
     sampling: Sampling | None = None
+    longest_reply: int = 0  # the tokens of a prompt and its reply, if an evaluation generates those
 
     @classmethod
     def of_steps(cls, steps: Sequence[Sequence[Example]], *, per_token: bool = True) -> Self:

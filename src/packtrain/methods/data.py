@@ -25,6 +25,7 @@ from packtrain.methods.counting import as_computed, counted_and_logged, unshared
 from packtrain.methods.episodes.options import ToolOptions
 from packtrain.methods.episodes.toolbox import Toolbox
 from packtrain.methods.evaluation.rows import EvaluatedRows, row_keys
+from packtrain.methods.rl.options import reply_options
 from packtrain.methods.rl.rewards.model import check_reward_model
 from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.kinds import Kind
@@ -135,7 +136,8 @@ class MethodData:
 
     def workload(self, plan: StepPlan) -> Workload:
         longest = max(each.summary["longest"] for each in self.prepared)
-        return unshared_workload(self._workload(plan), self.shares_up_to, longest)
+        workload = self._with_replies(self._workload(plan), self.evaluation.most_tokens()[0], self.max_length)
+        return unshared_workload(workload, self.shares_up_to, longest)
 
     def blank(self, max_length: int) -> Example:
         """The largest example that a row could make, for planning without data."""
@@ -152,8 +154,15 @@ class MethodData:
         trained = workload.trained._replace(smallest=0, total=max(rows * example.num_tokens, batch_tokens))
         trees = workload.trees._replace(forks=len(example.segments) - 1)
         workload = workload._replace(trained=trained, trees=trees, sampling=self.sampling)
+        workload = self._with_replies(workload, max_length, max_length)
         longest = as_computed(example, shares_up_to).num_tokens
         return unshared_workload(workload, shares_up_to, longest), rows / sampled_rows
+
+    def _with_replies(self, workload: Workload, longest_prompt: int, max_length: int) -> Workload:
+        if not self.options.eval_reward:
+            return workload
+        new_tokens = reply_options(self.options).max_completion_length
+        return workload._replace(longest_reply=min(longest_prompt + new_tokens, max_length))
 
     def _workload(self, plan: StepPlan) -> Workload:
         """With every common prefix shared."""

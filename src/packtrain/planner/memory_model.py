@@ -20,6 +20,7 @@ Parts = dict[str, int]
 
 STATE = ("weights", "gradients", "optimizer")
 _WORKSPACE_BYTES = 96 << 20  # cuBLAS takes 32 MiB for each stream and thread that multiplies
+_SMALL_PREFILL = 1024  # tokens; the sampler halves its prefills until they fit
 
 
 class _Stage(NamedTuple):
@@ -158,6 +159,8 @@ class _Rank:
             sampling["sampling"] = sampler_bytes + max(
                 self._prefill_bytes(tokens), self._frozen_pass("reward model", tokens)
             )
+        if task.workload.longest_reply:
+            sampling["sampling"] = max(sampling.get("sampling", 0), self._replying_bytes(tokens))
         if task.replays(memory_config):  # the graphs' pool is theirs alone, between replays too
             pool = held | {"activations": kept + in_blocks + tokens * (self._per_embedded + residual)}
             per_layer = task.summary.per_layer
@@ -193,6 +196,13 @@ class _Rank:
         lengths = [task.workload.trained.largest] * sequences
         gathered = task.summary.cache_layout(task.itemsize).gathered_bytes(lengths, most_tokens)
         return self._forward_bytes(min(prompts, most_tokens)) + gathered
+
+    def _replying_bytes(self, most_tokens: int) -> float:
+        """For an evaluation's replies. The sampler makes do with the free memory, if the longest fits there alone."""
+        task, longest = self._task, self._task.workload.longest_reply
+        layout, tokens = task.summary.cache_layout(task.itemsize), min(longest, most_tokens, _SMALL_PREFILL)
+        prefill = self._forward_bytes(tokens) + layout.gathered_bytes([longest], tokens)
+        return layout.least_bytes(longest) + max(prefill, self._frozen_pass("reward model", min(longest, most_tokens)))
 
     def scoring(self, most_tokens: Callable[[int, int], int]) -> float:
         """The memory of a pass with no gradient, the head included."""

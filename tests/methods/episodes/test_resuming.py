@@ -59,6 +59,29 @@ def test_a_resumed_run_repeats_an_unbroken_one(job, tmp_path, options, tolerance
     assert 0 < first["sampling/sampling_logp_difference/mean"] < 1e-4  # so each turn is scored where it was sampled
 
 
+def test_an_environment_that_writes_the_prompts_needs_no_data(job, tmp_path):
+    (tmp_path / "game.py").write_text(GAME.replace("self.said = []", "self.said = []; return 'Name a boat.'"))
+    del job["data"]
+    job["full_determinism"] = True
+    packtrain.grpo(output_dir=tmp_path / "whole", **job)
+    packtrain.grpo(output_dir=tmp_path / "broken", **job | {"max_steps": 1})
+    packtrain.grpo(
+        output_dir=tmp_path / "broken", resume=True, max_steps=4, environment_factory=job["environment_factory"]
+    )
+    assert_same(tmp_path / "whole", tmp_path / "broken", 0)
+    episodes = scripted.episodes_of(tmp_path / "whole")
+    assert all(each["prompt"] == [{"role": "user", "content": "Name a boat."}] for each in episodes)
+    assert len({str(each["turns"]) for each in episodes}) == len(episodes) == 8
+    for changes, message in (
+        ({"max_steps": -1}, "Give --max-steps"),
+        ({"eval_fraction": 0.5}, "no rows to hold out"),
+        ({"environment_factory": None, "reward": "regex:a"}, "--data is required"),
+        ({"environment_factory": {"game": job["environment_factory"]}}, "--data is required"),
+    ):
+        with pytest.raises(packtrain.UsageError, match=message):
+            packtrain.grpo(output_dir=tmp_path / "refused", **job | changes)
+
+
 def test_a_step_that_runs_out_of_memory_among_its_turns_is_played_again(job, tmp_path, monkeypatch):
     def failing(sampler):
         if next(calls) == 12:

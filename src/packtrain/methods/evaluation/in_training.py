@@ -2,9 +2,7 @@
 
 import difflib
 from functools import partial
-from typing import Any
 
-from packtrain.config.parsing import narrowed
 from packtrain.config.training import TrainingOptions
 from packtrain.data.steps import StepPlan
 from packtrain.errors import UsageError, quoted
@@ -12,22 +10,12 @@ from packtrain.methods.data import MethodData
 from packtrain.methods.evaluation.evaluator import Evaluator
 from packtrain.methods.evaluation.replies import Replies
 from packtrain.methods.evaluation.rows import EvaluatedRows
-from packtrain.methods.rl.options import GrpoOptions
+from packtrain.methods.rl.options import reply_options
 from packtrain.methods.rl.rewards.scoring import Rewards, TrainerState
 from packtrain.trainer.method import Evaluated, Method
 from packtrain.trainer.recovery import Recovery
 
 _TRIAL_EXAMPLES = 2  # of each source
-
-
-def reply_options(options: TrainingOptions) -> GrpoOptions:
-    """Replies are greedy. A method that samples lends them its tools, its stops and its length."""
-    own: dict[str, Any] = {"reward": options.eval_reward, "reward_weights": [], "num_generations": 1}
-    own |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "mask_truncated_completions": False}
-    own["num_completions_to_log"] = options.eval_completions_to_log
-    if options.eval_max_new_tokens:
-        own["max_completion_length"] = options.eval_max_new_tokens
-    return narrowed(options, GrpoOptions, **own)
 
 
 def eval_rewards(options: TrainingOptions, data: MethodData) -> Rewards | None:

@@ -5,10 +5,12 @@ from functools import cached_property
 
 from packtrain.config.base import is_reward_model
 from packtrain.config.training import DEFAULT_BATCH_SIZE
+from packtrain.data.sources import Source, TaskSource, open_sources
 from packtrain.distributed.mesh import MeshShape
 from packtrain.engine.model_choice import open_model
 from packtrain.engine.policy import Policy
 from packtrain.engine.second_model import frozen_options
+from packtrain.errors import UsageError
 from packtrain.methods.rl.options import GrpoOptions
 from packtrain.methods.rl.rewards.model import check_reward_model
 from packtrain.methods.sampled import PromptData
@@ -27,6 +29,20 @@ class GroupData(PromptData):
         self.scores_reference = bool(options.beta)
         self.rows_in_a_step: int = math.ceil((options.batch_size or DEFAULT_BATCH_SIZE) / options.num_generations)
         self.batch_size = self.rows_in_a_step * options.num_generations
+
+    def open(self) -> tuple[list[Source], list[Source]]:
+        """Without data, every step has the same empty prompts, which `reset` fills."""
+        options = self.options
+        if options.data is not None:
+            return super().open()
+        if list(options.factories) != [None]:
+            raise UsageError("--data is required, unless one unnamed --environment-factory writes the prompts.")
+        if options.max_steps < 0:
+            raise UsageError("Without --data there are no epochs. Give --max-steps.")
+        if options.eval_fraction:
+            raise UsageError("Without --data there are no rows to hold out. Give --eval-data for --eval-fraction.")
+        rows = [{"prompt": [{"role": "user", "content": ""}]}] * self.rows_in_a_step
+        return open_sources(options.model_copy(update={"data": rows}), options.eval_data, prompts=True, kind=TaskSource)
 
     def check_model(self, policy: Policy) -> None:
         names = filter(is_reward_model, self.options.reward)

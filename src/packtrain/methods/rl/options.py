@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from packtrain.config.base import MayChange, Options, comma_separated
+from packtrain.config.data import Data
+from packtrain.config.parsing import narrowed
 from packtrain.config.rewards import RewardCallOptions, RewardList
 from packtrain.config.training import TrainingOptions
 from packtrain.methods.episodes.options import EpisodeOptions
@@ -91,6 +93,9 @@ class GrpoOptions(TrainingOptions, RewardOptions, PolicyLossOptions, CorrectionO
     plan_blanks = ("reward",)
     usual_metric = "eval_reward"
 
+    data: MayChange[Data] = None
+    """files, folders, globs, URLs or Hub datasets; add :NAME to choose a split, or a workbook's sheet. It may be left
+    out if an environment's reset writes the prompts"""
     learning_rate: float = Field(1e-6, ge=0)
     """AdamW's peak learning rate"""
     batch_size: int | None = Field(None, ge=1)
@@ -120,3 +125,13 @@ class GrpoOptions(TrainingOptions, RewardOptions, PolicyLossOptions, CorrectionO
         if self.shards_weights:
             raise ValueError("each GPU samples with the whole model, so grpo takes only --sharding replicated or zero2")
         return self
+
+
+def reply_options(options: TrainingOptions) -> GrpoOptions:
+    """For --eval-reward. Replies are greedy. A method that samples lends them its tools, its stops and its length."""
+    own: dict[str, Any] = {"reward": options.eval_reward, "reward_weights": [], "num_generations": 1}
+    own |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "mask_truncated_completions": False}
+    own["num_completions_to_log"] = options.eval_completions_to_log
+    if options.eval_max_new_tokens:
+        own["max_completion_length"] = options.eval_max_new_tokens
+    return narrowed(options, GrpoOptions, **own)
