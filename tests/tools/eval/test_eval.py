@@ -7,6 +7,7 @@ import pytest
 import packtrain
 from packtrain.cli.main import main
 from packtrain.config.command_line import flags_for
+from packtrain.errors import TrainingError
 from tests.support import classifiers, labelled, oracle, preferences, seq2seq, tiny
 from tests.support.runs import metrics_of, record_of
 
@@ -44,6 +45,8 @@ def prompts(count):
         ("dpo", preferences.pairs, {"beta": 0.3}, {"beta": 0.3}),
         ("dpo", preferences.labelled, {"loss_type": "kto"}, {"loss_type": "kto"}),
         ("grpo", prompts, GRPO | REPLIES[0], REPLIES[1]),
+        ("distill", prompts, {"max_completion_length": 4}, {"max_new_tokens": 4}),
+        ("distill", tiny.chats, {"lmbda": 0, "beta": 0, "temperature": 2}, {"lmbda": 0, "beta": 0, "temperature": 2}),
         ("reward", preferences.pairs, {}, {}),
         ("classify", labelled.rows, {}, {}),
     ],
@@ -56,6 +59,8 @@ def test_the_kept_model_has_the_runs_best_figures(job, tmp_path, evaluate, metho
     if method == "dpo":
         evaluating = evaluating | {"ref_model": job["model"]}
     shared = {"data": files, "eval_fraction": 0.3, "dtype": "float32"}
+    if method == "distill":
+        shared["teacher_model"] = preferences.nudged(job["model"], tmp_path / "teacher")
 
     # Whichever way the metric goes, one of the two runs keeps a step before the last.
     for is_greater_better in (True, False):
@@ -96,11 +101,35 @@ def test_models_side_by_side_have_paired_errors_over_rows(model_folder, tmp_path
     assert f"{second['differences']['eval_loss']:+.4f} ± {paired:.4f}" in evaluate.table
 
 
+def test_a_diverged_run_names_its_best_step_and_its_loss_has_no_error(job, evaluate):
+    best = {"eval_fraction": 0.2, "eval_steps": 1, "load_best_model_at_end": True, "lr_scheduler_type": "linear"}
+    with pytest.raises(TrainingError, match="The best is step 1,"):
+        packtrain.sft(**job | best | {"learning_rate": 1e30}, warmup_steps=1)  # whose first step changes nothing
+    _, line = evaluate(model=[job["output_dir"] / "checkpoint-1", job["output_dir"]], data=job["data"])
+    keys = "standard_errors", "differences", "difference_standard_errors"
+    assert [each["eval_loss"] for each in (line, *map(line.get, keys))] == [None] * 4
+
+
 def test_rows_that_a_run_may_have_trained_on_get_a_warning(job, evaluate):
     packtrain.sft(**job, eval_fraction=0.2, max_steps=1)
     for fraction, is_warned in ((0.2, False), (0.3, True)):
         evaluate(model=job["output_dir"] / "checkpoint-1", data=job["data"], eval_fraction=fraction)
         assert ("may have trained on them" in evaluate.table) == is_warned
+
+
+def test_an_adapter_and_its_checkpoint_bring_their_system_prompt_and_the_base_is_given_it(job, evaluate):
+    shared = {"data": job["data"], "eval_fraction": 0.3}
+    packtrain.sft(
+        **job | shared, lora_r=2, system="the red boat", eval_on_start=True, eval_steps=1, save_steps=1, max_steps=2
+    )
+    run = job["output_dir"]
+    logged = [line["eval_loss"] for line in metrics_of(run)]
+    models = [job["model"], run / "checkpoint-1", run]
+    losses = [line["eval_loss"] for line in evaluate(model=models, system="the red boat", **shared)]
+    assert (losses, "other tokens" in evaluate.table) == (pytest.approx(logged, rel=1e-5), False)
+    base, *losses = [line["eval_loss"] for line in evaluate(model=models, **shared)]
+    assert (losses, "other tokens" in evaluate.table) == (pytest.approx(logged[1:], rel=1e-5), True)
+    assert base != pytest.approx(logged[0], rel=1e-5)
 
 
 def test_replies_are_added_on_request(model_folder, chats_file, evaluate):
@@ -117,6 +146,8 @@ def test_mistakes_get_their_remedies_before_any_result(model_folder, chats_file,
         ({"data": tiny.write_jsonl(tmp_path / "pairs.jsonl", preferences.pairs(3))}, "Add --ref-model"),
         ({"model": [model_folder, tmp_path / "missing"]}, "missing"),
         ({"model": [model_folder, classifier]}, "Evaluate them apart"),
+        ({"lmbda": 0}, "need --teacher-model"),
+        ({"model": classifier, "teacher_model": model_folder}, "--teacher-model"),
         ({"model": classifier, "reward": "exact_match"}, "--reward"),
     ):
         capsys.readouterr()

@@ -12,6 +12,7 @@ from packtrain.batch import Example, Scored
 from packtrain.data.prompts import Prompt
 from packtrain.data.store import ExampleIndex
 from packtrain.engine.objective import CROSS_ENTROPY, Objective
+from packtrain.engine.policy import Policy
 from packtrain.engine.shortage import as_shortage
 from packtrain.inference.sequence import seed_from
 from packtrain.methods.distill.data import Answers, AnswersAndPrompts, Prompts
@@ -34,25 +35,38 @@ class Distill(TrainingMethod):
 
     def __init__(self, training: Training[DistillOptions]) -> None:
         super().__init__(training)
-        options, source = self.options, cast(Answers, training.data).teacher_source
+        data = cast(Answers, training.data)
+        source = data.teacher_source
         with training.ranks.together():
             check_unchanged(self.run, "teacher", source, source.adapter)
-            self._teacher = TeacherPass(source, self.engine, options)
+        self._batches = TaughtBatches(self.engine, data, self.options)
         # Of an unfinished run, the checkpoint that was chosen is recorded.
-        training.options = options.model_copy(update={"teacher_model": source.name})
-        self._objective = divergence_objective(self._teacher, options.temperature)
-        self.can_prefetch = not options.lmbda
-        self._sampled: dict[int, LossBatch] = {}  # by its step, which may be repeated
-        self._data = cast(Prompts, training.data)
-        if options.lmbda:
-            rows = training.data.rows_in_a_step or 1
-            self._runner = EpisodeRunner(self.engine, self._data.toolbox, options, size=1, rows=rows)
-        if options.lmbda == 1:
-            with training.ranks.together():
-                self._runner.check([each for some in self._data.prompts.values() for each in some])
+        training.options = self.options.model_copy(update={"teacher_model": source.name})
+        self.can_prefetch = not self.options.lmbda
 
     def loss_batch(self, indices: Iterable[ExampleIndex], step: int | None) -> LossBatch:
-        if not self.options.is_on_policy(step):
+        return self._batches(indices, step)
+
+
+class TaughtBatches:
+    """Loads the teacher, and makes the loss batches of a run or of `packtrain eval`."""
+
+    def __init__(self, student: Policy, data: Answers, options: DistillOptions) -> None:
+        self._student = student
+        self._options = options
+        with student.ranks.together():
+            self._teacher = TeacherPass(data.teacher_source, student, options)
+        self._objective = divergence_objective(self._teacher, options.temperature)
+        self._sampled: dict[int, LossBatch] = {}  # by its step, which may be repeated
+        self._data = cast(Prompts, data)
+        if options.lmbda:
+            self._runner = EpisodeRunner(student, data.toolbox, options, size=1, rows=data.rows_in_a_step or 1)
+        if options.lmbda == 1:
+            with student.ranks.together():
+                self._runner.check([each for some in self._data.prompts.values() for each in some])
+
+    def __call__(self, indices: Iterable[ExampleIndex], step: int | None = None) -> LossBatch:
+        if not self._options.is_on_policy(step):
             return LossBatch((self._teacher.fitted(store[index]) for store, index in indices), self._objective)
         if step is None:
             return self._sample(list(map(self._prompt_at, indices)), 0)
@@ -63,27 +77,27 @@ class Distill(TrainingMethod):
     def _prompt_at(self, index: ExampleIndex) -> Prompt:
         """If answers are stored too, all before the last stretch of scored tokens."""
         store, position = index
-        if self.options.lmbda == 1:
+        if self._options.lmbda == 1:
             return self._data.prompts[store][position]
         tokens, weights = store[position].sequences[-1]
         return Prompt(tokens[: np.flatnonzero((weights[1:] != 0) & (weights[:-1] == 0))[-1] + 1], "", {}, "")
 
     def _sample(self, prompts: Sequence[Prompt], step: int) -> LossBatch:
         """Each rank plays a share of the prompts, and all get the result."""
-        ranks = self.engine.ranks
+        ranks = self._student.ranks
         own = ranks.share_of(len(prompts))
-        seeds = [seed_from(self.options.seed, "step", step, at) for at in range(len(prompts))]
+        seeds = [seed_from(self._options.seed, "step", step, at) for at in range(len(prompts))]
         with ranks.together(), as_shortage(ranks):
             share = [play.episode for plays in self._runner.play(prompts[own], seeds[own]) for play in plays]
         episodes = [*chain(*ranks.gather(share))]
         self._runner.report_errors(episodes)
         pairs = list(zip(prompts, episodes, strict=True))
         examples = [self._teacher.fitted(Example.of(*sequences_of(each.turns, row.tokens))) for row, each in pairs]
-        decode = self.engine.pretrained.tokenizer.decode
-        has_tools = self.options.has_tools_or_environment
+        decode = self._student.pretrained.tokenizer.decode
+        has_tools = self._options.has_tools_or_environment
         shown = [
             {"prompt": each.prompt if has_tools else decode(row.tokens), "completion": each.reply.text, **each.shown()}
-            for row, each in pairs[: self.options.num_completions_to_log]
+            for row, each in pairs[: self._options.num_completions_to_log]
         ]
         is_cut = [each.finish_reason == "length" for each in episodes]
         metrics = completion_metrics([each.length for each in episodes], is_cut)

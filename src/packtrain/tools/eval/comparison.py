@@ -1,6 +1,7 @@
 """The results of `eval`: a JSON object for each model, and a table of them side by side."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ def line_of(result: Result, first: Result) -> Line:
     metrics, influences = result.evaluation.metrics, result.evaluation.influences
     errors = {name: influences[name].standard_error for name in metrics if name in influences}
     line: Line = {"model": public_name(result.model), "rows": result.rows["rows"], **for_json(metrics)}
-    line["standard_errors"] = for_json(errors)
+    line["standard_errors"] = _unless_lacking(metrics, errors)
     if result is not first:
         if result.rows["fingerprint"] != first.rows["fingerprint"]:
             logger.warning(
@@ -27,12 +28,18 @@ def line_of(result: Result, first: Result) -> Line:
             )
         before = first.evaluation
         shared = [name for name in errors if name in before.influences]
-        line["differences"] = for_json({name: metrics[name] - before.metrics[name] for name in shared})
+        differences = {name: metrics[name] - before.metrics[name] for name in shared}
+        line["differences"] = for_json(differences)
         paired = {name: influences[name].minus(before.influences[name]).standard_error for name in shared}
-        line["difference_standard_errors"] = for_json(paired)
+        line["difference_standard_errors"] = _unless_lacking(differences, paired)
     if completions := result.evaluation.completions:
         line["completions"] = list(map(redacted_completion, completions))
     return line
+
+
+def _unless_lacking(values: dict[str, float], errors: dict[str, float]) -> dict[str, float | None]:
+    """A value that is not finite has no error, though some of its rows may give one."""
+    return for_json({name: error if math.isfinite(values[name]) else math.nan for name, error in errors.items()})
 
 
 def table_of(lines: Sequence[Line]) -> Iterator[str]:

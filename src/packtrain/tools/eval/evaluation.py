@@ -25,6 +25,9 @@ from packtrain.methods.classify.method import labelled_batch
 from packtrain.methods.classify.options import ClassifyOptions
 from packtrain.methods.counting import counted_and_logged
 from packtrain.methods.data import MethodData
+from packtrain.methods.distill.data import Answers
+from packtrain.methods.distill.method import Distill, TaughtBatches
+from packtrain.methods.distill.options import DistillOptions
 from packtrain.methods.dpo.data import PreferenceData
 from packtrain.methods.dpo.method import PreferenceBatches
 from packtrain.methods.dpo.options import DpoOptions
@@ -67,6 +70,8 @@ def evaluate(options: EvalCommandOptions) -> Iterator[Result]:
             _check_kind(policy, policies[0], options)
             _warn_if_not_held_out(Path(policy.pretrained.name), options.eval_fraction)
         data, sources = _open(options, prompts, is_classifier=policies[0].pretrained.classes is not None)
+        for policy in policies:
+            data.check_model(policy)
         for name in options.model:
             policy = policies.pop(0)
             rows = _tokenised(data, sources, policy, options)
@@ -76,7 +81,7 @@ def evaluate(options: EvalCommandOptions) -> Iterator[Result]:
                 replies = Replies(policy, toolbox, make_rewards(), for_replies, data.prompts_of(rows, policy.encoder))
             logger.info("Evaluating %s.", name)
             evaluation = Evaluator(policy, loss_batch, replies)(rows, TrainerState(0, 0, 0.0), with_errors=True)
-            del replies  # whose sampler and reward models hold memory
+            del loss_batch, replies  # whose teacher, sampler and reward models hold memory
             policy.unload()
             yield Result(name, evaluation, rows.summary)
 
@@ -93,6 +98,8 @@ def _check_kind(policy: Policy, first: Policy, options: EvalCommandOptions) -> N
     model.require("eval", "causal", "classifier", "seq2seq")
     if options.has_rewards:
         model.require("--reward", "causal", "seq2seq")
+    if options.teacher_model is not None:
+        model.require("--teacher-model", "causal")
     if (model.classes is None) != (first.pretrained.classes is None):
         raise UsageError(f"Only one of {first.pretrained.name} and {model.name} is a classifier. Evaluate them apart.")
 
@@ -109,6 +116,15 @@ def _warn_if_not_held_out(model: Path, fraction: float) -> None:
 
 def _open(options: EvalCommandOptions, prompts: PromptData, *, is_classifier: bool) -> tuple[MethodData, list[Source]]:
     """The sources, and the method's way of reading them. With a reward, rows need no answers."""
+    if options.teacher_model is not None:
+        beta = options.beta if "beta" in options.model_fields_set else 1.0
+        own = {"beta": beta, "temperature": options.temperature or 1.0, "max_completion_length": options.max_new_tokens}
+        taught = Distill.data_for(_as(DistillOptions, options, **own))
+        taught.toolbox = prompts.toolbox
+        trained, evaluated = taught.open()
+        for source in evaluated if options.lmbda < 1 else ():
+            taught.check_format(source)
+        return taught, trained + evaluated
     if prompts.toolbox.is_empty:
         try:
             return _with_answers(options, is_classifier=is_classifier)
@@ -172,6 +188,8 @@ def _loss_batch(data: MethodData, policy: Policy, rows: EvaluatedRows) -> Callab
     match data:
         case SftData():
             return answer_batch
+        case Answers():
+            return TaughtBatches(policy, data, data.options)
         case PairData():
             return partial(pair_batch, data)
         case LabelledData():

@@ -8,6 +8,7 @@ from packtrain.config.base import Name, Options, SeedOptions, listed
 from packtrain.config.commands import PolicyOptions
 from packtrain.config.data import DataOptions, TrustOptions
 from packtrain.config.sampling import CacheOptions, SamplingOptions
+from packtrain.methods.distill.options import TeacherOptions
 from packtrain.methods.dpo.options import PreferenceOptions
 from packtrain.methods.episodes.options import ToolOptions
 from packtrain.methods.reward.options import RewardLossOptions
@@ -44,11 +45,17 @@ class EvalCommandOptions(
     ToolOptions,
     PreferenceOptions,
     RewardLossOptions,
+    TeacherOptions,
     PolicyOptions,
     CacheOptions,
 ):
     common = ("model", "data", "eval_fraction", "reward", "max_new_tokens", "max_length")
     without = ("data_weights", "scale_rewards")
+
+    teacher_model: Name | None = None  # type: ignore[assignment]
+    """gives distill's divergence from this model as the loss"""
+    beta: float = Field(0.1, ge=0)
+    """as in dpo. With --teacher-model it is as in distill, and 1 unless it is given"""
 
     @property
     def has_rewards(self) -> bool:
@@ -58,6 +65,18 @@ class EvalCommandOptions(
     def _check_rewards(self) -> Self:
         if self.reward_weights and len(self.reward_weights) != len(self.reward):
             raise ValueError("give --reward-weights one weight for each --reward")
-        if (self.tools or self.num_completions_to_log) and not self.has_rewards:
+        is_sampled = self.teacher_model is not None and self.lmbda == 1
+        if (self.tools or self.num_completions_to_log) and not (self.has_rewards or is_sampled):
             raise ValueError("replies are generated only for a reward; add --reward")
+        return self
+
+    @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        if self.teacher_model is None:
+            if not self.beta or self.model_fields_set & (TeacherOptions.model_fields.keys() - {"beta"}):
+                raise ValueError("--lmbda, a --beta of 0 and the teacher's rounding need --teacher-model; add that")
+        elif self.beta > 1:
+            raise ValueError("with --teacher-model, --beta lies from 0 to 1; lower it")
+        elif self.lmbda != 1 and self.has_tools_or_environment:
+            raise ValueError("tools and environments need --lmbda 1")
         return self
