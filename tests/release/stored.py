@@ -26,6 +26,12 @@ lr_scheduler_type = "constant"
 weight_decay = 0.1
 batch_size = 4
 columns = {{ messages = "messages" }}
+seed = 7
+system = "the red boat"
+eval_on_start = true
+eval_steps = 1
+load_best_model_at_end = true
+greater_is_better = true  # so that the best step is not the last
 """
 _COMMON = f"--model {BASE} --dtype float32 --learning-rate 1e-2 --lr-scheduler-type constant --batch-size 4"
 RUNS = {  # the data, and the other options
@@ -67,7 +73,9 @@ def write_set(folder, scratch):
     for method, (data, options) in RUNS.items():
         run(f"{method} --data {data} {options} --max-steps 3 --output-dir {method}")
         run(f"{method} --data {data} {options} --max-steps 6 --output-dir {scratch / method}")
-        expected[method] = [{key: step[key] for key in COMPARED} for step in metrics_of(scratch / method)]
+        expected[method] = [
+            {key: step[key] for key in COMPARED if key in step} for step in metrics_of(scratch / method)
+        ]
     run(f"data --model {BASE} --data chats.jsonl --max-length 128 --export shards")
     (folder / "generated.jsonl").write_bytes(run(f"generate --model {BASE} --prompt dawn --max-new-tokens 6 --base64"))
     for model, data in ((BASE, "shards"), (BASE, "generated.jsonl"), *((each, "chats.jsonl") for each in RUNS)):

@@ -32,6 +32,7 @@ def offered_command(capsys, line):
 
 
 @pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize("expected", ["format-1"], indirect=True)  # which an earlier release wrote
 @pytest.mark.parametrize("method", RUNS)
 def test_the_refusal_names_the_version_and_its_command_goes_on_once(method, capsys):
     data, run = RUNS[method][0], Path(method)

@@ -10,7 +10,7 @@ import torch
 
 from packtrain.cli.main import main
 from tests.release.stored import COMPARED, RUNS, SETS, publish_base
-from tests.support.runs import metrics_of
+from tests.support.runs import metrics_of, record_of
 
 
 @pytest.fixture(params=sorted(each.name for each in SETS.iterdir()))
@@ -25,7 +25,7 @@ def expected(request, tmp_path, monkeypatch):
 
 
 def assert_steps_are(folder, steps):
-    found = [{key: step[key] for key in COMPARED} for step in metrics_of(Path(folder))]
+    found = [{key: step[key] for key in COMPARED if key in step} for step in metrics_of(Path(folder))]
     assert found == [pytest.approx(step, rel=1e-3, abs=1e-5) for step in steps]
 
 
@@ -52,7 +52,8 @@ def test_stored_models_shards_and_generations_score_the_same(expected, capsys):
 
 @pytest.mark.parametrize("method", RUNS)
 def test_a_stored_checkpoint_is_exported(expected, method, capsys):
-    assert main(["export", f"{method}/checkpoint-3", "--output-dir", "exported"]) == 0
+    step = record_of(Path(method))["model_step"]
+    assert main(["export", f"{method}/checkpoint-{step}", "--output-dir", "exported"]) == 0
     capsys.readouterr()
     assert main(["score", "--model", "exported", "--data", "chats.jsonl"]) == 0
     scores = [json.loads(line)["logprob"] for line in capsys.readouterr().out.splitlines()]

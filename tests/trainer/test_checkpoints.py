@@ -94,8 +94,8 @@ def test_a_renamed_checkpoint_is_not_taken_for_a_later_one(job):
 @pytest.mark.parametrize("file", ["run.json", "checkpoint-2/state.json"])
 def test_a_newer_format_is_an_error_and_not_damage(job, file):
     sft(**job, max_steps=2, save_steps=1)
-    (job["output_dir"] / file).write_text('{"format_version": 2}')
-    with pytest.raises(UsageError, match=r"format version 2.*Upgrade"):
+    (job["output_dir"] / file).write_text('{"format_version": 9}')
+    with pytest.raises(UsageError, match=r"format version 9.*Upgrade"):
         sft(output_dir=job["output_dir"], resume=True)
     assert checkpoints_of(job) == ["checkpoint-1", "checkpoint-2"]
 

@@ -33,7 +33,7 @@ def test_the_run_folder(job):
     assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-6", "checkpoint-8"]
 
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["versions"]["torch"][:2]) == (1, "2.")
+    assert (record["format_version"], record["versions"]["torch"][:2]) == (2, "2.")
     assert record["settings"].items() >= {"dtype": "float32", "max_length": 512, "seed": 42}.items()
     assert last["num_tokens"] == 2 * record["data"]["tokens"]
     held_out = Engine(run)._checked(tiny.chats(5, seed=1))

@@ -1,6 +1,6 @@
 """The names in a run folder, and the version of its format. Imports no torch."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, --seed chose the held-out rows, and the model was always the last step's
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 REFERENCE = "reference"
