@@ -28,6 +28,7 @@ class TimedOptions(ComputeOptions, SpeedOptions, FourBitOptions, JsonOptions):
         "auto",
         "notebook",
         "lora8b",
+        "lora4b",
         "lfm2",
         "hybrid",
         "hybrid4b",

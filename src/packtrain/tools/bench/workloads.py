@@ -93,6 +93,7 @@ WORKLOADS = {
     "lora8b": Benchmark(
         shapes.LLAMA_8B, tokens=8192, steps=8, median_length=400, equal_length=512, lora_r=16, passes=1
     ),
+    "lora4b": replace(_HYBRID, shape=shapes.QWEN3_4B, steps=8, lora_r=16, generated=(128, 128)),
     "lfm2": Benchmark(shapes.LFM2, tokens=8192, steps=16, median_length=400, equal_length=512, lora_r=16),
     "hybrid": _HYBRID,
     "hybrid4b": replace(_HYBRID, shape=shapes.QWEN3_5_4B, steps=8, lora_r=16, lora_targets=_WITH_DELTA_NET),
