@@ -70,8 +70,8 @@ def overlap(events, *, on_gpu):
     else:
         work = [(each["ts"], each) for each in events if each["name"].startswith(("aten::", "gloo:"))]
     work = [each for at, each in work if any(first <= at <= last for first, last in passes)]
-    talking = [span_of(each) for each in work if each["name"].startswith(BACKEND)]
-    computing = [span_of(each) for each in work if not each["name"].startswith(BACKEND)]
+    talking = [span_of(each) for each in work if each["name"].startswith(("nccl", "gloo"))]
+    computing = [span_of(each) for each in work if not each["name"].startswith(("nccl", "gloo"))]
     whole_pass = [(min(first for first, _ in computing), max(last for _, last in computing))]
     return {
         "collectives": len(talking),

@@ -16,8 +16,9 @@ from torch import distributed
 from packtrain import Engine, Objective
 from packtrain.distributed import buckets
 from packtrain.distributed import gathered_save as assembling
+from packtrain.distributed.fsdp import local
 from packtrain.distributed.mesh import MeshShape, Ranks
-from packtrain.distributed.pieces import held_by
+from packtrain.distributed.sharding import sharding_of
 from packtrain.engine.device import default_device
 from packtrain.engine.objective import CROSS_ENTROPY
 from packtrain.ops import backend
@@ -64,8 +65,13 @@ def train_and_save(model, options, steps, pairs, folder, ranks=None):
         piece.values.zero_()
     engine.optimizer.load(TensorFiles(folder / "checkpoint", "optimizer"), 1, "")
     assert all(torch.equal(piece.values, old) for piece, old in zip(engine.optimizer.pieces(), before, strict=True))
-    held = sum(each.piece.values.numel() for each in held_by(engine.model))
-    return {"metrics": metrics, "logprobs": logprobs, "held": held}
+    return {"metrics": metrics, "logprobs": logprobs, "held": elements_owned(engine.model)}
+
+
+def elements_owned(model):
+    sharding = sharding_of(model)
+    shares = {each: sharding and sharding.share(each) for each in model.parameters()}
+    return sum((share.values if share else local(each)).numel() for each, share in shares.items())
 
 
 def small_buckets(elements=1):

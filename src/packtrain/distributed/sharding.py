@@ -42,13 +42,13 @@ class Sharding(Exchange):
         self._chain, self._resident, self._device = chain, resident, model.device
         self._buckets = [*chain, resident]
         self._index = {module: index for index, bucket in enumerate(chain) for module in bucket.modules}
-        self._inputs = self._index.get(getattr(model, "embed_tokens", model))
+        self._inputs = self._index.get(model.embed_tokens) if isinstance(model, Decoder) else None
         self._head = next((index for module, index in self._index.items() if isinstance(module, OutputHead)), None)
         # The embeddings and the head are the largest, so they share a slot.
         for index, bucket in enumerate(chain):
             bucket.slot = 0 if index == self._inputs else (len(chain) - index + (self._head is not None)) % 2
         resident.slot = _RESIDENT_SLOT
-        self.flats = {parameter: flat for bucket in self._buckets for flat in bucket.flats for parameter in flat.spans}
+        self._flats = {parameter: flat for bucket in self._buckets for flat in bucket.flats for parameter in flat.spans}
         self._weights = WeightSlots(self._buckets, self.ranks.group, self._device) if gathers else None
         self._gradients: GradientSlots | None = None
         self._overwrites = False
@@ -60,7 +60,7 @@ class Sharding(Exchange):
 
     def share(self, parameter: nn.Parameter) -> Share | None:
         """None if every rank has all of it."""
-        return self.flats[parameter].share(parameter) if parameter in self.flats else None
+        return self._flats[parameter].share(parameter) if parameter in self._flats else None
 
     @property
     def trained(self) -> list[Flat]:
@@ -170,11 +170,12 @@ def sharding_of(model: TrainableModel) -> Sharding | None:
 
 def shard_state(model: TrainableModel, ranks: Ranks) -> None:
     """ZeRO-2: the weights stay whole, and the trained ones move into their buckets."""
+    buckets = _Buckets(model, ranks.zero2, gathers=False)
     if model.capabilities.model_parallel:
-        buckets = _Buckets(model, ranks.zero2, gathers=False)
-        chain, resident = buckets.of_decoder(cast(Decoder, model), cast(Decoder, model).stages)
+        decoder = cast(Decoder, model)
+        chain, resident = buckets.of_decoder(decoder, decoder.stages)
     else:
-        chain, resident = _Buckets(model, ranks.zero2, gathers=False).of_transformers_model()
+        chain, resident = buckets.of_transformers_model()
     model.exchange = Sharding(model, chain, resident, ranks, gathers=False)
 
 
