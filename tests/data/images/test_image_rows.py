@@ -24,6 +24,7 @@ from packtrain.data.prompts import prompt_of, read_prompts
 from packtrain.data.sources import LabelledSource, open_sources, read_document
 from packtrain.data.tokenize.whole_texts import WholeTextEncoder
 from packtrain.errors import UsageError
+from packtrain.tools.serve.bodies import ChatBody
 from tests.support.data import options_of
 from tests.support.seeing import bytes_of, data_url, picture
 from tests.support.templates import sequences_of
@@ -253,6 +254,8 @@ def test_a_request_reads_no_file_and_fetches_no_url(tmp_path, encoder, expected,
             with pytest.raises(UsageError, match="which a request may not name") as refusal:
                 prompt_of(request, "The request", encoder)
             messages.add(str(refusal.value).rpartition(" is a ")[2])
+        with pytest.raises(UsageError, match="which a request may not name"):
+            ChatBody.model_validate({"model": "any", "messages": turns}).encoded(encoder)
     assert len(messages) == 1  # so it does not tell which files exist
     assert not asked
     prompt = prompt_of({"question": "What?", "image": data_url(PICTURE)}, "The request", encoder)

@@ -68,7 +68,7 @@ def test_a_run_resumes_on_moved_images_and_not_on_changed_ones(options, tmp_path
     packtrain.sft(**options | {"max_steps": 2}, output_dir=tmp_path / "run", save_steps=2)
     original = (path := tmp_path / "data/3.jpg").read_bytes()
     seeing.picture(99).save(path)
-    with pytest.raises(UsageError, match=r"has changed since .* was started"):
+    with pytest.raises(UsageError, match=r"one of its images .* has changed since .* was started"):
         packtrain.sft(**options, output_dir=tmp_path / "run", resume=True)
     path.write_bytes(original)
     options["data"] = options["data"].rename(tmp_path / "moved")

@@ -93,7 +93,11 @@ class ImageProcessor:
     def _processor(self) -> Any:
         with self._lock:
             if self._loaded is None:
-                self._loaded = self._load()
+                from packtrain.data.images.viewing import blank
+
+                self._loaded = processor = self._load()
+                # A first call may set its tokenizer's padding, which fails while another thread is tokenising.
+                processor(text=[processor.image_token], images=[[blank((64, 64))]], **_SIZES_ALONE)
             return self._loaded
 
     @cached_property

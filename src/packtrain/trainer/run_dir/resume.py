@@ -219,7 +219,8 @@ def check_unchanged(run: RunFolder, role: str, source: Pretrained, adapter: Stor
 def _changed_data(run: RunFolder, given: Mapping[str, Any]) -> UsageError:
     versions = run.record.get("versions")
     written_by = versions.get("packtrain") if isinstance(versions, dict) else None
-    problem = f"The data or its chat template has changed since {run.name} was started."
+    images = ", one of its images" if "images" in run.record["data"] else ""
+    problem = f"The data{images} or its chat template has changed since {run.name} was started."
     if written_by not in (None, __version__):
         problem = (
             f"The data gives other tokens than when {run.name} was started. That was with packtrain {written_by}, "
