@@ -48,3 +48,4 @@ test-full: install
 
 test-gpu: install
 	$(BIN)/pytest tests/ops tests/layers tests/gpu tests/engine/test_fp8.py tests/distributed/test_one_shard.py
+	$(BIN)/pytest tests/models -m gpu
