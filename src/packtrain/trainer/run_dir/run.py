@@ -216,7 +216,7 @@ class RunFolder:
             self._write_record()
 
     def note_early_stop(self, stop: EarlyStop) -> None:
-        """All ranks call it, before that step's checkpoint. A run that is killed from here on ends there too."""
+        """All ranks call it, before that step's checkpoint, so that a kill cannot undo a loss of patience."""
         self.early_stop = stop
         self.record |= _stop_entries(stop)
         with self._ranks.together():
