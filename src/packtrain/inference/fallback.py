@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from packtrain.batch import BatchImages
 from packtrain.config.sampling import CacheOptions, RequestOptions
 from packtrain.inference.sampling_params import SamplingParams
 from packtrain.inference.sequence import Request, SequenceState
@@ -73,7 +75,8 @@ class FallbackScheduler:
         options = RequestOptions(temperature=0)
         seen = self.waiting[0].request
         requests = [
-            replace(seen, number=-1, prompt=each, options=options, limit=7, stop_tokens=frozenset()) for each in _PROBES
+            replace(seen, number=-1, prompt=each, options=options, limit=7, stop_tokens=frozenset(), images=())
+            for each in _PROBES
         ]
         together, alone = ([SequenceState(each, 0) for each in requests] for _ in range(2))
         for batch in (together, alone[:1], alone[1:]):
@@ -89,6 +92,9 @@ class FallbackScheduler:
     def _next_batch(self) -> list[SequenceState]:
         """The next waiting sequences. Only plain attention takes padding, so other models get equal lengths."""
         some = list(islice(self.waiting, self._most))
+        seeing = [each for each in some if each.request.images]
+        if seeing and not self._model.image_inputs.only_merges(_images_of(seeing[:1])):
+            some = some[:1] if some[0].request.images else [each for each in some if not each.request.images]
         if self._model.can_pad:
             return some
         return [each for each in some if each.length == some[0].length]
@@ -102,6 +108,18 @@ class FallbackScheduler:
         mask = torch.tensor([padding + [1] * len(own) for padding, own in rows], device=model.device)
         steps = min(max(each.request.limit - each.length for each in batch), model.most_positions - width)
         return {"inputs": tokens, "attention_mask": mask}, steps
+
+    @contextmanager
+    def _showing_images(self, batch: list[SequenceState]) -> Iterator[dict[str, Any]]:
+        """Yields further arguments of `generate`."""
+        if not any(each.request.images for each in batch):
+            yield {}
+        elif len(batch) == 1:
+            with self._model.image_inputs.of_sequence(batch[0].with_images()) as arguments:
+                yield arguments
+        else:
+            with self._model.image_inputs.merging(_images_of(batch)):
+                yield {}
 
     def _allowed(self, written: Tensor, logits: Tensor) -> Tensor:
         """The logits to sample from, after the tokens that the decoder has been given."""
@@ -129,7 +147,15 @@ class FallbackScheduler:
             return torch.full((len(batch),), not any(map(is_open, batch)), device=model.device)
 
         settings = GenerationConfig(max_new_tokens=steps, do_sample=False, pad_token_id=0, eos_token_id=[])
-        with model.generating() as transformers_model:
+        if any(each.request.images for each in batch):
+            settings.use_cache = True  # whatever the model's files say, since only the first pass gets the images
+        with self._showing_images(batch) as images, model.generating() as transformers_model:
             transformers_model.generate(
-                generation_config=settings, logits_processor=[choose], stopping_criteria=[is_done], **inputs
+                generation_config=settings, logits_processor=[choose], stopping_criteria=[is_done], **inputs | images
             )
+
+
+def _images_of(batch: list[SequenceState]) -> BatchImages:
+    """For rows that are padded on the left."""
+    width = max(each.length for each in batch)
+    return BatchImages(tuple(each.with_images(width - each.length) for each in batch), (range(width),) * len(batch))

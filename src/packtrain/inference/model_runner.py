@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from packtrain.batch import Example, sent
+from packtrain.batch import BatchImages, Example, sent
 from packtrain.data.packing import Tree, collate
 from packtrain.inference.kv_cache import Allocation, KVCache
 from packtrain.inference.sampling_params import SamplingParams
@@ -40,7 +40,7 @@ _WATCHED_STOPS = 8
 
 
 class PrefillChunk(NamedTuple):
-    sequence: list[int]
+    state: SequenceState
     positions: range  # of the tokens to prefill; those before are cached
     held: Allocation
     tables_before: list[list[int]]  # which hold the cached tokens
@@ -56,6 +56,7 @@ class ModelRunner:
         self._most_rows = most_rows = self._rounded(max_sequences)
         self._windows = list(layout.page_bytes)  # of the groups
         self._has_states = bool(layout.slot_bytes)
+        self._has_offsets = False  # until an image on a grid has been prefilled
         self._sampling_params = SamplingParams(most_rows, model.vocabulary, weight.device)
         # A graph holds the addresses of all these.
         self._page_anchor = new_anchor(weight.dtype, weight.device)
@@ -64,6 +65,7 @@ class ModelRunner:
         self._page_shifts, self._state_shifts = (each.unbind() for each in self._shifts)
         self._row_slots = weight.new_zeros(most_rows, dtype=torch.int64)
         self._row_ends = weight.new_zeros(most_rows, 1 + _WATCHED_STOPS, dtype=torch.int64)  # a position, and tokens
+        self._rotary_offsets = weight.new_zeros(most_rows, dtype=torch.int64)  # see `VisionSpec.rotary_offset`
         self._results = weight.new_zeros(most_rows, 3, dtype=torch.float32)
         self._frequencies = {
             each: each.frequencies_for(1).to(weight.device).repeat(most_rows, 1) for each in model.rotaries
@@ -99,21 +101,25 @@ class ModelRunner:
         model, device = self._model, self._model.device
         spans = [each.positions for each in chunks]
         continues = any(each.start for each in spans)
-        tokens = (each.sequence[each.positions.start : each.positions.stop] for each in chunks)
+        tokens = (each.state.sequence[each.positions.start : each.positions.stop] for each in chunks)
         batch = collate([Tree(Example.of((each, np.zeros(len(each)))), 0) for each in tokens])
         positions = [np.arange(each.start, each.stop) for each in spans]
-        batch = replace(batch, positions=torch.from_numpy(np.concatenate(positions))).to(device)
+        batch = replace(batch, positions=torch.from_numpy(np.concatenate(positions)), images=_images_of(chunks))
+        batch = batch.to(device)
         ends = np.cumsum([len(each) for each in spans])
         tables = self._pages_of_tokens(chunks, positions), np.array([each.held.slot for each in chunks]), ends - 1
         page_ids, slots, last_rows = (sent(torch.from_numpy(each), device) for each in tables)
         read = self._pages_read(chunks) if continues else ()
         is_first = sent(torch.tensor([not each.start for each in spans]), device) if continues else None
-        residual = model.embed(batch.tokens)
+        residual = model.embed(batch.tokens, batch.images)
         context = model.context(batch, residual, spans if continues else None)
         for rotary in model.rotaries:
             if rotary.depends_on_length:  # that of the whole sequence
-                own = [rotary.frequencies_for(len(each.sequence)).expand(len(each.positions), -1) for each in chunks]
-                context.rotations[rotary] = rotary.at(batch.positions, sent(torch.cat(own), device))
+                own = [rotary.frequencies_for(each.state.length).expand(len(each.positions), -1) for each in chunks]
+                context.rotations[rotary] = rotary.at(
+                    model.rotary_positions(batch, rotary), sent(torch.cat(own), device)
+                )
+        self._has_offsets |= batch.images is not None and model.require_vision().spec.grid is not None
         context.sampling = Prefill(self._caches(cache, page_ids, read), batch.positions, slots, last_rows, is_first)
         chained(model.caching_stages, residual, context, Tape(records=False))
 
@@ -151,11 +157,13 @@ class ModelRunner:
         tokens, sampling = self._sampling_params.load(states, rows)
         tables = self._page_tables(held.values(), rows, max(each.length for each in states) + steps)
         self._load_frequencies(states)
+        if self._has_offsets:
+            self._load_offsets(states, rows)
         if self._has_states:
             self._load_slots(held, rows)
         step: Callable[[], None] = partial(self._step, cache, tokens, tables, sampling)
         if self._replays:
-            key = *tables.shape, sampling.max_k, sampling.has_top_p_or_min_p, self._model.is_lora_off
+            key = *tables.shape, sampling.max_k, sampling.has_top_p_or_min_p, self._model.is_lora_off, self._has_offsets
             step = self._graph(key, step).replay
         history = self._results.new_empty(steps, len(held), 3)
         for results in history:
@@ -184,6 +192,11 @@ class ModelRunner:
         ends = [(each.request.limit - 1, *_watched(each.request.stop_tokens)) for each in held]
         self._row_ends[: len(held)] = torch.from_numpy(np.array(ends))
 
+    def _load_offsets(self, states: Sequence[SequenceState], rows: int) -> None:
+        spec = self._model.require_vision().spec
+        offsets = [spec.rotary_offset(each.request.images) for each in states]
+        self._rotary_offsets[:rows] = torch.tensor(offsets + [0] * (rows - len(states)))
+
     def _load_frequencies(self, states: Sequence[SequenceState]) -> None:
         for rotary, frequencies in self._frequencies.items():
             if rotary.depends_on_length:
@@ -210,7 +223,8 @@ class ModelRunner:
 
     def _step(self, cache: KVCache, tokens: Tensor, tables: Tensor, sampling: SamplingTensors) -> None:
         model, positions, rows = self._model, sampling.positions, len(tokens)
-        context = Context({rotary: rotary.at(positions, each[:rows]) for rotary, each in self._frequencies.items()}, {})
+        rotated = positions + self._rotary_offsets[:rows] if self._has_offsets else positions
+        context = Context({rotary: rotary.at(rotated, each[:rows]) for rotary, each in self._frequencies.items()}, {})
         context.sampling = Decode(self._caches(cache, tables), positions, self._row_slots[:rows])
         hidden = chained(model.stages, model.embed(tokens), context, Tape(records=False))
         head = self._head.logits()
@@ -222,6 +236,14 @@ class ModelRunner:
         if self._has_states:  # a row that has ended goes on in slot 0, so that the prefix cache can have its state
             ends = self._row_ends[:rows]
             self._row_slots[:rows].mul_((positions < ends[:, 0]) & (tokens[:, None] != ends[:, 1:]).all(1))
+
+
+def _images_of(chunks: Sequence[PrefillChunk]) -> BatchImages | None:
+    if not any(each.state.request.images for each in chunks):
+        return None
+    later = (image for each in chunks for image in each.state.request.images if image.stop >= each.positions.stop)
+    sequences, positions = tuple(each.state.with_images() for each in chunks), tuple(each.positions for each in chunks)
+    return BatchImages(sequences, positions, frozenset(image.digest for image in later))
 
 
 @lru_cache(256)

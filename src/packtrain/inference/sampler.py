@@ -9,12 +9,16 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from packtrain.batch import TokenSequence
 from packtrain.config.base import SeedOptions
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import keys_of, parse, refuse_unknown
 from packtrain.config.sampling import CacheOptions, RequestOptions
 from packtrain.data.formats.documents import LOCAL_FILES
-from packtrain.data.prompts import begun_prompt_of, prompt_of, stops_of
+from packtrain.data.prompts import Prompt, begun_prompt_of, prompt_of, stops_of
 from packtrain.data.tokenize.encoding import check_vocabulary
 from packtrain.engine.policy import Policy, WeightsHook
 from packtrain.errors import UsageError
@@ -176,7 +180,7 @@ class Sampler(WeightsHook):
             request = Request(
                 number=number,
                 prompt=prompt.tokens.tolist(),
-                prefix_keys=prompt.tokens,
+                prefix_keys=self._prefix_keys(prompt),
                 options=options,
                 seed=seed_from(policy.options.seed, "request", number) if seed is None else _seed(seed),
                 limit=min(len(prompt.tokens) + options.max_new_tokens, encoder.limit_after(len(prompt.tokens))),
@@ -186,9 +190,19 @@ class Sampler(WeightsHook):
                 parser=encoder.reply_parser(has_tools=bool(prompt.tools)),
                 tools=prompt.tools,
                 begun=prompt.begun,
+                images=prompt.images,
             )
             self._queue.check(request)
         return request
+
+    def _prefix_keys(self, prompt: Prompt) -> NDArray[np.integer]:
+        if not prompt.images:
+            return prompt.tokens
+        if prompt.images[-1].stop == len(prompt.tokens):  # decoding takes the last token again, as text
+            raise UsageError(f"{prompt.place} ends inside an image. Put some text after it.")
+        self._policy.model.load_vision_tower()  # before the KV cache takes the memory
+        unscored = TokenSequence(prompt.tokens, np.zeros(len(prompt.tokens), np.float32))
+        return unscored.with_images(prompt.images).prefix_keys
 
     @cached_property
     def _own_ends(self) -> set[int | str]:

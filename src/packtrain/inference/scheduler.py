@@ -288,7 +288,7 @@ class Scheduler:
                 is_last = positions.stop == state.length
                 self._grow(state, positions.stop, self._end_of_burst(state) if is_last else positions.stop + 1)
                 if state in self._running:
-                    chunks[state] = PrefillChunk(state.sequence, positions, self._running[state], before)
+                    chunks[state] = PrefillChunk(state, positions, self._running[state], before)
         chunks = {state: chunk for state, chunk in chunks.items() if state in self._running}
         if chunks:
             self._runner.prefill(memory.cache, list(chunks.values()))
@@ -304,7 +304,7 @@ class Scheduler:
         tokens = most = self._sizing.most_tokens
         keys = KEYS_PER_TOKEN * most  # which are gathered
         wanted = [
-            (state, range(progress.cached, min(progress.cached + most, state.length)))
+            (state, range(progress.cached, self._end_of_chunk(state, progress.cached + most)))
             for state, progress in self._held.prefilling.items()
         ]
         for state, positions in sorted(wanted, key=lambda pair: -len(pair[1])):
@@ -312,6 +312,13 @@ class Scheduler:
                 yield state, positions
                 tokens -= len(positions)
                 keys -= positions.stop
+
+    def _end_of_chunk(self, state: SequenceState, wanted: int) -> int:
+        """An image whose tokens see each other is never cut, so its chunk may be longer than a micro-batch."""
+        for image in state.request.images:
+            if image.start < wanted < image.stop and self._model.require_vision().spec.is_bidirectional:
+                return image.stop
+        return min(wanted, state.length)
 
     def _keep_prompt(self, state: SequenceState) -> None:
         """Enters a prefilled prompt into the prefix cache. Its pages cost nothing, but a state needs a copy."""

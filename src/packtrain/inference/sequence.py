@@ -3,12 +3,13 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from packtrain.batch import ImageSpan, TokenSequence
 from packtrain.config.sampling import RequestOptions
 from packtrain.data.templates.calls import Tools
 from packtrain.data.templates.replies import Reply, ReplyParser, message_of
@@ -65,6 +66,7 @@ class Request:
     parser: ReplyParser
     tools: Tools
     begun: int  # how many of the prompt's last tokens are the reply's own beginning
+    images: tuple[ImageSpan, ...] = ()  # in the prompt
 
     def reply_of(self, words: list[int], stop: str) -> Reply:
         """Its text is that of the sampled `words` alone, and its parts are those of the whole turn."""
@@ -156,6 +158,12 @@ class SequenceState:
     def prefix_keys(self) -> NDArray[np.int64]:
         """As in `TokenSequence`."""
         return np.concatenate([self.request.prefix_keys, np.array(self.tokens, np.int64)])
+
+    def with_images(self, padding: int = 0) -> TokenSequence:
+        """The sequence as a model's `BatchImages` take it, after so many tokens of padding."""
+        tokens = np.array([0] * padding + self.sequence, np.int32)
+        images = (replace(each, start=each.start + padding, stop=each.stop + padding) for each in self.request.images)
+        return TokenSequence(tokens, np.zeros(len(tokens), np.float32), images=tuple(images))
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], entropies: Sequence[float]) -> None:
         """Appends sampled tokens, up to the first that ends the sequence."""

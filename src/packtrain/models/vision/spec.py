@@ -1,5 +1,6 @@
 """What a model's text layers must know of its images. None of it needs the vision tower or the pixels."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -43,8 +44,9 @@ class VisionSpec(NamedTuple):
     def bidirectional_rows(self, images: BatchImages) -> tuple[range, ...]:
         """For `Layout.bidirectional`: each run of placeholders. An image that is cut into crops has several."""
         runs: list[range] = []
-        for _, rows, _, count in images.placements(self.image_token) if self.is_bidirectional else ():
-            assert len(rows) == count, "a chunk must not end inside an image whose tokens see each other"
+        for _, rows, first, count in images.placements(self.image_token) if self.is_bidirectional else ():
+            # It may begin inside one, since the cached rows have seen all of it.
+            assert first + len(rows) == count, "a chunk must not end inside an image whose tokens see each other"
             parts = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
             runs += (range(int(part[0]), int(part[-1]) + 1) for part in parts if len(part))
         return tuple(runs)
@@ -64,4 +66,4 @@ class VisionSpec(NamedTuple):
     def rotary_offset(self, images: Iterable[ImageSpan]) -> int:
         """The rotary position of a token after these images, minus its index in the sequence."""
         shapes = [] if self.grid is None else map(self.grid.shape, images)
-        return sum(max(shape) - int(np.prod(shape)) for shape in shapes)
+        return sum(max(shape) - math.prod(shape) for shape in shapes)
