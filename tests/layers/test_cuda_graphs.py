@@ -4,10 +4,10 @@ import peft
 import pytest
 import transformers
 
-from packtrain import Engine
+from packtrain import Engine, Example
 from packtrain.layers import cuda_graphs
 from packtrain.models.encoder.config import CAPTURABLE
-from tests.support import encoders, oracle, tiny
+from tests.support import encoders, oracle, tiny, vision
 from tests.support.recordings import record_graphs
 from tests.support.routes import ON_GPU
 
@@ -45,6 +45,25 @@ def test_replays_give_the_gradients_of_a_model_with_an_entry_and_sides(tmp_path,
         assert oracle.error(graphed.gradients.flat, eager.gradients.flat) < 1e-6
         assert graphed.step() == pytest.approx(eager.step())
     assert len(graphed.model.graphs) == 1
+
+
+@pytest.mark.parametrize("options", [{"lora_r": 4}, {"vision_tower": "full", "recompute": "blocks"}], ids=str)
+def test_replays_take_other_images_and_give_the_tower_its_gradient(tmp_path, options):
+    folder = vision.save_model(tmp_path, "qwen3_vl")
+    graphed, eager = (Engine(folder, dtype="float32", learning_rate=0.01, **options) for _ in range(2))
+    graphed.prepare()
+    graphed.model.graphs = cuda_graphs.Graphs(graphed.model.stages)
+    for parts in ([("image", 0), ("text", 0, 9)], [("text", 1, 3), ("image", 3), ("text", 2, 6)], [("text", 3, 17)]):
+        examples = [Example.of(vision.sequence("qwen3_vl", *parts))]
+        for engine in (graphed, eager):
+            packed = engine.pack(examples, ahead=True)
+            engine.forward_backward(examples)
+            engine.gradients.clear()  # of what recording added
+            engine.step(learning_rate=0)
+            engine.forward_backward(packed)
+        assert oracle.error(graphed.gradients.flat, eager.gradients.flat) < 1e-6
+        assert graphed.step() == pytest.approx(eager.step())
+    assert len(graphed.model.graphs) == 2  # with DeepStack's features, and without
 
 
 @pytest.mark.parametrize(

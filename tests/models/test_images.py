@@ -5,6 +5,7 @@ from functools import cache
 import peft
 import pytest
 import torch
+import transformers
 
 from packtrain import Engine, Example
 from packtrain.cli.main import main
@@ -12,8 +13,10 @@ from packtrain.engine.adapter_switch import AdapterSwitch
 from packtrain.errors import UsageError
 from packtrain.models.decoder import Decoder
 from packtrain.models.vision import features
+from packtrain.ops import backend
 from tests.support import oracle, tiny, vision
 from tests.support.published import tensors_in
+from tests.support.routes import ON_GPU, Route
 
 
 @pytest.fixture(scope="module")
@@ -152,3 +155,44 @@ def test_what_cannot_work_is_refused(base_of, tmp_path):
     one_short.tokens[0] += 1
     with pytest.raises(UsageError, match="this model's own processor"):
         engine_of(base_of("gemma3")).logprobs([Example.of(one_short)])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the kernels in bf16")
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_the_kernels_give_the_same_step(base_of, monkeypatch, name):
+    """Qwen's tower runs on them too, and Gemma's images on tree attention."""
+    examples = [Example.of(vision.sequence(name, ("text", 0, 2), ("image", 0), ("text", 1, 3)))]
+    expected = vision.loss_and_gradients(vision.load(base_of(name)), examples)
+    Route("hopper").select(monkeypatch)
+    monkeypatch.setattr(backend, "uses_hopper_kernels", lambda _: True)
+    engine = engine_of(base_of(name), vision_tower="full")
+    oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples), expected)
+
+
+@pytest.mark.full
+def test_real_smolvlm_has_the_step_of_transformers_with_its_own_processor():
+    name, pictures = "HuggingFaceTB/SmolVLM-256M-Instruct", [vision.picture(0), vision.picture(1)]
+    processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
+    processor.image_processor.do_image_splitting, processor.image_processor.size.longest_edge = False, 512
+    model, rows, total, count = vision.freeze_tower(vision.load(name)), [], 0, 0
+    for number in range(3):
+        parts = [*[{"type": "image"}] * number, {"type": "text", "text": "What is here?"}]
+        answer = [{"type": "text", "text": f"I see {number} noisy squares."}]
+        messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": answer}]
+        rows.append({"messages": messages, "images": pictures[:number]})
+    engine = engine_of(name, max_image_tokens=64)
+    examples = engine.pack(rows).examples
+    for row, example in zip(rows, examples, strict=True):
+        text, images = processor.apply_chat_template(row["messages"]), row["images"] or None
+        inputs = processor(text=text, images=images, return_tensors="pt").to(model.device)
+        (tokens, weights), ids = example.sequences[0], inputs["input_ids"][0]
+        assert tokens.tolist() == ids[: len(tokens)].tolist()
+        scored = torch.tensor(weights).nonzero()[:, 0]
+        logits = model(**inputs, use_cache=False).logits[0, scored - 1]
+        total += torch.nn.functional.cross_entropy(logits.double(), ids[scored], reduction="sum")
+        count += len(scored)
+    (total / count).backward()
+    gradients = {key: each.grad for key, each in model.named_parameters() if each.requires_grad}
+    oracle.assert_same_step(oracle.engine_loss_and_gradients(engine, examples), (total.item() / count, gradients))
+    assert engine.model.route.packs

@@ -14,7 +14,7 @@ from PIL import Image
 from packtrain import Engine, Example
 from packtrain.batch import ImageSpan
 from packtrain.distributed.mesh import Ranks
-from tests.support import tiny, workers
+from tests.support import seeing, tiny, workers
 
 IMAGE_TOKEN = 7
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -92,9 +92,9 @@ for _name, _activation in (("qwen3_vl", "hidden_act"), ("gemma3", "hidden_activa
     CASES[f"{_name}_fallback"] = CASES[_name]._replace(text=CASES[_name].text | {_activation: "gelu"})
 
 
-def save_model(folder, name, **text):
+def _random_model(name, image_token, text):
     case = CASES[name]
-    token = {"image_token_index" if case.model_type == "gemma3" else "image_token_id": IMAGE_TOKEN}
+    token = {"image_token_index" if case.model_type == "gemma3" else "image_token_id": image_token}
     config = transformers.AutoConfig.for_model(
         case.model_type,
         text_config=tiny.config(case.text_type, **case.text | text).to_dict(),
@@ -102,8 +102,19 @@ def save_model(folder, name, **text):
         **token | case.settings,
     )
     torch.manual_seed(0)
-    tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    return tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config))
+
+
+def save_model(folder, name, **text):
+    _random_model(name, IMAGE_TOKEN, text).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_with_processor(folder, name, **text):
+    """With a tokenizer that has the family's marks, a chat template and a processor, so that it takes rows."""
+    token = transformers.AutoConfig.from_pretrained(seeing.write_files(CASES[name].model_type, folder)).image_token_id
+    _random_model(name, token, {"vocab_size": 384} | text).save_pretrained(folder)
     return folder
 
 

@@ -1,8 +1,8 @@
 """What some examples ask of a model: enough to count their arithmetic, and to know a run's worst micro-batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from packtrain.data.corpus import Selection
 from packtrain.data.steps import StepPlan
 
 _STEPS_SAMPLED, _EXAMPLES_SAMPLED = 16, 2048
+_IMAGE_COUNTS = "images", "image_tokens", "tokens"
 
 
 class BatchWorkload(NamedTuple):
@@ -71,6 +72,24 @@ class Sampling(NamedTuple):
     holds_reference: bool  # as a second model
 
 
+class ImageLoad(NamedTuple):
+    share: float  # of the computed tokens that are images'
+    mean: float  # the tokens of an image
+    largest: int
+
+    @classmethod
+    def of(cls, summaries: Sequence[Mapping[str, Any]]) -> Self | None:
+        """From the sources' summaries. None if they have no image."""
+        images, in_images, tokens = (sum(each.get(key, 0) for each in summaries) for key in _IMAGE_COUNTS)
+        if not images:
+            return None
+        return cls(in_images / tokens, in_images / images, max(each.get("largest_image", 0) for each in summaries))
+
+    def most_tokens(self, tokens: int) -> float:
+        """In a micro-batch of so many, which may have more than its share."""
+        return min(tokens, max(1.25 * self.share * tokens, self.largest))
+
+
 class Workload(NamedTuple):
     steps: Sequence[Sequence[Example]]  # a sample
     trained: Extent
@@ -79,6 +98,7 @@ class Workload(NamedTuple):
     trees: Trees
     sampling: Sampling | None = None
     longest_reply: int = 0  # the tokens of a prompt and its reply, if an evaluation generates those
+    images: ImageLoad | None = None
 
     @classmethod
     def of_steps(cls, steps: Sequence[Sequence[Example]], *, per_token: bool = True) -> Self:

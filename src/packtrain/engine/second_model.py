@@ -10,6 +10,13 @@ from packtrain.engine.policy import Policy
 from packtrain.errors import UsageError, quoted
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.hf.spec import ModelSpec, position_limit
+from packtrain.models.vision.loading import vision_spec
+
+# The settings that decide the shape of an image's pixels, and its placeholders
+_IMAGE_FORMAT = (
+    *("image_token_id", "image_size", "patch_size", "model_patch_size", "temporal_patch_size", "spatial_merge_size"),
+    *("pooling_kernel_size", "mm_tokens_per_image", "scale_factor"),
+)
 
 
 def frozen_options(options: EngineOptions, **own: Any) -> EngineOptions:
@@ -38,6 +45,23 @@ def check_same_tokens(policy: Policy, other: Pretrained, flag: str, *, both_ways
         raise UsageError(f"{other.name} has another tokenizer, as for {quoted(first[1])}. {remedy}.")
     if (positions := position_limit(other.config)) and positions < policy.encoder.max_length:
         raise UsageError(f"{other.name} has only {positions} positions. Give --max-length {positions}.")
+
+
+def check_same_images(policy: Policy, other: Pretrained, flag: str) -> None:
+    """For data with images, which the `other` model gets as the policy's processor made them."""
+    if vision_spec(other) is None:
+        raise UsageError(f"The data has images, which {other.name} cannot read. Choose another {flag}.")
+    ours, theirs = (_image_format(each.config) for each in (policy.pretrained, other))
+    if key := next((key for key in _IMAGE_FORMAT if ours[key] != theirs[key]), None):
+        raise UsageError(
+            f"{other.name} takes its images in another form: its {key} is {theirs[key]}, not {ours[key]}. Choose a "
+            f"{flag} with the same image processor."
+        )
+
+
+def _image_format(config: Any) -> dict[str, object]:
+    vision = getattr(config, "vision_config", None)
+    return {key: getattr(vision, key, getattr(config, key, None)) for key in _IMAGE_FORMAT}
 
 
 def _tokens_of(source: Pretrained) -> set[tuple[int, str]]:

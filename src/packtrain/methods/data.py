@@ -17,7 +17,7 @@ from packtrain.data.sources import Source, open_sources
 from packtrain.data.steps import StepPlan
 from packtrain.data.store import ExampleIndex
 from packtrain.data.tokenize.encoding import Encoder
-from packtrain.data.workload import Sampling, Workload, blank_example
+from packtrain.data.workload import ImageLoad, Sampling, Workload, blank_example
 from packtrain.distributed.mesh import MeshShape
 from packtrain.engine.policy import Policy
 from packtrain.engine.second_model import frozen_options, spec_of
@@ -137,7 +137,11 @@ class MethodData:
     def workload(self, plan: StepPlan) -> Workload:
         longest = max(each.summary["longest"] for each in self.prepared)
         workload = self._with_replies(self._workload(plan), self.evaluation.most_tokens()[0], self.max_length)
-        return unshared_workload(workload, self.shares_up_to, longest)
+        return unshared_workload(workload, self.shares_up_to, longest)._replace(images=self.images)
+
+    @property
+    def images(self) -> ImageLoad | None:
+        return ImageLoad.of([each.summary for each in self.prepared])
 
     def blank(self, max_length: int) -> Example:
         """The largest example that a row could make, for planning without data."""

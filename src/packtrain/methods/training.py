@@ -253,6 +253,11 @@ class Training(Generic[AnyOptions]):
                 engine.optimizer.load(stored, run.position.updates, str(run.checkpoint))
             logger.info("Resuming after step %d.", run.position.step)
         engine.prepare()
+        if self.data.images:  # now, since a resumed run deletes the checkpoint that holds it
+            with self.ranks.together():
+                engine.model.load_vision_tower()
+        elif options.vision_tower != "frozen":
+            logger.warning("The data has no images, so the vision tower gets no gradient.")
         check_disk_space(engine, run, options, steps)
         evaluate = None
         if self.data.evaluation:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from packtrain.config.engine import EngineOptions, LoraOptions, Recompute
+from packtrain.config.engine import EngineOptions, LoraOptions, Recompute, VisionOptions
 from packtrain.errors import UsageError
 from packtrain.layers.block import LayerSpec
 from packtrain.layers.linear import LinearBase
@@ -45,6 +45,7 @@ from packtrain.models.peft.files import is_within, weight_of
 from packtrain.models.peft.targets import layers_for_lora, saved_whole
 from packtrain.models.seq2seq import has_own_head
 from packtrain.models.trainable import Site
+from packtrain.models.vision.costs import TowerCosts
 from packtrain.ops.attention.paged import PAGE
 from packtrain.ops.head_plan import Sizes
 
@@ -122,6 +123,7 @@ class ModelSummary:
     constants: int = 0  # stored with the parameters, and never trained
     router_sums: int = 0  # the columns that the router's loss adds to the residual
     class_head: int = 0  # the parameters of a classifier's head, which count as `small`; its one table counts as tied
+    tower: TowerCosts | None = None  # which none of the other counts include
 
     @classmethod
     def of(cls, spec: ModelSpec, options: EngineOptions) -> Self:
@@ -170,13 +172,14 @@ class ModelSummary:
             constants=sum(parameters[name].numel() for name in constants),
             router_sums=_router_sums(model, layers, spec.router_option(options.router_aux_loss_coef)),
             class_head=sum(each.numel() for name, each in parameters.items() if is_inside(name, for_classes)),
+            tower=TowerCosts(spec, options) if getattr(config, "vision_config", None) else None,
         )
 
     @classmethod
     def of_reference(cls, model: str, options: EngineOptions) -> Self:
         """For a reference model, which gets no new adapter and need not have the layers that the options name."""
         spec = ModelSpec.named(model, options.trust_remote_code)
-        summary = cls.of(spec, options.model_copy(update=dict(LoraOptions())))
+        summary = cls.of(spec, options.model_copy(update=dict(LoraOptions()) | dict(VisionOptions())))
         return replace(summary, matmuls=Counter(each._replace(is_trained=False) for each in summary.matmuls.elements()))
 
     def grown(self, added: AddedTokens, markers: Iterable[int] = ()) -> Self:

@@ -11,6 +11,7 @@ from packtrain.layers.grouped_linear import dequantised_at_once
 from packtrain.layers.offload import pinned_bytes
 from packtrain.models.costs import BlockBytes
 from packtrain.models.summary import Matmul
+from packtrain.models.vision.features import KEPT_BYTES
 from packtrain.ops.divergence import bytes_per_logit
 from packtrain.ops.head_plan import TAKES_ALL_FROM
 from packtrain.planner.task import MemoryConfig, Role, Task
@@ -100,6 +101,17 @@ def _exchanged(task: Task, stage: _Stage, *, trains: bool = True) -> float:
     return (bucket + max(bucket * (blocks < len(stage.blocks)), ends) + resident) / mesh.tensor
 
 
+def _tower(task: Task, *, trains: bool = True) -> float:
+    """A vision tower's whole weights, with its gradients and optimizer state, or if it is frozen the kept features."""
+    tower, mesh, itemsize = task.tower, task.mesh, task.itemsize
+    if not (tower.trained and trains):
+        return tower.parameters * itemsize + KEPT_BYTES * (tower.parameters > 0)
+    ranks, optimizer = mesh.shards * mesh.zero2, 12 if task.master_weights and task.has_fast_path else 2 * itemsize
+    # When it is sharded, it has a whole gradient and whole weights beside its shards. Autograd has a gradient too.
+    weights = tower.parameters * itemsize * (1 + (mesh.shards > 1) / mesh.shards)
+    return weights + tower.trained * ((4 + optimizer) / ranks + 4 * (ranks > 1) + itemsize)
+
+
 def _loading(task: Task, memory_config: MemoryConfig) -> dict[str, float]:
     """One weight at a time is read whole before it is rounded."""
     sizes = [0.0]
@@ -112,7 +124,9 @@ def _loading(task: Task, memory_config: MemoryConfig) -> dict[str, float]:
             task.workload.trained.most_tokens
         )
         whole = _Stage(range(other.summary.blocks), True, True, 1)
-        sizes.append(state(other)["weights"] + _exchanged(other, whole, trains=False) + scoring)
+        sizes.append(
+            state(other)["weights"] + _exchanged(other, whole, trains=False) + scoring + _tower(other, trains=False)
+        )
     return {"loading": max(sizes)}
 
 
@@ -150,8 +164,13 @@ class _Rank:
         held = _state(task, stage) | {"workspaces": _WORKSPACE_BYTES, "gathered": _exchanged(task, stage)}
         evaluation, sampling = self.scoring(task.workload.evaluated.most_tokens), dict[str, float]()
         teaching = self._frozen_pass("teacher", tokens)
+        held["vision tower"] = _tower(task) * stage.is_first
+        held["images"], encoding = self._image_bytes(tokens)
         for other in task.frozen:
-            held[other.role] = held.get(other.role, 0) + other.is_held * state(task.of_frozen(other))["weights"]
+            frozen = task.of_frozen(other)
+            held[other.role] = held.get(other.role, 0) + other.is_held * (
+                state(frozen)["weights"] + _tower(frozen, trains=False)
+            )
         if task.teacher is not None:
             held["teacher"] += tokens * task.teacher.summary.residual_bytes(task.itemsize)
         if task.workload.sampling:  # the prompts, and then the reward models, run while the cache is held
@@ -171,6 +190,7 @@ class _Rank:
                 pool | {"head": tokens * (2 * self._per_embedded + in_fp32)},
                 pool | {"evaluation": evaluation * is_larger},
                 pool | sampling,
+                pool | {"images": held["images"] + encoding},
                 pool | {"teacher's pass": teaching},
             ]
         at_embeddings = tokens * (4 * residual + self._entry.saved + self._entry.transient)
@@ -180,8 +200,20 @@ class _Rank:
             held | {"activations": at_embeddings},
             held | {"evaluation": evaluation},
             held | sampling,
+            held | {"images": held["images"] + encoding},
             held | {"teacher's pass": teaching},
         ]
+
+    def _image_bytes(self, tokens: int) -> tuple[float, float]:
+        """What a micro-batch's images hold during its whole pass, and what encoding them takes besides."""
+        task, tower, stage = self._task, self._task.tower, self._stage
+        if task.workload.images is None or not stage.is_first:
+            return 0, 0
+        in_images = task.workload.images.most_tokens(tokens)
+        # The features, and DeepStack's levels beside the embeddings, in a graph's input and as their gradient
+        held = self._per_residual * (in_images * (1 + tower.levels) + 3 * tokens * tower.levels)
+        held += task.itemsize * tower.saved(in_images) * (tower.trained > 0)
+        return stage.in_flight * held, task.itemsize * tower.transient(in_images) * (2 if tower.trained else 1)
 
     def _frozen_pass(self, role: Role, tokens: int) -> float:
         """The activations of such a model's pass, which ends before the next pass begins."""

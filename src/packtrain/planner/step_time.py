@@ -16,6 +16,7 @@ from packtrain.planner.task import FrozenTask, MemoryConfig, Task
 # Shares of the GPU's peak arithmetic, or of its memory's speed
 _MATMULS, _FP8_MATMULS, _HEAD, _MEMORY = 0.68, 1.15, 0.68, 0.85
 _SHORT_ATTENTION, _LONG_ATTENTION, _LONG_TREE_ATTENTION, _LONG_FROM_KEYS = 0.25, 0.42, 0.28, 2500
+_TOWER = 0.35  # a vision tower, with its attention; assumed, not measured
 _KERNEL_SECONDS = 5e-6  # to fill the GPU and drain it recomputes
 _LAUNCH_SECONDS = 90e-6  # of the host, for a kernel outside a graph
 _SHARDED_BLOCK_SECONDS = 6e-3  # of the host, for FSDP2's hooks around a block's two passes
@@ -46,6 +47,7 @@ class StepTimeModel:
         for works, in_blocks in zip(steps, blocks, strict=True):
             heads = sum(self._head(work.scored, budget) for work in works)
             heads += sum(self._frozen_seconds(each, work) for each in task.frozen for work in works)
+            heads += sum(self._tower_seconds(task, work) for work in works)
             slowest = max(in_blocks * max(shares), in_blocks * shares[-1] + heads)
             on_gpu = slowest * (1 + (stages - 1) / max(len(works), stages))
             total += max(self._with_exchange(on_gpu, len(works)), len(works) * self._host_seconds(memory_config))
@@ -165,10 +167,15 @@ class StepTimeModel:
         """Its forward pass, which is half of a frozen model's step, and a teacher's passes over both models' logits."""
         flops = other.summary.flops(work.tokens, work.scored, work.pairs) / 2
         seconds = flops / (self._flops * (_FP8_MATMULS if other.fp8 else _MATMULS))
+        seconds += self._tower_seconds(self._task.of_frozen(other), work)
         if other.role == "teacher":
             return seconds + _BYTES_FOR_A_LOGIT * work.scored * other.summary.vocabulary / self._bandwidth
         sampling = self._task.workload.sampling
         return seconds / (sampling.iterations if sampling else 1)
+
+    def _tower_seconds(self, task: Task, work: BatchWorkload) -> float:
+        """One that trains also recomputes its blocks, and takes their gradients."""
+        return task.tower_flops(work.tokens) * (4 if task.tower.trained else 1) / (self._flops * _TOWER)
 
     def _update_seconds(self) -> float:
         task, mesh = self._task, self._task.mesh

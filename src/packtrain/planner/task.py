@@ -13,6 +13,7 @@ from packtrain.layers.cuda_graphs import TOKEN_MULTIPLE
 from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.splitting import blocks_of
 from packtrain.models.summary import Matmul, ModelSummary
+from packtrain.models.vision.costs import TowerSizes
 from packtrain.ops.head import usual_scratch_bytes
 from packtrain.ops.head_plan import Sizes
 from packtrain.ops.tiles import ReferenceTiles
@@ -87,6 +88,12 @@ class Task(NamedTuple):
         return self._replace(summary=other.summary, fp8=other.fp8, mesh=mesh, frozen=())
 
     @property
+    def tower(self) -> TowerSizes:
+        """Of size 0 unless the job loads it."""
+        costs = self.summary.tower
+        return costs.sizes if costs and (self.workload.images or not costs.is_frozen) else TowerSizes()
+
+    @property
     def has_fast_path(self) -> bool:
         return self.itemsize == 2
 
@@ -155,6 +162,11 @@ class Task(NamedTuple):
         return sum(self.summary.flops(work.tokens, work.scored, work.pairs) for work in works) / (
             self.peak_flops * self.mesh.size * seconds
         )
+
+    def tower_flops(self, tokens: int) -> float:
+        """Of the tower's forward pass, for a batch of so many tokens with its share of images."""
+        images = self.workload.images
+        return self.tower.flops(images.share * tokens, images.mean) if images else 0
 
     def head(self, rows: int) -> Sizes:
         tiles = _FusedTiles() if self.has_fast_path else ReferenceTiles()

@@ -28,6 +28,7 @@ from packtrain.models.hf.spec import ModelSpec
 from packtrain.models.markers import markers_among, untrained_markers
 from packtrain.models.peft.adapter import check_options
 from packtrain.models.summary import ModelSummary
+from packtrain.models.vision.loading import check_tower_option
 from packtrain.planner import gpu_memory as readings
 from packtrain.planner.gpus import UNLISTED, Gpu, gpu_at, listed_gpu
 from packtrain.planner.layouts import fastest_layout, on_nodes_of
@@ -51,6 +52,7 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
     sources, eval_sources = ([], []) if settings.data is None else data.open()
     spec = data.model_to_train(spec)
     check_options(settings, spec.adapter)
+    check_tower_option(spec, settings)
     summary = ModelSummary.of(spec, settings)
     node_size = min(settings.nproc, _GPUS_IN_A_NODE)
     layouts = layouts_for(settings, settings.nproc, node_size, is_four_bit=summary.is_four_bit)
@@ -99,9 +101,9 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
         "available_bytes": room,
         "host_bytes": host_bytes(task, best.memory_config),
         "parts": best.parts,
-        "parameters": summary.parameters,
-        "active_parameters": summary.active,
-        "trained_parameters": summary.trained,
+        "parameters": summary.parameters + task.tower.parameters,
+        "active_parameters": summary.active + task.tower.parameters,
+        "trained_parameters": summary.trained + task.tower.trained,
         "gpu": gpu.name,
         "gpus": mesh.size,
         "sharding": sharding if mesh.data > 1 else None,

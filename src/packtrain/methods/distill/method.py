@@ -13,6 +13,7 @@ from packtrain.data.prompts import Prompt
 from packtrain.data.store import ExampleIndex
 from packtrain.engine.objective import CROSS_ENTROPY, Objective
 from packtrain.engine.policy import Policy
+from packtrain.engine.second_model import check_same_images
 from packtrain.engine.shortage import as_shortage
 from packtrain.inference.sequence import seed_from
 from packtrain.methods.distill.data import Answers, AnswersAndPrompts, Prompts
@@ -54,6 +55,8 @@ class TaughtBatches:
     def __init__(self, student: Policy, data: Answers, options: DistillOptions) -> None:
         self._student = student
         self._options = options
+        if data.images:
+            check_same_images(student, data.teacher_source, "--teacher-model")
         with student.ranks.together():
             self._teacher = TeacherPass(data.teacher_source, student, options)
         self._objective = divergence_objective(self._teacher, options.temperature)

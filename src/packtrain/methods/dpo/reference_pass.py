@@ -15,7 +15,7 @@ from packtrain.data.corpus import Selection
 from packtrain.data.store import ExampleIndex
 from packtrain.engine.examples import in_groups
 from packtrain.engine.policy import Policy
-from packtrain.engine.second_model import check_same_tokens
+from packtrain.engine.second_model import check_same_images, check_same_tokens
 from packtrain.errors import UsageError
 from packtrain.launch.joining import require_same
 from packtrain.launch.launch import first_on_each_node
@@ -176,5 +176,7 @@ def _reference_policy(training: Training[DpoOptions]) -> Iterator[Policy]:
             ) from error
     policy.use(training.engine.memory_config)
     check_same_tokens(training.engine, policy.pretrained, "--ref-model")
+    if training.data.images:
+        check_same_images(training.engine, policy.pretrained, "--ref-model")
     yield policy
     policy.unload()

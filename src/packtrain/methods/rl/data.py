@@ -58,4 +58,5 @@ class GroupData(PromptData):
         """Whether the KL penalty needs a second model. If only a new LoRA is trained, it is turned off instead."""
         options = self.options
         is_plain_lora = options.lora_r is not None and not options.lora_modules_to_save and not options.add_tokens
+        is_plain_lora &= options.vision_tower != "full"
         return bool(options.beta) and not (is_plain_lora and fetch(options.model, ADAPTER_CONFIG) is None)

@@ -17,7 +17,7 @@ from packtrain.data.store import ExampleIndex
 from packtrain.engine.examples import in_groups
 from packtrain.engine.origin import record_beside, settings_beside
 from packtrain.engine.policy import Policy
-from packtrain.engine.second_model import check_same_tokens, frozen_options
+from packtrain.engine.second_model import check_same_images, check_same_tokens, frozen_options
 from packtrain.errors import UsageError
 from packtrain.methods.classify.data import LabelledData
 from packtrain.methods.classify.labels import targets_for
@@ -196,18 +196,22 @@ def _loss_batch(data: MethodData, policy: Policy, rows: EvaluatedRows) -> Callab
             return partial(labelled_batch, data.targets.classes)
         case PreferenceData():
             options = data.options.model_copy(update={"max_length": policy.encoder.max_length})
-            return PreferenceBatches(policy, options, _reference_scores(policy, options, rows.selection))
+            return PreferenceBatches(
+                policy, options, _reference_scores(policy, options, rows.selection, bool(data.images))
+            )
     return None
 
 
 def _reference_scores(
-    policy: Policy, options: DpoOptions, selection: Selection
+    policy: Policy, options: DpoOptions, selection: Selection, has_images: bool
 ) -> Callable[[ExampleIndex], Sequence[float]] | None:
     """The reference is freed before the evaluated model is loaded."""
     if options.ref_model is None:
         return None
     reference = Policy(options.ref_model, frozen_options(policy.options, load_in_4bit=policy.options.load_in_4bit))
     check_same_tokens(policy, reference.pretrained, "--ref-model")
+    if has_images:
+        check_same_images(policy, reference.pretrained, "--ref-model")
     scores: dict[ExampleIndex, Sequence[float]] = {}
     for group in in_groups(selection):
         scores |= zip(group, start_scores(reference, group, options)(), strict=True)
