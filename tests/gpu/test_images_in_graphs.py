@@ -9,14 +9,25 @@ from tests.support import oracle, vision
 
 pytestmark = pytest.mark.gpu
 
+SIZES = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 32}
+TEXT = {
+    "qwen3_5": {"linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 16},
+    "gemma4": {"global_head_dim": 64, "hidden_size_per_layer_input": 32},
+}
+TOWERS = {  # with heads of 64 and 72, as published
+    "qwen3_5": {"hidden_size": 128, "out_hidden_size": 128},
+    "qwen3_vl": {"hidden_size": 144, "out_hidden_size": 128},
+}
+
 
 def flat(gradients, names):
     return torch.cat([gradients[name].flatten().double() for name in names])
 
 
 def saved_in_bf16(folder, name):
-    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16} if name == "qwen3_5" else {}
-    vision.load(vision.save_model(folder, name, **sizes), torch.bfloat16).save_pretrained(folder)
+    vision.load(
+        vision.save_model(folder, name, TOWERS.get(name), **SIZES | TEXT.get(name, {})), torch.bfloat16
+    ).save_pretrained(folder)
     return folder
 
 

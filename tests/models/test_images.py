@@ -144,7 +144,7 @@ def test_what_cannot_work_is_refused(base_of, tmp_path):
     text_only = tiny.save_model(tmp_path / "llama", "llama")
     with pytest.raises(UsageError, match="cannot read images"):
         engine_of(text_only).logprobs(vision.examples("gemma3"))
-    with pytest.raises(UsageError, match="cannot read images"):
+    with pytest.raises(UsageError, match="reads no images"):
         engine_of(text_only, vision_tower="full")
     with pytest.raises(UsageError, match="LoRA, which is off"):
         engine_of(base_of("gemma3"), vision_tower="lora")

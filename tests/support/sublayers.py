@@ -138,6 +138,7 @@ class Side(Sublayer):
 def _kind(spec):
     """Specs that differ only in what this leaves out take the same code."""
     traits = {key: value for key, value in vars(spec).items() if isinstance(value, bool | str | None)}
+    traits.pop("sees_whole_images", None)  # which changes nothing on text
     if params := getattr(spec, "params", None):
         is_partial = 2 * len(spec.rotary.frequencies_for(1)) < spec.head_dim
         traits |= {"window": params.window == 6, "softcap": bool(params.softcap), "partial": is_partial}

@@ -92,21 +92,21 @@ for _name, _activation in (("qwen3_vl", "hidden_act"), ("gemma3", "hidden_activa
     CASES[f"{_name}_fallback"] = CASES[_name]._replace(text=CASES[_name].text | {_activation: "gelu"})
 
 
-def _random_model(name, image_token, text):
+def _random_model(name, image_token, text, tower=None):
     case = CASES[name]
     token = {"image_token_index" if case.model_type == "gemma3" else "image_token_id": image_token}
     config = transformers.AutoConfig.for_model(
         case.model_type,
         text_config=tiny.config(case.text_type, **case.text | text).to_dict(),
-        vision_config=dict(case.vision),
+        vision_config=case.vision | (tower or {}),
         **token | case.settings,
     )
     torch.manual_seed(0)
     return tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config))
 
 
-def save_model(folder, name, **text):
-    _random_model(name, IMAGE_TOKEN, text).save_pretrained(folder)
+def save_model(folder, name, tower=None, **text):
+    _random_model(name, IMAGE_TOKEN, text, tower).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 

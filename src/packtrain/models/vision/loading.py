@@ -41,8 +41,8 @@ def check_tower_option(source: ModelSpec, options: EngineOptions) -> None:
     mode, adapter = options.vision_tower, source.adapter
     if mode == "frozen":
         return
-    if (spec := vision_spec(source)) is None:
-        raise UsageError(f"{source.name} cannot read images. Leave out --vision-tower.")
+    if source.classes or (spec := vision_spec(source)) is None:
+        raise UsageError(f"{source.name} reads no images in this job. Leave out --vision-tower.")
     if adapter is None and mode == "lora" and options.lora_r is None:
         raise UsageError("--vision-tower lora is for LoRA, which is off. Add --lora-r, or give --vision-tower full.")
     if adapter is not None and not any(map(spec.holds, adapter.ranks if mode == "lora" else adapter.whole)):

@@ -102,6 +102,15 @@ def load_tower(config: PreTrainedConfig, spec: VisionSpec, files: WeightFiles, l
     keys, base_model = keys_in_files(outline, files), tower.base_model
     if lacking := {name for name, _ in tower.named_tensors()} - keys.keys():
         raise mismatch(files.folder, f"the weights lack {some_of(lacking)}, which images need")
+    if any(
+        not files.places[keys[name]].dtype.is_floating_point
+        for name, each in tower.named_tensors()
+        if each.is_floating_point()
+    ):
+        raise UsageError(
+            f"{config.name_or_path} has its vision tower in 4 bits, which cannot read images here. Give the "
+            "unquantised model; --load-in-4bit makes it small."
+        )
     for name, _ in list(base_model.named_children()):
         if name not in spec.parts:
             setattr(base_model, name, None)
