@@ -13,6 +13,7 @@ import packtrain
 from packtrain import Engine, UsageError
 from packtrain.cli.main import main
 from packtrain.engine.adapter_switch import AdapterSwitch
+from packtrain.models.families.architecture import Architecture
 from tests.models.test_adapters import assert_is_refused_everywhere, edit_config, merged
 from tests.support import adapters, mixtures, oracle, published, shrinking, tiny
 from tests.support.runs import repeatable_metrics_of
@@ -340,10 +341,13 @@ def test_in_4_bits_a_router_can_be_saved_whole_and_the_experts_cannot(tmp_path, 
     assert "gate_up_proj is in 4 bits" in " ".join(capsys.readouterr().err.split())
 
 
-def test_export_takes_an_adapter_on_experts_and_a_vision_tower(tmp_path):
+def test_an_adapter_on_experts_and_a_vision_tower_is_exported_and_runs_only_natively(tmp_path, monkeypatch):
     base, adapter = published.BASES["qwen3_5_moe"](tmp_path / "base"), tmp_path / "theirs"
     settings = {"target_modules": ["q_proj", "qkv"], "target_parameters": STACKS}
     reference = adapters.made_by_peft(published.in_class_of(base), adapter, **settings)
+    actual = torch.cat(Engine(adapter, max_length=64).logprobs(published.EXAMPLES))
+    torch.testing.assert_close(actual, published.logprobs_of(reference), atol=2e-4, rtol=0)
     assert_exports_as(reference.merge_and_unload(), base, adapter)
+    monkeypatch.setattr(Architecture, "obstacle_in", lambda *_: "an adapter on an audio tower")
     with pytest.raises(UsageError, match=r"LoRA on experts.* Merge it with `packtrain export`"):
         Engine(adapter).prepare()
