@@ -14,7 +14,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from packtrain.config.engine import EngineOptions
 from packtrain.engine.encoders import encoder_for
 from packtrain.engine.model_choice import open_model
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.data import trl_template
 from tests.support.templates import MARKER
 
@@ -84,6 +84,15 @@ def write_files(family, folder):
     else:
         (folder / "preprocessor_config.json").write_text(json.dumps(spec["images"]))
     (folder / "processor_config.json").write_text(json.dumps(own))
+    return folder
+
+
+def save_model(folder, family="qwen3_vl"):
+    """A whole model, with weights."""
+    vision.save_model(folder, family, vocab_size=400)
+    config = json.loads((folder / "config.json").read_text())
+    token = json.loads((write_files(family, folder) / "config.json").read_text())["image_token_id"]
+    (folder / "config.json").write_text(json.dumps(config | {"image_token_id": token}))
     return folder
 
 

@@ -3,16 +3,17 @@
 import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import date, time, timedelta
 from functools import partial
 from itertools import chain, islice
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from packtrain.batch import ImageSpan
+from packtrain.batch import Example, ImageSpan, TokenSequence
 from packtrain.config.data import DataOptions
 from packtrain.data.formats.columns import Column
 from packtrain.data.formats.detection import UnclearFormat, format_of
@@ -20,6 +21,7 @@ from packtrain.data.formats.documents import Chat, Document, ImageAccess, Text, 
 from packtrain.data.formats.fields import Fields, Scope
 from packtrain.data.formats.images import with_images
 from packtrain.data.formats.turns import read_turns
+from packtrain.data.images.processing import Pixels
 from packtrain.data.preparation import TASK_ROWS, Prepared, Task, encode_rows, store_chunks, tasks_of
 from packtrain.data.rows import Row, RowError
 from packtrain.data.sources import Source, TaskSource, read_document
@@ -51,6 +53,46 @@ class Prompt(NamedTuple):
     chat: Chat | None = None  # what the tokens were rendered from, for an episode to go on
     answer: Callable[[], Turn | None] = lambda: None  # reads the row's own answer, which few rewards need
     images: tuple[ImageSpan, ...] = ()  # within `tokens`
+
+    @property
+    def pixels(self) -> list[Pixels]:
+        return [cast(Pixels, image.inputs) for image in self.images]
+
+    def continued(self, tokens: NDArray[np.int32]) -> "Prompt":
+        """A later context of its episode. That has the same images, which a chat template may have moved."""
+        if not self.images:
+            return self._replace(tokens=tokens)
+        placeholder = self.tokens[self.images[0].start]
+        before, after = (np.flatnonzero(each == placeholder) for each in (self.tokens, tokens))
+        starts = after[np.searchsorted(before, [image.start for image in self.images])].tolist()
+        moved = zip(self.images, starts, strict=True)
+        images = tuple(replace(image, start=start, stop=start + image.stop - image.start) for image, start in moved)
+        return self._replace(tokens=tokens, images=images)
+
+    def sequence(self, tokens: NDArray[np.int32], weights: ArrayLike) -> TokenSequence:
+        """Tokens that were sampled from it, with their context, as a sequence that has its images."""
+        return Example.of((tokens, weights)).sequences[0].with_images(self.continued(tokens).images)
+
+    def with_pictures(self) -> "Prompt":
+        """For the user's code, as in TRL: PIL images in the turns' image parts, and as `image` and `images`."""
+        if not self.images or isinstance(self.given, str):
+            return self
+        pictures = [each.picture() for each in self.pixels]
+        rest = iter(pictures)
+
+        def filled(content: Any) -> Any:
+            if not isinstance(content, list):
+                return content
+            return [part | {"image": next(rest)} if part["type"] == "image" else part for part in content]
+
+        given = [message | {"content": filled(message["content"])} for message in self.given]
+        return self._replace(given=given, columns=self.columns | {"image": pictures[0], "images": pictures})
+
+
+def columns_of(prompts: Sequence[Prompt]) -> dict[str, None]:
+    """All the columns that the user's code is given, in order. A row that lacks one has None."""
+    of_images = ("image", "images") if any(row.images for row in prompts) else ()
+    return dict.fromkeys(chain((name for row in prompts for name in row.columns), of_images))
 
 
 def read_prompts(source: Source, encoder: Encoder, options: DataOptions) -> Iterator[Prompt]:

@@ -30,7 +30,7 @@ class Transcript:
         """`context` is the chat as a prompt, if it has been tokenised already."""
         self._encoder = encoder
         self._profile = encoder.chats.profile(has_tools=bool(chat.tools))
-        self._chat = encoder.chats.with_defaults(chat)
+        self._first = self._chat = encoder.chats.with_defaults(chat)
         self._stop_tokens = stop_tokens
         text = self._rendered()
         self.context = self._ids(text) if context is None else context
@@ -102,4 +102,11 @@ class Transcript:
         return template.render(template.messages(chat.turns), chat, prompt=True)
 
     def _ids(self, text: str, *, continues: bool = False) -> Ids:
-        return self._encoder.ids_of(with_cuts(text), continues=continues)
+        """All images are in the first prompt, so a text that `continues` has none."""
+        encoder, rendering = self._encoder, with_cuts(text)
+        if self._first.images and encoder.images and not continues:
+            (images,) = encoder.chats.prepare_images([self._first], "An episode")
+            rendering = encoder.images.expanded(rendering, images)
+            if len(rendering.images) < len(images):
+                raise TemplateError("it leaves out an earlier turn's image")
+        return encoder.ids_of(rendering, continues=continues)

@@ -4,20 +4,21 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import count
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from packtrain.batch import TokenSequence
 from packtrain.config.base import SeedOptions
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import keys_of, parse, refuse_unknown
 from packtrain.config.sampling import CacheOptions, RequestOptions
 from packtrain.data.formats.documents import LOCAL_FILES
+from packtrain.data.images.processing import decode_ahead
 from packtrain.data.prompts import Prompt, begun_prompt_of, prompt_of, stops_of
 from packtrain.data.tokenize.encoding import check_vocabulary
 from packtrain.engine.policy import Policy, WeightsHook
@@ -200,9 +201,9 @@ class Sampler(WeightsHook):
             return prompt.tokens
         if prompt.images[-1].stop == len(prompt.tokens):  # decoding takes the last token again, as text
             raise UsageError(f"{prompt.place} ends inside an image. Put some text after it.")
-        self._policy.model.load_vision_tower()  # before the KV cache takes the memory
-        unscored = TokenSequence(prompt.tokens, np.zeros(len(prompt.tokens), np.float32))
-        return unscored.with_images(prompt.images).prefix_keys
+        with suppress(torch.OutOfMemoryError):  # the prefill then tries again, with a smaller KV cache
+            self._policy.model.load_vision_tower()
+        return prompt.sequence(prompt.tokens, np.zeros(len(prompt.tokens))).prefix_keys
 
     @cached_property
     def _own_ends(self) -> set[int | str]:
@@ -253,11 +254,17 @@ class Sampler(WeightsHook):
 
     def _take_in(self) -> None:
         with self._lock:
+            has_images = False
             while self._arrived:
                 request = self._arrived.popleft()
+                has_images |= bool(request.images)
                 self._queue.waiting += (
                     SequenceState(request, index) for index in range(request.options.num_generations)
                 )
+            if has_images:
+                vision = self._policy.model.require_vision()
+                images = (image for each in self._queue.waiting for image in each.request.images)
+                decode_ahead(image for image in images if not vision.has_features(image))
             if self._cancelled:
                 ended = [each for each in self._queue if each.request.number in self._cancelled]
                 for state in ended:

@@ -74,7 +74,12 @@ def _finished(sampler: Sampler, prompts: Iterator[Prompt], options: GenerateOpti
     while True:
         try:
             while not failure and len(asked) * size < 2 * options.max_sequences and (entry := next(numbered, None)):
-                if not (row := _Row(*entry)).prompt.dropped:
+                row = _Row(*entry)
+                if options.base64 and row.prompt.images:
+                    raise UsageError(
+                        f"{row.prompt.place} has an image, and --base64 rows hold only tokens. Leave that out."
+                    )
+                if not row.prompt.dropped:
                     asked[sampler.add(row.prompt, seed=seed_from(options.seed, row.number), parsed=options)] = row
                 unwritten.append(row)
         except UsageError as error:  # the rows before a bad one are finished first

@@ -10,16 +10,13 @@ from PIL import Image
 import packtrain
 from packtrain.data.images.processing import ImageProcessor
 from packtrain.errors import UsageError
-from tests.support import seeing, tiny, vision
+from tests.support import seeing, tiny
 from tests.support.runs import repeatable_metrics_of
 
 
 @pytest.fixture
 def options(tmp_path):
-    model = vision.save_model(tmp_path / "model", "qwen3_vl", vocab_size=400)
-    config = json.loads((model / "config.json").read_text())
-    token = json.loads((seeing.write_files("qwen3_vl", model) / "config.json").read_text())["image_token_id"]
-    (model / "config.json").write_text(json.dumps(config | {"image_token_id": token}))
+    model = seeing.save_model(tmp_path / "model")
     (tmp_path / "data").mkdir()
     for seed in range(8):
         seeing.picture(seed).save(tmp_path / f"data/{seed}.jpg")

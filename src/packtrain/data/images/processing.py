@@ -52,6 +52,20 @@ class Pixels:
     def compute(self) -> Mapping[str, Tensor]:
         return self.processor.inputs(self.source, self.digest)
 
+    def picture(self) -> Any:
+        """A PIL image as it is viewed, at its own size, which the caller may change."""
+        from packtrain.data.images.viewing import decoded_on_demand
+
+        with _faults_of(self.source):
+            picture: Any = decoded_on_demand(content_of(self.source))
+        picture.filename = str(self.source) if isinstance(self.source, Path) else ""  # as `Image.open` sets it
+        return picture
+
+    def content_hash(self) -> str:
+        """Unlike the digest, it is the same for every model."""
+        with _faults_of(self.source):
+            return hashlib.sha256(content_of(self.source)).hexdigest()
+
     def description(self) -> dict[str, Any]:
         """Its file, if it has one, and its size as viewed."""
         from packtrain.data.images.viewing import checked_size

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,18 @@ _TOO_LARGE = f"has more than the limit of {MOST_PIXELS // 10**6} million pixels.
 def decoded(content: bytes) -> Image.Image:
     with _faults():
         return _as_viewed(_opened(content))
+
+
+def decoded_on_demand(content: bytes) -> Image.Image:
+    """As `decoded`. A JPEG file that needs no change is decoded only if its pixels are read."""
+    with _faults():
+        image = _opened(content)
+        if image.format == "JPEG" and image.mode == "RGB" and _orientation(image) == 1:
+            return image
+    return _decoded_lately(content).copy()
+
+
+_decoded_lately = lru_cache(4)(decoded)  # each completion of a group asks for its row's images
 
 
 def checked_size(content: bytes) -> tuple[int, int]:

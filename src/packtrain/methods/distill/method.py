@@ -82,8 +82,9 @@ class TaughtBatches:
         store, position = index
         if self._options.lmbda == 1:
             return self._data.prompts[store][position]
-        tokens, weights = store[position].sequences[-1]
-        return Prompt(tokens[: np.flatnonzero((weights[1:] != 0) & (weights[:-1] == 0))[-1] + 1], "", {}, "")
+        last = store[position].sequences[-1]
+        end = np.flatnonzero((last.weights[1:] != 0) & (last.weights[:-1] == 0))[-1] + 1
+        return Prompt(last.tokens[:end], "", {}, "", images=tuple(each for each in last.images if each.stop <= end))
 
     def _sample(self, prompts: Sequence[Prompt], step: int) -> LossBatch:
         """Each rank plays a share of the prompts, and all get the result."""
@@ -95,7 +96,7 @@ class TaughtBatches:
         episodes = [*chain(*ranks.gather(share))]
         self._runner.report_errors(episodes)
         pairs = list(zip(prompts, episodes, strict=True))
-        examples = [self._teacher.fitted(Example.of(*sequences_of(each.turns, row.tokens))) for row, each in pairs]
+        examples = [self._teacher.fitted(Example.of(*sequences_of(each.turns, row))) for row, each in pairs]
         decode = self._student.pretrained.tokenizer.decode
         has_tools = self._options.has_tools_or_environment
         shown = [

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from packtrain.batch import TokenSequence
 from packtrain.data.formats.documents import Turn
-from packtrain.data.prompts import Messages
+from packtrain.data.prompts import Messages, Prompt
 from packtrain.data.templates.replies import Reply
 
 # With "unanswered", a limit kept the model from an answer to its last turn. With "error", the environment failed.
@@ -56,8 +57,8 @@ def shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     return int(differences[0]) if len(differences) else overlap
 
 
-def sequences_of(turns: Iterable[SampledTurn], prompt: NDArray[np.int32]) -> list[tuple[ArrayLike, ArrayLike]]:
-    """(tokens, which are scored) for the fewest sequences in which each turn follows its own context.
+def sequences_of(turns: Iterable[SampledTurn], prompt: Prompt) -> list[TokenSequence]:
+    """The fewest sequences in which each turn follows its own context.
 
     A turn joins the sequence before it if its context begins with all of that. With no turn, there is only the prompt.
     """
@@ -68,7 +69,7 @@ def sequences_of(turns: Iterable[SampledTurn], prompt: NDArray[np.int32]) -> lis
             _, earlier = sequences.pop()
             is_scored[: len(earlier)] = earlier
         sequences.append((turn.whole, is_scored))
-    return sequences or [(prompt, np.zeros(len(prompt), bool))]
+    return [prompt.sequence(*each) for each in sequences or [(prompt.tokens, np.zeros(len(prompt.tokens)))]]
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -99,7 +99,7 @@ class EpisodeRunner:
         def queue(at: int, count: int, seed: int) -> None:
             play = plays[at]
             request = self._request(play.tokens_left, count)
-            number = self._sampler.add(play.row._replace(tokens=play.context), seed=seed, parsed=request)
+            number = self._sampler.add(play.row.continued(play.context), seed=seed, parsed=request)
             sampling.update({(number, index): at + index for index in range(count)})
 
         def send_away(at: int, work: Callable[[], None]) -> None:

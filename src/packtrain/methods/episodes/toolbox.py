@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_template_utils import get_json_schema
 
 from packtrain.data.formats.documents import Chat, Document
-from packtrain.data.prompts import Prompt
+from packtrain.data.prompts import Prompt, columns_of
 from packtrain.data.rows import RowError
 from packtrain.errors import UsageError, first_line, fit_to_show, quoted
 from packtrain.methods.episodes.options import ENVIRONMENT_FORMS, TOOL_FORMS, ToolOptions
@@ -78,7 +78,7 @@ class Toolbox:
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Takes all the rows that will be played, so that every `reset` gets the same columns."""
-        self._columns = {name: None for row in prompts for name in row.columns}
+        self._columns = columns_of(prompts)
         for kind in self.kinds.values():
             if missing := [name for name in kind.reset.needed if name not in ("prompt", *self._columns)]:
                 raise UsageError(
@@ -108,10 +108,13 @@ class Toolbox:
         session.reward = None
         if (anew or session.environment is None) and (error := session.make_environment(self._factories[name])):
             return error
+        keywords = self.kinds[name].reset
+        if keywords.takes_any("prompt", "image", "images"):
+            prompt = prompt.with_pictures()
         row = {"prompt": prompt.given} | self._columns | prompt.columns
         if name is not None:
             del row[_COLUMN]
-        return session.call(session.environment.reset, **self.kinds[name].reset.among(row))
+        return session.call(session.environment.reset, **keywords.among(row))
 
     def close(self) -> None:
         while self._idle:

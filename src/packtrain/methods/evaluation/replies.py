@@ -81,13 +81,14 @@ class Replies:
         return Scores(metrics, by_row, [_with_row(rollout.shown[at], prompts[at]) for at in places])
 
 
-def prompt_id(prompt: object, tools: Sequence[object] = ()) -> str:
-    """Names a prompt in completions.jsonl, alike for every step, run and model."""
-    return hashlib.sha256(json.dumps([prompt, list(tools)], sort_keys=True, default=str).encode()).hexdigest()[:16]
+def prompt_id(prompt: object, beside: Sequence[object] = ()) -> str:
+    """Names a prompt in completions.jsonl, alike for every step, run and model. `beside` it are tools and images."""
+    return hashlib.sha256(json.dumps([prompt, list(beside)], sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def _with_row(shown: dict[str, Any], prompt: Prompt) -> dict[str, Any]:
-    shown = shown | {"prompt_id": prompt_id(prompt.given, prompt.tools)}
+    beside = *prompt.tools, *(each.content_hash() for each in prompt.pixels)
+    shown = shown | {"prompt_id": prompt_id(prompt.given, beside)}
     if answer := prompt.answer():
         calls = (f"{call.name}({json.dumps(call.arguments, ensure_ascii=False, default=str)})" for call in answer.calls)
         shown["expected"] = "\n".join(filter(None, [answer.content, *calls]))

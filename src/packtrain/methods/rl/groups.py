@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from packtrain.batch import Example
+from packtrain.data.prompts import Prompt
 from packtrain.methods.episodes.episode import Episode, SampledTurn, sequences_of, shared_length
 from packtrain.methods.rl.advantages import known_std, with_gaps_filled
 from packtrain.methods.sampled import completion_metrics
@@ -88,12 +89,12 @@ class Groups:
         rewards = self.rewards.reshape(groups, -1, len(weights))
         return np.where(np.isnan(rewards).all(2), np.nan, np.nansum(with_gaps_filled(rewards) * weights, 2))
 
-    def examples(self, prompts: Sequence[Ids]) -> list[Example]:
+    def examples(self, prompts: Sequence[Prompt]) -> list[Example]:
         """A tree for each group, whose column `episode` numbers them over the batch. A masked one is its prompt."""
         size = len(self.lengths) // len(prompts)
         turns: list[list[SampledTurn]] = [[] for _ in self.lengths]
         for number, dropped, added, tokens, logprobs in self._edits():
-            before = turns[number][-1].whole if turns[number] else prompts[number // size]
+            before = turns[number][-1].whole if turns[number] else prompts[number // size].tokens
             context = np.concatenate([before[: len(before) - dropped], added])
             turns[number].append(SampledTurn(context, tokens, logprobs))
         trees = []

@@ -102,7 +102,7 @@ class Grpo(TrainingMethod):
         metrics["frac_reward_zero_std"] = float(np.isclose(deviations, 0).mean())
         self._metrics = metrics = metrics | signal_metrics(groups, rewards)
 
-        trees = groups.examples([each.tokens for each in prompts])
+        trees = groups.examples(prompts)
         # A group with no advantage has no gradient, unless the loss has another term.
         is_needed = np.any(advantages, axis=1) | bool(options.beta or self.engine.model.has_auxiliary_loss)
         if options.beta and groups.reference is None:

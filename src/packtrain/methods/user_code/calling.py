@@ -25,9 +25,12 @@ class Keywords:
         self._named = {each.name for each in named}
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
 
+    def takes_any(self, *names: str) -> bool:
+        return self._takes_all or not self._named.isdisjoint(names)
+
     def among(self, offered: Mapping[str, Any]) -> dict[str, Any]:
         """Those that it takes. They are copies, so it may change them."""
-        return {name: _copied(value) for name, value in offered.items() if self._takes_all or name in self._named}
+        return {name: _copied(value) for name, value in offered.items() if self.takes_any(name)}
 
 
 def _copied(value: Any) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from packtrain.batch import BatchImages, Placement, sent
+from packtrain.batch import BatchImages, ImageSpan, Placement, sent
 from packtrain.models.vision.spec import VisionSpec
 from packtrain.ops.profiling import phase
 
@@ -46,6 +46,9 @@ class Vision:
     @cached_property
     def tower(self) -> "Tower":
         return self._load()
+
+    def has_features(self, image: ImageSpan) -> bool:
+        return image.digest in self._kept
 
     def forget(self) -> None:
         self._kept = {}

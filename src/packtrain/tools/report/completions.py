@@ -142,4 +142,11 @@ def shortened(text: str, most: int = MOST_CHARACTERS) -> str:
 
 
 def _text(value: object) -> str:
+    match value:
+        case [{"type": "image" | "text"}, *_]:
+            return " ".join(map(_text, value))
+        case {"type": "image"}:
+            return "[image]"
+        case {"type": "text", "text": str(text)}:
+            return text
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

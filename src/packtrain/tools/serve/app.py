@@ -17,8 +17,16 @@ from starlette.types import Receive, Scope, Send
 from packtrain.config.serving import ServeOptions
 from packtrain.errors import quoted
 from packtrain.tools.serve.access import check_access
-from packtrain.tools.serve.bodies import MOST_BODY_BYTES, Body, ChatBody, TextBody
+from packtrain.tools.serve.bodies import (
+    MOST_BODY_BYTES,
+    MOST_BYTES_WITH_IMAGES,
+    Body,
+    ChatBody,
+    TextBody,
+    bytes_of_images,
+)
 from packtrain.tools.serve.errors import ApiError
+from packtrain.tools.serve.images import ImagePrompts
 from packtrain.tools.serve.responses import Responder, Speller
 from packtrain.tools.serve.worker import Job, Started, Worker
 
@@ -33,6 +41,7 @@ class App:
         self._speller = Speller(worker.policy.encoder, continues=worker.policy.pretrained.kind == "causal")
         self._model = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "packtrain"}
         self._model["max_model_len"] = worker.policy.encoder.max_length
+        self._images = ImagePrompts(worker.policy.encoder) if worker.policy.encoder.images else None
         self.queued = 0  # completions that clients wait for
         routes = [
             Route("/v1/models", self._models),
@@ -65,7 +74,7 @@ class App:
 
     async def _complete(self, kind: type[Body], request: Request) -> Any:
         """Returns an ASGI app in place of a response, so that one `finally` ends the job however the exchange ends."""
-        body = kind.read(await _json_bytes(request))
+        body = kind.read(await _json_bytes(request, takes_images=kind is ChatBody and self._images is not None))
         self._check_model(body.model)
         return partial(self._exchange, Job(body, body.sampling(self._options.max_new_tokens)))
 
@@ -86,11 +95,15 @@ class App:
             answering.cancel()
             leaving.cancel()
             self._worker.cancel(job)
+            job.until_prefilled.close()
             self.queued -= count
 
     async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         # Tokenising megabytes takes seconds, for which neither the sampler nor the event loop may stand still.
-        job.prompt = await asyncio.to_thread(job.body.prompt_for, self._worker.policy.encoder)
+        if self._images is not None and await asyncio.to_thread(job.body.has_images):
+            job.prompt = await self._images.prompt_for(job)
+        else:
+            job.prompt = await asyncio.to_thread(job.body.prompt_for, self._worker.policy.encoder)
         self._worker.submit(job)
         started = await job.events.get()
         if isinstance(started, ApiError):
@@ -113,16 +126,20 @@ class App:
         await send_event("[DONE]", is_last=True)
 
 
-async def _json_bytes(request: Request) -> bytes:
+async def _json_bytes(request: Request, *, takes_images: bool) -> bytes:
     # A web page can post a form or plain text to any address, but JSON only where the server allows it.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the body as JSON, with the header Content-Type: application/json.")
+    most = MOST_BYTES_WITH_IMAGES if takes_images else MOST_BODY_BYTES
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MOST_BODY_BYTES:
-            raise ApiError(413, f"The body is larger than the limit of {MOST_BODY_BYTES >> 20} MiB.")
-    return bytes(body)
+        if len(body) > most:
+            raise ApiError(413, f"The body is larger than the limit of {most >> 20} MiB.")
+    raw = bytes(body)
+    if len(raw) > MOST_BODY_BYTES and len(raw) - bytes_of_images(raw) > MOST_BODY_BYTES:
+        raise ApiError(413, f"Without its images, the body is larger than the limit of {MOST_BODY_BYTES >> 20} MiB.")
+    return raw
 
 
 async def _until_disconnect(receive: Receive) -> None:

@@ -2,6 +2,9 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
@@ -9,8 +12,9 @@ from pydantic_core import from_json
 
 from packtrain.config.base import listed, one_message
 from packtrain.config.sampling import RequestOptions, SamplingOptions
-from packtrain.data.formats.documents import Chat
+from packtrain.data.formats.documents import Chat, ImageAccess
 from packtrain.data.prompts import Prompt, prompt_of, text_prompt_of
+from packtrain.data.sources import read_document
 from packtrain.data.templates.template import CALL, QUESTION, TOOL
 from packtrain.data.templates.variables import check_variables
 from packtrain.data.tokenize.encoding import Encoder
@@ -18,6 +22,8 @@ from packtrain.errors import UsageError, quoted
 from packtrain.tools.serve.errors import ApiError
 
 MOST_BODY_BYTES = 4 << 20
+MOST_BYTES_WITH_IMAGES = 32 << 20
+MOST_IMAGES = 32
 MOST_NESTING = 32
 MOST_CHOICES = 128
 MOST_STOPS, LONGEST_STOP = 16, 256
@@ -40,6 +46,7 @@ _ADVICE_FOR_FILES = re.compile(
     r", and could change what is learnt|, or add --columns .* to ignore it| Correct or remove that row\."
     r"|, or resize the model's embeddings to fit it"
 )
+_IMAGE_URL = re.compile(rb'url"\s*:\s*"data:')
 _Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 
 
@@ -106,10 +113,12 @@ class Body(_Object):
             raise _refusal(error) from None
 
     def prompt_for(self, encoder: Encoder) -> Prompt:
-        try:
+        with refusing():
             return self.encoded(encoder)
-        except UsageError as error:
-            raise ApiError(400, _ADVICE_FOR_FILES.sub("", str(error))) from None
+
+    def has_images(self) -> bool:
+        """Opens none of them."""
+        return False
 
     @property
     @abstractmethod
@@ -179,6 +188,15 @@ class ChatBody(Body):
     def wants_logprobs(self) -> bool:
         return self.logprobs
 
+    def has_images(self) -> bool:
+        row = {"messages": [dict(each) for each in self.messages]}
+        with refusing():
+            sides = read_document(row, "The request", prompts=True, images=ImageAccess()).sides
+        count = sum(len(side.images) for side in sides if isinstance(side, Chat))
+        if count > MOST_IMAGES:
+            raise ApiError(400, f"The request has {count} images, and the limit is {MOST_IMAGES}.", param="messages")
+        return count > 0
+
     def encoded(self, encoder: Encoder) -> Prompt:
         messages = [dict(each) for each in self.messages]
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
@@ -221,6 +239,20 @@ class TextBody(Body):
         if isinstance(self.prompt, str):
             return text_prompt_of(self.prompt, "The request", encoder)
         return prompt_of(self.prompt, "The request", encoder)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise ApiError(400, _ADVICE_FOR_FILES.sub("", str(error))) from None
+
+
+def bytes_of_images(raw: bytes) -> int:
+    """Of the data URLs in a body, before it is parsed. Those after the first `MOST_IMAGES` count as text."""
+    starts = (found.end() for found in islice(_IMAGE_URL.finditer(raw), MOST_IMAGES))
+    return sum(max(raw.find(b'"', start) - start, 0) for start in starts)
 
 
 def _is_too_deep(value: object) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -44,6 +44,7 @@ class Job:
     prompt: Prompt = field(init=False)  # set before it is submitted
     events: asyncio.Queue[Event] = field(default_factory=asyncio.Queue)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    until_prefilled: ExitStack = field(default_factory=ExitStack)  # closed with its first token, or when it ends
     is_cancelled: bool = False
     # Only the worker uses these.
     number: int | None = None
@@ -164,6 +165,8 @@ class Worker:
         for _ in range(len(self._sent)):
             job, event = self._sent.popleft()
             job.events.put_nowait(event)
+            if isinstance(event, NewTokens | Completion) and job.prompt.images:
+                job.until_prefilled.close()
 
 
 def _failure(error: Exception) -> ApiError:

@@ -60,7 +60,8 @@ class RewardModel(Reward):
                 f"The prompts are chats, and the reward model {self.name} has no chat template. Give plain text as "
                 "prompts, or put the chat_template.jinja that it was trained with in its folder."
             )
-        self._tokens(chats[0], [{"role": "assistant", "content": "Yes."}])
+        hardest = next((row for row in chats if row.images), chats[0])  # it refuses images
+        self._tokens(hardest, [{"role": "assistant", "content": "Yes."}])
 
     def arguments(self, batch: Sequence[Completion], columns: Collection[str], **others: Any) -> dict[str, Any]:
         return {"batch": batch, "log_metric": others["log_metric"]}

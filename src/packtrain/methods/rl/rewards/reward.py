@@ -59,8 +59,10 @@ class Reward:
 
     def arguments(self, batch: Sequence[Completion], columns: Collection[str], **others: Any) -> dict[str, Any]:
         """The keyword arguments that the function takes. They are copies, so it may change them."""
-        lists = {name: [each.row.columns.get(name) for each in batch] for name in columns} | {
-            "prompts": [each.row.given for each in batch],
+        sees = self._keywords.takes_any("prompts", "image", "images")
+        rows = [each.row.with_pictures() if sees else each.row for each in batch]
+        lists = {name: [row.columns.get(name) for row in rows] for name in columns} | {
+            "prompts": [row.given for row in rows],
             "completions": [each.given for each in batch],
             "completion_ids": [each.token_ids for each in batch],
         }

@@ -92,8 +92,10 @@ class Rewards:
         for cls in dict.fromkeys(environments):
             if hasattr(cls, "get_reward"):
                 self._add(EnvironmentReward(cls, self._options.reward_timeout), 1)
+        from packtrain.data.prompts import columns_of  # which needs torch
+
         self.require()
-        self._columns = {name: None for row in prompts for name in row.columns}
+        self._columns = columns_of(prompts)
         for reward in self._rewards:
             reward.check(prompts, [*self._columns, *(["environments"] if environments else [])])
 
