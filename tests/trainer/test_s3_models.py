@@ -75,6 +75,7 @@ def test_an_adapter_names_its_base_by_the_url_and_resumes_on_another_machine(job
         ("{url}/nothing", "holds no model, checkpoint or run"),
         ("s3://no-such-bucket/run", "cannot be fetched: .*NoSuchBucket"),
         ("s3://key:secret@bucket/run", "Give keys as AWS_ variables"),
+        ("s3://key:secret/with/slashes@bucket/run", "Give keys as AWS_ variables"),
     ],
 )
 def test_a_place_without_a_model_is_refused(s3, mirror, tmp_path, url, message):
@@ -82,6 +83,37 @@ def test_a_place_without_a_model_is_refused(s3, mirror, tmp_path, url, message):
         export(url.format(url=s3.url), tmp_path / "out")
     assert "secret" not in str(raised.value)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_checkpoint_is_refused_until_its_upload_is_whole(s3, mirror, model_folder):
+    for file in model_folder.iterdir():
+        s3.put(f"checkpoint-3/{file.name}", file.read_bytes())
+    Engine(f"{s3.url}/checkpoint-3")  # as another trainer writes one
+    s3.put(".unfinished-checkpoint-3", b"")
+    with pytest.raises(UsageError, match="only partly uploaded"):
+        Engine(f"{s3.url}/checkpoint-3")
+
+
+@pytest.mark.slow
+def test_a_damaged_checkpoint_is_passed_over_and_a_removed_one_leaves_the_mirror(job, s3, mirror, caplog):
+    die_in_step(4, **job | {"save_steps": 1, "save_total_limit": 2})
+    weights = s3.get("checkpoint-3/model.safetensors")
+    s3.put("checkpoint-3/model.safetensors", weights[:-4] + bytes(4))
+    assert Engine(s3.url).pretrained.name == f"{s3.url}/checkpoint-2"
+    assert "checkpoint-3 is damaged" in caplog.text
+    sft(output_dir=s3.url, resume=True, cache_dir=job["cache_dir"], save_total_limit=1)
+    Engine(s3.url)
+    assert [each.parent.name.startswith("checkpoint") for each in mirror.rglob("*.safetensors")] == [False]
+
+
+def test_a_copy_that_was_cut_short_is_fetched_again(s3, mirror, model_folder):
+    for file in model_folder.iterdir():
+        s3.put(file.name, file.read_bytes())
+    Engine(s3.url)
+    [copy] = mirror.rglob("*.safetensors")
+    copy.write_bytes(b"")
+    Engine(s3.url).prepare()
+    assert copy.read_bytes() == (model_folder / copy.name).read_bytes()
 
 
 def test_a_key_cannot_lead_out_of_the_mirror(s3, mirror, model_folder, tmp_path):

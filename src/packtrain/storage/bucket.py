@@ -1,5 +1,6 @@
 """The objects under one prefix on S3. boto3 pages, retries and splits large files; every failure becomes an OSError."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
@@ -37,7 +38,7 @@ class Object(NamedTuple):
 
 class Bucket:
     def __init__(self, url: str) -> None:
-        if "@" in url.split("/")[2] or "?" in url:
+        if re.match(r"[^/]*(@|:.*@)", url.partition("://")[2]) or "?" in url:  # a secret key may hold a slash
             raise UsageError(f"{public_name(url)} is more than s3://bucket/prefix. Give keys as AWS_ variables.")
         self._bucket, _, prefix = url.partition("://")[2].partition("/")
         self._prefix = f"{prefix.rstrip('/')}/" if prefix else ""

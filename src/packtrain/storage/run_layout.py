@@ -6,4 +6,6 @@ EVENTS = "events.jsonl"
 REFERENCE = "reference"
 COMPLETIONS = "completions.jsonl"
 WANDB_RUN = "wandb/run-id"
+# On S3, a marker with this prefix tells an interrupted save or removal from a checkpoint that has lost its state.json.
+UNFINISHED = ".unfinished-"
 METHOD_STATE = "method"  # the stem of a checkpoint's file

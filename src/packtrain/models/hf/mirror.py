@@ -8,7 +8,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +21,7 @@ from packtrain.config.env_file import load_env_file
 from packtrain.errors import UsageError, first_line
 from packtrain.storage.checkpoint_state import STATE, checkpoints_among, is_training_state
 from packtrain.storage.files import read_json, write_text
-from packtrain.storage.run_layout import COMPLETIONS
+from packtrain.storage.run_layout import COMPLETIONS, UNFINISHED
 from packtrain.storage.s3_settings import is_on_s3, s3_settings
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ def _mirrored(name: str, weights: bool) -> str:
         entries = bucket.entries()
         if not (_MARKS.intersection(entries) or checkpoints_among(entries)):  # before listing what may be a data lake
             raise UsageError(f"{name} holds no model, checkpoint or run. Check the bucket and the prefix.")
+        if STATE not in entries and _is_unfinished(name):
+            raise UsageError(f"{name} is only partly uploaded, or partly removed. Give its run, or another checkpoint.")
         etags = bucket.etags()
         root, folder = _place_of(name)
         folder.mkdir(parents=True, exist_ok=True)
@@ -66,17 +68,28 @@ def entries_of(name: str) -> list[str]:
         return bucket.entries()
 
 
+def _is_unfinished(url: str) -> bool:
+    """Whether its run marks it so. A checkpoint of transformers' `Trainer` has such a name too, and no state.json."""
+    run, _, name = url.rstrip("/").rpartition("/")
+    if run.endswith(":/") or not checkpoints_among([name]):
+        return False
+    with _bucket(run) as bucket, suppress(PermissionError):  # the keys may open only the checkpoint
+        return UNFINISHED + name in bucket.files(UNFINISHED)
+    return False
+
+
 def _update(bucket: "Bucket", etags: dict[str, str], wanted: list[str], folder: Path, record: Path) -> None:
-    held = read_json(record) if record.exists() else {}  # the ETags of the bucket's files that are here, by their paths
+    held = read_json(record) if record.exists() else {}  # the ETag and the size of each file here, by its path
     for path in [each for each in folder.rglob("*") if each.is_file()]:
-        if held.get(str(path), "") != etags.get(path.relative_to(folder).as_posix()):
+        # A crash may have cut the copy short, which must not pass for damage in the bucket.
+        if held.get(str(path)) != [etags.get(path.relative_to(folder).as_posix()), path.stat().st_size]:
             path.unlink()
     for file in wanted:
         if not (path := folder / file).exists():
             if file.endswith(".safetensors"):
                 logger.info("Downloading %s to %s.", file, folder)
             bucket.download(file, path)
-            held[str(path)] = etags[file]
+            held[str(path)] = [etags[file], path.stat().st_size]
             write_text(record, json.dumps(held))
 
 

@@ -22,12 +22,11 @@ from packtrain.storage.checkpoint_state import STATE, checkpoints_among
 from packtrain.storage.checksums import Checksums, checksum_of
 from packtrain.storage.files import files_under
 from packtrain.storage.manifest import WEIGHT_FILES, is_weights
+from packtrain.storage.run_layout import UNFINISHED
 from packtrain.storage.writing import shelter_for
 from packtrain.trainer.run_dir.outputs.lease import Lease
 from packtrain.trainer.run_dir.outputs.output import Output
 
-# A marker object with this prefix tells an interrupted save or removal from a checkpoint that has lost its state.json.
-_UNFINISHED = ".unfinished-"
 _LARGE_FILES = ("checkpoint-*", "reference/*", "adapter_model.safetensors", *WEIGHT_FILES)
 
 
@@ -43,10 +42,10 @@ class S3Output(Output):
         return self._bucket.entries()
 
     def checkpoints(self) -> list[str]:
-        marks = self._bucket.files(_UNFINISHED)
+        marks = self._bucket.files(UNFINISHED)
         files = set(self._bucket.files("checkpoint-"))
         folders = checkpoints_among(file.partition("/")[0] for file in files if "/" in file)
-        return [each for each in folders if f"{each}/{STATE}" in files or _UNFINISHED + each not in marks]
+        return [each for each in folders if f"{each}/{STATE}" in files or UNFINISHED + each not in marks]
 
     def read(self, file: str) -> bytes:
         return self._bucket.read(file).content
@@ -94,22 +93,22 @@ class S3Output(Output):
         self._bucket.upload(self.path / file, file)
 
     def deliver(self, folder: Path, checkpoint: str) -> None:
-        self._bucket.write(_UNFINISHED + checkpoint, "")
+        self._bucket.write(UNFINISHED + checkpoint, "")
         self._upload_and_remove(folder, f"{checkpoint}/")
 
     def commit(self, checkpoint: str, state: str) -> None:
         self._lease.renew()
         self._bucket.write(f"{checkpoint}/{STATE}", state)
         with suppress(OSError):  # beside state.json it means nothing, and `tidy` removes it
-            self._bucket.delete(_UNFINISHED + checkpoint)
+            self._bucket.delete(UNFINISHED + checkpoint)
 
     def remove(self, checkpoint: str) -> None:
         self._lease.renew()
-        self._bucket.write(_UNFINISHED + checkpoint, "")
+        self._bucket.write(UNFINISHED + checkpoint, "")
         self._bucket.delete(f"{checkpoint}/{STATE}")
         for file in self._bucket.files(f"{checkpoint}/"):
             self._bucket.delete(file)
-        self._bucket.delete(_UNFINISHED + checkpoint)
+        self._bucket.delete(UNFINISHED + checkpoint)
 
     def rename(self, checkpoint: str, name: str) -> None:
         for file in self._bucket.files(f"{checkpoint}/"):
@@ -120,7 +119,7 @@ class S3Output(Output):
         self._lease.renew()
         for unfinished in set(checkpoints_among(self.entries())) - set(self.checkpoints()):
             self.remove(unfinished)
-        for mark in self._bucket.files(_UNFINISHED):
+        for mark in self._bucket.files(UNFINISHED):
             self._bucket.delete(mark)
         self._bucket.abort_uploads(_LARGE_FILES)
 
