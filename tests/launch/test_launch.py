@@ -18,7 +18,6 @@ from safetensors.torch import load_file
 import packtrain
 from packtrain.cli.arguments import read_arguments
 from packtrain.cli.main import main
-from packtrain.config.parsing import override
 from packtrain.errors import UsageError
 from packtrain.methods.sft.options import SftOptions
 from tests.support import preferences, tiny, warm
@@ -386,10 +385,7 @@ def test_the_first_rank_runs_a_command_that_does_not_train_alone(monkeypatch, ca
     assert len(capsys.readouterr().out.splitlines()) == 20
 
 
-def test_nproc_drops_a_stored_layout_but_not_that_of_a_config_file():
-    stored = {"nproc": 4, "tensor_parallel": 2}
-    assert override(stored, {"nproc": 3}) == {"nproc": 3}
-    assert override(stored, {"pipeline_parallel": 2}) == {"nproc": 4, "pipeline_parallel": 2}
+def test_nproc_keeps_the_layout_of_a_config_file():
     Path("run.toml").write_text("tensor_parallel = 2\nsharding = 'hybrid'\nshard_size = 2")
     given = read_arguments("sft", "", SftOptions, shlex.split("--config run.toml --nproc 8 --sharding full"))
     assert given == {"tensor_parallel": 2, "nproc": "8", "sharding": "full"}

@@ -40,7 +40,7 @@ def read_arguments(command: str, description: str, schema: type[Options], argume
     if leftover:
         parser.error(f"unexpected argument {leftover[0]!r}; write an option as --name VALUE")
     flags = vars(namespace)
-    return override(read_config(flags.pop("config"), schema) if "config" in flags else {}, flags, new_layout=False)
+    return override(read_config(flags.pop("config"), schema) if "config" in flags else {}, flags)
 
 
 def _hyphenated(argument: str) -> str:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 from pydantic import ValidationError
 
 from packtrain.config.base import TABLE_OPTIONS, Options, flag
-from packtrain.config.training import ParallelOptions
 from packtrain.config.trl import ADVICE
 from packtrain.errors import UsageError, first_line, quoted
 from packtrain.storage.files import read_option_file
@@ -28,11 +27,8 @@ def narrowed(options: Options, schema: type[AnyOptions], **changes: Any) -> AnyO
     return cast(AnyOptions, schema.model_construct(options.model_fields_set & values.keys(), **values))
 
 
-def override(base: Mapping[str, Any], given: Mapping[str, Any], *, new_layout: bool = True) -> dict[str, Any]:
-    """`given` over `base`. Of options that decide the same thing, giving one replaces the others too.
-
-    With `new_layout`, any option for several GPUs replaces the whole layout, which may not fit another number of them.
-    """
+def override(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` over `base`. Of options that decide the same thing, giving one replaces the others too."""
     rivals = (
         {"batch_size", "batch_tokens"},
         {"max_steps", "num_train_epochs"},
@@ -42,9 +38,6 @@ def override(base: Mapping[str, Any], given: Mapping[str, Any], *, new_layout: b
     replaced = {key for pair in rivals if pair & given.keys() for key in pair}
     if given.get("sharding", "hybrid") != "hybrid":
         replaced.add("shard_size")
-    layout = ParallelOptions.model_fields.keys() - {"ddp_timeout"}
-    if new_layout and given.keys() & layout:
-        replaced |= layout - {"nproc"}
     return {key: value for key, value in base.items() if key not in replaced} | dict(given)
 
 

@@ -12,12 +12,13 @@ from packtrain.config.base import CODE_OPTIONS, REWARD_OPTIONS, flag, is_code, i
 from packtrain.config.command_line import command_line, fits_a_command, flags_for
 from packtrain.config.engine import LoraOptions
 from packtrain.config.parsing import override
-from packtrain.config.training import TrainingOptions
+from packtrain.config.training import ParallelOptions, TrainingOptions
 from packtrain.credentials import HIDDEN
 from packtrain.engine.origin import config_fingerprint, how_to_restore
 from packtrain.errors import UsageError, quoted
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.peft.files import StoredAdapter
+from packtrain.rank_info import is_under_torchrun, rank_info
 from packtrain.storage.checkpoint_state import checkpoints_among
 from packtrain.storage.s3_settings import is_on_s3
 from packtrain.trainer.callback import Callback, asks_to_end
@@ -36,6 +37,8 @@ from packtrain.version import __version__
 from packtrain.wording import names_flags
 
 logger = logging.getLogger(__name__)
+
+_LAYOUT = ParallelOptions.model_fields.keys() - {"nproc", "ddp_timeout"}
 
 
 def how_to_resume(run: RunFolder) -> str:
@@ -74,7 +77,21 @@ def with_stored(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
     )
     repeated = {key for key in paths if os.path.realpath(given[key]) == stored.get(key)}  # the file may be gone by now
     repeated |= {key for key in given if is_model_option(key) and _started_from_checkpoint_of(run, key, given[key])}
+    if not _keeps_layout(run, given):
+        stored = {key: value for key, value in stored.items() if key not in _LAYOUT}
+    elif run.record.get("format_version") == 1 and stored.get("sharding") == "auto" and stored.get("nproc") != 1:
+        stored["sharding"] = "replicated" if stored.get("load_in_4bit") else "full"  # which is what it meant
     return override(stored, {key: value for key, value in given.items() if key not in repeated})
+
+
+def _keeps_layout(run: RunFolder, given: Mapping[str, Any]) -> bool:
+    """Whether the ranks are the same as before, and no option changes their layout. Other ranks may not suit it."""
+    stored, here = run.settings, rank_info()
+    now = {key: given[key] for key in (*_LAYOUT, "nproc") if key in given}
+    now |= {"nproc": here.node_size} if is_under_torchrun() else {}
+    ranks = here.size if is_under_torchrun() else stored.get("nproc")
+    is_repeated = all(str(value) == str(stored.get(key)) for key, value in now.items())  # a flag's value is text
+    return is_repeated and run.record.get("ranks", ranks) == ranks
 
 
 def for_loading(run: RunFolder, options: TrainingOptions) -> TrainingOptions:

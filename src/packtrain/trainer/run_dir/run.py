@@ -190,6 +190,7 @@ class RunFolder:
                 **({"data_changes": [each.model_dump() for each in self.data_changes]} if self.data_changes else {}),
                 **self.other_weights,
                 "total_steps": total_steps,
+                "ranks": self._ranks.size,
                 "model_step": self.record.get("model_step"),
                 "finished_step": self.record.get("finished_step"),
                 **_stop_entries(self.early_stop),
