@@ -36,12 +36,14 @@ ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 CONFIGS = {
     "8b": LLAMA_8B | {"dtype": "bfloat16", "rope_parameters": ROPE | {"rope_theta": 5e5}},
     "old": LLAMA_8B | {"torch_dtype": "bfloat16", "rope_scaling": ROPE, "rope_theta": 5e5},
     "70b": LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80},
     "gpt2": {"model_type": "gpt2"},
     "awq": LLAMA_8B | {"quantization_config": {"quant_method": "awq", "bits": 4}},
+    "nf4": LLAMA_8B | {"quantization_config": NF4},
     "negative": LLAMA_8B | {"hidden_size": -4096},
     "hollow": LLAMA_8B | {"intermediate_size": 0},
     "empty": {},
@@ -201,6 +203,22 @@ def test_the_default_layout_is_the_fastest_that_fits(plan, run, job, sharding):
     assert f"--sharding {sharding}" in report["command"]
     other = plan(f"{job} --sharding {'zero2' if sharding == 'replicated' else 'replicated'}")
     assert not other["fits"] or report["step_seconds"] < 1.05 * other["step_seconds"]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "--eval-fraction 0.1 --eval-reward exact --eval-max-new-tokens 8",
+        "--share-weights weights.sock",
+        "--method dpo --ref-model nf4",
+        "--method distill --teacher-model 8b --lmbda 0.5",
+    ],
+)
+def test_neither_the_default_layout_nor_a_remedy_is_one_that_the_job_refuses(plan, more):
+    report = plan(f"--model 8b --gpu l4 --max-length 2048 --nproc 8 {more}")
+    assert (report["fits"], report["sharding"] == "full") == (False, False)
+    refused = ["--sharding full", *["--sharding", "--load-in-4bit"] * ("--share-weights" in more)]
+    assert not [each for each in report["remedies"] if any(flag in each["flags"] for flag in refused)]
 
 
 def test_a_pair_needs_more_than_a_row(plan):

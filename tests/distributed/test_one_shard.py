@@ -1,4 +1,4 @@
-"""FSDP2 in this process alone: over NCCL with the fused kernels if there is a GPU, and otherwise over gloo."""
+"""Sharding in this process alone: over NCCL with the fused kernels if there is a GPU, and otherwise over gloo."""
 
 import json
 import shutil

@@ -157,14 +157,6 @@ def test_experts_stay_in_mxfp4_wherever_they_are_frozen(mxfp4, tmp_path):
     assert oracle.error(logprobs(Policy(tmp_path, EngineOptions(dtype="float32"))), logprobs(engine)) < 1e-5
 
 
-def test_mxfp4_survives_the_copy_that_fsdp2_makes_on_a_gpu(mxfp4):
-    policy = Policy(mxfp4[0], EngineOptions(dtype="bfloat16"))
-    before = logprobs(policy)
-    for each in policy.model.parameters():  # as `torch._foreach_copy_` does there, but not on a CPU
-        each.data.copy_(each.data.float())
-    assert torch.equal(logprobs(policy), before)
-
-
 def test_greedy_decoding_gives_the_tokens_of_transformers(either):
     folder, twin = either
     expected = oracle.load(twin).generate(torch.tensor([[5, 6, 7]]), do_sample=False, max_new_tokens=8)

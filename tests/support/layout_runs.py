@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import packtrain
+from packtrain.engine import policy
 from packtrain.errors import TrainingError
 from packtrain.layers.block import Block
 from packtrain.methods.episodes.runner import EpisodeRunner
@@ -33,7 +34,11 @@ def _short_of_memory(monkeypatch, rank, where, step, for_good):
         on_call(monkeypatch, Prefetcher, "take_step", [step], plant)
 
 
-_PLACES = {"backward": (Block, "taped_backward"), "sampling": (EpisodeRunner, "play")}
+_PLACES = {
+    "backward": (Block, "taped_backward"),
+    "sampling": (EpisodeRunner, "play"),
+    "evaluation": (policy, "evaluated_sums"),
+}
 
 
 def stopped_in(step):

@@ -27,6 +27,7 @@ JOBS = {
     "grpo": SAMPLED | {"reward": token_sums, "num_generations": 2, "beta": 0.1},
     "distill": SAMPLED,
 }
+EVALUATED = {"eval_data": tiny.chats(5, seed=1), "eval_steps": 3}
 ZERO2 = {"sharding": "zero2"}
 # By name: the method, further options, and what goes wrong. A name's first word is its folder's.
 CASES = {
@@ -38,9 +39,10 @@ CASES = {
     "across 4": ("sft", {"resume": True, "tensor_parallel": 2}, stopped_in(2)),
     "across 5": ("sft", {"resume": True, **ZERO2}, None),
     "kept 1": ("sft", ZERO2, stopped_in(3)),
-    "kept 2": ("sft", {"resume": True}, with_a_gpu_that_prefers("full")),
+    "kept 2": ("sft", {"resume": True, "nproc": 2}, with_a_gpu_that_prefers("full")),
     **{name: ("sft", {"sharding": name}, short_of_memory("backward", 3)) for name in ("replicated", "zero2", "full")},
     "sampling": ("grpo", ZERO2, short_of_memory("sampling", 3)),
+    "evaluation": ("sft", {"sharding": "full", **EVALUATED}, short_of_memory("evaluation", 3)),
     "hopeless": ("sft", ZERO2, short_of_memory("backward", 4, for_good=True)),
 }
 
@@ -103,7 +105,7 @@ def test_the_ranks_take_the_planners_layout_and_a_stored_run_keeps_its_own(folde
         assert_as_on_one_rank(name, "sft")
 
 
-@pytest.mark.parametrize("name", ["replicated", "zero2", "full", "sampling"])
+@pytest.mark.parametrize("name", ["replicated", "zero2", "full", "sampling", "evaluation"])
 def test_all_repeat_a_step_in_which_one_ran_out_of_memory(folder, assert_as_on_one_rank, name):
     story = [(each["kind"], each["step"]) for each in events_of(folder / name) if each["kind"] != "checkpoint"]
     assert story == [("start", 0), ("out_of_memory", 3), ("finish", 5)]

@@ -224,11 +224,6 @@ class TrainingOptions(
     plan_note: ClassVar[str | None] = None  # what `plan` assumes about the method, as a sentence
     plan_blanks: ClassVar[tuple[str, ...]] = ()  # options of its own that training requires and `plan` does not
 
-    @property
-    def samples(self) -> bool:
-        """Whether the run samples from the model that it trains, so that each GPU needs all of the weights."""
-        return bool(self.eval_reward)
-
     @model_validator(mode="after")
     def _check_layout_for_replies(self) -> Self:
         if self.eval_reward and (self.shards_weights or self.tensor_parallel * self.pipeline_parallel > 1):

@@ -56,17 +56,13 @@ def mesh_for(options: TrainingOptions, size: int, node_size: int) -> MeshShape:
     return MeshShape(data_parallel // shards, stages, shards, tensor)
 
 
-def layouts_for(options: TrainingOptions, size: int, node_size: int, *, is_four_bit: bool) -> dict[str, MeshShape]:
-    """The meshes that the job can take, by their `--sharding`, from the one that communicates least often."""
+def layouts_for(options: TrainingOptions, size: int, node_size: int) -> dict[str, MeshShape]:
+    """The meshes that the planner chooses among, by their `--sharding`, from the one that communicates least often."""
     mesh = mesh_for(options, size, node_size)
     if options.sharding != "auto" or mesh.data == 1:
         return {options.sharding: mesh}
     shares = options.share_weights is not None
-    is_possible = {
-        "replicated": True,
-        "zero2": mesh.keeps_model_whole and not shares,
-        "full": not (shares or is_four_bit or options.samples),
-    }
+    is_possible = {"replicated": True, "zero2": mesh.keeps_model_whole and not shares, "full": not shares}
     names = filter(is_possible.get, is_possible)
     return {name: mesh_for(options.model_copy(update={"sharding": name}), size, node_size) for name in names}
 

@@ -34,7 +34,7 @@ class Tape:
         self.saved: list[Tensor | None] = []
         self.recordings: list[_Recording] = []
         self.stale: set[object] = set()  # the linear layers whose gradient sum still holds the last step's
-        self.own_grads: dict[Tensor, Tensor] = {}  # of the parameters with no accumulator, as under FSDP2
+        self.own_grads: dict[Tensor, Tensor] = {}  # of the parameters with no accumulator, as outside an `Engine`
 
     def save(self, *tensors: Tensor | None) -> None:
         if self.records:

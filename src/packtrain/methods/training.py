@@ -228,8 +228,7 @@ class Training(Generic[AnyOptions]):
         source = self.engine.pretrained
         frozen = partial(self.data.frozen_models, source)
         autoconfig = AutoConfigurator(self.engine, partial(self.data.workload, self.plan), reference, frozen)
-        is_four_bit = source.is_four_bit(self.engine.options)
-        layouts = layouts_for(self.options, self.ranks.size, rank_info().node_size, is_four_bit=is_four_bit)
+        layouts = layouts_for(self.options, self.ranks.size, rank_info().node_size)
         self.options = self.options.model_copy(update={"sharding": autoconfig.choose_layout(layouts)})
         self._estimate = autoconfig.choose()
         observer = Observer(self.engine.device, keeps_history=self.options.memory_snapshot)

@@ -14,6 +14,7 @@ def fastest_layout(planners: Mapping[str, Planner], room: float) -> str:
 
     Keeping the user's memory settings counts before speed. FSDP2 is a last resort, since it refuses some models.
     """
+    planners = {name: each for name, each in planners.items() if _is_possible(each.task)} or planners
     if len(planners) == 1:
         return next(iter(planners))
     for override in (False, True):
@@ -22,6 +23,10 @@ def fastest_layout(planners: Mapping[str, Planner], room: float) -> str:
             seconds = {name: each for name, each in seconds.items() if not planners[name].task.is_under_fsdp} or seconds
             return next(name for name in seconds if seconds[name] <= _WORTH_SHARDING * min(seconds.values()))
     return min(estimates, key=lambda name: estimates[name].needed_bytes)
+
+
+def _is_possible(task: Task) -> bool:
+    return task.mesh.shards == 1 or not task.needs_whole_weights
 
 
 def on_nodes_of(task: Task, node_size: int) -> Task:

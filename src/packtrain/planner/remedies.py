@@ -28,6 +28,8 @@ class Remedy(NamedTuple):
 def remedies(task: Task, options: EngineOptions, room: float) -> list[Remedy]:
     """Each change that is enough alone, in its mildest form. If there is none, the pairs that are, and so on."""
     changes = {"LoRA": _lora, "4 bits": _four_bits, "shorter rows": _shorter_rows, "more GPUs": _more_gpus}
+    if options.share_weights is not None:  # which takes only replicas, with unquantised weights
+        del changes["4 bits"], changes["more GPUs"]
     for count in (1, 2, 3):
         found: list[Remedy] = []
         for names in combinations(changes, count):
@@ -86,7 +88,7 @@ def _shortened(group: Example, length: int) -> Example:
 
 def _more_gpus(task: Task) -> Iterator[Step]:
     mesh, within = task.mesh, task.mesh.tensor * task.mesh.stages
-    name, dimension = ("zero2", "zero2") if task.workload.sampling else ("full", "shards")
+    name, dimension = ("zero2", "zero2") if task.needs_whole_weights else ("full", "shards")
     size = task.data_ranks * (2 if getattr(mesh, dimension) == task.data_ranks else 1)
     while size * within <= _MOST_GPUS and not task.summary.is_four_bit:
         flags = f"--nproc {size * within} --sharding {name}"  # another kind may be set, and only show on more GPUs

@@ -107,6 +107,12 @@ class Task(NamedTuple):
         return self.mesh.data
 
     @property
+    def needs_whole_weights(self) -> bool:
+        """The sampler reads them all, and 4-bit weights cannot be split. A reference takes the model's layout."""
+        samples = self.workload.sampling is not None or self.workload.longest_reply > 0
+        return samples or any(each.is_four_bit for each in (self.summary, self.reference) if each)
+
+    @property
     def is_under_fsdp(self) -> bool:
         """Whether FSDP2 shards it, as it does transformers' layers. The decoder is sharded by buckets."""
         return self.mesh.shards > 1 and not self.summary.capabilities.model_parallel

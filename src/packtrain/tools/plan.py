@@ -55,11 +55,10 @@ def plan(method: str, settings: TrainingOptions, target: TargetOptions) -> dict[
     check_tower_option(spec, settings)
     summary = ModelSummary.of(spec, settings)
     node_size = min(settings.nproc, _GPUS_IN_A_NODE)
-    layouts = layouts_for(settings, settings.nproc, node_size, is_four_bit=summary.is_four_bit)
+    layouts = layouts_for(settings, settings.nproc, node_size)
     itemsize = _itemsize(settings, gpu)
     capabilities = summary.capabilities
-    for mesh in layouts.values():
-        check_layout(spec, settings, mesh)
+    check_layout(spec, settings, next(iter(layouts.values())))  # the planner passes over others that cannot work
     spec.check_trainable(settings)
     if settings.fp8:
         capabilities.require("fp8", "--fp8", settings.model)

@@ -122,7 +122,10 @@ class Recovery:
                 f"{problem}, though nothing is left to make smaller. Its largest example is "
                 f"{self._name_of(largest)}. Free the GPU, take a larger one, or start anew with a lower --max-length."
             )
-            action += " More sharding may help too: see --sharding." * (ranks.data.size > ranks.shards.size)
+            task = self.autoconfig.planner.task
+            sharded = ranks.zero2 if task.needs_whole_weights else ranks.shards
+            if ranks.data.size > sharded.size and self._engine.options.share_weights is None:
+                action += " More sharding may help too: see --sharding."
         elif in_place:
             action = f"{problem}, and is repeated with {memory_config.flags}."
         elif restarts.can_restart():

@@ -35,10 +35,6 @@ class DistillOptions(TrainingOptions, TeacherOptions, EpisodeOptions):
     temperature: float = Field(1.0, gt=0, le=100)
     """divides both models' logits, in sampling and in the loss"""
 
-    @property
-    def samples(self) -> bool:
-        return self.lmbda > 0 or super().samples
-
     @model_validator(mode="after")
     def _check_fit(self) -> Self:
         if self.lmbda and self.shards_weights:

@@ -107,10 +107,6 @@ class GrpoOptions(TrainingOptions, RewardOptions, PolicyLossOptions, CorrectionO
         """Turns off even a stored adapter's dropout: the sampler has none, so training would score another policy."""
         return {"lora_dropout": 0.0} | values
 
-    @property
-    def samples(self) -> bool:
-        return True
-
     @model_validator(mode="after")
     def _check_fit(self) -> Self:
         group = self.num_generations
