@@ -207,7 +207,7 @@ def _tile(rows: int, weight: Weight, device: torch.device) -> tuple[Tile, float]
         return (Tile(1, 4, 1024, 4, 1, ahead=1024), 0) if rows == 1 else (Tile(rounded_up(rows, 16), 64, 128, 4, 4), 1)
     if isinstance(weight, Quantised):
         return Tile(rounded_up(rows, 16), 64, 256, 4, 4 if backend.gpu_properties(device).generation == 9 else 3), 1
-    return (Tile(1, 4, 512, 2, 1), 12) if rows == 1 else (Tile(rounded_up(rows, 16), 64, 64, 4, 3), 6)
+    return (Tile(1, 4, 512, 2, 1), 12) if rows == 1 else (Tile(rounded_up(rows, 16), 64, 128, 4, 3), 4)
 
 
 def _low_tile(rows: int) -> tuple[Tile, int]:
