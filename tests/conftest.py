@@ -1,11 +1,15 @@
 import gc
 import os
 import signal
+import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import settings
 
+if find_spec("fla"):  # a peer in the benchmarks, with which transformers would no longer be the plain reference
+    sys.modules["fla"] = None
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -6,6 +6,7 @@ import torch
 from packtrain import Engine
 from packtrain.data.packing import Tree, collate
 from tests.support import oracle, vision
+from tests.support.bf16 import flat
 
 pytestmark = pytest.mark.gpu
 
@@ -18,10 +19,6 @@ TOWERS = {  # with heads of 64 and 72, as published
     "qwen3_5": {"hidden_size": 128, "out_hidden_size": 128},
     "qwen3_vl": {"hidden_size": 144, "out_hidden_size": 128},
 }
-
-
-def flat(gradients, names):
-    return torch.cat([gradients[name].flatten().double() for name in names])
 
 
 def saved_in_bf16(folder, name):

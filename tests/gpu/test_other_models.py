@@ -9,7 +9,7 @@ import packtrain
 from packtrain import Engine, Example
 from packtrain.cli.main import main
 from tests.support import adapters, oracle, shrinking, tiny
-from tests.support.bf16 import ATTENTION, assert_as_accurate_as_eager
+from tests.support.bf16 import ATTENTION, assert_as_accurate_as_eager, assert_whole_gradient_as_accurate_as_eager
 
 pytestmark = pytest.mark.gpu
 
@@ -22,20 +22,6 @@ def bf16_model(folder, model_type, **overrides):
 
 def examples():
     return [*tiny.documents([2, 300, 77]), tiny.tree(90, [40, 1, 130])]
-
-
-def flat(gradients, names):
-    return torch.cat([gradients[name].double().flatten() for name in names])
-
-
-def assert_whole_gradient_as_accurate_as_eager(actual, folder, some):
-    """Taken whole, since rounding may send a token to another expert."""
-    exact, eager = (
-        oracle.loss_and_gradients(oracle.load(folder, dtype).cuda(), some) for dtype in (torch.float32, torch.bfloat16)
-    )
-    truth, ours, theirs = (flat(each[1], exact[1]) for each in (exact, actual, eager))
-    assert oracle.error(actual[0], exact[0]) < 5e-3
-    assert oracle.error(ours, truth) <= 2 * oracle.error(theirs, truth)
 
 
 @pytest.mark.parametrize("recompute", [False, True])

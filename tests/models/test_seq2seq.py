@@ -19,7 +19,7 @@ from packtrain.distributed.mesh import MeshShape, Ranks
 from packtrain.models.fallback.padding import grouped, pairs_of
 from packtrain.models.fallback.seq2seq import Stacks
 from tests.support import oracle, ranks, seq2seq, tiny
-from tests.support.bf16 import assert_as_accurate_as_eager
+from tests.support.bf16 import assert_as_accurate_as_eager, assert_whole_gradient_as_accurate_as_eager
 from tests.support.faults import on_call, raiser
 from tests.support.runs import events_of, metrics_of, repeatable_metrics_of
 
@@ -310,7 +310,9 @@ def test_a_model_whose_own_loss_differs_is_refused(tmp_path):
 def test_a_step_in_bf16_is_as_accurate_as_eager(base, family, tmp_path):
     engine = Engine(base(family), dtype="bfloat16")
     engine.save(tmp_path)  # rounded, so that the reference has the same weights
-    assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, EXAMPLES), tmp_path, EXAMPLES, seq2seq)
+    # T5 has a ReLU, and BART a bias on its keys, whose gradient is nothing but rounding.
+    check = assert_as_accurate_as_eager if family == "flan" else assert_whole_gradient_as_accurate_as_eager
+    check(oracle.engine_loss_and_gradients(engine, EXAMPLES), tmp_path, EXAMPLES, seq2seq)
     (completion,) = Sampler(engine).generate(["the red boat"], temperature=0, max_new_tokens=4, ignore_eos=True)
     source = seq2seq.tokenizer(adds_bos=family == "bart")("the red boat").input_ids
     expected = seq2seq.target_logprobs(seq2seq.load(tmp_path), source, completion.token_ids)

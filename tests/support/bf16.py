@@ -17,3 +17,18 @@ def assert_as_accurate_as_eager(actual, folder, examples, reference=oracle):
     assert oracle.error(actual[0], exact[0]) < 2e-3
     for name, truth in exact[1].items():
         assert oracle.error(actual[1][name], truth) <= 2 * oracle.error(eager[1][name], truth), name
+
+
+def flat(gradients, names):
+    return torch.cat([gradients[name].double().flatten() for name in names])
+
+
+def assert_whole_gradient_as_accurate_as_eager(actual, folder, examples, reference=oracle):
+    """Taken whole, where rounding may send a token to another expert or across a ReLU's kink."""
+    exact, eager = (
+        reference.loss_and_gradients(reference.load(folder, dtype).cuda(), examples)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    truth, ours, theirs = (flat(each[1], exact[1]) for each in (exact, actual, eager))
+    assert oracle.error(actual[0], exact[0]) < 5e-3
+    assert oracle.error(ours, truth) <= 2 * oracle.error(theirs, truth)
