@@ -32,6 +32,7 @@ _FIGURES = {  # a result's key: its unit and its format
     "reference_seconds": (1, "reference {:.2f} s"),
     "cold_pairs_per_second": (1, "cold {:.1f} pairs/s"),
     "share_of_tokens_saved": (1, "{:.1%} of tokens saved"),
+    "share_waiting_for_data": (1, "{:.1%} waiting for data"),
     "generated_tokens": (1, "{:,.0f} tokens generated"),
     "sampling_seconds": (1, "in {:.3f} s"),
     "logprob_gap": (1, "log-probabilities {:.1e} apart"),
@@ -69,7 +70,7 @@ def start(options, scratch, cleanup):
     writers, contenders = {}, {}
     for title in dict.fromkeys(options.comparisons or COMPARISONS):
         comparison = COMPARISONS[title]
-        has_data = comparison.kind in (*_ON_PAIRS, "grpo")
+        has_data = comparison.kind in (*_ON_PAIRS, "grpo", "images")
         rows, inputs = chosen_rows(comparison, options), title if has_data else comparison.workload
         job = {"workload": comparison.workload, "tiny": options.tiny, "inputs": str(scratch / inputs)}
         if inputs not in writers and (has_data or any("unsloth" in row["name"] for row in rows)):
@@ -77,7 +78,8 @@ def start(options, scratch, cleanup):
             pairs = str(options.dpo_data) if title in _ON_PAIRS else pairs
             data = {"pairs": pairs, "prompts": str(options.grpo_data) if title == "grpo" else None}
             data["has_teacher"] = title == "distill"
-            writers[inputs] = launch("inputs.py", job | {"tokenizer": options.tokenizer, **data}, None)
+            script = "image_inputs.py" if comparison.kind == "images" else "inputs.py"
+            writers[inputs] = launch(script, job | {"tokenizer": options.tokenizer, **data}, None)
         for script, some in processes(comparison, rows):
             extra_path = options.unsloth_path if "unsloth" in some[0]["name"] else options.peer_path
             contenders.setdefault(title, []).append(launch(script, job | {"rows": some}, extra_path))

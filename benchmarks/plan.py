@@ -6,7 +6,7 @@ from packtrain.tools.bench.options import SCRATCH_BUDGETS_MIB
 
 
 class Comparison(NamedTuple):
-    kind: str  # step, dpo, reward, distill, grpo, classify or loss
+    kind: str  # step, dpo, reward, distill, grpo, images, classify or loss
     workload: str  # its name among packtrain's, whose model it uses; classify makes its own
     groups: dict[str, list[str]]
     patience: float = 120  # seconds to wait for one result
@@ -66,11 +66,23 @@ COMPARISONS = {
     "grpo": Comparison(
         "grpo", "notebook", {"questions": ["packtrain", "packtrain+lora", "trl", "trl+flash", "trl+flash+continuous"]}
     ),
+    "images": Comparison(
+        "images",
+        "hybrid4b",
+        {method: [*_OWN, "unsloth", "trl+compile", "trl"] for method in ("sft", "dpo")},
+        patience=600,
+    ),
     "bert": Comparison("classify", "tiny", dict.fromkeys(("32 texts", "128 texts"), _TRAINERS), patience=600),
     "loss": Comparison("loss", "notebook", dict.fromkeys(LOSS_SHAPES, _LOSSES)),
 }
 # Each is a slower form of another peer in its comparison, so it runs only when asked for by name.
-ON_REQUEST = {("step", "trl"), ("step", "trl+liger"), ("dpo", "trl+liger+grouped"), ("grpo", "trl+flash+continuous")}
+ON_REQUEST = {
+    ("images", "trl"),
+    ("step", "trl"),
+    ("step", "trl+liger"),
+    ("dpo", "trl+liger+grouped"),
+    ("grpo", "trl+flash+continuous"),
+}
 
 
 def is_own(name):

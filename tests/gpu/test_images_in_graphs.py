@@ -61,3 +61,27 @@ def test_qwens_tower_never_makes_the_host_wait(tmp_path):
             model.context(batch, model.embed(batch.tokens, batch.images))
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl", "gemma3", "gemma4", "smolvlm"])
+def test_sampling_is_as_accurate_as_eager_bf16(tmp_path, name):
+    """Text comes first, so a graph without Qwen's rotary offsets exists when the images arrive."""
+    folder, prompts = saved_in_bf16(tmp_path, name), [each for some in vision.examples(name) for each in some.sequences]
+    prompts = [Prompt(each.tokens, "", {}, "The prompt", images=each.images) for each in prompts]
+    engine = Engine(folder, micro_batch_tokens=32, max_length=512)
+    sampler, settings = (
+        Sampler(engine),
+        {"max_new_tokens": 24, "ignore_eos": True, "stop_token_ids": [vision.IMAGE_TOKEN]},
+    )
+    sampler.generate(prompts[:1] * len(prompts), **settings)
+    ours, sampled = [], []
+    for prompt, completion in zip(prompts, sampler.generate(prompts, seed=0, **settings), strict=True):
+        if own := [each for each in completion.token_ids if each != vision.IMAGE_TOKEN]:  # transformers refuses it
+            ours += completion.logprobs[: len(own)]
+            weights = [0] * len(prompt.tokens) + [1] * len(own)
+            sampled.append(Example.of(prompt.sequence(np.append(prompt.tokens, own), weights)))
+    exact, eager = (
+        vision.logprobs(vision.load(folder, dtype).to(engine.device), sampled)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert oracle.error(torch.tensor(ours), exact) <= 2 * oracle.error(eager, exact)

@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
-from packtrain import Sampler, UsageError
+from packtrain import Engine, Example, Sampler, UsageError
 from packtrain.data.prompts import Prompt
 from tests.support import vision
 from tests.support.generation import in_bursts, lengths_in, note_prefills
@@ -67,3 +68,15 @@ def test_a_group_prefills_and_reads_its_image_once_and_survives_preemption(tmp_p
     assert_transformers(vision.load(folder), [each for each in sequences for _ in range(3)], found)
     with pytest.raises(UsageError, match="ends inside an image"):
         sampler.add(prompt_of(vision.sequence(name, *parts[0][:2])))
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_vl_fallback", "gemma3_fallback", "smolvlm"])
+def test_a_sampled_image_token_is_trained_on_as_the_text_that_it_was_decoded_as(tmp_path, name):
+    folder, sequence = vision.save_model(tmp_path, name), vision.sequence(name, ("image", 0), ("text", 2, 3))
+    model, forced, length = vision.load(folder), [vision.IMAGE_TOKEN, 9, 11], len(sequence.tokens)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    options["prefix_allowed_tokens_fn"] = lambda _, ids: [forced[len(ids) - length]]
+    logits = torch.cat(model.generate(**vision.model_inputs(model, sequence), **options).logits)
+    whole = prompt_of(sequence).sequence(np.append(sequence.tokens, forced), np.arange(length + 3) >= length)
+    (found,) = Engine(folder, **FP32).logprobs([Example.of(whole)])
+    assert found.tolist() == pytest.approx(logits.double().log_softmax(1)[range(3), forced].tolist(), abs=1e-4)

@@ -28,12 +28,13 @@ def test_the_comparison_times_each_of_packtrains_methods(folder):
     (folder / "pairs.json").write_text(json.dumps(pairs))
     tiny.write_jsonl(folder / "questions.jsonl", [{"question": text} for text in texts])
     files = "--tokenizer tokenizer --dpo-data pairs.json --grpo-data questions.jsonl --output results.json"
-    output_of(f"compare.py lora8b dpo reward distill grpo bert loss --tiny --no-fp8 --peers {files}", folder)
+    output_of(f"compare.py lora8b dpo reward distill grpo images bert loss --tiny --no-fp8 --peers {files}", folder)
     report = json.loads((folder / "results.json").read_text())
-    assert list(report) == ["lora8b", "dpo", "reward", "distill", "grpo", "bert", "loss"]
+    assert list(report) == ["lora8b", "dpo", "reward", "distill", "grpo", "images", "bert", "loss"]
     assert [report[each]["real pairs"]["packtrain"]["pairs"] for each in ("dpo", "reward")] == [len(pairs)] * 2
     assert report["distill"]["real answers"]["packtrain"]["pairs"] == len(pairs)
     assert report["grpo"]["questions"]["packtrain"]["generated_tokens"] == 16
+    assert [group["packtrain"]["pairs"] for group in report["images"].values()] == [8, 8]
     assert all(0 < row["hidden_error"] < 1e-2 for group in report["loss"].values() for row in group.values())
 
 

@@ -9,7 +9,7 @@ a mask of its own, runs each sequence alone with its pixels.
 import inspect
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -83,18 +83,42 @@ class ImageInputs:
         """Lends the model its tower, since it has freed a frozen one."""
         base, spec, device = self._hf_model.base_model, self._vision.spec, self._embeddings.weight.device
         arguments = arguments_for(base.forward, [each.inputs() for each in sequence.images], device)
+        is_placeholder = torch.zeros(1, len(sequence.tokens), dtype=torch.bool)
+        for each in _whole(sequence).placements(spec.image_token):
+            is_placeholder[0, each.rows] = True
         if name := next((each for each in _TOKEN_TYPES if each in inspect.signature(base.forward).parameters), None):
-            arguments[name] = sent(torch.from_numpy(sequence.tokens == spec.image_token).long()[None], device)
+            arguments[name] = sent(is_placeholder.long(), device)
         lent, own = (
             {part: getattr(each, part) for part in spec.parts} for each in (self._vision.tower.base_model, base)
         )
         try:
             for part, module in lent.items():
                 setattr(base, part, module)
-            yield arguments
+            is_text = torch.from_numpy(sequence.tokens == spec.image_token) & ~is_placeholder
+            with self._as_text(sent(is_text, device)) if is_text.any() else nullcontext():
+                yield arguments
         finally:
             for part, module in own.items():
                 setattr(base, part, module)
+
+    @contextmanager
+    def _as_text(self, is_text: Tensor) -> Iterator[None]:
+        """A model may sample its image token, and would then look for features. Only its embedding is shown those."""
+
+        def swapped(ids: Tensor, token: int) -> Tensor:
+            return ids.masked_fill(is_text, token) if ids.shape == is_text.shape else ids
+
+        def hide(_: nn.Module, arguments: Any, keywords: Any) -> Any:
+            return arguments, keywords | {"input_ids": swapped(keywords["input_ids"], 0)}
+
+        def show(_: nn.Module, arguments: Any) -> Tensor:
+            return swapped(arguments[0], self._vision.spec.image_token)
+
+        with (
+            self._hf_model.base_model.register_forward_pre_hook(hide, with_kwargs=True),
+            self._embeddings.register_forward_pre_hook(show),
+        ):
+            yield
 
     @torch.no_grad()
     def _check(self, sequence: TokenSequence) -> bool:
