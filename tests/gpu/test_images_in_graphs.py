@@ -1,10 +1,12 @@
-"""Steps on images in bf16, replayed from CUDA graphs."""
+"""Steps and sampling on images in bf16, replayed from CUDA graphs."""
 
+import numpy as np
 import pytest
 import torch
 
-from packtrain import Engine
+from packtrain import Engine, Example, Sampler
 from packtrain.data.packing import Tree, collate
+from packtrain.data.prompts import Prompt
 from tests.support import oracle, vision
 from tests.support.bf16 import flat
 
