@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import packtrain
 from packtrain.cli.main import main
@@ -111,6 +112,15 @@ def test_an_exported_adapter_replies_in_transformers_as_in_generate_and_in_evalu
     assert scores[0]["logprob"] != pytest.approx(scores[1]["logprob"], abs=1e-3)
     (alone,) = printed("eval", "--model", run, "--data", data, "--reward=exact_match", "--max-new-tokens=2")
     assert (alone["eval_loss"], alone["eval_reward"]) == pytest.approx((loss, 0), abs=1e-4)
+
+
+def test_an_image_tokens_untrained_row_leaves_an_adapter_plain(tmp_path, data):
+    weights = load_file(path := seeing.save_model(tmp_path / "model") / "model.safetensors")
+    token = json.loads(path.with_name("config.json").read_text())["image_token_id"]
+    next(each for name, each in weights.items() if "embed_tokens" in name)[token] = 0
+    save_file(weights, path)
+    packtrain.sft(path.parent, data, tmp_path / "run", lora_r=2, max_steps=1)
+    assert not json.loads((tmp_path / "run/adapter_config.json").read_text()).get("trainable_token_indices")
 
 
 @pytest.mark.parametrize("method", ["sft", "grpo"])

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from packtrain.config.engine import LoraOptions
 from packtrain.models.hf.pretrained import Pretrained
+from packtrain.models.hf.processor import image_markers, image_token_of
 from packtrain.models.peft.files import is_within
 from packtrain.storage.tensor_files import TensorFiles
 
@@ -37,6 +38,8 @@ def markers_among(source: Pretrained, tokens: Iterable[int]) -> list[int]:
     if source.kind == "seq2seq":  # whose adapters cannot hold rows
         return []
     markers = source.tokenizer.added_tokens_decoder.keys() & set(tokens)
+    if image_token_of(source) is not None:  # no reply holds these, so they would only keep the adapter from vLLM
+        markers -= set(source.tokenizer.convert_tokens_to_ids(sorted(image_markers(source))))
     return sorted(markers - set(source.added.trained))
 
 
