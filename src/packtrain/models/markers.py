@@ -39,7 +39,7 @@ def markers_among(source: Pretrained, tokens: Iterable[int]) -> list[int]:
         return []
     markers = source.tokenizer.added_tokens_decoder.keys() & set(tokens)
     if image_token_of(source) is not None:  # no reply holds these, so they would only keep the adapter from vLLM
-        markers -= set(source.tokenizer.convert_tokens_to_ids(sorted(image_markers(source))))
+        markers -= set(map(source.tokenizer.get_added_vocab().get, image_markers(source)))
     return sorted(markers - set(source.added.trained))
 
 
