@@ -108,6 +108,18 @@ def test_the_student_example_moves_towards_its_teacher_on_unseen_prompts(example
     assert after < before / 2
 
 
+def test_a_step_of_the_buoys_example_lowers_the_loss_on_an_unseen_picture(example):
+    before, after = map(float, re.findall(r"loss of ([\d.]+)", example("buoys.py --max-steps 1 --seen 1 --unseen 1")))
+    assert after < before
+
+
+@pytest.mark.full
+def test_the_buoys_example_reads_unseen_pictures(example):
+    before, after = map(int, re.findall(r"(\d+)% right", example("buoys.py")))
+    assert before == 0
+    assert after > 80  # guessing gets 17
+
+
 def test_the_gsm8k_example_takes_a_step(tmp_path):
     rows = public_file("gsm8k_train.jsonl").read_text().splitlines(keepends=True)
     (data := tmp_path / "rows.jsonl").write_text("".join(rows[:2]))
