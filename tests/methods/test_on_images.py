@@ -18,7 +18,7 @@ OPTIONS = {"dtype": "float32", "max_length": 256, "batch_size": 2}
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    return [vision.save_with_processor(root / str(n), "qwen3_vl", num_hidden_layers=n) for n in (2, 3)]
+    return [seeing.save_model(root / str(n), "qwen3_vl", num_hidden_layers=n) for n in (2, 3)]
 
 
 def rows(**answers):
@@ -70,7 +70,7 @@ def test_a_teacher_sees_the_images(models, tmp_path):
     expected = (teacher.exp() * (teacher - student)).sum(1).mean()
     assert first_loss(tmp_path / "run") == pytest.approx(expected.item(), rel=1e-4)
 
-    other = vision.save_with_processor(tmp_path / "other", "qwen3_vl")
+    other = seeing.save_model(tmp_path / "other", "qwen3_vl")
     config = json.loads((other / "config.json").read_text())
     config["vision_config"]["patch_size"] = 4
     (other / "config.json").write_text(json.dumps(config))

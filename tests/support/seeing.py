@@ -6,9 +6,7 @@ import io
 import json
 import re
 
-import numpy as np
 import transformers
-from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from packtrain.config.engine import EngineOptions
@@ -17,6 +15,7 @@ from packtrain.engine.model_choice import open_model
 from tests.support import tiny, vision
 from tests.support.data import trl_template
 from tests.support.templates import MARKER
+from tests.support.vision import picture as picture
 
 _QWEN = {
     "processor": "Qwen3VLProcessor",
@@ -35,6 +34,7 @@ FAMILIES = {
         "template": "gemma3",
         "processor": "Gemma3Processor",
         "own": {"image_seq_length": 4},
+        "model": {"tower": {"image_size": 8}, "mm_tokens_per_image": 4},
         "images": {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 8, "width": 8}},
         "roles": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
     },
@@ -87,12 +87,12 @@ def write_files(family, folder):
     return folder
 
 
-def save_model(folder, family="qwen3_vl"):
-    """A whole model, with weights."""
-    vision.save_model(folder, family, vocab_size=400)
-    config = json.loads((folder / "config.json").read_text())
-    token = json.loads((write_files(family, folder) / "config.json").read_text())["image_token_id"]
-    (folder / "config.json").write_text(json.dumps(config | {"image_token_id": token}))
+def save_model(folder, name="qwen3_vl", **text):
+    """One of `vision.CASES` with those files, so that it takes rows."""
+    family = vision.CASES[name].model_type
+    token = transformers.AutoConfig.from_pretrained(write_files(family, folder)).image_token_id
+    sizes = {"vocab_size": 400} | ({"vocab_size_per_layer_input": 400} if family == "gemma4" else {})
+    vision.random_model(name, token, sizes | text, **FAMILIES[family].get("model", {})).save_pretrained(folder)
     return folder
 
 
@@ -116,10 +116,6 @@ def processor_of(folder):
     images = AutoImageProcessor.from_pretrained(folder, backend="pil")
     parts = dict.fromkeys(kind.get_attributes()) | {"tokenizer": tokenizer, "image_processor": images}
     return WithoutVideos(**parts, chat_template=tokenizer.chat_template)
-
-
-def picture(seed=0, size=(20, 12)):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
 
 
 def bytes_of(image, format="PNG", **options):

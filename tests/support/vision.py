@@ -14,7 +14,7 @@ from PIL import Image
 from packtrain import Engine, Example
 from packtrain.batch import ImageSpan
 from packtrain.distributed.mesh import Ranks
-from tests.support import seeing, tiny, workers
+from tests.support import tiny, workers
 
 IMAGE_TOKEN = 7
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -92,29 +92,22 @@ for _name, _activation in (("qwen3_vl", "hidden_act"), ("gemma3", "hidden_activa
     CASES[f"{_name}_fallback"] = CASES[_name]._replace(text=CASES[_name].text | {_activation: "gelu"})
 
 
-def _random_model(name, image_token, text, tower=None):
+def random_model(name, image_token, text, tower=None, **settings):
     case = CASES[name]
     token = {"image_token_index" if case.model_type == "gemma3" else "image_token_id": image_token}
     config = transformers.AutoConfig.for_model(
         case.model_type,
         text_config=tiny.config(case.text_type, **case.text | text).to_dict(),
         vision_config=case.vision | (tower or {}),
-        **token | case.settings,
+        **token | case.settings | settings,
     )
     torch.manual_seed(0)
     return tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config))
 
 
 def save_model(folder, name, tower=None, **text):
-    _random_model(name, IMAGE_TOKEN, text, tower).save_pretrained(folder)
+    random_model(name, IMAGE_TOKEN, text, tower).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    return folder
-
-
-def save_with_processor(folder, name, **text):
-    """With a tokenizer that has the family's marks, a chat template and a processor, so that it takes rows."""
-    token = transformers.AutoConfig.from_pretrained(seeing.write_files(CASES[name].model_type, folder)).image_token_id
-    _random_model(name, token, {"vocab_size": 384} | text).save_pretrained(folder)
     return folder
 
 
@@ -122,10 +115,8 @@ def load(folder, dtype=torch.float32):
     return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
 
 
-def picture(seed):
-    generator = np.random.default_rng(seed)
-    height, width = [(8, 16), (20, 12), (12, 12)][seed % 3]
-    return Image.fromarray(generator.integers(256, size=(height, width, 3), dtype=np.uint8))
+def picture(seed=0, size=(20, 12)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
 
 
 @cache
@@ -133,7 +124,8 @@ def processed(name, seed):
     """The image processor's outputs for a picture, its grid, and its number of placeholders."""
     folder, word, settings = CASES[name].processor
     module = import_module(f"transformers.models.{folder}.image_processing_pil_{folder}")
-    outputs = getattr(module, f"{word}ImageProcessorPil")(**settings)([picture(seed)], return_tensors="pt")
+    image = picture(seed, [(16, 8), (12, 20), (12, 12)][seed % 3])
+    outputs = getattr(module, f"{word}ImageProcessorPil")(**settings)([image], return_tensors="pt")
     inputs = {key: each for key, each in outputs.items() if isinstance(each, torch.Tensor)}
     if "image_grid_thw" in inputs:
         grid = tuple(inputs["image_grid_thw"][0].tolist())

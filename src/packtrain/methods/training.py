@@ -255,8 +255,8 @@ class Training(Generic[AnyOptions]):
         if self.data.images:  # now, since a resumed run deletes the checkpoint that holds it
             with self.ranks.together():
                 engine.model.load_vision_tower()
-        elif options.vision_tower != "frozen":
-            logger.warning("The data has no images, so the vision tower gets no gradient.")
+        if options.vision_tower != "frozen" and not any(each.store.has_images for each in self.data.trained):
+            logger.warning("The training data has no images, so the vision tower gets no gradient.")
         check_disk_space(engine, run, options, steps)
         evaluate = None
         if self.data.evaluation:
