@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+import packtrain
 from packtrain.distributed.mesh import MeshShape
-from tests.support import oracle, ranks, vision
+from packtrain.errors import UsageError
+from tests.support import oracle, ranks, seeing, tiny, vision
 from tests.support.published import tensors_in
 
 pytestmark = pytest.mark.slow
@@ -43,3 +45,11 @@ def test_every_layout_gives_one_ranks_steps_and_result(tmp_path, monkeypatch):
                 assert theirs == [pytest.approx(each, rel=1e-4) for each in metrics], case
                 assert oracle.error(their_logprobs, logprobs) < 1e-4, case
             torch.testing.assert_close(tensors_in(tmp_path / f"{number} {mesh}"), alone, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_model_that_runs_images_alone_is_not_sharded_also_if_one_rank_has_none(tmp_path):
+    model, row = seeing.save_model(tmp_path / "model", "gemma3_fallback"), {"question": "Which?", "answer": "This."}
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [row, row | {"image": seeing.data_url(seeing.picture())}])
+    with pytest.raises(UsageError, match="cannot be sharded when it reads images"):
+        packtrain.sft(model, data, tmp_path / "run", nproc=2, sharding="full", batch_size=2, max_steps=1)

@@ -6,12 +6,14 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from packtrain import Engine, Example
 from packtrain.cli.main import main
 from packtrain.engine.adapter_switch import AdapterSwitch
 from packtrain.errors import UsageError
 from packtrain.models.decoder import Decoder
+from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.vision import features
 from packtrain.ops import backend
 from tests.support import oracle, tiny, vision
@@ -157,6 +159,29 @@ def test_what_cannot_work_is_refused(base_of, tmp_path):
         engine_of(base_of("gemma3")).logprobs([Example.of(one_short)])
 
 
+def test_a_tower_that_is_trained_is_not_shared(base_of):
+    with pytest.raises(UsageError, match="cannot share a vision tower that is trained"):
+        engine_of(base_of("qwen3_vl"), vision_tower="full", share_weights="tower")
+
+
+def test_a_tower_in_four_bits_is_refused_only_for_images(tmp_path):
+    tensors = tensors_in(vision.save_model(tmp_path, "qwen3_vl"))
+    key = next(key for key in tensors if key.endswith("blocks.0.attn.qkv.weight"))
+    tensors[key] = torch.zeros(tensors[key].numel() // 2, 1, dtype=torch.uint8)  # as bitsandbytes packs it
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    engine = engine_of(tmp_path)
+    engine.forward_backward(tiny.documents([9]))
+    with pytest.raises(UsageError, match="has its vision tower in 4 bits"):
+        engine.logprobs(vision.examples("qwen3_vl"))
+
+
+def test_no_deprecated_setting_of_smolvlm_is_read(base_of, monkeypatch):
+    base, reads = base_of("smolvlm"), []
+    monkeypatch.setattr(transformers.Idefics3Config, "pad_token_id", property(reads.append), raising=False)
+    Pretrained.open(str(base))._generation_settings()
+    assert not reads
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="tests/gpu runs the kernels in bf16")
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
@@ -172,7 +197,7 @@ def test_the_kernels_give_the_same_step(base_of, monkeypatch, name):
 
 @pytest.mark.full
 def test_real_smolvlm_has_the_step_of_transformers_with_its_own_processor():
-    name, pictures = "HuggingFaceTB/SmolVLM-256M-Instruct", [vision.picture(0), vision.picture(1)]
+    name, pictures = "HuggingFaceTB/SmolVLM-256M-Instruct", [vision.picture(0, (16, 8)), vision.picture(1, (12, 20))]
     processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
     processor.image_processor.do_image_splitting, processor.image_processor.size.longest_edge = False, 512
     model, rows, total, count = vision.freeze_tower(vision.load(name)), [], 0, 0

@@ -171,7 +171,8 @@ class Pretrained(ModelSpec):
     def _generation_settings(self) -> dict[str, Any]:
         """As in transformers, a composite model's own special tokens come before those of its text part."""
         configs = self.config, self.config.get_text_config()
-        stated = {key: [getattr(each, key, None) for each in configs] for key in _SPECIAL_TOKENS}
+        # Not by getattr, since some keep a deprecated property that warns and gives another model's token.
+        stated = {key: [vars(each).get(key) for each in configs] for key in _SPECIAL_TOKENS}
         return {key: text if own is None else own for key, (own, text) in stated.items()} | self.generation
 
     def stored_names(self, keys: Iterable[str]) -> tuple[dict[str, str], tuple[str, str]]:
