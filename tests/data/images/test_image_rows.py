@@ -141,7 +141,7 @@ def test_rows_may_have_none_one_or_several(tmp_path, encoder):
 
 
 def test_a_mark_is_text_in_data_without_images(encoder):
-    (sequence,) = sequences_of(encoder, saying("What is <image> in SVG?"))
+    (sequence,) = sequences_of(encoder, saying("What is <image> in SVG?", meta={"source": "web", "url": "svg.html"}))
     assert "What is <image> in SVG?" in encoder.spelling(sequence.tokens.tolist())
 
 
@@ -151,6 +151,7 @@ def test_a_mark_is_text_in_data_without_images(encoder):
         ({"image": "a.png", "text": "Noise."}, "answer=text"),
         (QUESTION | {"file_name": "a.png"}, "image=file_name"),
         (QUESTION | {"question": "<image>What?", "scan": "a.png"}, "image=scan"),
+        (QUESTION | {"photo": {"path": "a.png"}}, "image=photo"),
     ],
 )
 def test_an_image_that_would_be_left_out_is_refused_with_its_mapping(tmp_path, encoder, row, mapping):
@@ -159,7 +160,7 @@ def test_an_image_that_would_be_left_out_is_refused_with_its_mapping(tmp_path, e
         prepared(data, encoder)
     meant = asking({"image": PICTURE}, *([TEXT] if "question" in row else []))
     assert seen_in(data, encoder, columns=mapping) == [seen(sequences_of(encoder, meant)[0])]
-    ignored = next(name for name, value in row.items() if value == "a.png")
+    ignored = next(name for name, value in row.items() if "a.png" in str(value))
     assert not prepared(data, encoder, columns=f"{ignored}=").store.has_images
 
 
@@ -242,6 +243,15 @@ def test_a_remote_files_images_lie_beside_it(tmp_path, encoder, expected, served
     url, _ = served
     (written(tmp_path, QUESTION | {"image": "my a.png"}).parent / "a.png").rename(tmp_path / "my a.png")
     assert seen_in(f"{url}/rows.jsonl", encoder, fetch_images=True) == [expected]
+
+
+def test_a_remote_file_names_no_local_image_unless_it_is_trusted(tmp_path, encoder, expected, served):
+    data = f"{served[0]}/rows.jsonl"
+    for where in (str(tmp_path / "gone.png"), (tmp_path / "a.png").as_uri(), str(tmp_path / "a.png")):
+        written(tmp_path, QUESTION | {"image": where})
+        with pytest.raises(UsageError, match="is on this machine, and a remote file names it"):
+            prepared(data, encoder, fetch_images=True)
+    assert seen_in(data, encoder, image_dir=str(tmp_path)) == [expected]
 
 
 def test_a_request_reads_no_file_and_fetches_no_url(tmp_path, encoder, expected, served):

@@ -139,6 +139,33 @@ def test_a_pair_shares_its_image_unless_the_sides_have_their_own(encoder):
     assert example.segments[1].start == example.sequences[1].images[0].start
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [user({"type": "image", "image": picture(0)}, text("Which?"))], "chosen": "A.", "rejected": "A."},
+        {"messages": [user(text("<image>Which?")), answer("A.")], "images": [picture(0)]},
+        {"question": "Which?", "answer": "A.", "image": picture(0)},
+    ],
+)
+def test_rejected_images_are_never_left_out(encoder, row):
+    def sides(row):
+        row |= {"rejected_images": [picture(1)]}
+        (example,) = encoder.encode_document(read_document(row, "row 1")).examples
+        return [(each.tokens.tolist(), [image.digest for image in each.images]) for each in example.sequences]
+
+    chosen, rejected = sides(dict(row))
+    assert chosen[1] != rejected[1]
+    assert [chosen, rejected] == sides({"question": "Which?", "chosen": "A.", "rejected": "A.", "image": picture(0)})
+
+
+def test_added_tokens_that_sound_like_images_stay_tokens(tmp_path):
+    added = ["<revision>", "<img>", "<image_prompt>"]
+    (tmp_path / "tokens.txt").write_text("\n".join(added))
+    encoder = seeing.encoder_of(seeing.save_model(tmp_path / "model"), add_tokens=str(tmp_path / "tokens.txt"))
+    (sequence,) = sequences_of(encoder, {"question": "Which?", "answer": "".join(added)})
+    assert set(encoder.tokenizer.convert_tokens_to_ids(added)) <= set(sequence.tokens.tolist())
+
+
 def test_a_prompt_gives_rewards_parts_and_can_be_begun(encoder):
     asked = user({"type": "image", "image": picture()}, text("What?"))
     prompt = prompt_of([asked], "row 1", encoder, LOCAL_FILES)

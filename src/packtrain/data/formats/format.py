@@ -23,6 +23,7 @@ _SHORTEST_QUOTE = 8  # characters; a shorter turn may stand in a prompt by chanc
 Kind = Literal["answers", "pairs", "prompts", "texts"]
 
 VERDICTS = ("true", "false", "good", "bad")  # the other flags, such as 0 and "no", may name classes
+_IMAGE_COLUMNS = (*names.IMAGES, names.REJECTED_IMAGES)
 _SYSTEM_OR_REASONING = frozenset((*names.SYSTEMS, *names.REASONING, *names.LIKE_REASONING))
 _MARKS = frozenset((*names.LABELS, *names.WEIGHTS))
 
@@ -130,7 +131,8 @@ class Format:
         sides = self._sides(fields, holder)
         if self.columns or not fields.has_none(_SYSTEM_OR_REASONING):
             sides = [with_system(fields, self._with_reasoning(fields, side)) for side in sides]
-        if self.has_images or not fields.has_none(names.IMAGES) or any(turn.images for side in sides for turn in side):
+        has_column = self.has_images or not fields.has_none(_IMAGE_COLUMNS)
+        if has_column or any(turn.images for side in sides for turn in side):
             sides = with_images(fields, sides, expects_images=self.has_images)
         chats = extras.chats_of(sides, self._rows_within(fields, holder))
         if self.name.startswith("question/answer") and not chats[0].tools and len(turns := chats[0].turns) == 2:

@@ -96,12 +96,22 @@ def with_images(row: Fields, sides: Sequence[tuple[Turn, ...]], *, expects_image
     In a row without any, `<image>` is just text, unless the file `expects_images`.
     """
     images = read_images(row, *names.IMAGES)
-    rejected = read_images(row, "rejected_images") if len(sides) == 2 else []
-    has_marks = bool(images) or expects_images
+    rejected = read_images(row, names.REJECTED_IMAGES) if len(sides) == 2 else []
+    has_marks = bool(images or rejected) or expects_images
     return [
-        _placed(row, turns, rejected if index and rejected else images, has_marks=has_marks)
+        _placed(row, _emptied(turns), rejected, has_marks=True)
+        if index and rejected
+        else _placed(row, turns, images, has_marks=has_marks)
         for index, turns in enumerate(sides)
     ]
+
+
+def _emptied(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+    """Leaves only the places of the images that the turns hold."""
+    return tuple(
+        turn._replace(images=tuple(each if each.is_empty else Image(None, each.name) for each in turn.images))
+        for turn in turns
+    )
 
 
 def _placed(row: Fields, turns: tuple[Turn, ...], images: Sequence[Image], *, has_marks: bool) -> tuple[Turn, ...]:
@@ -160,10 +170,14 @@ def refuse_unread_images(document: Document) -> None:
             )
 
 
-def _is_like_an_image(value: object) -> bool:
+def _is_like_an_image(value: object, depth: int = _MOST_HOLDERS) -> bool:
     if isinstance(value, str):
         return _NAMES_AN_IMAGE.search(value) is not None
-    return isinstance(value, bytes) or hasattr(value, "getexif") or not keys_of(value).keys().isdisjoint(_HOLDERS)
+    if isinstance(value, bytes) or hasattr(value, "getexif"):
+        return True
+    held = {key: each for key, each in keys_of(value).items() if key in _HOLDERS} if depth else {}
+    is_base64 = any(isinstance(held.get(key), str) for key in ("bytes", "base64"))
+    return is_base64 or any(_is_like_an_image(each, depth - 1) for each in held.values())
 
 
 def _counted(count: int, noun: str) -> str:

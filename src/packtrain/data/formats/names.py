@@ -46,6 +46,7 @@ REQUEST = ("tool_choice", "toolchoice", "function_call", "response_format", "doc
 LABELS = ("label", "kto_tag")
 WEIGHTS = ("weight", "train", "trainable", "loss_weight", "sample_weight", "loss_scale")
 IMAGES = ("images", "image")
+REJECTED_IMAGES = "rejected_images"  # ms-swift's
 OTHER_MEDIA = ("videos", "video", "audios", "audio")
 MEDIA = (*IMAGES, *OTHER_MEDIA)
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")

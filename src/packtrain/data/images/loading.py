@@ -51,6 +51,8 @@ def source_of(image: Image) -> Path | bytes:
     if not image.access.reads_files:
         raise ImageError("is a path or a URL, which a request may not name. Give it as a data URL")
     if path := _path_of(image):
+        if is_url(image.access.folder):
+            raise ImageError("is on this machine, and a remote file names it. Add --image-dir, if you trust that file")
         return path
     if not image.access.fetches:
         raise ImageError("is remote, and URLs in rows are fetched only on request. Add --fetch-images, or download it")

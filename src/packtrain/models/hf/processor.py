@@ -26,7 +26,7 @@ from packtrain.models.hf.tokenizer_files import patch_template
 
 IMAGE_CONFIG = "preprocessor_config.json"
 
-_ABOUT_IMAGES = re.compile(r"(?i)image|img|vision|video|^<row_\d+_col_\d+>$")
+_ABOUT_IMAGES = re.compile(r"(?i)(?<![a-z])(image|img|vision|video)|^<row_\d+_col_\d+>$")
 _GEMMA_4_BUDGETS = (70, 140, 280, 560, 1120)
 _LARGE = (2048, 2048)  # pixels; the cap is checked on such an image
 
@@ -39,10 +39,13 @@ def image_token_of(model: Pretrained) -> int | None:
 
 
 def image_markers(model: Pretrained) -> set[str]:
-    """The tokens that stand for or around an image."""
+    """The tokens that stand for or around an image. Ordinary ones, as of --add-tokens or for HTML, are never such."""
     placeholder = image_token_of(model)
-    added = model.tokenizer.get_added_vocab()
-    return {token for token, id_ in added.items() if id_ == placeholder or _ABOUT_IMAGES.search(token)}
+    return {
+        token.content
+        for id_, token in model.tokenizer.added_tokens_decoder.items()
+        if id_ == placeholder or (token.special and _ABOUT_IMAGES.search(token.content))
+    }
 
 
 def take_processors_template(model: Pretrained) -> None:

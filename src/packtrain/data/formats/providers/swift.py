@@ -1,4 +1,7 @@
-"""ms-swift's pairs: the row is the preferred chat, and `rejected_response` or `rejected_messages` the other side."""
+"""ms-swift's pairs: the row is the preferred chat, and `rejected_response` or `rejected_messages` the other side.
+
+With `rejected_images` alone, the other side is the same chat about those.
+"""
 
 from typing import Any
 
@@ -10,11 +13,11 @@ _REJECTED = ("rejected_messages", "rejected_response")
 
 def owns(row: Fields) -> bool:
     has_a_chosen_side = any(row.has_column(chosen) for chosen, _ in names.PAIRS)
-    return bool(row.all_set(_REJECTED)) and not has_a_chosen_side
+    return bool(row.all_set((*_REJECTED, names.REJECTED_IMAGES))) and not has_a_chosen_side
 
 
 def convert(row: Fields) -> dict[str, Any]:
-    rejected = row.one_of(*_REJECTED) or "rejected_response"
+    rejected = row.one_of(*_REJECTED)
     columns: dict[str, Any] = dict.fromkeys(_REJECTED)
     if "rejected_tools" in row and decoded(row.get("rejected_tools")) == decoded(row.get("tools")):
         columns["rejected_tools"] = None
@@ -23,9 +26,11 @@ def convert(row: Fields) -> dict[str, Any]:
         answer = next((name for name in names.ANSWERS if row.has_column(name)), None)
         if answer is None:
             return {}
-        return columns | {answer: None, "chosen": row.get(answer, ""), "rejected": row.get(rejected, "")}
+        return columns | {answer: None, "chosen": row.get(answer, ""), "rejected": row.get(rejected or answer, "")}
 
     chosen = list(row.objects(chat))
+    if rejected is None:
+        return columns | {chat: None, "chosen": chosen, "rejected": list(row.objects(chat))}
     asked = max((at + 1 for at, turn in enumerate(chosen) if role_in(turn.written) == "user"), default=0)
     if asked == len(chosen):
         raise row.error(chat, f"does not end with the preferred answer, which {rejected} needs")
