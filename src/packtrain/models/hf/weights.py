@@ -116,10 +116,11 @@ def read_deferred(model: TrainableModel, like: Tensor, *, fp8: bool = False) -> 
         if isinstance(module, LinearBase):
             if _is_deferred(module):
                 read_weight(model, module, slices.pop(module.weight), like)
+                # Only here: a weight that is already there may be another process's, and must not move.
+                if isinstance(module, Linear) and module.lora and not (fp8 or module.is_trained):
+                    stack_(module.weight, module.lora.down)
             if fp8:
                 use_fp8(module)
-            elif isinstance(module, Linear) and module.lora and hasattr(module, "weight") and not module.is_trained:
-                stack_(module.weight, module.lora.down)
     model.deferred, model.deferred_mxfp4 = {}, {}
 
 
