@@ -176,7 +176,7 @@ def _tokenised(data: MethodData, sources: list[Source], policy: Policy, options:
     if isinstance(data, PairData) and model.classes and len(model.classes.names) > 1:
         raise UsageError(f"{model.name} has several labels, and pairs need one score. Give it labelled texts.")
     prepared = counted_and_logged(data.prepare(sources, policy.encoder), model.capabilities().shares_up_to)
-    summary = summary_of(prepared)
+    data.prepared, summary = prepared, summary_of(prepared)
     policy.stops.update(summary["stop_tokens"], summary["stop_texts"])
     selection = Selection.of_all(each.store for each in prepared)
     if options.eval_fraction:
