@@ -16,7 +16,7 @@ from tests.support.faults import on_call, raiser
 from tests.support.runs import events_of, metrics_of
 
 EXAMPLES = [*tiny.documents([2, 13]), tiny.tree(9, [4, 11, 20])]
-FEW_TOKENS = [Example.of(([7, 8], [0, 1]))]  # too few to reach every expert
+FEW_TOKENS = [Example.of(([7, 8, 9], [0, 1, 1]))]  # too few to reach every expert, but enough to attend
 LOAD = ("expert_imbalance", "idle_experts")
 
 
