@@ -43,7 +43,7 @@ class Source:
         images: ImageAccess = LOCAL_FILES,
     ) -> None:
         """Unless `images` names a folder, each file's images are looked for from its own."""
-        self.image_access = images
+        self.image_access = images if images.folder else images._replace(only_within=given.downloads)
         self.input = given
         self.name = given.name
         self._columns = columns

@@ -254,6 +254,25 @@ def test_a_remote_file_names_no_local_image_unless_it_is_trusted(tmp_path, encod
     assert seen_in(data, encoder, image_dir=str(tmp_path)) == [expected]
 
 
+def test_a_hub_dataset_names_only_its_own_images_unless_it_is_trusted(tmp_path, monkeypatch, encoder, expected):
+    downloads, load = tmp_path / "downloads", datasets.load_dataset
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(downloads))
+    written(tmp_path / "private")
+
+    def publish(image):
+        rows = str(written(downloads, QUESTION | {"image": str(image)}))
+        dataset = load("json", data_files=rows, cache_dir=tmp_path / f"cache{len(str(image))}")
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: dataset)
+
+    publish(downloads / "a.png")
+    assert seen_in("owner/set", encoder) == [expected]
+    for outside in (tmp_path / "private/a.png", downloads / "../private/a.png"):
+        publish(outside)
+        with pytest.raises(UsageError, match="is not part of the Hub dataset that names it"):
+            prepared("owner/set", encoder)
+    assert seen_in("owner/set", encoder, image_dir=str(tmp_path)) == [expected]
+
+
 def test_a_request_reads_no_file_and_fetches_no_url(tmp_path, encoder, expected, served):
     url, asked = served
     path = written(tmp_path).parent / "a.png"

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ class ImageAccess(NamedTuple):
     reads_files: bool = False
     folder: str = ""  # where a relative path starts, which may be a URL
     fetches: bool = False  # whether URLs are
+    only_within: tuple[Path, ...] = ()  # if any, the only folders whose files are read
 
 
 LOCAL_FILES = ImageAccess(reads_files=True)  # for the rows that a program gives

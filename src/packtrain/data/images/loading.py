@@ -53,6 +53,8 @@ def source_of(image: Image) -> Path | bytes:
     if path := _path_of(image):
         if is_url(image.access.folder):
             raise ImageError("is on this machine, and a remote file names it. Add --image-dir, if you trust that file")
+        if (folders := image.access.only_within) and not any(map(Path(os.path.realpath(path)).is_relative_to, folders)):
+            raise ImageError("is not part of the Hub dataset that names it. Give its images' folder as --image-dir")
         return path
     if not image.access.fetches:
         raise ImageError("is remote, and URLs in rows are fetched only on request. Add --fetch-images, or download it")

@@ -54,6 +54,7 @@ class Input:
     progress: Callable[[], float | None] = lambda: None  # the share read so far
     parts: Sequence[Part] = ()
     hub_slices: Sequence[HubSlice] = ()
+    downloads: tuple[Path, ...] = ()  # the folders in which a Hub dataset's own files lie
 
 
 class HeldOut:
@@ -229,6 +230,7 @@ class _Files:
 def _from_hub(written: str, hub: re.Match[str], split: str | None, usual_splits: Sequence[str], hints: Hints) -> Input:
     load_env_file()
     import datasets  # it takes a second to import
+    from huggingface_hub import constants
 
     try:
         dataset = datasets.load_dataset(hub[1], hub[2], split=split)
@@ -247,7 +249,9 @@ def _from_hub(written: str, hub: re.Match[str], split: str | None, usual_splits:
         dataset = dataset[split := choose_split(written, list(dataset), None, usual_splits)]
     identity = repr((dataset.cache_files, split)) if dataset.cache_files else None  # their paths hold the revision
     slices = _slices_of(dataset, hub[1], str(split))
-    return Input(written, [partial(_dataset_rows, dataset, written, hints)], lambda: identity, hub_slices=slices)
+    caches = Path(constants.HF_HUB_CACHE).resolve(), Path(datasets.config.HF_DATASETS_CACHE).resolve()
+    rows = partial(_dataset_rows, dataset, written, hints)
+    return Input(written, [rows], lambda: identity, hub_slices=slices, downloads=caches)
 
 
 def _slices_of(dataset: Any, name: str, split: str) -> list[HubSlice]:
