@@ -22,7 +22,7 @@ from packtrain.models.trainable import TrainableModel
 if TYPE_CHECKING:
     from packtrain.models.fallback.base import TransformersModel
 
-_REPLICATE = "Give --sharding replicated"
+_REPLICATE = "Give --sharding replicated or zero2"
 
 
 def check_layout(spec: ModelSpec, options: EngineOptions, mesh: MeshShape) -> None:
@@ -40,7 +40,7 @@ def check_layout(spec: ModelSpec, options: EngineOptions, mesh: MeshShape) -> No
     if not spec.capabilities().model_parallel:
         raise UsageError(
             f"--tensor-parallel and --pipeline-parallel need packtrain's own decoder, and {spec.name} runs on "
-            "transformers' layers. Leave them out; it is then sharded by FSDP2."
+            "transformers' layers. Leave them out; it can be sharded."
         )
     check_splits(spec.config, spec.name, mesh.tensor, mesh.stages)
 
@@ -125,7 +125,7 @@ def _place_fallback(model: "TransformersModel", ranks: Ranks) -> None:
 
     units = list(filter(is_apart, model.blocks))
     if obstacle := _obstacle(model, units) if model.blocks else "it does not show its blocks":
-        raise UsageError(f"This model cannot be sharded, since {obstacle}. {_REPLICATE}.")
+        raise UsageError(f"This model's weights cannot be sharded, since {obstacle}. {_REPLICATE}.")
     uses.clear()  # which would keep the whole weights alive
     model.prepare_for_sharding()
     for unit in (*reversed(units), model):  # inner ones first; FSDP2 moves each to the device

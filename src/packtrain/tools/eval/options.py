@@ -21,7 +21,7 @@ class ComparedOptions(Options):
     model: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)]
     """Hugging Face names, or folders of models, adapters, runs or checkpoints; each is compared with the first"""
     eval_fraction: float = Field(0.0, ge=0, lt=1)
-    """evaluate only the rows that training holds out of --data with this option (default: all rows)"""
+    """evaluate only the rows that training holds out of --data with this option; 0 evaluates all"""
 
 
 class ReplyOptions(SamplingOptions):
