@@ -130,11 +130,12 @@ def test_the_best_and_the_patience_survive_a_kill(job, monkeypatch, moment):
     assert weights_in(run) == weights_in(run / "checkpoint-3")
 
 
-def test_the_best_outlives_the_metrics_file(job):
-    die_in_step(6, **job, save_steps=5)
+@pytest.mark.parametrize(("eval_steps", "patience", "kept"), [(1, 3, [3, 6]), (3, 2, [3, 7])])
+def test_the_best_and_the_patience_outlive_the_metrics_file(job, eval_steps, patience, kept):
+    die_in_step(6, **job | {"eval_steps": eval_steps}, save_steps=5, early_stopping_patience=patience)
     (job["output_dir"] / "metrics.jsonl").unlink()
-    resumed(job)
-    assert checkpoints_in(job["output_dir"]) == [3, 8]
+    resumed(job, eval_steps=1)
+    assert checkpoints_in(job["output_dir"]) == kept
 
 
 def test_a_worse_step_does_not_replace_a_model_whose_checkpoint_was_removed(job):

@@ -5,7 +5,7 @@ that file, and a checkpoint needs no state for them.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from packtrain.config.training import BestModelOptions
@@ -37,12 +37,17 @@ def is_evaluated(metrics: Line) -> bool:
     return "eval_loss" in metrics or "eval_reward" in metrics
 
 
-def with_recorded(lines: Iterable[Line], best: object) -> list[Line]:
-    """Adds a line for run.json's `best` if metrics.jsonl has lost it, so that its checkpoint is not pruned."""
+def with_recorded(lines: Iterable[Line], best: object, last_step: int, was_due: Callable[[int], bool]) -> list[Line]:
+    """Stands in for the lines that metrics.jsonl has lost, so that the best checkpoint and the patience are kept.
+
+    run.json has the `best` step's value, and so each later evaluation up to `last_step` brought no new best.
+    """
     by_step = {line["step"]: line for line in lines}
     match best:
         case {"step": int(step), "metric": str(metric), "value": value}:
             by_step.setdefault(step, {"step": step, metric: value})
+            lost = (later for later in range(step + 1, last_step + 1) if later not in by_step)
+            by_step |= {later: {"step": later, metric: None} for later in lost if was_due(later)}
     return [by_step[step] for step in sorted(by_step)]
 
 

@@ -23,7 +23,7 @@ from packtrain.trainer.method import Evaluated, Method
 from packtrain.trainer.prefetch import Prefetcher
 from packtrain.trainer.recovery import Recovery
 from packtrain.trainer.run_dir.run import RunFolder
-from packtrain.trainer.schedule import in_steps, learning_rate
+from packtrain.trainer.schedule import evaluation_is_due, learning_rate
 from packtrain.trainer.state import RunState
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def run_steps(
 
     `evaluate` is given the number of steps that have been taken.
     """
-    state = RunState(engine, run, options, plan.total, method.state, callback)
+    state = RunState(engine, run, options, plan, method.state, callback)
     telemetry = Telemetry(recovery.autoconfig)
     prefetcher = Prefetcher(engine, method, plan, telemetry)
     stop = StopRequest(announce=engine.ranks.is_first)
@@ -51,8 +51,8 @@ def run_steps(
         engine.sharing.is_urgent = lambda: stop.signal_number is not None
 
     def evaluation_after(number: int) -> Evaluated:
-        is_last = number == state.last_step
-        if evaluate is None or not (is_last or number == 0 or _evaluation_is_due(options, number, plan)):
+        is_at_an_end = number in (0, state.last_step)
+        if evaluate is None or not (is_at_an_end or evaluation_is_due(options.eval_steps, number, plan.total, plan)):
             return Evaluated()
         with state.off_the_clock():
             return evaluate(number)
@@ -126,10 +126,6 @@ def _save_model(engine: Engine, run: RunFolder, options: TrainingOptions, last_s
 
 def lacks_evaluation(metrics: dict[str, float | None], step: int) -> bool:
     return metrics.get("step") == step and not is_evaluated(metrics)
-
-
-def _evaluation_is_due(options: TrainingOptions, step: int, plan: StepPlan) -> bool:
-    return (step % in_steps(options.eval_steps, plan.total) if options.eval_steps else plan[step].epoch % 1) == 0
 
 
 class _Progress(Bar):

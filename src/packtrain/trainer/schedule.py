@@ -4,11 +4,16 @@ import math
 
 from packtrain.config.schedules import Cosine, CosineWithMinLr, Curve, InverseSqrt, WarmupStableDecay
 from packtrain.config.training import TrainingOptions
+from packtrain.data.steps import StepPlan
 
 
 def in_steps(amount: float, total: int) -> int:
     """An amount below 1 is a share of the run."""
     return math.ceil(amount * total) if amount < 1 else int(amount)
+
+
+def evaluation_is_due(eval_steps: float | None, step: int, total: int, plan: StepPlan) -> bool:
+    return (step % in_steps(eval_steps, total) if eval_steps else plan[step].epoch % 1) == 0
 
 
 def learning_rate(options: TrainingOptions, step: int, total: int) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from packtrain.config.training import TrainingOptions
+from packtrain.data.steps import StepPlan
 from packtrain.distributed.mesh import Shortage
 from packtrain.engine.engine import Engine
 from packtrain.errors import HalfUpdated, Interrupted, OutOfRoom, TrainingError, UserCodeFailed, first_line
@@ -26,7 +27,7 @@ from packtrain.trainer.recovery import LeftWaiting
 from packtrain.trainer.run_dir.outputs.output import ClaimLost
 from packtrain.trainer.run_dir.resume import how_to_resume
 from packtrain.trainer.run_dir.run import EarlyStop, RunFolder
-from packtrain.trainer.schedule import in_steps
+from packtrain.trainer.schedule import evaluation_is_due, in_steps
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class RunState:
         engine: Engine,
         run: RunFolder,
         options: TrainingOptions,
-        total: int,
+        plan: StepPlan,
         state: State,
         callback: Callback | None = None,
     ) -> None:
@@ -51,7 +52,8 @@ class RunState:
         self._ranks = engine.ranks
         self._run = run
         self._options = options
-        self._total = total
+        self._plan = plan
+        self._total = plan.total
         self._state = state
         self._callback = callback
         self.position = run.position
@@ -85,13 +87,19 @@ class RunState:
 
     def _replayed(self) -> BestTracker:
         run = self._run
-        lines = with_recorded(read_metrics(run.path), run.record.get("best"))
+        lines = with_recorded(read_metrics(run.path), run.record.get("best"), run.position.step, self._was_due)
         kept = set(run.output.checkpoints())
         if self._options.load_best_model_at_end and run.has_model_of(run.model_step):
             kept.add(Position(run.model_step).checkpoint)  # so a worse step never replaces it
         self.tracker.replay((line for line in lines if run.compared_after < line["step"] <= run.position.step), kept)
         run.note_best(self.tracker.best)
         return self.tracker
+
+    def _was_due(self, step: int) -> bool:
+        """Whether an evaluation followed that step before the resume, which may have changed the interval."""
+        before = self._run.resumed_record
+        total = before["total_steps"]
+        return step == total or evaluation_is_due(before["settings"].get("eval_steps"), step, total, self._plan)
 
     def last_metrics(self) -> dict[str, float | None]:
         return self._ranks.gather(self._metrics.last if self._metrics else {})[0]

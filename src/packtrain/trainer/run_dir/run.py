@@ -62,6 +62,7 @@ class RunFolder:
         self.events = Events()
         with self.refusing_on_failure():
             self.record = self._read_record(resume)  # empty for a new run
+        self.resumed_record: dict[str, Any] = {}  # the one that `begin` has replaced
         self.position = Position()
         self.model_step = 0  # that of the final model in the folder, whole or not
         self.finished_step = 0  # the last that was taken before that model was written; later if that is the best
@@ -200,6 +201,7 @@ class RunFolder:
                 **facts,
                 "versions": {"packtrain": __version__, **installed_versions("torch", "transformers", "triton")},
             }
+            self.resumed_record = self.record
             self.record = redacted_json(record) | {"settings": stored}
             with self._ranks.together():
                 if self.output.sharers.rank == 0:
