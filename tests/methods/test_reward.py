@@ -1,6 +1,7 @@
 """`reward`, `score` on its result, and reward models in `grpo`."""
 
 import json
+import re
 import shutil
 
 import datasets
@@ -112,6 +113,26 @@ def test_a_resumed_run_repeats_an_unbroken_one(tmp_path, family, options):
     changed = [row | {"margin": 1} for row in PAIRS]
     with pytest.raises(UsageError, match="data or its chat template has changed"):
         packtrain.reward(base, changed, tmp_path / "parts", resume=True, **settings | {"max_steps": 5})
+
+
+@pytest.mark.parametrize("command", ["reward", "classify"])
+def test_no_option_for_images_is_offered(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert not re.search("image|vision", capsys.readouterr().out)
+    assert main([command, "--max-image-tokens", "64"]) == 2
+
+
+def test_files_that_hold_options_for_images_still_open(model_folder, tmp_path):
+    run = tmp_path / "run"
+    data = tiny.write_jsonl(tmp_path / "pairs.jsonl", PAIRS)
+    packtrain.reward(model_folder, data, run, max_steps=1, lr_scheduler_type="constant")
+    record = json.loads((run / "run.json").read_text())
+    record["settings"] |= {"image_dir": None, "fetch_images": False, "max_image_tokens": None, "vision_tower": "frozen"}
+    (run / "run.json").write_text(json.dumps(record))
+    (config := tmp_path / "more.toml").write_text('max_steps = 2\nimage-dir = "photos"')
+    assert main(["reward", "--output-dir", str(run), "--resume", "--config", str(config)]) == 0
+    assert len(metrics_of(run)) == 2
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ BUILT_IN_REWARDS = ("number", "regex", "exact_match", "tool_call")
 REWARD_OPTIONS = ("reward", "eval_reward")
 CODE_OPTIONS = (*REWARD_OPTIONS, "tools", "environment_factory")  # lists that may name the user's code
 TABLE_OPTIONS = ("columns", "lr_scheduler_kwargs", "chat_template_kwargs")  # those that take a mapping
+IMAGE_OPTIONS = ("image_dir", "fetch_images", "max_image_tokens", "vision_tower")
 
 
 def path_as_text(value: object) -> object:

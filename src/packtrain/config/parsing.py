@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from pydantic import ValidationError
 
-from packtrain.config.base import TABLE_OPTIONS, Options, flag
+from packtrain.config.base import IMAGE_OPTIONS, TABLE_OPTIONS, Options, flag
 from packtrain.config.trl import ADVICE
 from packtrain.errors import UsageError, first_line, quoted
 from packtrain.storage.files import read_option_file
@@ -19,6 +19,11 @@ AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 def keys_of(schema: type[Options]) -> list[str]:
     return [field.alias or name for name, field in schema.model_fields.items() if name not in schema.without]
+
+
+def applicable(stored: Mapping[str, Any], schema: type[Options]) -> dict[str, Any]:
+    """A file's options, less those for images if the command refuses images. They could have no effect there."""
+    return {key: value for key, value in stored.items() if not (key in IMAGE_OPTIONS and key in schema.without)}
 
 
 def narrowed(options: Options, schema: type[AnyOptions], **changes: Any) -> AnyOptions:
@@ -96,5 +101,6 @@ def read_config(path: str, schema: type[Options]) -> dict[str, Any]:
         values[key] = value
     if (version := values.pop("format_version", CONFIG_FORMAT)) != CONFIG_FORMAT:
         raise UsageError(f"{path} has format version {version!r}, and this packtrain reads 1. Upgrade packtrain.")
+    values = applicable(values, schema)
     refuse_unknown(values, keys_of(schema), f"{path}: ")
     return values

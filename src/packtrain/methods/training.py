@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from packtrain.config.data import TEMPLATE_OPTIONS
 from packtrain.config.engine import EngineOptions
-from packtrain.config.parsing import keys_of, narrowed, parse, refuse_unknown
+from packtrain.config.parsing import applicable, keys_of, narrowed, parse, refuse_unknown
 from packtrain.config.training import RunOptions, TrainingOptions
 from packtrain.data.cache import cache_folder
 from packtrain.data.corpus import summary_of
@@ -123,7 +123,9 @@ class Training(Generic[AnyOptions]):
         self._notes = restarts.notes()
         where = parsed or parse(RunOptions, {key: given[key] for key in ("output_dir", "resume") if key in given})
         self.run = RunFolder(where.output_dir, name, resume=where.resume or bool(self._notes))
-        self.options = parsed or parse(schema, resume.with_stored(self.run, given) if where.resume else given)
+        if where.resume and not parsed:
+            given = applicable(resume.with_stored(self.run, given), schema)
+        self.options = parsed or parse(schema, given)
         self.run.check_apart_from_data(self.options)
         check_trackers(self.options.report_to)
         self.data = METHODS[name].load().data_for(self.options)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from packtrain.config.base import Options, comma_separated
+from packtrain.config.base import IMAGE_OPTIONS, Options, comma_separated
 from packtrain.config.training import REPLY_OPTIONS, TrainingOptions
 
 
@@ -28,7 +28,7 @@ class ClassOptions(Options):
 
 class ClassifyOptions(TrainingOptions, ClassOptions):
     common = (*TrainingOptions.common, "problem_type")
-    without = ("train_on", "share_weights", "tensor_parallel", "pipeline_parallel", *REPLY_OPTIONS)
+    without = ("train_on", "share_weights", "tensor_parallel", "pipeline_parallel", *REPLY_OPTIONS, *IMAGE_OPTIONS)
 
     long_chats: Literal["cut", "drop"] = "cut"
     """whether to truncate or drop a text or a chat that is longer than --max-length"""

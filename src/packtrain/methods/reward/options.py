@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from packtrain.config.base import Options
+from packtrain.config.base import IMAGE_OPTIONS, Options
 from packtrain.config.training import REPLY_OPTIONS, TrainingOptions
 
 
@@ -14,7 +14,11 @@ class RewardLossOptions(Options):
 
 
 class RewardModelOptions(TrainingOptions, RewardLossOptions):
-    without = ("train_on", "long_chats", "share_weights", "tensor_parallel", "pipeline_parallel", *REPLY_OPTIONS)
+    without = (
+        *("train_on", "long_chats", "share_weights", "tensor_parallel", "pipeline_parallel"),
+        *REPLY_OPTIONS,
+        *IMAGE_OPTIONS,
+    )
 
     learning_rate: float = Field(1e-4, ge=0)
     """AdamW's peak learning rate"""
