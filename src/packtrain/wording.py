@@ -1,4 +1,4 @@
-"""Spells the options in an error as its reader gives them: as flags in a command, and as arguments in Python.
+"""The words of messages: counts, and the options in an error as its reader gives them.
 
 Every message is written once, with flags. Outside a command, `--train-on last` in it becomes `train_on="last"`. Only
 the flags of known options change, and only in the message's own words: not in quotes, in a command to paste, in a path,
@@ -27,6 +27,11 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+)?")
 _takes: defaultdict[str, set[object]] = defaultdict(set)  # for each option, the types and the literals of its values
 _verbatim: deque[str] = deque(maxlen=256)
 _names_flags = False  # for the whole process, since a command's threads raise errors too
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """As in "1 row" and "1,024 rows"."""
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
 
 
 def declare_option(name: str, annotation: object) -> None:

@@ -318,7 +318,7 @@ def test_broken_weights_are_named(folder):
         (lambda engine: Sampler(engine, max_sequence=3), "Did you mean --max-sequences"),
         (lambda engine: Sampler(engine).generate("the boat"), "a list of prompts"),
         (lambda engine: Sampler(engine).generate(["a", [1] * 128]), "Prompt 2.*--max-length"),
-        (lambda engine: Sampler(engine).generate(["a"], seed=[1, 2]), "2 seeds for 1 prompts"),
+        (lambda engine: Sampler(engine).generate(["a"], seed=[1, 2]), r"2 seeds for 1 prompt\."),
         (lambda engine: Sampler(engine).add("a", seed=-1), "--seed cannot be"),
         (lambda engine: Sampler(engine).add("a", top_p=0), "--top-p cannot be"),
         (lambda engine: Sampler(engine).add("a", stop_token_ids=[331]), "outside the model's vocabulary"),

@@ -27,6 +27,7 @@ from packtrain.inference.fallback import FallbackScheduler
 from packtrain.inference.scheduler import Scheduler
 from packtrain.inference.seq2seq import Seq2SeqScheduler
 from packtrain.inference.sequence import Completion, NewTokens, Request, SequenceState, seed_from
+from packtrain.wording import counted
 
 
 class Sampler(WeightsHook):
@@ -142,7 +143,8 @@ class Sampler(WeightsHook):
         if seed is not None:
             seeds = seed if isinstance(seed, Sequence) else [seed_from(_seed(seed), at) for at in range(len(given))]
         if len(seeds) != len(given):
-            raise UsageError(f"There are {len(seeds)} seeds for {len(given)} prompts. Give one, or one for each.")
+            counts = f"{counted(len(seeds), 'seed')} for {counted(len(given), 'prompt')}"
+            raise UsageError(f"The call has {counts}. Give one seed, or one for each prompt.")
         requests = [
             self._request(each, f"Prompt {at + 1}", options, seeds[at], continue_final_message)
             for at, each in enumerate(given)

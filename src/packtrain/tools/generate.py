@@ -23,6 +23,7 @@ from packtrain.engine.shared_weights.attached import attach
 from packtrain.errors import UsageError, quoted
 from packtrain.inference.sampler import Sampler
 from packtrain.inference.sequence import Completion, seed_from
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def generate(options: GenerateOptions) -> Iterator[list[Line]]:
             with policy.held():  # whose end fails if a trainer has changed the weights meanwhile
                 lines = _lines(rows, options, policy.encoder)
             yield lines
-    logger.info("Generated %s tokens in %.1f s, loading included.", f"{tokens:,}", time.perf_counter() - started)
+    logger.info("Generated %s in %.1f s, loading included.", counted(tokens, "token"), time.perf_counter() - started)
 
 
 def _finished(sampler: Sampler, prompts: Iterator[Prompt], options: GenerateOptions) -> Iterator[list[_Row]]:

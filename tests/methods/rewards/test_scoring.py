@@ -117,7 +117,7 @@ def test_logs_are_plain_and_cross_processes(caplog):
     scores = pickle.loads(pickle.dumps(scored([reward, reward], rows_of({}, {}))))
     parsed = [1.0, {"deep": ["nan", "2"]}]
     assert json.dumps(scores[1:]) == json.dumps([{"share": [0.5, 0.5]}, {"parsed": parsed, "reward_2/parsed": parsed}])
-    assert caplog.text.count("1 values of 'short' for 2 completions") == 1
+    assert caplog.text.count("1 value of 'short' for 2 completions") == 1
 
 
 def divides(by):

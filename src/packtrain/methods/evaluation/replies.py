@@ -46,7 +46,9 @@ class Replies:
             first = f"{dropped[0].place}: {dropped[0].dropped}"
             if not self._prompts:
                 raise UsageError(f"No evaluated row has a prompt to reply to. {first}. Give rows with a prompt.")
-            logger.warning("%d of %d evaluated rows get no reply. The first is %s.", len(dropped), len(prompts), first)
+            logger.warning(
+                "%d of %d evaluated rows will get no reply. The first is %s.", len(dropped), len(prompts), first
+            )
         with policy.ranks.together():
             for name, model in zip(filter(is_reward_model, options.reward), rewards.models, strict=True):
                 check_reward_model(source := open_model(str(name), frozen_options(policy.options)))

@@ -34,6 +34,7 @@ from packtrain.storage.tensor_files import TensorFiles
 from packtrain.trainer.logging.metrics import read_metrics
 from packtrain.trainer.method import LossBatch
 from packtrain.trainer.run_dir.resume import check_unchanged
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ class Grpo(TrainingMethod):
         with training.ranks.together():
             runner.check(prompts)
         if (count := data.rows_in_a_step) < (ranks := training.ranks.size):
-            logger.warning("A step has %d prompts, so not all %d ranks sample. Raise --batch-size.", count, ranks)
+            too_few = counted(count, "prompt")
+            logger.warning("A step has %s, so not all %d ranks sample. Raise --batch-size.", too_few, ranks)
         self._has_warned = False
         self._step = self.run.position.step  # the last that was begun
         self._kept: dict[int, Rollout] = {}  # by its batch's number, for later iterations and for a repeated step

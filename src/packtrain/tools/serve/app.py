@@ -29,6 +29,7 @@ from packtrain.tools.serve.errors import ApiError
 from packtrain.tools.serve.images import ImagePrompts
 from packtrain.tools.serve.responses import Responder, Speller
 from packtrain.tools.serve.worker import Job, Started, Worker
+from packtrain.wording import counted
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -83,7 +84,7 @@ class App:
         if count > most:
             raise ApiError(400, f"n cannot be more than the server's --max-queue of {most}.", param="n")
         if self.queued + count > most:
-            raise ApiError(429, f"The queue is full, at {most} completions (--max-queue). Try again later.")
+            raise ApiError(429, f"The queue is full, at {counted(most, 'completion')} (--max-queue). Try again later.")
         self.queued += count
         answering = asyncio.create_task(self._answer(job, scope, receive, send))
         leaving = asyncio.create_task(_until_disconnect(receive))

@@ -14,6 +14,7 @@ from packtrain.data.formats.fields import Fields
 from packtrain.errors import UsageError, quoted
 from packtrain.methods.rl.rewards.answers import expected_number, final_number
 from packtrain.methods.rl.rewards.reward import Completion, Reward, Row, listing
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ class Number(_BuiltIn):
         if len(unjudged) < len(rows):
             if unjudged:
                 logger.warning(
-                    "The reward number finds no number in %d of %d rows, and gives those None. The first is %s.",
-                    *(len(unjudged), len(rows), unjudged[0].place),
+                    "The reward number finds no number in %d of %s, and gives those None. The first is %s.",
+                    *(len(unjudged), counted(len(rows), "row"), unjudged[0].place),
                 )
             return
         remedy = "Name the column with the answers, as in number:COLUMN."
@@ -105,8 +106,8 @@ class ExactMatch(_BuiltIn):
                 "as in exact_match:COLUMN."
             )
         logger.warning(
-            "The reward exact_match finds no answer in %d of %d rows, and gives those None. The first is %s.",
-            *(len(unjudged), len(rows), unjudged[0].place),
+            "The reward exact_match finds no answer in %d of %s, and gives those None. The first is %s.",
+            *(len(unjudged), counted(len(rows), "row"), unjudged[0].place),
         )
 
     def _expected(self, row: Row) -> set[str]:

@@ -23,6 +23,7 @@ from packtrain.methods.rl.rewards.reward import Completion, Reward, Row
 from packtrain.methods.user_code.calling import cause_of
 from packtrain.methods.user_code.loading import Loader, Spec
 from packtrain.methods.user_code.threads import BackgroundLoop, Pending, call_here
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -186,8 +187,8 @@ class Rewards:
             elif column not in self._uneven:
                 self._uneven.add(column)
                 logger.warning(
-                    "The reward %s gave log_extra %d values of %r for %d completions, so they are left out.",
-                    *(reward.name, len(extras), column, len(scores.values)),
+                    "The reward %s gave log_extra %s of %r for %s, so that column is left out.",
+                    *(reward.name, counted(len(extras), "value"), column, counted(len(scores.values), "completion")),
                 )
 
 
@@ -229,7 +230,7 @@ def _checked(reward: Reward, returned: object, batch: Sequence[Completion]) -> l
 
 
 def _name_of(batch: Sequence[Completion]) -> str:
-    return f"a batch of {len(batch)} completions, the first from {batch[0].row.place}"
+    return f"a batch of {counted(len(batch), 'completion')}, the first from {batch[0].row.place}"
 
 
 def _listed(returned: object) -> object:
