@@ -67,7 +67,7 @@ def test_a_base_model_takes_a_template_from_a_file_or_a_model(run, tmp_path):
         (SFT.replace("chats", "pairs"), "holds preference pairs, which sft does not take. To take the preferred side"),
         (SFT.replace("chats", "prompts"), "holds prompts without answers, which sft needs"),
         (f"{SFT} --data pairs.jsonl", "pairs.jsonl holds pairs, and chats.jsonl messages"),
-        (f"{SFT} --data-weights 1,2", "has 2 weights for 1 sources"),
+        (f"{SFT} --data-weights 1,2", "has 2 weights for 1 source."),
         (f"{SFT} --data-weights 0", "--data-weights cannot be '0'"),
         (f"{SFT} --encoding hex", "--encoding cannot be 'hex'"),
         (f"{SFT} --cache-dir chats.jsonl", "The cache in chats.jsonl/tokens cannot be used"),

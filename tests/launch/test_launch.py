@@ -330,9 +330,9 @@ def no_process(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"nproc": 3, "tensor_parallel": 2}, "need a multiple of 2 processes, and there are 3"),
+        ({"nproc": 3, "tensor_parallel": 2}, "need a multiple of 2 processes, and the job has 3"),
         ({"nproc": 4, "sharding": "hybrid", "shard_size": 3}, "cannot form groups of 3"),
-        ({"tensor_parallel": 2, "nproc": 1}, "need a multiple of 2 processes, and there are 1"),
+        ({"tensor_parallel": 2, "nproc": 1}, "need a multiple of 2 processes, and the job has 1"),
         ({"data": "pipe"}, "--data pipe is a pipe"),
         ({"eval_data": ["chats.jsonl", "pipe"]}, "--eval-data pipe is a pipe"),
         ({"data": iter(tiny.chats(2))}, "data is an iterator"),

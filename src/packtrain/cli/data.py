@@ -6,6 +6,7 @@ from typing import Any
 
 from packtrain.config.commands import InspectOptions
 from packtrain.console.terminal import emit, printable
+from packtrain.wording import counted
 
 _MOST_CHARACTERS = 800
 _MOST_SEQUENCES = 4
@@ -44,7 +45,7 @@ def _styled(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
             which = sequence["side"] or f"sequence {number} of {len(sequences)}"
             title = f"{sample['source']}, row {sample['row']}{label}{f', {which}' * (len(sequences) > 1)}"
             shared = f", {sequence['shared']:,} shared" if sequence["shared"] else ""
-            yield printable(f"\n\n{title}: {sequence['tokens']:,} tokens{shared}; «scored»\n"), "bold"
+            yield printable(f"\n\n{title}: {counted(sequence['tokens'], 'token')}{shared}; «scored»\n"), "bold"
             for stretch in sequence["stretches"]:
                 if "image" in stretch:
                     yield _image(stretch["image"]), "cyan"
@@ -63,30 +64,31 @@ def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for fate in ("cut", "split"):
         if count := report[f"rows_{fate}"]:
             yield fate, f"{count:,} at {report['max_length']:,} tokens"
-    tokens = "{tokens:,} in {examples:,} examples, {scored_tokens:,} scored, longest {longest:,}"
-    yield "tokens", tokens.format_map(report)
+    tokens = "{tokens:,} in {}, {scored_tokens:,} scored, longest {longest:,}"
+    yield "tokens", tokens.format(counted(report["examples"], "example"), **report)
     if "images" in report:
-        images = "{images:,} take {image_tokens:,} tokens ({share:.0%}), the largest {largest_image:,}"
-        yield "images", images.format(**report, share=report["image_tokens"] / report["tokens"])
+        cost = f"{counted(report['image_tokens'], 'token')} ({report['image_tokens'] / report['tokens']:.0%})"
+        yield "images", f"{report['images']:,} with {cost}, the largest {report['largest_image']:,}"
     unshared = report["tokens"] + report["shared_tokens"]
-    saved = f"saves {report['shared_tokens']:,} tokens ({report['shared_tokens'] / unshared:.1%})"
+    saved = f"saves {counted(report['shared_tokens'], 'token')} ({report['shared_tokens'] / unshared:.1%})"
     yield "sharing", saved if report["model_shares_prefixes"] else f"{saved}: this model computes each sequence whole"
     packing = (
         "{packing_efficiency:.1%} efficient in micro-batches of {micro_batch_tokens:,} (padded steps would be "
         "{padded_efficiency:.1%}); steps in an epoch: {steps_per_epoch:,}"
     )
     yield "packing", packing.format_map(report)
-    if "export" in report:
-        yield "export", "one epoch of {examples:,} examples, as {rows:,} rows in {folder}".format_map(report["export"])
+    if export := report.get("export"):
+        examples, rows = counted(export["examples"], "example"), counted(export["rows"], "row")
+        yield "export", f"one epoch of {examples}, as {rows} in {export['folder']}"
 
 
 def _image(image: dict[str, Any]) -> str:
     name = f" {PurePath(image['file']).name}" if image["file"] else ""
-    return printable(f"[image{name}, {image['width']} x {image['height']}: {image['tokens']:,} tokens]")
+    return printable(f"[image{name}, {image['width']} x {image['height']}: {counted(image['tokens'], 'token')}]")
 
 
 def _shortened(text: str) -> str:
     if len(text) > _MOST_CHARACTERS:
         half = _MOST_CHARACTERS // 2
-        text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+        text = f"{text[:half]} [... {counted(len(text) - 2 * half, 'character')} ...] {text[-half:]}"
     return printable(text)

@@ -13,6 +13,7 @@ from packtrain.config.training import TrainingOptions
 from packtrain.console.terminal import emit, gib, printable
 from packtrain.errors import UsageError
 from packtrain.methods.registry import METHODS
+from packtrain.wording import counted
 
 
 class OwnPlanOptions(TargetOptions, JsonOptions):
@@ -117,7 +118,7 @@ def _step_time(report: Mapping[str, Any]) -> Iterator[str]:
         cost = f", or ${report['dollars']:,.2f}" if report["dollars"] else ""
         hours = report["seconds"] * report["gpus"] / 3600
         time = timedelta(seconds=round(report["seconds"]))
-        yield f"Its {report['steps']:,} steps take about {time}: {hours:,.2f} GPU hours{cost}."
+        yield f"A run of {counted(report['steps'], 'step')} takes about {time}: {hours:,.2f} GPU hours{cost}."
     else:
         yield "Give --data or --max-steps to see the whole run's time."
     price = report["dollars_per_million_tokens"]

@@ -20,6 +20,7 @@ from packtrain.data.statistics import DataStatistics
 from packtrain.data.store import ExampleIndex, Store
 from packtrain.data.tokenize.encoding import Encoder
 from packtrain.errors import UsageError
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,9 @@ class Corpus:
             shares = np.array(weights) / max(weights)
             self._quotas = [max(round(sum(self._counts) * share / shares.sum()), 1) for share in shares]
             for each, quota, count in zip(prepared, self._quotas, self._counts, strict=True):
-                logger.info("%s: %d examples in an epoch, %.3g times its own.", each.name, quota, quota / count)
+                logger.info(
+                    "%s: %s in an epoch, %.3g times its own.", each.name, counted(quota, "example"), quota / count
+                )
         self._ends = np.cumsum(self._quotas)
         self._block = lru_cache(2)(self._compute_block)
 
@@ -153,7 +156,8 @@ def held_out_of(prepared: Prepared, fraction: float, seed: int = HELD_OUT_SEED) 
     count = max(round(fraction * kept), 1) if fraction else 0
     if count >= kept:
         raise UsageError(
-            f"--eval-fraction {fraction} leaves none of {kept} rows in {prepared.name} to train on. Lower it."
+            f"--eval-fraction {fraction} leaves none of {counted(kept, 'row')} in {prepared.name} to train on. "
+            "Lower it."
         )
     blocks = (np.arange(start, min(start + BLOCK, store.num_rows)) for start in range(0, store.num_rows, BLOCK))
     rows = chain.from_iterable(shuffled(block, store.num_rows, "held out", seed) for block in blocks)

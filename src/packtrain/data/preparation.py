@@ -21,6 +21,7 @@ from packtrain.data.store import Chunk, Store, StoreWriter, chunk_of
 from packtrain.data.tokenize.encoding import Encoded, Encoder
 from packtrain.data.workers import map_in_order, usable_cores
 from packtrain.errors import UsageError
+from packtrain.wording import counted
 
 TASK_ROWS = 512
 _TASK_ROWS_WITH_IMAGES = 32  # each takes milliseconds, so a small file is worth all cores too
@@ -141,7 +142,8 @@ def store_chunks(
                 writer.add(chunk)
                 total.add_summary(statistics.summary())
                 share = source.input.progress()
-                text = "tokenising: {rows_read:,} rows, {tokens:,} tokens".format_map(total.counts)
+                rows, tokens = counted(total.counts["rows_read"], "row"), counted(total.counts["tokens"], "token")
+                text = f"tokenising: {rows}, {tokens}"
                 bar.update(share, text if share is None else f"{share:.0%}  {text}")
         dropped = {reason: total.dropped[reason] for reason in writer.reasons}  # the store numbers them in this order
         return total.summary() | {"dropped": dropped, "fingerprint": writer.fingerprint}

@@ -21,6 +21,7 @@ from packtrain.data.readers.inputs import HeldOut, Input, inputs_in, open_input
 from packtrain.data.readers.locations import File, is_url
 from packtrain.data.rows import Hints, Row, RowError, Rows, checked_row, column_key
 from packtrain.errors import UsageError, quoted
+from packtrain.wording import counted
 
 _SAMPLE_ROWS, _SAMPLE_SIZE = 1000, 2**23  # the most that is read to recognise a format
 _PAIR_FORMATS = (
@@ -120,7 +121,8 @@ class Source:
             if len(first) == _SAMPLE_ROWS or size > _SAMPLE_SIZE:
                 break
         if first and not any(isinstance(row, Row) for row in first):
-            raise UsageError(f"{first[0]} None of the file's first {len(first)} rows can be read.")
+            others = f" None of the file's first {len(first)} rows can be read." if len(first) > 1 else ""
+            raise UsageError(f"{first[0]}{others}")
         return first
 
     def _format_of(self, sample: list[Row]) -> Format:
@@ -237,9 +239,8 @@ def _open_inputs(options: DataOptions, eval_data: object, hints: Hints) -> tuple
     cache = cache_folder(options.cache_dir)
     given = [] if options.data is None and eval_data is not None else inputs_in(options.data)  # as for `eval`
     if options.data_weights and len(options.data_weights) != len(given):
-        raise UsageError(
-            f"--data-weights has {len(options.data_weights)} weights for {len(given)} sources. Give one each."
-        )
+        weights, wanted = counted(len(options.data_weights), "weight"), counted(len(given), "source")
+        raise UsageError(f"--data-weights has {weights} for {wanted}. Give one each.")
     held = [] if eval_data is None else inputs_in(eval_data)
     evaluated = [open_input(each, hints, cache, ("validation", "test"), HeldOut()) for each in held]
     held_out = HeldOut(part for each in evaluated for part in each.parts)

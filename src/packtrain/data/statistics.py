@@ -7,6 +7,7 @@ from typing import Any
 
 from packtrain.data.formats.documents import Chat, Document, empty_answers
 from packtrain.data.tokenize.encoding import Encoded
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -99,10 +100,11 @@ def reasons_in(summary: dict[str, Any]) -> str:
 
 def log_counts(name: str, summary: dict[str, Any]) -> None:
     """Logs the numbers of rows and tokens. Callers adjust them first, as not every model shares prefixes."""
-    counts = "{rows_kept:,} of {rows_read:,} rows ({shape}), {tokens:,} tokens"
+    rows, tokens = counted(summary["rows_read"], "row"), counted(summary["tokens"], "token")
+    counts = f"{{rows_kept:,}} of {rows} ({{shape}}), {tokens}"
     scored = ", {scored_tokens:,} scored" if summary["scored_tokens"] else ""  # prompts have none
     shared = ", {shared_tokens:,} saved by sharing" if summary["shared_tokens"] else ""
-    images = ", {image_tokens:,} in {images:,} images" if "images" in summary else ""
+    images = f", {{image_tokens:,}} in {counted(summary['images'], 'image')}" if "images" in summary else ""
     logger.info("%s: %s", name, (counts + images + scored + shared).format_map(summary))
 
 

@@ -25,6 +25,7 @@ from packtrain.launch.failures import rank_name
 from packtrain.launch.restarts import attempt, store_of_this_attempt
 from packtrain.rank_info import RankInfo, rank_info
 from packtrain.version import __version__
+from packtrain.wording import counted
 
 Settings = TypeVar("Settings", bound=TrainingOptions)
 
@@ -41,7 +42,7 @@ def mesh_for(options: TrainingOptions, size: int, node_size: int) -> MeshShape:
     if size % (tensor * stages):
         raise UsageError(
             f"--tensor-parallel {tensor} and --pipeline-parallel {stages} need a multiple of {tensor * stages} "
-            f"processes, and there are {size}. Change them, or --nproc."
+            f"processes, and the job has {size}. Change them, or --nproc."
         )
     data_parallel = size // (tensor * stages)
     sharding = "replicated" if options.sharding == "auto" else options.sharding
@@ -51,7 +52,8 @@ def mesh_for(options: TrainingOptions, size: int, node_size: int) -> MeshShape:
     shards = {"full": data_parallel, "replicated": 1, "hybrid": options.shard_size or within_node}[sharding]
     if data_parallel % shards:
         raise UsageError(
-            f"{data_parallel} data-parallel processes cannot form groups of {shards}. Change --shard-size."
+            f"{counted(data_parallel, 'data-parallel process', 'data-parallel processes')} cannot form groups of "
+            f"{shards}. Change --shard-size."
         )
     return MeshShape(data_parallel // shards, stages, shards, tensor)
 

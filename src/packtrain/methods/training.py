@@ -44,6 +44,7 @@ from packtrain.trainer.recovery import Recovery
 from packtrain.trainer.run_dir import resume
 from packtrain.trainer.run_dir.data_changes import never_trained
 from packtrain.trainer.run_dir.run import RunFolder
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -206,9 +207,8 @@ class Training(Generic[AnyOptions]):
             used = tokens_in(data.trained, source.vocabulary, self.ranks)
             engine.markers = markers_to_train(source, engine.options, self.ranks, used)
         if options.warmup_steps >= self.plan.total:
-            logger.warning(
-                "The warm-up of %d steps outlasts the run, so --learning-rate is never reached.", options.warmup_steps
-            )
+            warm_up = counted(int(options.warmup_steps), "step")
+            logger.warning("The warm-up of %s outlasts the run, so --learning-rate is never reached.", warm_up)
 
     def _metrics_if_finished(self) -> Metrics | None:
         """The last step's metrics, if the run has its final model and no evaluation to make up."""
@@ -270,7 +270,7 @@ class Training(Generic[AnyOptions]):
         shapes = self.ranks.gather({part.name: part.shape for part in engine.gradients.slices})
         size = sum(map(math.prod, ChainMap(*shapes).values()))
         device = device_name(engine.device)
-        length = "1 step" if steps == 1 else f"{steps:,} steps"
+        length = counted(steps, "step")
         logger.info("Training %s parameters for %s in %s on the %s.", f"{size:,}", length, options.dtype, device)
         planned = None
         if estimate := self._estimate:

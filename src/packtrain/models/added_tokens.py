@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from packtrain.errors import UsageError, first_line, quoted
 from packtrain.storage.files import read_option_file
 from packtrain.storage.tensor_files import Chunked
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,8 @@ def grow(tokenizer: PreTrainedTokenizerBase, tokens: list[str], vocabulary: int,
     if tokenizer.convert_tokens_to_ids(fresh) != list(range(first, first + len(fresh))):
         raise UsageError("The tokenizer's ids have gaps, so new tokens would share ids with old ones. Mend it first.")
     known = tuple(ids[token] for token in tokens if token in ids)
-    logger.info("Added %d tokens from id %d; the vocabulary is %d.", len(tokens) - len(known), first, vocabulary)
+    added = counted(len(tokens) - len(known), "token")
+    logger.info("Added %s from id %d; the vocabulary is %d.", added, first, vocabulary)
     if known:
         logger.warning("The tokenizer already has %d of the tokens. They keep their ids, and are trained.", len(known))
     return AddedTokens(vocabulary, range(first_row, stop), known)

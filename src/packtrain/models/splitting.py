@@ -22,6 +22,7 @@ from packtrain.layers.sublayer import AllReduce, Sublayer
 from packtrain.models.decoder import Decoder
 from packtrain.models.families import architecture_of
 from packtrain.ops.logsumexp import VocabularyShard
+from packtrain.wording import counted
 
 
 def check_splits(config: PreTrainedConfig, name: str, tensor_ranks: int, stages: int) -> None:
@@ -30,7 +31,7 @@ def check_splits(config: PreTrainedConfig, name: str, tensor_ranks: int, stages:
     for layer in layers:
         layer.split(tensor_ranks)  # for its refusals
     if len(layers) < stages:
-        raise UsageError(f"{name} has {len(layers)} blocks. Give --pipeline-parallel no more than that.")
+        raise UsageError(f"{name} has {counted(len(layers), 'block')}. Give --pipeline-parallel no more than that.")
     if architecture.vision and (most := len(layers) - architecture.vision.deepstack + 1) < stages:
         raise UsageError(f"The first blocks of {name} must stay together. Give --pipeline-parallel {most} or less.")
     if stages > 1 and any(branch.sublayer.reads for layer in layers for branch in layer.branches):

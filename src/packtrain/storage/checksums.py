@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from packtrain.errors import first_line
 from packtrain.storage.files import files_under
+from packtrain.wording import counted
 
 
 class Checksum(BaseModel):
@@ -40,7 +41,7 @@ def first_fault(folder: Path, expected: Checksums, names: Iterable[str]) -> str 
     for name in names:
         try:
             if (size := (folder / name).stat().st_size) != expected[name].size:
-                return f"{name} has {size:,} bytes instead of {expected[name].size:,}"
+                return f"{name} has {counted(size, 'byte')} instead of {expected[name].size:,}"
             if checksum_of(folder / name) != expected[name]:
                 return f"{name} does not match its checksum"
         except FileNotFoundError:

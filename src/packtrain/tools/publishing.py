@@ -28,6 +28,7 @@ from packtrain.models.hf.reading import (
 from packtrain.models.peft.files import ADAPTER_CONFIG
 from packtrain.storage.manifest import is_weights
 from packtrain.version import __version__
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class Repository:
 
     def push(self, folder: Path, names: Collection[str], *, is_kept: bool) -> str:
         """Uploads the files of `folder` that `names` lists, in one commit, and returns the repository's URL."""
-        logger.info("Uploading %d files to %s.", len(names), self.name)
+        logger.info("Uploading %s to %s.", counted(len(names), "file"), self.name)
         try:
             url = self.api.create_repo(self.name, private=not self.may_be_public, exist_ok=True)
             info = self.api.model_info(self.name)

@@ -28,6 +28,7 @@ from packtrain.trainer.run_dir.outputs.output import ClaimLost
 from packtrain.trainer.run_dir.resume import how_to_resume
 from packtrain.trainer.run_dir.run import EarlyStop, RunFolder
 from packtrain.trainer.schedule import evaluation_is_due, in_steps
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -205,8 +206,9 @@ class RunState:
         step, skips = self.position.step, self.position.skips_in_a_row
         if skips >= MOST_SKIPS_IN_A_ROW or (step == self.last_step and skips >= min(2, step)):
             raise TrainingError(
-                f"The loss or gradient was not finite in the {skips} steps up to {step}, and none of them changed the "
-                "weights. Check the model, or start again from an earlier checkpoint with a lower --learning-rate."
+                f"The loss or gradient was not finite in the {counted(skips, 'step')} up to {step}, which left the "
+                "weights as they were. Check the model, or start again from an earlier checkpoint with a lower "
+                "--learning-rate."
             )
 
     def _note(self, kind: str, message: str) -> None:

@@ -180,7 +180,7 @@ FAULTS = [
     (QUESTION | {"image": 7}, "image must be an image's path"),
     (saying("<image><image>", image="a.png"), "has 1 image in its column, and its turns have 2 places"),
     (saying("<image>", images=["a.png", "b.png"]), "has 2 images in its column, and its turns have 1 place "),
-    (saying("<image>"), "has no images in its column"),
+    (saying("<image>"), "has 0 images in its column"),
     (saying("<image>\udfff", image="a.png"), "surrogate"),
     ({"messages": [ANSWER | {"role": "user"}, ANSWER | {"content": [{"image": "a.png"}]}]}, "only a user's turn"),
 ]
@@ -335,7 +335,7 @@ def test_the_data_command_shows_each_image_and_exports_none(tmp_path, folder_of,
     shown = capsys.readouterr().out
     assert "Is <|vision_start|>[image a.png, 20 x 12: 15 tokens]<|vision_end|> in " in shown
     assert "[image, 8 x 24: 12 tokens]" in shown
-    assert re.search(r"images +2 take 27 tokens \(\d+%\), the largest 15", shown)
+    assert re.search(r"images +2 with 27 tokens \(\d+%\), the largest 15", shown)
     assert main([*command, "--export", str(tmp_path / "shards")]) == 2
     assert "has images, and MDS shards hold only tokens" in capsys.readouterr().err
     assert not (tmp_path / "shards").exists()

@@ -218,7 +218,7 @@ def test_what_cannot_show_an_image_to_the_model_is_refused(folder_of, tmp_path):
     (template := tmp_path / "words.jinja").write_text(
         "{% for m in messages %}{{ m.content if m.content is string else m.content[-1].text }}<|im_end|>{% endfor %}"
     )
-    with pytest.raises(UsageError, match="row 1: the chat template writes 0 of the chat's 1 images"):
+    with pytest.raises(UsageError, match=r"row 1: the chat template writes 0 of the chat's 1 image\b"):
         sequences_of(seeing.encoder_of(folder_of("qwen3_vl"), chat_template=str(template)), row)
 
 

@@ -47,7 +47,7 @@ def test_columns_that_are_lists_give_the_rows(saved):
         ({"columns": ["question", "answer"], "data": [["a", "b"], ["c"]]}, "row 2: .* is not a list of 2 cells"),
         ({"columns": ["text", "text"], "data": [["a", "b"]]}, "has the column 'text' twice"),
         ({"data": [["a", "b"]]}, "its rows are lists. Name their cells"),
-        ([["question", "answer"], ["a", "b"], ["c"]], "the row has 1 cells, and the first 2"),
+        ([["question", "answer"], ["a", "b"], ["c"]], "the row has 1 cell, and the first 2"),
         ({"system": "Be brief.", "data": [ROWS[0] | {"system_prompt": "Ramble."}]}, "row 1: system_prompt differs"),
     ],
     ids=range(6),

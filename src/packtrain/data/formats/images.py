@@ -11,6 +11,7 @@ from packtrain.data.formats.documents import IMAGE_MARK, Chat, Document, Image, 
 from packtrain.data.formats.fields import Fields, columns_flag, decoded, keys_of
 from packtrain.data.formats.parts import Part
 from packtrain.errors import UsageError, quoted
+from packtrain.wording import counted
 
 WRITTEN_MARK = "<image>"  # LLaVA's, LLaMA-Factory's and ms-swift's
 
@@ -124,7 +125,7 @@ def _placed(row: Fields, turns: tuple[Turn, ...], images: Sequence[Image], *, ha
         return turns
     if len(empty) != len(images):
         raise row.refusal(
-            f"has {_counted(len(images), 'image')} in its column, and its turns have {_counted(len(empty), 'place')} "
+            f"has {counted(len(images), 'image')} in its column, and its turns have {counted(len(empty), 'place')} "
             f"for them ({WRITTEN_MARK} or an empty image part)",
             "Give each image one place",
         )
@@ -178,7 +179,3 @@ def _is_like_an_image(value: object, depth: int = _MOST_HOLDERS) -> bool:
     held = {key: each for key, each in keys_of(value).items() if key in _HOLDERS} if depth else {}
     is_base64 = any(isinstance(held.get(key), str) for key in ("bytes", "base64"))
     return is_base64 or any(_is_like_an_image(each, depth - 1) for each in held.values())
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count or 'no'} {noun}{'s' * (count != 1)}"

@@ -5,6 +5,7 @@ from packtrain.data.formats.names import ROLES
 from packtrain.data.formats.parts import Part
 from packtrain.data.formats.unknown import refuse_unknown
 from packtrain.errors import quoted
+from packtrain.wording import counted
 
 # On a user's turn, a true value of these asks to train it (axolotl, LLaMA-Factory).
 _REQUESTS = ("train", "training", "trainable", "train_on", "loss_weight", "loss_mask", "train_mask", "compute_loss")
@@ -90,7 +91,8 @@ def _cut_at_offsets(parts: list[Part], fields: Fields, name: str) -> list[Part]:
         if type(begin) is not int or type(end) is not int or not done <= begin <= end <= len(whole.text):
             raise span.error(
                 "begin_offset",
-                f"and end_offset are {quoted(begin)} and {quoted(end)}, in a text of {len(whole.text)} characters",
+                f"and end_offset are {quoted(begin)} and {quoted(end)}, in a text of "
+                f"{counted(len(whole.text), 'character')}",
                 "Give spans inside the text, in order and with no overlap; a span includes its end_offset",
             )
         trained = bool(span.flag(span.first_of("train", "weight")))
@@ -112,7 +114,7 @@ def take_turn_lists(row: Fields, turns: int) -> dict[str, list[bool]]:
         flags = [as_flag(entry) for entry in entries]
         if len(flags) != turns or None in flags:
             remedy = f"Correct that row, or add {row.ignoring(name)} to ignore that column"
-            raise row.error(name, f"must hold a 0 or 1 for each of the chat's {turns} turns", remedy)
+            raise row.error(name, f"must hold a 0 or 1 for each of the chat's {counted(turns, 'turn')}", remedy)
         row.take(name)
         lists[name] = [bool(flag) for flag in flags]
     return lists

@@ -12,6 +12,7 @@ from packtrain.data.formats.documents import Tokens
 from packtrain.data.formats.fields import Fields, decoded
 from packtrain.data.formats.names import LENGTHS, MASKS
 from packtrain.errors import quoted
+from packtrain.wording import counted
 
 IGNORED_LABEL = -100
 MOST_DOCUMENTS_IN_A_TREE = 1024  # each is compared with all those before it
@@ -31,7 +32,7 @@ def read_tokens(fields: Fields, *, paired: bool) -> tuple[Tokens, ...]:
     vocabulary = stored, int(_integers(fields, "vocabulary_bound").sum())
     trees = _integers(fields, "tree_sizes") if fields.is_set("tree_sizes") else np.ones(len(lengths), np.int64)
     if trees.sum() != len(lengths) or (trees < 1).any() or (trees > len(lengths)).any():
-        raise fields.error("tree_sizes", f"does not add up to the row's {len(lengths)} documents")
+        raise fields.error("tree_sizes", f"does not add up to the row's {counted(len(lengths), 'document')}")
     if not paired:
         _check_tree(fields, "tree_sizes", trees.max(initial=0))
         return (Tokens(ids, scored, lengths, tuple(trees.tolist()), stops, *vocabulary),)
@@ -66,7 +67,8 @@ def _documents(fields: Fields, count: int) -> tuple[NDArray[np.bool_], tuple[int
     if stated:
         lengths = _integers(fields, stated)
         if (lengths < 0).any() or (lengths > total).any() or lengths.sum() != total:
-            raise fields.error(stated, f"holds lengths that add up to {lengths.sum()}, and the row has {total} tokens")
+            problem = f"holds lengths that add up to {lengths.sum()}, and the row has {counted(total, 'token')}"
+            raise fields.error(stated, problem)
         return real, tuple(lengths[lengths > 0].tolist())
     if borders is None and positions is not None:
         borders = np.diff(positions) != 1
@@ -112,7 +114,7 @@ def _integers(fields: Fields, name: str, count: int | None = None) -> Integers:
     if array.ndim != 1 or not is_whole:
         raise fields.error(name, f"must be a list of whole numbers, not {quoted(fields.get(name))}")
     if count is not None and len(array) != count:
-        raise fields.error(name, f"has {len(array)} entries, and input_ids has {count}")
+        raise fields.error(name, f"has {counted(len(array), 'entry', 'entries')}, and input_ids has {count}")
     return array.astype(np.int64)
 
 

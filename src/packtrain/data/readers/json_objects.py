@@ -9,6 +9,7 @@ from packtrain.data.readers.locations import choose_section, refuse_section
 from packtrain.data.readers.tables import column_names
 from packtrain.data.rows import Hints, Row, RowError, Rows, checked_row, column_key
 from packtrain.errors import UsageError, quoted
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ def _named(rows: list[Any], columns: object, name: str, hints: Hints) -> Iterato
         if isinstance(cells, list) and len(cells) == len(keys):
             yield dict(zip(keys, cells, strict=True))
         else:
-            yield RowError(f"{name}, row {number}: {quoted(cells)} is not a list of {len(keys)} cells. Correct it.")
+            wanted = counted(len(keys), "cell")
+            yield RowError(f"{name}, row {number}: {quoted(cells)} is not a list of {wanted}. Correct it.")
 
 
 def _table_in(fields: Mapping[str, Any], name: str, hints: Hints) -> list[Any]:

@@ -24,6 +24,7 @@ from packtrain.data.rows import (
     not_an_object,
 )
 from packtrain.errors import UsageError, quoted
+from packtrain.wording import counted
 
 _BLOCK = 2**18
 _LONG_ROW = 2**17  # characters; a longer row is measured before it is parsed
@@ -160,7 +161,9 @@ class _Cursor:
             if is_header:
                 return None
         if len(cells) != len(self._columns):
-            raise RowError(f"{place}: the row has {len(cells)} cells, and the first {len(self._columns)}. Correct it.")
+            raise RowError(
+                f"{place}: the row has {counted(len(cells), 'cell')}, and the first {len(self._columns)}. Correct it."
+            )
         return dict(zip(self._columns, cells, strict=True))
 
     def _value(self, place: str) -> tuple[Any, int]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from packtrain.data.rows import Hints, Row, RowError, Rows, column_key
 from packtrain.errors import UsageError
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -83,8 +84,8 @@ def read_table(records: Iterable[Record | RowError], name: str, header: Header, 
             continue
         elif "".join(record.cells[len(names) :]).strip():
             yield RowError(
-                f"{record.place}: the row has {len(record.cells)} cells, and the first has {len(names)}. Put quotes "
-                "around cells that hold the separator, and remove any title above the header."
+                f"{record.place}: the row has {counted(len(record.cells), 'cell')}, and the first has {len(names)}. "
+                "Put quotes around cells that hold the separator, and remove any title above the header."
             )
         else:
             yield Row(dict(zip(names, record.cells, strict=False)), record.place, record.size)

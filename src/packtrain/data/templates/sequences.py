@@ -32,6 +32,7 @@ from packtrain.data.templates.profile import TemplateProfile
 from packtrain.data.templates.template import REMEDY, Message, TemplateError, Variables
 from packtrain.data.tokenize.tokenizer import Rendering, TextTokenizer
 from packtrain.errors import UsageError
+from packtrain.wording import counted
 
 MOST_SEQUENCES = 256  # each is tokenised and stored whole
 _SHORT_CHAT = 16  # answers
@@ -101,7 +102,7 @@ class ChatRenderer:
             with _faults_of(place):
                 whole = self._sequences(side._replace(turns=as_context(side.turns))).whole(prompt=False)
                 if (written := len(self._images.written_at(whole))) != len(side.images):
-                    raise Misrendered(f"writes {written} of the chat's {len(side.images)} images")
+                    raise Misrendered(f"writes {written} of the chat's {counted(len(side.images), 'image')}")
         return [[next(own for known, own in prepared if known == image) for image in side.images] for side in sides]
 
     def _render(

@@ -25,6 +25,7 @@ from packtrain.methods.dpo.reference_cache import Reference, identity_of
 from packtrain.methods.training import Training
 from packtrain.rank_info import rank_info
 from packtrain.storage.run_layout import REFERENCE
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def _complete(training: Training[DpoOptions], policy: Policy, reference: Referen
             reference[index] = values
         done += len(set(indices))
         share = max(share_of_run, min(done / most, 1))
-        bar.update(share, f"{share:.0%}  reference: {done:,} examples")
+        bar.update(share, f"{share:.0%}  reference: {counted(done, 'example')}")
 
     def score_missing() -> None:
         queued.clear()  # of an attempt that ran out of memory
@@ -95,7 +96,7 @@ def _complete(training: Training[DpoOptions], policy: Policy, reference: Referen
     everything = Selection.of_all(each.store for each in training.data.prepared)
     with Bar(quiet_seconds=2) as bar:
         training.recovery.attempt(score_missing, everything, training.run.position.step, "The reference pass", policy)
-    logger.info("Reference: %s.", f"scored {done:,} examples" if done else "found in the cache")
+    logger.info("Reference: %s.", f"scored {counted(done, 'example')}" if done else "found in the cache")
 
 
 def _how_to_restore(training: Training[DpoOptions]) -> str:

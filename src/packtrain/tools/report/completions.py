@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from packtrain.credentials import redacted
 from packtrain.tools.report.records import Completion, opened, parsed
+from packtrain.wording import counted
 
 MOST_STEPS = 6
 MOST_IN_A_STEP = 8
@@ -112,7 +113,7 @@ def turns_of(completion: Completion) -> list[tuple[str, str]]:
     """An episode's turns as (label, text), with reasoning and calls apart. A long one loses its middle."""
     parts = [part for turn in completion.turns for part in _parts_of(turn)]
     if (spare := len(parts) - MOST_PARTS) > 0:
-        parts[MOST_PARTS // 2 : -MOST_PARTS // 2] = [("left out", f"{spare:,} parts")]
+        parts[MOST_PARTS // 2 : -MOST_PARTS // 2] = [("left out", counted(spare, "part"))]
     return [(shortened(label, _MOST_CHARACTERS_IN_AN_EXTRA), shortened(text)) for label, text in parts]
 
 
@@ -138,7 +139,7 @@ def shortened(text: str, most: int = MOST_CHARACTERS) -> str:
     """Cuts out a long text's middle. Secrets are hidden first, since half of one would not be recognised."""
     if len(text := redacted(text)) <= most:
         return text
-    return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-most // 2 :]}"
+    return f"{text[: most // 2]} [{counted(len(text) - most, 'character')} left out] {text[-most // 2 :]}"
 
 
 def _text(value: object) -> str:

@@ -10,6 +10,7 @@ from packtrain.tools.report.panels import says_how_good
 from packtrain.tools.report.records import Completion
 from packtrain.tools.report.runs import Run
 from packtrain.tools.report.units import PLAIN
+from packtrain.wording import counted
 
 MOST_PROMPTS = 12
 _LEADING = ("eval_loss", "eval_reward", "eval_accuracy", "eval_mean_token_accuracy")
@@ -55,7 +56,7 @@ def comparison_notices(runs: Sequence[Run]) -> list[str]:
             alike[rows.fingerprint, rows.rows].append(run.name)
     notices = []
     if len(alike) > 1:
-        sets = [f"{' and '.join(names)} on {count:,} rows" for (_, count), names in alike.items()]
+        sets = [f"{' and '.join(names)} on {counted(count, 'row')}" for (_, count), names in alike.items()]
         notices.append(
             f"The runs were evaluated on different rows, or on different tokens of them: {'; '.join(sets)}. Their "
             "figures may not compare. To score their models on the same data, use packtrain eval."

@@ -13,6 +13,7 @@ from packtrain.storage.files import files_under
 from packtrain.trainer.run_dir.outputs.folder import FolderOutput
 from packtrain.trainer.run_dir.run import RunFolder
 from packtrain.trainer.schedule import in_steps
+from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +49,9 @@ def check_disk_space(engine: Engine, run: RunFolder, options: TrainingOptions, t
         held = min(saves, max(limit + 1 - stored, 1)) if limit else saves
         if held * checkpoint > free:
             logger.warning(
-                "The disk of %s has room for %d more checkpoints, and the run will hold %d more. It stops when the "
-                "disk is full, unless you free some space or lower --save-total-limit.",
-                *(output.name, free // checkpoint, held),
+                "The disk of %s has room for %s, and the run will hold %d more. It stops when the disk is "
+                "full, unless you free some space or lower --save-total-limit.",
+                *(output.name, counted(free // checkpoint, "more checkpoint"), held),
             )
 
 

@@ -34,7 +34,7 @@ from packtrain.trainer.run_dir.run import (
 )
 from packtrain.trainer.schedule import learning_rate
 from packtrain.version import __version__
-from packtrain.wording import names_flags
+from packtrain.wording import counted, names_flags
 
 logger = logging.getLogger(__name__)
 
@@ -117,8 +117,8 @@ def note_data_change(run: RunFolder, options: TrainingOptions, data: Mapping[str
         rows = [(each.get("rows_read", 0), each.get("rows_kept", 0)) for each in before.get("sources", [before])]
         run.data_changes.append(DataChange(step=step, fingerprint=before.get("fingerprint"), rows=rows))
         message = (
-            f"The data has changed after step {step}, from {before.get('examples')} examples to {data['examples']}. "
-            "The run keeps its weights, its optimizer state and its schedule."
+            f"The data has changed after step {step}, from {counted(before.get('examples', 0), 'example')} to "
+            f"{data['examples']:,}. The run keeps its weights, its optimizer state and its schedule."
         )
         logger.warning("%s", message)
         fingerprints = {"old_fingerprint": before.get("fingerprint"), "fingerprint": data["fingerprint"]}
@@ -163,8 +163,8 @@ def check_continues(
     )
     if old != new:
         raise UsageError(
-            f"{run.name} has taken {done} steps of a schedule for {planned}, which is not how one for {total_steps} "
-            f"begins (--max-steps, --num-train-epochs). {remedy}"
+            f"{run.name} has taken {counted(done, 'step')} of a schedule for {planned}, which is not how one for "
+            f"{total_steps} begins (--max-steps, --num-train-epochs). {remedy}"
         )
     if total_steps < run.finished_step:
         raise UsageError(
