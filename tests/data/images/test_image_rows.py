@@ -10,6 +10,7 @@ import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from unicodedata import normalize
 
 import datasets
 import pandas as pd
@@ -129,6 +130,18 @@ def test_every_source_gives_the_same_example(tmp_path, encoder, expected):
     assert seen_in([QUESTION | {"scan": "a.png"}], encoder, image_dir=tmp_path, columns="image=scan") == [expected]
 
 
+@pytest.mark.parametrize(("on_disk", "in_row"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_an_accent_in_a_path_may_be_composed_or_not(tmp_path, encoder, expected, on_disk, in_row):
+    data = written(tmp_path, QUESTION | {"image": normalize(in_row, "mes été\\café 港.png")})
+    path = tmp_path / normalize(on_disk, "mes été/café 港.png")
+    path.parent.mkdir()
+    path.write_bytes(PNG)
+    assert seen_in(data, encoder) == [expected]
+    (tmp_path / normalize(in_row, "mes été")).mkdir()
+    (tmp_path / normalize(in_row, "mes été/café 港.png")).write_bytes(bytes_of(OTHER))
+    assert seen_in(data, encoder, cache_dir=tmp_path / "cache") == seen_in([QUESTION | {"image": OTHER}], encoder)
+
+
 def test_rows_may_have_none_one_or_several(tmp_path, encoder):
     indexed = [{"type": "image", "index": 1}, TEXT, {"type": "image", "index": 0}]
     rows = saying("Hi", images=[]), saying("<image>What?<image>", images=["b.png", "a.png"]), saying("Hi")
@@ -166,6 +179,7 @@ def test_an_image_that_would_be_left_out_is_refused_with_its_mapping(tmp_path, e
 
 FAULTS = [
     (QUESTION | {"image": "gone.png"}, "image 'gone.png' is missing"),
+    (QUESTION | {"image": "C:\\Users\\Ann\\a.png"}, "is on a Windows drive"),
     (QUESTION | {"images": ["a.png", "cut.jpg"]}, r"images\[1\] 'cut.jpg' is damaged"),
     (QUESTION | {"image": "cut.png"}, "is damaged"),
     (QUESTION | {"image": "secret.txt"}, "is not an image"),

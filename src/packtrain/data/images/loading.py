@@ -11,6 +11,7 @@ import posixpath
 import re
 import stat
 import string
+import unicodedata
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -28,6 +29,7 @@ Source = Path | bytes | memoryview  # an image's file, or its compressed bytes
 Stamp = tuple[str, str]  # a file's path, and a key that changes with its content
 
 _BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}=*\s*")  # JPEG, PNG, GIF and WebP
+_ON_A_DRIVE = re.compile(r"(?:file:///)?[A-Za-z]:[\\/]")
 _LONGEST_PATH = 300  # characters that an error shows
 _SCHEMES = ("http", "https", "s3", "gs", "hf")
 _TOO_LARGE = f"is larger than the limit of {MOST_IMAGE_BYTES >> 20} MiB. Scale it down"
@@ -50,6 +52,8 @@ def source_of(image: Image) -> Path | bytes:
         return _decoded(value)
     if not image.access.reads_files:
         raise ImageError("is a path or a URL, which a request may not name. Give it as a data URL")
+    if _ON_A_DRIVE.match(value):
+        raise ImageError("is on a Windows drive. Write its path from the data file's folder, or from --image-dir")
     if path := _path_of(image):
         if is_url(image.access.folder):
             raise ImageError("is on this machine, and a remote file names it. Add --image-dir, if you trust that file")
@@ -130,9 +134,13 @@ def _location_of(image: Image) -> str:
     if is_url(written):
         return str(written)
     path = posixpath.join(folder, os.path.expanduser(written))  # noqa: PTH111
-    if "\\" in written and not os.path.lexists(path):  # as Windows writes it
-        return posixpath.join(folder, written.replace("\\", "/"))
-    return path
+    if (written.isascii() and "\\" not in written) or os.path.lexists(path):
+        return path
+    slashed = os.path.expanduser(written.replace("\\", "/"))  # noqa: PTH111 (Windows writes backslashes)
+    # macOS may store é as an e and an accent, and finds the file by either spelling. Linux compares bytes.
+    spellings = slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)
+    paths = [posixpath.join(folder, each) for each in spellings]
+    return next(filter(os.path.lexists, paths), paths[0])
 
 
 def _path_of(image: Image) -> Path | None:
