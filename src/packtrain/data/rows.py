@@ -1,5 +1,6 @@
 """What all readers share: a row, its size limits, and the hints that the options give."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ MOST_EXPANSION = 300
 FREE_EXPANSION = 256 * 2**20
 
 TOO_LARGE = f"the row is larger than the limit of {MOST_ROW_SIZE >> 20} MiB. Split it into several rows"
+IMAGE_NAME = re.compile(r"(?i)\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|ppm|hei[cf])(\?|$)")  # of a file or a URL
 TOO_DEEP = f"the row is nested deeper than the limit of {MOST_NESTING} levels. Flatten or remove it"
 
 

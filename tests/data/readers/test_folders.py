@@ -40,6 +40,13 @@ def test_a_folder_gives_its_data_files_in_order_and_names_the_rest(caplog):
     assert "not in their folder's index: d/run.py\n" in caplog.text
 
 
+def test_a_folders_images_are_not_said_to_be_left_out(caplog):
+    write("d/metadata.jsonl", "d/a.JPG", "d/run.py")
+    assert texts("d") == ["d/metadata.jsonl"]
+    assert "used only where a row names them: d/a.JPG\n" in caplog.text
+    assert "index: d/run.py\n" in caplog.text
+
+
 def test_a_glob_takes_what_it_matches_and_a_name_that_exists_is_no_glob():
     write("train.jsonl", "test.jsonl", "d/deep/a.jsonl", "[old]:1.jsonl")
     assert texts("t*.jsonl") == ["test.jsonl", "train.jsonl"]

@@ -250,12 +250,14 @@ GOOD = b'{"text": "a"}\n'
         ("a.csv", b"id,text\n1,a\nb\n", "line 3: text is missing"),
         ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "holds several splits"),
         ("a.csv", b"PK\x03\x04", "cannot be read as a workbook"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is an image. Give a file of rows"),
+        ("a.jpg", b"\xff\xd8\xff\xe0\0\x10JFIF\0", "is an image. Give a file of rows"),
         ("a.json", pickle.dumps(ROWS), "is a pickle, which is never loaded"),
-        ("a.bin", b"\x89PNG" + bytes(20), "holds NUL bytes"),
+        ("a.bin", b"\x7fELF" + bytes(20), "holds NUL bytes"),
         ("a.dat", b"some words", "is not JSON, Parquet, Arrow or a table"),
         ("a.csv", b"question,answer\na,b\nanswer,question\nc,d", "line 3 repeats the header in another order"),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_a_bad_file_is_named_with_its_line(file, name, content, message):
     with pytest.raises(UsageError, match=message):

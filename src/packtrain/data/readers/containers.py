@@ -28,6 +28,7 @@ _REFUSED = {
     rb"\x80[\x02-\x05]": "a pickle, which is never loaded. If you trust it, convert it to JSONL or Parquet",
     rb"(?s).{257}ustar": "a tar archive. Unpack it, and give the folder",
     rb"PAR1|ARROW1": "Parquet or Arrow inside a compressed file. Decompress it",
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|(?s:RIFF....WEBP)": "an image. Give a file of rows that name their images",
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the data",
 }
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from packtrain.data.readers.containers import EXTENSIONS, TEXTS, extension_of, without_extension
 from packtrain.data.readers.locations import File, Location, refuse_section
 from packtrain.data.readers.mds import Shard, read_index
-from packtrain.data.rows import MOST_ROW_SIZE
+from packtrain.data.rows import IMAGE_NAME, MOST_ROW_SIZE
 from packtrain.errors import UsageError, quoted
 
 logger = logging.getLogger(__name__)
@@ -184,8 +184,10 @@ def _expanded(files: list[File], *, in_folder: bool = False) -> Iterator[Part]:
             left_out.append(file.name)
         else:
             yield Part(file)
-    if left_out:
-        logger.warning("Left out, as not data files or not in their folder's index: %s", some_of(left_out))
+    if images := [name for name in left_out if IMAGE_NAME.search(name)]:
+        logger.warning("These images are used only where a row names them: %s", some_of(images))
+    if others := [name for name in left_out if not IMAGE_NAME.search(name)]:
+        logger.warning("Left out, as not data files or not in their folder's index: %s", some_of(others))
 
 
 def _is_manifest(file: File) -> bool:
