@@ -162,6 +162,8 @@ def test_a_mark_is_text_in_data_without_images(encoder):
     ("row", "mapping"),
     [
         ({"image": "a.png", "text": "Noise."}, "answer=text"),
+        ({"file_name": "a.png", "text": "Noise."}, "image=file_name,answer=text"),
+        (QUESTION | {"path": "a.png"}, "image=path"),
         (QUESTION | {"file_name": "a.png"}, "image=file_name"),
         (QUESTION | {"question": "<image>What?", "scan": "a.png"}, "image=scan"),
         (QUESTION | {"photo": {"path": "a.png"}}, "image=photo"),
@@ -175,6 +177,29 @@ def test_an_image_that_would_be_left_out_is_refused_with_its_mapping(tmp_path, e
     assert seen_in(data, encoder, columns=mapping) == [seen(sequences_of(encoder, meant)[0])]
     ignored = next(name for name, value in row.items() if "a.png" in str(value))
     assert not prepared(data, encoder, columns=f"{ignored}=").store.has_images
+
+
+@pytest.mark.parametrize("name", ["IMG_0001.HEIC", "download.jfif"])
+def test_a_phones_or_a_browsers_image_is_not_left_out(tmp_path, encoder, name):
+    with pytest.raises(UsageError, match="photo seems to hold an image"):
+        prepared(written(tmp_path, QUESTION | {"photo": name}), encoder)
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"image": "a.png", "caption": "Noise."}, []),
+        ({"Bild": "a.png", "Beschreibung": "Noise."}, []),
+        ({"image": "./././././a.png", "ask": "What?", "said": "Noise."}, [TEXT]),
+    ],
+)
+def test_the_advice_for_unknown_columns_shows_the_image_and_not_its_name(tmp_path, encoder, row, words):
+    data = written(tmp_path, row)
+    with pytest.raises(UsageError, match="its format is unknown") as refusal:
+        prepared(data, encoder)
+    first, *others = re.findall(r"--columns (\S+) for", str(refusal.value))
+    assert seen_in(data, encoder, columns=first) == [seen(sequences_of(encoder, asking({"image": PICTURE}, *words))[0])]
+    assert f"text={next(iter(row))}" not in others
 
 
 FAULTS = [

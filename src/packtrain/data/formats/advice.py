@@ -11,6 +11,7 @@ from packtrain.data.formats.columns import Column, parse_columns
 from packtrain.data.formats.detection import UnclearFormat, format_of
 from packtrain.data.formats.fields import columns_flag, decoded, keys_of, role_in
 from packtrain.data.formats.format import Format
+from packtrain.data.formats.images import caption_mapping, holds_images
 from packtrain.data.formats.turns import holds_turns
 from packtrain.data.rows import Row, RowError, column_key
 from packtrain.errors import UsageError, quoted
@@ -86,6 +87,8 @@ class _Guesses:
         if chats:  # any other column would leave them out
             yield from (("chats", mapping) for mapping in _chat_mappings(chats, pairs=pairs))
             return
+        images = [name for name in usable if all(map(holds_images, self._values(name)))]
+        usable = [name for name in usable if name not in images]  # as text, they would teach the files' names
         sizes = {name: self._size(name) for name in usable}
         nested = [name for name in usable if isinstance(decoded(self._first(name)), list | dict)]
         texts = sorted((name for name in usable if sizes[name] and name not in nested), key=lambda name: -sizes[name])
@@ -96,6 +99,8 @@ class _Guesses:
         is_named = column_key(question) in _ASKING
         if question and (answer or pairs) and (is_named or hidden <= sum(sizes[name] for name in texts)):
             yield from self._question_mappings(question, None if pairs else answer, usable)
+        elif images and texts and not pairs and not is_named:
+            yield "captions", caption_mapping(self._path(images[0]), self._path(texts[0]))
         if texts and not pairs and hidden <= sizes[texts[0]]:
             yield "plain text", f"text={self._path(texts[0])}"
 

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from packtrain.data.formats import names
-from packtrain.data.formats.documents import IMAGE_MARK, Chat, Document, Image, Turn
+from packtrain.data.formats.documents import IMAGE_MARK, Chat, Document, Image, Text, Turn
 from packtrain.data.formats.fields import Fields, columns_flag, decoded, keys_of
 from packtrain.data.formats.parts import Part
+from packtrain.data.rows import IMAGE_NAME, column_key
 from packtrain.errors import UsageError, quoted
 from packtrain.wording import counted
 
@@ -25,8 +26,9 @@ _HOLDERS = (
 )
 _MEDIA_TYPES = ("mimetype", "mime_type", "media_type")
 _MOST_HOLDERS = 4  # one within the other
-_LIKE_IMAGES = re.compile(r"(\w+_)?(image|img|picture|photo)s?(_?(paths?|urls?|files?|names?|bytes|\d+))?|file_?name")
-_NAMES_AN_IMAGE = re.compile(r"(?i)^data:image/|\.(jpe?g|png|webp|gif|bmp|tiff?|avif)(\?|$)")
+_LIKE_IMAGES = re.compile(
+    r"(\w+_)?(image|img|picture|photo)s?(_?(paths?|urls?|files?|names?|bytes|\d+))?|file(_?(name|path))?|path|jpg|png"
+)
 
 
 def read_image_part(part: Fields) -> list[Part] | None:
@@ -162,18 +164,29 @@ def refuse_unread_images(document: Document) -> None:
     """Refuses a row whose image a model that sees would not be shown. It is a fault of the whole file."""
     turns = [turn for side in document.sides if isinstance(side, Chat) for turn in side.turns]
     is_marked = any(turn.role == "user" and WRITTEN_MARK in turn.content for turn in turns)
+    is_caption = any(isinstance(side, Text) and side.answer_start is None for side in document.sides)
     for name, value in keys_of(document.columns).items():
-        if (is_marked or _LIKE_IMAGES.fullmatch(name)) and any(map(_is_like_an_image, _listed(value))):
-            mapping = "answer=text" if name in names.IMAGES else f"image={name}"  # only a plain text leaves those out
+        if (is_marked or _LIKE_IMAGES.fullmatch(name)) and holds_images(value):
+            mapping = caption_mapping(name, "text") if is_caption or name in names.IMAGES else f"image={name}"
             raise UsageError(
                 f"{document.place}: {name} seems to hold an image, which would be left out. Add "
                 f"{columns_flag(mapping)} to show it to the model, or {columns_flag(f'{name}=')} to ignore it."
             )
 
 
+def caption_mapping(image: str, caption: str) -> str:
+    """The value of `--columns` that reads these two columns as an image and its caption."""
+    return f"answer={caption}" if column_key(image) in names.IMAGES else f"image={image},answer={caption}"
+
+
+def holds_images(value: object) -> bool:
+    """Whether a cell seems to hold one image or several, or their paths."""
+    return any(map(_is_like_an_image, _listed(value)))
+
+
 def _is_like_an_image(value: object, depth: int = _MOST_HOLDERS) -> bool:
     if isinstance(value, str):
-        return _NAMES_AN_IMAGE.search(value) is not None
+        return value[:11].lower() == "data:image/" or IMAGE_NAME.search(value) is not None
     if isinstance(value, bytes) or hasattr(value, "getexif"):
         return True
     held = {key: each for key, each in keys_of(value).items() if key in _HOLDERS} if depth else {}
