@@ -75,12 +75,13 @@ def test_a_step_that_captures_has_the_peak_of_one_that_replays(folder):
 
 
 def test_the_next_steps_graphs_are_captured_while_this_one_ends(folder):
-    engine, (first, second), packed = Engine(folder, learning_rate=0), map(tiny.documents, ([400], [100, 90])), []
+    engine, (first, second) = Engine(folder, learning_rate=0), map(tiny.documents, ([400], [100, 90]))
     engine.forward_backward(first)
-    engine.step(meanwhile=lambda: packed.append(engine.pack(second, ahead=True)))
+    packed = engine.pack(second)
+    engine.step(meanwhile=lambda: engine.anticipate(packed))
     assert len(engine.model.graphs) == 2
     count = sum(example.num_scored for example in second)
-    assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, packed[0], count=count), folder, second)
+    assert_as_accurate_as_eager(oracle.engine_loss_and_gradients(engine, packed, count=count), folder, second)
     assert len(engine.model.graphs) == 2
 
 

@@ -56,7 +56,7 @@ def test_replays_take_other_images_and_give_the_tower_its_gradient(tmp_path, opt
     for parts in ([("image", 0), ("text", 0, 9)], [("text", 1, 3), ("image", 3), ("text", 2, 6)], [("text", 3, 17)]):
         examples = [Example.of(vision.sequence("qwen3_vl", *parts))]
         for engine in (graphed, eager):
-            packed = engine.pack(examples, ahead=True)
+            engine.anticipate(packed := engine.pack(examples))
             engine.forward_backward(examples)
             engine.gradients.clear()  # of what recording added
             engine.step(learning_rate=0)

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 from packtrain import sft
 from packtrain.data.steps import StepPlan
 from packtrain.errors import UsageError
+from packtrain.models.decoder import Decoder
 from packtrain.trainer.logging.trackers import TrackedRun, Trackers, check_trackers
 from tests.support.faults import on_call
 from tests.support.runs import metrics_of
@@ -114,6 +115,15 @@ def test_a_wait_for_data_counts_for_the_step_that_waited(job, monkeypatch):
     sft(**job)
     waits = [line["data_wait_seconds"] for line in metrics_of(job["output_dir"])]
     assert waits[2] > 0.4 > max(waits[1], waits[3])
+
+
+def test_work_that_is_queued_ahead_is_no_wait_for_data(job, monkeypatch):
+    """Such as the vision tower's, on the next step's images."""
+    calls = []
+    monkeypatch.setattr(Decoder, "anticipate", lambda *_: calls.append(time.sleep(0.5)))
+    sft(**job | {"max_steps": 2})
+    assert len(calls) == 1
+    assert metrics_of(job["output_dir"])[1]["data_wait_seconds"] < 0.4
 
 
 def test_tensorboard_has_a_step_before_the_run_ends(tmp_path):

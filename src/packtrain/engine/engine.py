@@ -8,9 +8,8 @@ import math
 import os
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -83,21 +82,29 @@ class Engine(Policy):
             self._discard()
             raise
 
-    def pack(self, examples: Examples, objective: Objective = CROSS_ENTROPY, *, ahead: bool = False) -> Packed:
-        """Packs for `forward_backward`. With `ahead` the GPU is still busy, so a CUDA graph is captured for free."""
+    def pack(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> Packed:
+        """Packs for `forward_backward`, and sends the first micro-batch to the device."""
         packed = self._packed(examples, objective, training=True)
-        batches = packed.take()
         try:
-            first = list(islice(batches, 1))
-            if ahead and first:
-                with torch.enable_grad(), fixed_order(self.options.full_determinism):
-                    self.model.anticipate(first[0])
+            packed.peek()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             return self._packed(packed.examples, objective)  # the pass meets it again, where all ranks learn of it
-        packed.batches = chain(first, batches)
         return packed
+
+    def anticipate(self, packed: Packed) -> None:
+        """For `meanwhile`: captures the next step's first CUDA graph and encodes its images, behind the GPU's work.
+
+        The pass meets any lack of memory or changed image again, once the step before it is logged.
+        """
+        try:
+            if (first := packed.first) is not None:
+                with suppress(UsageError), torch.enable_grad(), fixed_order(self.options.full_determinism):
+                    self.model.anticipate(first)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
 
     def step(
         self, learning_rate: float | None = None, *, meanwhile: Callable[[], object] | None = None

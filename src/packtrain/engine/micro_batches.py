@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -30,11 +31,16 @@ class Packed:
     size: int  # their number, which is the same on all ranks
     fullest: int  # the tokens in the largest on any rank, without padding
     images: list[ImageSpan]  # those that this rank needs, in order
+    first: Batch | None = None  # from `peek` until they are taken
+
+    def peek(self) -> None:
+        batches = self.take()
+        self.first, self.batches = next(batches, None), batches
 
     def take(self) -> Iterator[Batch]:
-        batches, self.batches = self.batches, None
+        first, batches, self.first, self.batches = self.first, self.batches, None, None
         assert batches is not None, "packed examples can be used only once"
-        return batches
+        return batches if first is None else chain([first], batches)
 
     @property
     def count(self) -> float:

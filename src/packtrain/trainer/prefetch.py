@@ -26,8 +26,9 @@ class Prefetcher:
         """Returns the engine's metrics, what was trained on, and its number of tokens."""
         prefetched = self._ahead.get(self._engine.memory_config)
         self._ahead = {}
-        loss_batch, packed = prefetched or self._prepare(number, ahead=False)
-        with self._decoding_images(number, packed):
+        loss_batch, packed = prefetched or self._prepare(number)
+        self._decode_images(number, packed)
+        with self._timing_images():
             self._engine.forward_backward(packed)
         work = BatchWorkload.of(packed.examples)
         self._telemetry.end_gradients(work)
@@ -35,26 +36,33 @@ class Prefetcher:
         self._method.review(results)
         return results, loss_batch, work.tokens
 
-    def _decoding_images(self, number: int, packed: Packed) -> AbstractContextManager[None]:
-        """Starts on this step's images and then the next one's. The context times any wait for them."""
+    def _decode_images(self, number: int, packed: Packed) -> None:
+        """Starts on this step's images, and then the next one's."""
+        if not self._has_images:
+            return
         engine = self._engine
-        if not (self._has_images and engine.encoder.images):
-            return nullcontext()
         coming = self._plan[number + 1].examples if number < self._plan.total else []
         most_tokens = engine.memory_config.micro_batch_tokens
         decode_ahead(packed.images + images_needed(coming, packed.objective, engine.model, engine.ranks, most_tokens))
-        return engine.encoder.images.decoder.timing_waits(self._telemetry.waiting_for_data)
+
+    def _timing_images(self) -> AbstractContextManager[None]:
+        """Counts the wait for an image's pixels as a wait for data, but not the vision tower's work."""
+        images = self._engine.encoder.images if self._has_images else None
+        return images.decoder.timing_waits(self._telemetry.waiting_for_data) if images else nullcontext()
 
     def _prefetch(self, number: int) -> None:
         """Any GPU work that this queues comes after the update, and so sees the new weights."""
         if number <= self._plan.total and self._method.can_prefetch:
             # The next step meets the error again, once this one is logged. Among ranks, that would repeat collectives.
             with suppress(Exception) if self._engine.ranks.size == 1 else nullcontext():
-                self._ahead = {self._engine.memory_config: self._prepare(number, ahead=True)}
+                loss_batch, packed = self._prepare(number)
+                with self._timing_images():
+                    self._engine.anticipate(packed)
+                self._ahead = {self._engine.memory_config: (loss_batch, packed)}
 
-    def _prepare(self, number: int, *, ahead: bool) -> tuple[LossBatch, Packed]:
+    def _prepare(self, number: int) -> tuple[LossBatch, Packed]:
         waiting = self._telemetry.waiting_for_data
         with waiting() if self._method.can_prefetch else nullcontext():  # sampling is work, and no wait for data
             loss_batch = self._method.loss_batch(self._plan[number].indices, number)
         with waiting():
-            return loss_batch, self._engine.pack(loss_batch.examples, loss_batch.objective, ahead=ahead)
+            return loss_batch, self._engine.pack(loss_batch.examples, loss_batch.objective)

@@ -69,7 +69,8 @@ class Steps:
             raise RuntimeError("A benchmark step was not finite, so its time would mean nothing.")
 
     def _pack(self, number: int) -> None:
-        self._ahead = {number: self._engine.pack(*self._loss_batches[number][:2], ahead=True)}
+        self._ahead = {number: self._engine.pack(*self._loss_batches[number][:2])}
+        self._engine.anticipate(self._ahead[number])
 
 
 def time_engine(engine: Engine, batches: Sequence[Sequence[Example]], passes: int = 2) -> dict[str, Any]:
