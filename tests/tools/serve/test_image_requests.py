@@ -3,12 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 
 from packtrain import Engine, Sampler
 from packtrain.data.images.processing import ImageProcessor
+from packtrain.models.vision.tower import Tower
 from packtrain.tools.serve import images
 from tests.support import seeing
-from tests.support.serving import PATIENCE, serving
+from tests.support.serving import PATIENCE, serving, wait_until
 
 URLS = [seeing.data_url(seeing.picture(seed)) for seed in range(3)]
 
@@ -78,3 +80,29 @@ def test_other_clients_are_answered_while_an_image_is_decoded(server, monkeypatc
         assert not waiting.done()
         may_end.set()
         assert waiting.result()
+
+
+def test_an_image_that_the_tower_fails_on_ends_only_its_own_request(engine, monkeypatch):
+    bad = chat(URLS[0], seeing.data_url(seeing.picture(size=(64, 64))))
+    good = [chat(seeing.data_url(seeing.picture(7))), chat()]
+    expected = [each.token_ids for each in Sampler(engine).generate(good, temperature=0, max_new_tokens=4)]
+    forward = Tower.forward
+
+    def short_of_memory(self, images):
+        if any(each.total > 100 for each in images):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(self, images)
+
+    monkeypatch.setattr(Tower, "forward", short_of_memory)
+    monkeypatch.setattr(images, "_MOST_DECODED", 2)
+    with serving(engine) as server, ThreadPoolExecutor(3) as pool:
+        step = server.worker.sampler.step
+        monkeypatch.setattr(server.worker.sampler, "step", list)  # until all are queued, the bad one first
+        asked = []
+        for messages in (bad, *good):
+            asked.append(pool.submit(ask, server, messages))
+            wait_until(lambda: len(server.worker._jobs) == len(asked))
+        monkeypatch.setattr(server.worker.sampler, "step", step)
+        assert [each.result() for each in asked[1:]] == expected
+        with pytest.raises(openai.InternalServerError, match="vision tower failed on image 2: CUDA out of memory"):
+            asked[0].result()

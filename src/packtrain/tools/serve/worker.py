@@ -8,12 +8,16 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NamedTuple
 
+import numpy as np
+import torch
+
+from packtrain.batch import BatchImages
 from packtrain.config.sampling import CacheOptions, RequestOptions
 from packtrain.data.prompts import Prompt, stops_of
 from packtrain.data.templates.streaming import ReplyStream
 from packtrain.engine.policy import Policy
 from packtrain.engine.shared_weights.attached import AttachedPolicy
-from packtrain.engine.shared_weights.messages import TrainerGone
+from packtrain.engine.shared_weights.messages import HoldLost, TrainerGone
 from packtrain.errors import UsageError, first_line
 from packtrain.inference.sampler import Sampler
 from packtrain.inference.sequence import Completion, NewTokens
@@ -48,6 +52,7 @@ class Job:
     is_cancelled: bool = False
     # Only the worker uses these.
     number: int | None = None
+    is_prefilled: bool = False
     finished: int = 0
 
 
@@ -115,7 +120,7 @@ class Worker:
         except UsageError as error:
             self._unsent.append((job, ApiError(400, str(error))))
         except Exception as error:  # one request must not end the others
-            self._unsent.append((job, _failure(error)))
+            self._unsent.append((job, _failure(first_line(error))))
 
     def _add(self, job: Job) -> Started:
         prompt, seed = job.prompt, job.body.seed
@@ -138,20 +143,42 @@ class Worker:
         except TrainerGone:
             raise
         except Exception as error:  # such as weights that are not finite, or that a trainer changed during the burst
-            failure = _failure(error)
-            for number, job in self._jobs.items():
-                self.sampler.cancel(number)
-                self._unsent.append((job, failure))
-            self._jobs.clear()
-            self.sampler.release_memory()
+            reason, concerns_all = first_line(error), isinstance(error, HoldLost)
+        else:
+            self._pass_on([*self.sampler.new_tokens(), *completions])
             return
-        events: list[NewTokens | Completion] = [*self.sampler.new_tokens(), *completions]
+        self.sampler.release_memory()  # only here, where no traceback holds the cache
+        at_fault = {} if concerns_all else self._failing_images()
+        for number, failure in (at_fault or dict.fromkeys(self._jobs, _failure(reason))).items():
+            self.sampler.cancel(number)
+            self._unsent.append((self._jobs.pop(number), failure))
+
+    def _pass_on(self, events: list[NewTokens | Completion]) -> None:
         for event in events:
             if (owner := self._jobs.get(event.request)) is not None:
                 self._unsent.append((owner, event))
+                owner.is_prefilled = True
                 owner.finished += isinstance(event, Completion)
                 if owner.finished == owner.body.n:
                     del self._jobs[event.request]
+
+    @torch.no_grad()
+    def _failing_images(self) -> dict[int, ApiError]:
+        """The requests with an image that the vision tower cannot encode even alone, such as one too large for it."""
+        failures = {}
+        for number, job in self._jobs.items():
+            prompt = job.prompt
+            if job.is_prefilled or not prompt.images:
+                continue
+            vision = self.policy.model.require_vision()
+            sequence = prompt.sequence(prompt.tokens, np.zeros(len(prompt.tokens)))
+            for count, image in enumerate(prompt.images, 1):
+                try:
+                    vision.encode(BatchImages((sequence,), (range(image.start, image.stop),)))
+                except Exception as error:
+                    failures[number] = _failure(f"The vision tower failed on image {count}: {first_line(error)}")
+                    break
+        return failures
 
     def _send(self) -> None:
         if self._unsent:
@@ -169,6 +196,6 @@ class Worker:
                 job.until_prefilled.close()
 
 
-def _failure(error: Exception) -> ApiError:
-    logger.warning("A request failed: %s.", first_line(error))
-    return ApiError(500, f"{first_line(error)}.")
+def _failure(reason: str) -> ApiError:
+    logger.warning("A request failed: %s.", reason)
+    return ApiError(500, f"{reason}.")
