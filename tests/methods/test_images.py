@@ -150,6 +150,19 @@ def test_rewards_get_the_images_and_grpo_trains_on_what_was_sampled(model, data,
             assert (image, images, prompt[0]["content"]) == (None, None, QUESTION)
 
 
+def test_an_evaluation_gives_a_reward_no_more_images_at_once_than_a_step_does(model, data, tmp_path):
+    calls = []
+
+    def noting(number, **_):
+        calls.append(number)
+        return number
+
+    options = GROUPS | {"batch_size": 4, "max_steps": 1, "eval_data": data}
+    packtrain.grpo(model, [{"question": QUESTION, "number": 9}] * 2, tmp_path / "run", reward=noting, **options)
+    assert calls[-2:] == [[0, 0, 1, 1], [2, 2, 3, 3]]
+    assert metrics_of(tmp_path / "run")[-1]["eval_reward"] == 1.5
+
+
 def test_an_episode_keeps_its_images_and_encodes_each_once(model, data, tmp_path, encoded):
     class Asking:
         def reset(self, image, number):

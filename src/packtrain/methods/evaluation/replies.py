@@ -26,6 +26,7 @@ from packtrain.methods.rl.rollouts import Rollouts
 logger = logging.getLogger(__name__)
 
 _EPISODES_WITH_TOOLS = 64  # at once, since each holds an environment
+_ROWS_WITH_IMAGES = 64  # in one call of a reward
 
 
 class Scores(NamedTuple):
@@ -58,7 +59,7 @@ class Replies:
         with policy.ranks.together():
             runner.check([*self._prompts.values()])
         everything = options.model_copy(update={"num_completions_to_log": len(prompts)})
-        self._rollouts = Rollouts(runner, rewards, policy.ranks, everything)
+        self._rollouts = Rollouts(runner, rewards, policy.ranks, everything, rows=_ROWS_WITH_IMAGES)
 
     def rows_among(self, keys: RowKeys) -> RowKeys:
         """Those that get a reply, each once."""

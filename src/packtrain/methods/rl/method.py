@@ -68,7 +68,7 @@ class Grpo(TrainingMethod):
                 cast(RewardModel, model).load(source, self.engine)
         size = self.options.num_generations
         runner = EpisodeRunner(self.engine, data.toolbox, self.options, size=size, rows=data.rows_in_a_step)
-        self._rollouts = Rollouts(runner, rewards, training.ranks, self.options)
+        self._rollouts = Rollouts(runner, rewards, training.ranks, self.options, rows=data.rows_in_a_step)
         self._reference = _starting_policy(training) if data.holds_reference else None
         self._adapter = AdapterSwitch(self.engine)
         prompts = [each for some in self._prompts.values() for each in some]

@@ -31,11 +31,15 @@ class Rollout(NamedTuple):
 
 
 class Rollouts:
-    def __init__(self, runner: EpisodeRunner, rewards: Rewards, ranks: Ranks, options: GrpoOptions) -> None:
+    def __init__(
+        self, runner: EpisodeRunner, rewards: Rewards, ranks: Ranks, options: GrpoOptions, *, rows: int
+    ) -> None:
+        """Where there are images, a call of a reward has at most so many `rows`, since it gets them all decoded."""
         self._runner = runner
         self._rewards = rewards
         self._ranks = ranks
         self._options = options
+        self._most_with_images = rows * options.num_generations
         self._has_warned = False
 
     def __call__(self, prompts: Sequence[Prompt], seeds: Sequence[int], state: TrainerState) -> Rollout:
@@ -75,7 +79,10 @@ class Rollouts:
         for plays in self._runner.play(prompts, seeds):
             seconds += time.perf_counter() - started
             episodes += (play.episode for play in plays)
-            scores.append(self._rewards.score([_for_rewards(play) for play in plays if not play.episode.error], state))
+            at_once = self._most_with_images if any(play.row.images for play in plays) else len(plays)
+            for first in range(0, len(plays), at_once):
+                batch = [_for_rewards(play) for play in plays[first : first + at_once] if not play.episode.error]
+                scores.append(self._rewards.score(batch, state))
             started = time.perf_counter()
         return episodes, scores, seconds
 
