@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import packtrain
 from packtrain.cli.main import main
 from packtrain.data.formats.documents import Turn
+from packtrain.data.images.processing import ImageProcessor
 from packtrain.data.prompts import prompt_of, stops_of
 from packtrain.data.transcript import Transcript
 from packtrain.methods.rl.loss import SAMPLING_GAP
@@ -163,7 +164,10 @@ def test_an_evaluation_gives_a_reward_no_more_images_at_once_than_a_step_does(mo
     assert metrics_of(tmp_path / "run")[-1]["eval_reward"] == 1.5
 
 
-def test_an_episode_keeps_its_images_and_encodes_each_once(model, data, tmp_path, encoded):
+def test_an_episode_keeps_its_images_and_encodes_each_once(model, data, tmp_path, encoded, monkeypatch):
+    read, prepare = [], ImageProcessor.prepare
+    monkeypatch.setattr(ImageProcessor, "prepare", lambda *given: read.append(given[1].value) or prepare(*given))
+
     class Asking:
         def reset(self, image, number):
             assert (image and image.size) == SIZES[number]
@@ -177,6 +181,7 @@ def test_an_episode_keeps_its_images_and_encodes_each_once(model, data, tmp_path
     last = packtrain.grpo(
         model, data, tmp_path / "run", reward=spread, environment_factory=Asking, max_steps=1, **options
     )
+    assert sorted(read) == ["0.jpg", "1.jpg", "2.jpg"]
     assert (last["episodes/mean_turns"], last["episodes/error_ratio"]) == (2, 0)
     assert last[SAMPLING_GAP] < 1e-4 < last["grad_norm"]
     assert len(encoded) == len(set(encoded)) == 3
@@ -187,7 +192,7 @@ def test_a_context_that_the_template_rewrites_has_the_images_where_a_prompt_woul
     pictures, answer = [seeing.picture(0), seeing.picture(1, (8, 8))], Turn("assistant", "Red.", reasoning="Look.")
     chat = [{"role": "user", "content": "Is <image> like <image>?"}]
     first = prompt_of({"prompt": chat, "images": pictures}, "row", encoder)
-    transcript = Transcript(encoder, first.chat, stops_of(encoder), first.tokens)
+    transcript = Transcript(encoder, first.chat, stops_of(encoder), first.tokens, first.pixels)
     sampled = encoder.tokenizer.encode("Look.\n</think>\n\nRed.<|im_end|>", add_special_tokens=False)
     transcript.extend(np.array(sampled, np.int32), answer, [Turn("user", "Why?")])
     chat += {"role": "assistant", "content": "Red."}, {"role": "user", "content": "Why?"}

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtrain.data.formats.documents import Call, Chat, Turn
+from packtrain.data.images.processing import Pixels, PreparedImage
 from packtrain.data.templates.adapting import adapted
 from packtrain.data.templates.sequences import with_cuts
 from packtrain.data.templates.template import ANSWER, CALL, QUESTION, REASONING, RESULT, TemplateError
@@ -26,11 +27,19 @@ UNREADABLE_CALL = Call("unknown", {})  # stands for a malformed one, where a res
 class Transcript:
     """`context` is what the next turn is sampled from. A chat that the template refuses raises `TemplateError`."""
 
-    def __init__(self, encoder: Encoder, chat: Chat, stop_tokens: Collection[int | str], context: Ids | None) -> None:
-        """`context` is the chat as a prompt, if it has been tokenised already."""
+    def __init__(
+        self,
+        encoder: Encoder,
+        chat: Chat,
+        stop_tokens: Collection[int | str],
+        context: Ids | None,
+        pixels: Sequence[Pixels] = (),
+    ) -> None:
+        """`context` is the chat as a prompt, if it has been tokenised already. `pixels` are that prompt's."""
+        self._images = [PreparedImage(each.expansion, each) for each in pixels if each.expansion]
         self._encoder = encoder
         self._profile = encoder.chats.profile(has_tools=bool(chat.tools))
-        self._first = self._chat = encoder.chats.with_defaults(chat)
+        self._chat = encoder.chats.with_defaults(chat)
         self._stop_tokens = stop_tokens
         text = self._rendered()
         self.context = self._ids(text) if context is None else context
@@ -104,9 +113,8 @@ class Transcript:
     def _ids(self, text: str, *, continues: bool = False) -> Ids:
         """All images are in the first prompt, so a text that `continues` has none."""
         encoder, rendering = self._encoder, with_cuts(text)
-        if self._first.images and encoder.images and not continues:
-            (images,) = encoder.chats.prepare_images([self._first], "An episode")
-            rendering = encoder.images.expanded(rendering, images)
-            if len(rendering.images) < len(images):
+        if self._images and encoder.images and not continues:
+            rendering = encoder.images.expanded(rendering, self._images)
+            if len(rendering.images) < len(self._images):
                 raise TemplateError("it leaves out an earlier turn's image")
         return encoder.ids_of(rendering, continues=continues)

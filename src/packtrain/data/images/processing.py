@@ -45,6 +45,7 @@ class Pixels:
     processor: "ImageProcessor"
     source: Source
     digest: int
+    expansion: Expansion | None = None  # the token cache does not keep it
 
     def __call__(self) -> Mapping[str, Tensor]:
         return self.processor.decoder.take(self.digest, self.compute)
@@ -129,7 +130,7 @@ class ImageProcessor:
             expansion = self._expansion(checked_size(content))
         except ImageError as error:
             raise RowError(f"{place}: {described(image)} {error}.") from None
-        return PreparedImage(expansion, Pixels(self, source, self._digest(content)))
+        return PreparedImage(expansion, Pixels(self, source, self._digest(content), expansion))
 
     def expanded(self, rendering: Rendering, images: Sequence[PreparedImage]) -> Rendering:
         """Puts each image's tokens where the template wrote it. The text may end before the last images."""

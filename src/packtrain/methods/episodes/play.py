@@ -64,7 +64,7 @@ class Play:
             last = chat.turns[-1]
             chat = chat._replace(turns=(*chat.turns[:-1], last._replace(content=last.content + words)))
             self.episode.prompt = list(map(message_of, chat.turns))
-            self._transcript = Transcript(rules.encoder, chat, rules.stop_tokens, None)
+            self._transcript = Transcript(rules.encoder, chat, rules.stop_tokens, None, self.row.pixels)
             self.context = self._transcript.context
             if len(self.context) >= rules.encoder.max_length:
                 self._fail(f"the text from reset fills --max-length {rules.encoder.max_length}")
@@ -115,7 +115,7 @@ class Play:
 
     @cached_property
     def _transcript(self) -> Transcript:
-        return Transcript(self._rules.encoder, self._chat, self._rules.stop_tokens, self.row.tokens)
+        return Transcript(self._rules.encoder, self._chat, self._rules.stop_tokens, self.row.tokens, self.row.pixels)
 
     def _calls(self) -> tuple[Call, ...]:
         """Those of the last turn, and then `UNREADABLE_CALL` if it has any that are malformed."""

@@ -146,7 +146,7 @@ class EpisodeRunner:
         rules = self._rules
         reply, answer = (CALL, RESULT) if prompt.tools else (Turn("assistant", "Yes."), NEXT_QUESTION)
         try:
-            transcript = Transcript(rules.encoder, prompt.chat, (), prompt.tokens)
+            transcript = Transcript(rules.encoder, prompt.chat, (), prompt.tokens, prompt.pixels)
             between = transcript.extend(np.zeros(1, np.int32), reply, [answer])
         except TemplateError as error:
             raise UsageError(f"The chat template cannot write an episode: {error}. {REMEDY}") from None
