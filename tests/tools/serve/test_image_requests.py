@@ -5,7 +5,7 @@ import openai
 import pytest
 import torch
 
-from packtrain import Engine, Sampler
+from packtrain import Engine, Sampler, attach
 from packtrain.data.images.processing import ImageProcessor
 from packtrain.models.vision.tower import Tower
 from packtrain.tools.serve import images
@@ -106,3 +106,15 @@ def test_an_image_that_the_tower_fails_on_ends_only_its_own_request(engine, monk
         assert [each.result() for each in asked[1:]] == expected
         with pytest.raises(openai.InternalServerError, match="vision tower failed on image 2: CUDA out of memory"):
             asked[0].result()
+
+
+def test_live_weights_get_the_trainers_tower_in_any_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    seeing.save_model(tmp_path / "model")
+    trainer = Engine("model", share_weights=tmp_path / "s")
+    trainer.prepare()
+    (own,) = Sampler(trainer).generate([chat(URLS[0])], temperature=0, max_new_tokens=4)
+    monkeypatch.chdir(tmp_path / "model")
+    with attach(tmp_path / "s") as live, serving(live) as server:
+        assert ask(server, chat(URLS[0])) == own.token_ids
+    trainer.close()

@@ -32,7 +32,8 @@ _FileName = Annotated[str, Field(pattern=r"^(\w[\w-]*/)*\w[^/\x00]*$")]  # stays
 
 class Source(Message):
     name: str
-    base: str
+    base: str  # a folder is absolute, since a reader loads a frozen vision tower from it
+    commit: str | None = None
 
 
 class Description(Message):
@@ -62,13 +63,18 @@ def describe(policy: Policy, trainer: str, memory: Memory) -> Description:
         dtype=dtype_name(next(model.parameters()).dtype),
         fp8=policy.options.fp8,
         files={name: b64encode(content).decode() for name, content in files.items()},
-        source=Source(name=source.name, base=source.base) if source else None,
+        source=_source_of(source) if source else None,
         adapter=adapter.config if adapter else None,
         lora_ranks=adapter.ranks if adapter else {},
         options=policy.options.model_dump(include=INHERITED),
         stops=list(policy.stops),
         today=policy.encoder.today if "encoder" in vars(policy) else None,
     )
+
+
+def _source_of(model: Pretrained) -> Source:
+    base = str(Path(model.base).resolve()) if Path(model.base).is_dir() else model.base
+    return Source(name=model.name, base=base, commit=model.commit)
 
 
 def rebuild(description: Description, *, trust_remote_code: bool) -> tuple[Loaded, Pretrained | None]:
@@ -80,7 +86,7 @@ def rebuild(description: Description, *, trust_remote_code: bool) -> tuple[Loade
             config = load_config(folder, trust=False)[0]
         else:
             source = Pretrained.open(folder, trust_remote_code=trust_remote_code)
-            source = replace(source, name=names.name, base=names.base)
+            source = replace(source, name=names.name, base=names.base, commit=names.commit)
             config = source.config
             source.tokenizer.name_or_path = config.name_or_path = names.name
     like = torch.empty(0, dtype=getattr(torch, description.dtype), device="meta")
