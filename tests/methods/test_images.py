@@ -115,6 +115,18 @@ def test_an_exported_adapter_replies_in_transformers_as_in_generate_and_in_evalu
     assert (alone["eval_loss"], alone["eval_reward"]) == pytest.approx((loss, 0), abs=1e-4)
 
 
+def test_generate_shows_a_prompt_the_files_given_as_image(model, data, printed, monkeypatch, capsys):
+    monkeypatch.chdir(data.parent)
+    generate = "generate", "--model", str(model), "--temperature=0", "--max-new-tokens=4"
+    found = [printed(*generate, "--prompt", QUESTION, "--image", f"{at}.jpg")[0]["token_ids"] for at in range(2)]
+    assert found == greedy_replies(model, data, 4)[:2]
+    assert found[0] != found[1]
+    assert main([*generate, "--prompt", QUESTION, "--image", "lost.jpg"]) == 2
+    assert "lost.jpg" in capsys.readouterr().err
+    assert main([*generate, "--data", str(data), "--image", "0.jpg"]) == 2
+    assert "--image goes with --prompt" in capsys.readouterr().err
+
+
 def test_an_image_tokens_untrained_row_leaves_an_adapter_plain(tmp_path, data):
     weights = load_file(path := seeing.save_model(tmp_path / "model") / "model.safetensors")
     token = json.loads(path.with_name("config.json").read_text())["image_token_id"]

@@ -78,6 +78,8 @@ class GenerateOptions(
     """files, folders, globs, URLs or Hub datasets; a row's answer is left out"""
     prompt: Annotated[list[str], BeforeValidator(listed)] = []
     """a user's turn, or for a model with no chat template a text to continue"""
+    image: Annotated[list[str], BeforeValidator(listed)] = []
+    """image files that every --prompt shows, at its <image> marks or else before its words"""
     long_chats: Literal["cut", "drop"] = "drop"
     """whether to cut an encoder-decoder model's source at --max-length, as training does, or to drop its row"""
     attach: Name | None = None
@@ -95,6 +97,8 @@ class GenerateOptions(
             raise ValueError("give either --model or --attach")
         if bool(self.prompt) == (self.data is not None):
             raise ValueError("give either --data or --prompt")
+        if self.image and not self.prompt:
+            raise ValueError("--image goes with --prompt; the rows of --data name their own images")
         return self
 
 

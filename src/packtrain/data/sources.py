@@ -192,6 +192,13 @@ def read_document(
     return replace(kind.detect([row], (), place, prompts=prompts), images=images).read(row)
 
 
+def image_access(options: DataOptions) -> ImageAccess:
+    folder = options.image_dir or ""
+    if folder and not is_url(folder):
+        folder = str(Path(folder).expanduser().absolute())
+    return ImageAccess(reads_files=True, folder=folder, fetches=options.fetch_images)
+
+
 def open_sources(
     options: DataOptions,
     eval_data: object = None,
@@ -212,10 +219,7 @@ def open_sources(
     trained, evaluated = _open_inputs(options, eval_data, hints)
     inputs = trained + evaluated
 
-    folder = options.image_dir or ""
-    if folder and not is_url(folder):
-        folder = str(Path(folder).expanduser().absolute())
-    images = ImageAccess(reads_files=True, folder=folder, fetches=options.fetch_images)
+    images = image_access(options)
     sources = [
         kind(each, columns, skip_bad_rows=options.skip_bad_rows, prompts=prompts, images=images) for each in inputs
     ]

@@ -16,7 +16,7 @@ from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import narrowed
 from packtrain.data.arrays import packed
 from packtrain.data.prompts import Prompt, prompt_of, read_prompts
-from packtrain.data.sources import open_sources
+from packtrain.data.sources import image_access, open_sources
 from packtrain.data.tokenize.encoding import Encoder
 from packtrain.engine.policy import Policy
 from packtrain.engine.shared_weights.attached import attach
@@ -52,7 +52,7 @@ def generate(options: GenerateOptions) -> Iterator[list[Line]]:
         policy.pretrained.require("generate", "causal", "seq2seq")
         if options.base64:
             policy.pretrained.require("--base64", "causal")
-        given = [prompt_of(each, f"--prompt {quoted(each)}", policy.encoder) for each in options.prompt]
+        given = [_given_prompt(each, options, policy.encoder) for each in options.prompt]
         prompts = chain(given, *(read_prompts(each, policy.encoder, options) for each in sources))
         started = time.perf_counter()
         tokens = 0
@@ -62,6 +62,11 @@ def generate(options: GenerateOptions) -> Iterator[list[Line]]:
                 lines = _lines(rows, options, policy.encoder)
             yield lines
     logger.info("Generated %s in %.1f s, loading included.", counted(tokens, "token"), time.perf_counter() - started)
+
+
+def _given_prompt(text: str, options: GenerateOptions, encoder: Encoder) -> Prompt:
+    value = {"prompt": text, "images": options.image} if options.image else text
+    return prompt_of(value, f"--prompt {quoted(text)}", encoder, image_access(options))
 
 
 def _finished(sampler: Sampler, prompts: Iterator[Prompt], options: GenerateOptions) -> Iterator[list[_Row]]:
