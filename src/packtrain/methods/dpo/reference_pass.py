@@ -29,6 +29,8 @@ from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
+_GROUPS_AHEAD = 2  # decoding a group's images and capturing its CUDA graph can take longer than scoring one
+
 
 def reference_for(training: Training[DpoOptions]) -> Reference:
     """Takes the scores from the run folder or the cache, and computes those that are missing."""
@@ -62,7 +64,7 @@ def _open_cache(training: Training[DpoOptions], policy: Policy, reference: Refer
 
 
 def _complete(training: Training[DpoOptions], policy: Policy, reference: Reference) -> None:
-    """Scores what is missing. Each group is queued before the previous one is read, so that the GPU never idles."""
+    """Scores what is missing. Later groups are queued before one is read, so that the GPU never idles."""
     most = max(training.ranks.gather(reference.num_missing))
     done = 0
     queued: list[tuple[float, list[ExampleIndex], Callable[[], list[list[float]]]]] = []
@@ -85,12 +87,12 @@ def _complete(training: Training[DpoOptions], policy: Policy, reference: Referen
                     queued.append((share_of_run, indices, start_scores(policy, indices, training.options)))
             except BaseException:
                 # What is computed reaches the cache, unless reading it would wait for ranks that have not failed.
-                if queued and policy.ranks.size == 1:
+                while queued and policy.ranks.size == 1:
                     read_oldest()
                 raise
-            if len(queued) > 1:
+            if len(queued) > _GROUPS_AHEAD:
                 read_oldest()
-        if queued:
+        while queued:
             read_oldest()
 
     everything = Selection.of_all(each.store for each in training.data.prepared)
