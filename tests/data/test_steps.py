@@ -125,3 +125,17 @@ def test_the_shortest_sequence_of_any_source_is_known_unless_there_are_too_many(
     assert plan.least_tokens() == 3
     monkeypatch.setattr("packtrain.data.steps._MOST_EXAMPLES_SCANNED", 5)
     assert plan.least_tokens() == 0
+
+
+def test_the_largest_step_is_found_among_the_epochs_that_are_scanned(monkeypatch):
+    corpus, options = corpus_of(numbered(range(2, 40))), StepOptions(batch_size=3, num_train_epochs=2.5)
+    plan = StepPlan(corpus, options)
+    tokens = [sum(each.num_tokens for each in plan[number].examples) for number in range(1, plan.total + 1)]
+    assert plan.most_tokens() == (39, max(tokens))
+    for first in range(1, plan.total + 1):
+        assert plan.largest_step(first) == tokens.index(max(tokens[first - 1 :]), first - 1) + 1
+
+    monkeypatch.setattr("packtrain.data.steps._MOST_EXAMPLES_SCANNED", 2**12)  # one epoch, of 13 steps
+    plan = StepPlan(corpus, options)
+    assert plan.most_tokens() == (39, 3 * 39)
+    assert (plan.largest_step(1), plan.largest_step(20)) == (tokens.index(max(tokens[:13])) + 1, 20)

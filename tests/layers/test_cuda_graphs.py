@@ -1,15 +1,17 @@
 """What a graph's two passes compute, with a stand-in for CUDA that runs them on replay. `tests/gpu` has real ones."""
 
+import numpy as np
 import peft
 import pytest
 import transformers
 
-from packtrain import Engine, Example
+from packtrain import Engine, Example, dpo, sft
 from packtrain.layers import cuda_graphs
 from packtrain.models.encoder.config import CAPTURABLE
 from tests.support import encoders, oracle, tiny, vision
 from tests.support.recordings import record_graphs
 from tests.support.routes import ON_GPU
+from tests.support.runs import metrics_of
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="tests/gpu runs real graphs")
 
@@ -106,3 +108,38 @@ def test_a_stored_adapters_dropout_on_the_pooler_changes_from_replay_to_replay(t
 def test_an_encoder_has_graphs_only_if_its_heads_have_a_kernel(tmp_path, hidden_size, has_graphs):
     folder = encoders.save_classifier(tmp_path, "bert", hidden_size=hidden_size)
     assert Engine(folder).model.capabilities.cuda_graphs == has_graphs
+
+
+@pytest.mark.parametrize("method", [sft, dpo])
+def test_a_run_sizes_the_pool_after_its_first_step_and_learns_the_same(model_folder, tmp_path, monkeypatch, method):
+    """Each step has a row of its own length, and so a shape of its own."""
+    texts = [" ".join(["a"] * length) for length in range(1, 9)]
+    rows = [{"prompt": each, "chosen": "b", "rejected": "c"} if method is dpo else {"text": each} for each in texts]
+    options = {"batch_size": 1, "num_train_epochs": 2, "learning_rate": 1e-2, "seed": 3}
+    method(model_folder, rows, tmp_path / "eager", **options)
+
+    sizes, prepare = [], Engine.prepare
+
+    class Watched(cuda_graphs.Graphs):
+        def _start_again(self, largest):
+            sizes.append(largest[True].tokens)
+            super()._start_again(largest)
+
+        def _capture(self, call):
+            before, captured = self.gradients.clone(), super()._capture(call)
+            self.gradients.copy_(before)  # a real capture computes nothing
+            return captured
+
+    def with_graphs(engine):
+        prepare(engine)
+        if engine.model.graphs is None:
+            engine.model.graphs = Watched(engine.model.stages)
+            engine.model.graphs.gradients = engine.gradients.flat
+
+    monkeypatch.setattr(Engine, "prepare", with_graphs)
+    method(model_folder, rows, tmp_path / "graphed", **options)
+    found, expected = (metrics_of(tmp_path / name) for name in ("graphed", "eager"))
+    tokens = np.diff([0, *(each["num_tokens"] for each in expected)])
+    assert len(set(np.maximum.accumulate(tokens))) > 2
+    assert sizes == [tokens[0], max(tokens)]
+    assert [each["loss"] for each in found] == pytest.approx([each["loss"] for each in expected], rel=1e-5)

@@ -4,10 +4,11 @@ import bisect
 import math
 from array import array
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from packtrain.batch import Example
 from packtrain.config.training import DEFAULT_BATCH_SIZE, StepOptions
@@ -61,15 +62,16 @@ class StepPlan:
     def most_tokens(self) -> tuple[int, int]:
         """The most tokens in an example, and in a step. For a very long run the second is an upper bound."""
         largest = self.corpus.largest
-        most = seen = 0
-        for epoch, first_step in enumerate(self._epoch_starts[:-1]):
-            seen += max(len(self.corpus), _LEAST_EFFORT)
-            if seen > _MOST_EXAMPLES_SCANNED:
-                bound = self._options.batch_tokens or largest * (self._options.batch_size or DEFAULT_BATCH_SIZE)
-                return largest, max(largest, bound)
-            sums = np.add.reduceat(np.concatenate([*self.corpus.sizes(epoch)]), np.asarray(self._starts(epoch)))
-            most = max(most, int(sums[: self.total - first_step].max(initial=0)))
+        if len(self._step_tokens) < self.total:
+            bound = self._options.batch_tokens or largest * (self._options.batch_size or DEFAULT_BATCH_SIZE)
+            return largest, max(largest, bound)
+        most = int(self._step_tokens.max())
         return min(largest, most), most
+
+    def largest_step(self, first: int) -> int:
+        """The number of the step with the most tokens from `first` on. In a very long run, of the early ones."""
+        tokens = self._step_tokens[first - 1 :]
+        return first + int(tokens.argmax()) if len(tokens) else first
 
     def least_tokens(self) -> int:
         """The length of the shortest sequence, or 0 if there are too many to scan."""
@@ -77,6 +79,15 @@ class StepPlan:
         if sum(store.num_sequences for store in stores) > _MOST_EXAMPLES_SCANNED:
             return 0
         return min(store.least_tokens() for store in stores)
+
+    @cached_property
+    def _step_tokens(self) -> NDArray[np.int64]:
+        """Of each step, for as many whole epochs as are quick to scan."""
+        epochs = min(len(self._epoch_starts) - 1, _MOST_EXAMPLES_SCANNED // max(len(self.corpus), _LEAST_EFFORT))
+        sums = [np.zeros(0, np.int64)]
+        for epoch in range(epochs):
+            sums.append(np.add.reduceat(np.concatenate([*self.corpus.sizes(epoch)]), np.asarray(self._starts(epoch))))
+        return np.concatenate(sums).repeat(self._repeats)[: self.total]
 
     def _find_starts(self, epoch: int) -> Sequence[int]:
         """The position in the epoch at which each step starts."""

@@ -21,6 +21,7 @@ class Prefetcher:
         self._engine, self._method, self._plan, self._telemetry = engine, method, plan, telemetry
         self._ahead: dict[MemoryConfig, tuple[LossBatch, Packed]] = {}  # by the settings that it was packed for
         self._has_images = any(store.has_images for store in plan.corpus.stores)
+        self._has_prefetched = False
 
     def take_step(self, number: int, learning_rate: float) -> tuple[dict[str, float], LossBatch, int]:
         """Returns the engine's metrics, what was trained on, and its number of tokens."""
@@ -55,10 +56,17 @@ class Prefetcher:
         if number <= self._plan.total and self._method.can_prefetch:
             # The next step meets the error again, once this one is logged. Among ranks, that would repeat collectives.
             with suppress(Exception) if self._engine.ranks.size == 1 else nullcontext():
+                self._capture_largest_step(number)
                 loss_batch, packed = self._prepare(number)
                 with self._timing_images():
                     self._engine.anticipate(packed)
                 self._ahead = {self._engine.memory_config: (loss_batch, packed)}
+
+    def _capture_largest_step(self, number: int) -> None:
+        """Sizes the CUDA graphs' pool once. Otherwise each step that is larger than any before drops all graphs."""
+        is_first, self._has_prefetched = not self._has_prefetched, True
+        if is_first and self._engine.model.graphs is not None and (largest := self._plan.largest_step(number)) > number:
+            self._engine.anticipate(self._prepare(largest)[1])
 
     def _prepare(self, number: int) -> tuple[LossBatch, Packed]:
         waiting = self._telemetry.waiting_for_data
