@@ -36,6 +36,7 @@ def _short_of_memory(monkeypatch, rank, where, step, for_good):
 
 _PLACES = {
     "backward": (Block, "taped_backward"),
+    "mismatched rows": (policy, "start_copy"),
     "sampling": (EpisodeRunner, "play"),
     "evaluation": (policy, "evaluated_sums"),
 }

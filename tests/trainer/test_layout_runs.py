@@ -29,6 +29,7 @@ JOBS = {
 }
 EVALUATED = {"eval_data": tiny.chats(5, seed=1), "eval_steps": 3}
 ZERO2 = {"sharding": "zero2"}
+KTO = {"loss_type": "kto", "data": preferences.labelled(12)}
 # By name: the method, further options, and what goes wrong. A name's first word is its folder's.
 CASES = {
     **{method: (method, ZERO2, None) for method in JOBS},
@@ -43,6 +44,8 @@ CASES = {
     **{name: ("sft", {"sharding": name}, short_of_memory("backward", 3)) for name in ("replicated", "zero2", "full")},
     "sampling": ("grpo", ZERO2, short_of_memory("sampling", 3)),
     "evaluation": ("sft", {"sharding": "full", **EVALUATED}, short_of_memory("evaluation", 3)),
+    "kto": ("dpo", ZERO2 | KTO, None),
+    "kto-short": ("dpo", ZERO2 | KTO, short_of_memory("mismatched rows", 3)),
     "hopeless": ("sft", ZERO2, short_of_memory("backward", 4, for_good=True)),
 }
 
@@ -111,6 +114,12 @@ def test_all_repeat_a_step_in_which_one_ran_out_of_memory(folder, assert_as_on_o
     assert story == [("start", 0), ("out_of_memory", 3), ("finish", 5)]
     assert "on rank 1, and is repeated" in events_of(folder / name, "out_of_memory")[0]["message"]
     assert_as_on_one_rank(name, CASES[name][0])
+
+
+def test_kto_takes_no_update_twice_when_scoring_its_mismatched_rows_runs_out_of_memory(folder, failures):
+    assert [each["step"] for each in events_of(folder / "kto-short", "out_of_memory")] == [3]
+    short, calm = ([line["loss"] for line in metrics_of(folder / name)] for name in ("kto-short", "kto"))
+    assert short == pytest.approx(calm, rel=1e-4)
 
 
 def test_if_nothing_helps_all_save_the_steps_taken(folder, options_for, failures, assert_as_on_one_rank):

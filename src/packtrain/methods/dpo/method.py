@@ -26,6 +26,8 @@ class Dpo(TrainingMethod):
         self._reference = reference_for(training) if self.options.needs_reference else None
         scores = None if (reference := self._reference) is None else lambda index: reference[index].tolist()
         self._batches = PreferenceBatches(self.engine, self.options, scores)
+        # KTO's loss batch runs the model. If that failed after an update, recovery would take the update again.
+        self.can_prefetch = not self.options.is_unpaired
 
     def start(self) -> None:
         if self._reference is not None:
