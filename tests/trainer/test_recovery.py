@@ -178,3 +178,30 @@ def test_another_failure_is_not_taken_for_it(job, monkeypatch):
     with pytest.raises(RuntimeError, match="shapes differ"):
         sft(**job)
     assert not events_of(job["output_dir"], "out_of_memory")
+
+
+def test_a_small_step_that_fails_beside_the_largest_ones_pool_halves_the_largest(model_folder, tmp_path, monkeypatch):
+    class Crowding:
+        """Graphs whose pool leaves no room for a pass once it is sized for more than 50 tokens."""
+
+        tokens = 0
+
+        def prepare(self, residual, _):
+            self.tokens = max(self.tokens, len(residual))
+
+        def run(self, residual, context):
+            self.prepare(residual, context)
+            if self.tokens > 50:
+                raise torch.OutOfMemoryError
+
+        def release(self):
+            pass
+
+    on_call(
+        monkeypatch, Engine, "forward_backward", [1], lambda engine, *_: setattr(engine.model, "graphs", Crowding())
+    )
+    rows = [{"text": " ".join(["a"] * length)} for length in [3] * 39 + [50]]
+    sft(model_folder, rows, tmp_path / "run", batch_size=4, num_train_epochs=1, seed=1)
+    (event,) = events_of(tmp_path / "run", "out_of_memory")
+    assert "Step 2 " in event["message"]
+    assert "--micro-batch-tokens 31" in event["message"]

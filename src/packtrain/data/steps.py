@@ -69,7 +69,7 @@ class StepPlan:
         return min(largest, most), most
 
     def largest_step(self, first: int) -> int:
-        """The number of the step with the most tokens from `first` on. In a very long run, of the early ones."""
+        """The number of the step with the most tokens from `first` on, among those scanned, or else `first`."""
         tokens = self._step_tokens[first - 1 :]
         return first + int(tokens.argmax()) if len(tokens) else first
 

@@ -4,13 +4,16 @@ Images take longer, so the next step's are decoded during all of this one.
 """
 
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 
+from packtrain.batch import Example
 from packtrain.data.images.processing import decode_ahead
 from packtrain.data.steps import StepPlan
 from packtrain.data.workload import BatchWorkload
 from packtrain.engine.engine import Engine
 from packtrain.engine.micro_batches import Packed, images_needed
+from packtrain.engine.objective import Objective
 from packtrain.planner.task import MemoryConfig
 from packtrain.trainer.logging.telemetry import Telemetry
 from packtrain.trainer.method import LossBatch, Method
@@ -21,12 +24,14 @@ class Prefetcher:
         self._engine, self._method, self._plan, self._telemetry = engine, method, plan, telemetry
         self._ahead: dict[MemoryConfig, tuple[LossBatch, Packed]] = {}  # by the settings that it was packed for
         self._has_images = any(store.has_images for store in plan.corpus.stores)
-        self._has_prefetched = False
+        self._pool_tokens: dict[MemoryConfig, int] = {}  # for which the CUDA graphs' pool is sized
 
     def take_step(self, number: int, learning_rate: float) -> tuple[dict[str, float], LossBatch, int]:
         """Returns the engine's metrics, what was trained on, and its number of tokens."""
         prefetched = self._ahead.get(self._engine.memory_config)
         self._ahead = {}
+        # The pool is held in every step, so OOM recovery has to halve its size rather than a small step's.
+        self._engine.fullest = max(self._engine.fullest, self._pool_tokens.get(self._engine.memory_config, 0))
         loss_batch, packed = prefetched or self._prepare(number)
         self._decode_images(number, packed)
         with self._timing_images():
@@ -56,17 +61,22 @@ class Prefetcher:
         if number <= self._plan.total and self._method.can_prefetch:
             # The next step meets the error again, once this one is logged. Among ranks, that would repeat collectives.
             with suppress(Exception) if self._engine.ranks.size == 1 else nullcontext():
-                self._capture_largest_step(number)
                 loss_batch, packed = self._prepare(number)
+                self._capture_largest_step(number, packed.objective)
                 with self._timing_images():
                     self._engine.anticipate(packed)
                 self._ahead = {self._engine.memory_config: (loss_batch, packed)}
 
-    def _capture_largest_step(self, number: int) -> None:
+    def _capture_largest_step(self, number: int, objective: Objective) -> None:
         """Sizes the CUDA graphs' pool once. Otherwise each step that is larger than any before drops all graphs."""
-        is_first, self._has_prefetched = not self._has_prefetched, True
-        if is_first and self._engine.model.graphs is not None and (largest := self._plan.largest_step(number)) > number:
-            self._engine.anticipate(self._prepare(largest)[1])
+        engine = self._engine
+        if engine.model.graphs is None or engine.memory_config in self._pool_tokens:
+            return
+        self._pool_tokens = {engine.memory_config: 0}
+        if (largest := self._plan.largest_step(number)) > number:
+            packed = engine.pack(map(_without_images, self._plan[largest].examples), objective)
+            self._pool_tokens = {engine.memory_config: packed.fullest}
+            engine.anticipate(packed)
 
     def _prepare(self, number: int) -> tuple[LossBatch, Packed]:
         waiting = self._telemetry.waiting_for_data
@@ -74,3 +84,8 @@ class Prefetcher:
             loss_batch = self._method.loss_batch(self._plan[number].indices, number)
         with waiting():
             return loss_batch, self._engine.pack(loss_batch.examples, loss_batch.objective)
+
+
+def _without_images(example: Example) -> Example:
+    """It has the same shape, and needs no pixels."""
+    return replace(example, sequences=tuple(replace(each, images=()) for each in example.sequences))
