@@ -64,8 +64,8 @@ def _figures(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for fate in ("cut", "split"):
         if count := report[f"rows_{fate}"]:
             yield fate, f"{count:,} at {report['max_length']:,} tokens"
-    tokens = "{tokens:,} in {}, {scored_tokens:,} scored, longest {longest:,}"
-    yield "tokens", tokens.format(counted(report["examples"], "example"), **report)
+    tokens = f"{report['tokens']:,} in {counted(report['examples'], 'example')}"
+    yield "tokens", f"{tokens}, {report['scored_tokens']:,} scored, longest {report['longest']:,}"
     if "images" in report:
         cost = f"{counted(report['image_tokens'], 'token')} ({report['image_tokens'] / report['tokens']:.0%})"
         yield "images", f"{report['images']:,} with {cost}, the largest {report['largest_image']:,}"

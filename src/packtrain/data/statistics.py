@@ -101,11 +101,14 @@ def reasons_in(summary: dict[str, Any]) -> str:
 def log_counts(name: str, summary: dict[str, Any]) -> None:
     """Logs the numbers of rows and tokens. Callers adjust them first, as not every model shares prefixes."""
     rows, tokens = counted(summary["rows_read"], "row"), counted(summary["tokens"], "token")
-    counts = f"{{rows_kept:,}} of {rows} ({{shape}}), {tokens}"
-    scored = ", {scored_tokens:,} scored" if summary["scored_tokens"] else ""  # prompts have none
-    shared = ", {shared_tokens:,} saved by sharing" if summary["shared_tokens"] else ""
-    images = f", {{image_tokens:,}} in {counted(summary['images'], 'image')}" if "images" in summary else ""
-    logger.info("%s: %s", name, (counts + images + scored + shared).format_map(summary))
+    parts = [f"{summary['rows_kept']:,} of {rows} ({summary['shape']})", tokens]
+    if "images" in summary:
+        parts.append(f"{summary['image_tokens']:,} in {counted(summary['images'], 'image')}")
+    if summary["scored_tokens"]:  # prompts have none
+        parts.append(f"{summary['scored_tokens']:,} scored")
+    if summary["shared_tokens"]:
+        parts.append(f"{summary['shared_tokens']:,} saved by sharing")
+    logger.info("%s: %s", name, ", ".join(parts))
 
 
 def log_summary(name: str, summary: dict[str, Any], max_length: int) -> None:

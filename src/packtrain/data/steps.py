@@ -82,7 +82,7 @@ class StepPlan:
 
     @cached_property
     def _step_tokens(self) -> NDArray[np.int64]:
-        """Of each step, for as many whole epochs as are quick to scan."""
+        """The tokens in each step. A very long run has only its first epochs here, or none."""
         epochs = min(len(self._epoch_starts) - 1, _MOST_EXAMPLES_SCANNED // max(len(self.corpus), _LEAST_EFFORT))
         sums = [np.zeros(0, np.int64)]
         for epoch in range(epochs):

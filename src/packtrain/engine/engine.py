@@ -86,7 +86,7 @@ class Engine(Policy):
         """Packs for `forward_backward`, and sends the first micro-batch to the device."""
         packed = self._packed(examples, objective, training=True)
         try:
-            packed.peek()
+            packed.send_first()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -96,7 +96,7 @@ class Engine(Policy):
     def anticipate(self, packed: Packed) -> None:
         """For `meanwhile`: captures the next step's first CUDA graph and encodes its images, behind the GPU's work.
 
-        The pass meets any lack of memory or changed image again, once the step before it is logged.
+        An OOM or a changed image is ignored here. `forward_backward` raises it, once the current step is logged.
         """
         try:
             if (first := packed.first) is not None:

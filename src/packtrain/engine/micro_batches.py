@@ -31,9 +31,10 @@ class Packed:
     size: int  # their number, which is the same on all ranks
     fullest: int  # the tokens in the largest on any rank, without padding
     images: list[ImageSpan]  # those that this rank needs, in order
-    first: Batch | None = None  # from `peek` until they are taken
+    first: Batch | None = None  # from `send_first` until they are taken
 
-    def peek(self) -> None:
+    def send_first(self) -> None:
+        """Collates the first micro-batch now, and starts its copy to the device."""
         batches = self.take()
         self.first, self.batches = next(batches, None), batches
 

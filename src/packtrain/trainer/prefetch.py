@@ -24,7 +24,7 @@ class Prefetcher:
         self._engine, self._method, self._plan, self._telemetry = engine, method, plan, telemetry
         self._ahead: dict[MemoryConfig, tuple[LossBatch, Packed]] = {}  # by the settings that it was packed for
         self._has_images = any(store.has_images for store in plan.corpus.stores)
-        self._pool_tokens: dict[MemoryConfig, int] = {}  # for which the CUDA graphs' pool is sized
+        self._pool_tokens: dict[MemoryConfig, int] = {}  # the micro-batch that sized the CUDA graphs' pool
 
     def take_step(self, number: int, learning_rate: float) -> tuple[dict[str, float], LossBatch, int]:
         """Returns the engine's metrics, what was trained on, and its number of tokens."""
@@ -87,5 +87,5 @@ class Prefetcher:
 
 
 def _without_images(example: Example) -> Example:
-    """It has the same shape, and needs no pixels."""
+    """The same tokens, so that its CUDA graph can be captured without decoding an image."""
     return replace(example, sequences=tuple(replace(each, images=()) for each in example.sequences))
