@@ -167,6 +167,7 @@ def test_a_mark_is_text_in_data_without_images(encoder):
         (QUESTION | {"file_name": "a.png"}, "image=file_name"),
         (QUESTION | {"question": "<image>What?", "scan": "a.png"}, "image=scan"),
         (QUESTION | {"photo": {"path": "a.png"}}, "image=photo"),
+        (QUESTION | {"bild": "a.png"}, "image=bild"),
     ],
 )
 def test_an_image_that_would_be_left_out_is_refused_with_its_mapping(tmp_path, encoder, row, mapping):
@@ -177,6 +178,11 @@ def test_an_image_that_would_be_left_out_is_refused_with_its_mapping(tmp_path, e
     assert seen_in(data, encoder, columns=mapping) == [seen(sequences_of(encoder, meant)[0])]
     ignored = next(name for name, value in row.items() if "a.png" in str(value))
     assert not prepared(data, encoder, columns=f"{ignored}=").store.has_images
+
+
+def test_a_question_or_an_answer_may_end_in_an_images_name(tmp_path, encoder):
+    row = {"question": "Where is plot.png", "answer": "out/plot.png"}
+    assert not prepared(written(tmp_path, row), encoder).store.has_images
 
 
 @pytest.mark.parametrize("name", ["IMG_0001.HEIC", "download.jfif"])

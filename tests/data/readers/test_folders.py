@@ -47,6 +47,17 @@ def test_a_folders_images_are_not_said_to_be_left_out(caplog):
     assert "index: d/run.py\n" in caplog.text
 
 
+def test_captions_beside_their_images_are_not_taken_for_plain_text():
+    for name in ("a.txt", "a.png", "b.txt", "b.JPG"):
+        Path("d").mkdir(exist_ok=True)
+        Path("d", name).write_text(name)
+    with pytest.raises(UsageError, match=r"d/a\.txt seems to be the caption of an image"):
+        texts("d")
+    assert texts("d/**/*.txt") == ["a.txt", "b.txt"]
+    Path("d/b.JPG").unlink()  # now a corpus that happens to have an illustration
+    assert texts("d") == ["a.txt", "b.txt"]
+
+
 def test_a_glob_takes_what_it_matches_and_a_name_that_exists_is_no_glob():
     write("train.jsonl", "test.jsonl", "d/deep/a.jsonl", "[old]:1.jsonl")
     assert texts("t*.jsonl") == ["test.jsonl", "train.jsonl"]

@@ -164,9 +164,11 @@ def refuse_unread_images(document: Document) -> None:
     """Refuses a row whose image a model that sees would not be shown. It is a fault of the whole file."""
     turns = [turn for side in document.sides if isinstance(side, Chat) for turn in side.turns]
     is_marked = any(turn.role == "user" and WRITTEN_MARK in turn.content for turn in turns)
+    # A plain text's other columns are often links, and a prompt's are for its rewards.
+    checks_any_name = is_marked or (bool(turns) and not document.is_prompt)
     is_caption = any(isinstance(side, Text) and side.answer_start is None for side in document.sides)
     for name, value in keys_of(document.columns).items():
-        if (is_marked or _LIKE_IMAGES.fullmatch(name)) and holds_images(value):
+        if (checks_any_name or _LIKE_IMAGES.fullmatch(name)) and holds_images(value):
             mapping = caption_mapping(name, "text") if is_caption or name in names.IMAGES else f"image={name}"
             raise UsageError(
                 f"{document.place}: {name} seems to hold an image, which would be left out. Add "

@@ -176,6 +176,8 @@ def _expanded(files: list[File], *, in_folder: bool = False) -> Iterator[Part]:
         if not file.path.startswith(claimed):
             claimed += (f"{posixpath.dirname(file.path)}/",)
             yield from _mds_parts(file) if file.path.endswith("index.json") else _saved_parts(file)
+    if in_folder:
+        _refuse_captions([file for file in files if not file.path.startswith(claimed)])
     left_out = []
     for file in files:
         if file.path.startswith(claimed):
@@ -188,6 +190,17 @@ def _expanded(files: list[File], *, in_folder: bool = False) -> Iterator[Part]:
         logger.warning("These images are used only where a row names them: %s", some_of(images))
     if others := [name for name in left_out if not IMAGE_NAME.search(name)]:
         logger.warning("Left out, as not data files or not in their folder's index: %s", some_of(others))
+
+
+def _refuse_captions(files: list[File]) -> None:
+    """As plain text, a.txt beside a.png would be learnt without its image."""
+    images = {posixpath.splitext(file.path)[0] for file in files if IMAGE_NAME.search(file.path)}
+    texts = [file for file in files if extension_of(file.path) == ".txt"]
+    if texts and all(without_extension(file.path) in images for file in texts):
+        raise UsageError(
+            f"{texts[0].name} seems to be the caption of an image beside it, which would be left out. Give a file of "
+            "rows with an image and an answer, or for the texts alone a glob such as 'FOLDER/**/*.txt'."
+        )
 
 
 def _is_manifest(file: File) -> bool:
