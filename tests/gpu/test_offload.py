@@ -7,7 +7,7 @@ import torch
 
 from packtrain import Engine
 from packtrain.batch import Layout, Segment
-from packtrain.layers import block
+from packtrain.layers import tiling
 from packtrain.layers.offload import HostMemory
 from packtrain.ops import attention
 from packtrain.ops.attention import cudnn
@@ -81,7 +81,7 @@ def test_the_host_never_waits_and_no_graph_is_captured(tmp_path):
 def test_rounded_weights_give_the_step_of_recomputed_blocks(tmp_path, monkeypatch, options):
     if "load_in_4bit" in options:
         pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr(block, "TILE_TOKENS", 256)
+    monkeypatch.setattr(tiling, "TILE_TOKENS", 256)
     folder, examples = bf16_model(tmp_path, "qwen3"), tiny.documents([500, 268])
     engines = (Engine(folder, recompute=each, lora_r=8, lora_dropout=0.1, **options) for each in ("offload", "blocks"))
     oracle.assert_same_step(*(oracle.engine_loss_and_gradients(each, examples) for each in engines), 3e-2)

@@ -90,7 +90,7 @@ def test_outputs_and_gradients_equal_transformers(route, layer, sinks, trains_si
     def packed(inputs, *weights):
         named = frozen | dict(zip(values, weights, strict=True))
         for kind in ("weight", "bias"):
-            ours.qkv._parameters[kind] = torch.cat([named[f"{name}.{kind}"] for name in spec.qkv_names])
+            ours.projection._parameters[kind] = torch.cat([named[f"{name}.{kind}"] for name in spec.qkv_names])
             ours.output._parameters[kind] = named[f"o_proj.{kind}"]
         ours._parameters["sinks"] = named["sinks"]
         rotation = spec.rotary(batch.layout, batch.positions)

@@ -27,7 +27,7 @@ def test_gated_attention_equals_transformers(route):
 
     def gated(inputs, *weights):
         named = dict(zip(names, weights, strict=True))
-        named["qkv.weight"] = torch.cat([named.pop(f"{name}.weight") for name in spec.qkv_names])
+        named["projection.weight"] = torch.cat([named.pop(f"{name}.weight") for name in spec.qkv_names])
         named["output.weight"] = named.pop("o_proj.weight")
         for name, weight in named.items():  # they must stay in place until the backward pass
             ours.get_submodule(name.removesuffix(".weight"))._parameters["weight"] = weight

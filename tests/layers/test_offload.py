@@ -1,15 +1,21 @@
 """`--recompute offload`, with tiles and chunks so small that a tiny batch has many."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 
 from packtrain import Engine, UsageError, distill, dpo, grpo
 from packtrain.distributed.mesh import MeshShape
-from packtrain.layers import block, offload
+from packtrain.layers import offload, tiling
 from packtrain.layers.block import Block
+from packtrain.layers.branch import BranchModules
+from packtrain.layers.linear import Linear
+from packtrain.layers.norm import RmsNorm
 from packtrain.layers.offload import HostMemory
 from packtrain.models.decoder import Decoder
 from packtrain.ops import backend
+from packtrain.ops.fp8 import Operand
 from tests.support import offloading, oracle, preferences, ranks, shrinking, tiny
 from tests.support.faults import on_call, raiser
 from tests.support.peak import PeakBytes
@@ -59,9 +65,26 @@ def test_steps_equal_plain_ones(tmp_path, monkeypatch, family, sizes, options):
         assert metrics == pytest.approx(plain_metrics, rel=1e-4)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma4_text", "lfm2"])
+def test_no_linear_layer_or_norm_of_a_block_takes_more_than_a_tile(tmp_path, monkeypatch, family):
+    engine = Engine(tiny.save_model(tmp_path, family), dtype="float32", recompute="offload", **LORA)
+    in_blocks, taken = {each for block in engine.model.blocks for each in block.modules()}, defaultdict(set)
+
+    def note(module, values, *_):
+        taken[module].add(len(values.plain if isinstance(values, Operand) else values))
+
+    for method in ("taped_forward", "taped_backward"):
+        on_call(monkeypatch, Linear, method, range(10**6), note)
+    for method in ("add_and_norm", "taped_forward"):
+        on_call(monkeypatch, RmsNorm, method, range(10**6), note)
+    engine.forward_backward(tiny.documents([40]))
+    assert {each for each in in_blocks if isinstance(each, Linear)} <= taken.keys()
+    assert {max(rows) for module, rows in taken.items() if module in in_blocks} == {16}
+
+
 def peak_bytes(folder, monkeypatch, **sizes):
     """Of a second step, which has the first one's chunks."""
-    monkeypatch.setattr(block, "TILE_TOKENS", 32)
+    monkeypatch.setattr(tiling, "TILE_TOKENS", 32)
     engine = Engine(tiny.save_model(folder, "llama", **sizes), dtype="float32", recompute="offload")
     rows = tiny.documents([64] * 8)
     engine.forward_backward(rows)
@@ -90,10 +113,10 @@ def test_later_steps_pin_nothing_and_chunks_waste_less_than_one_for_a_block(mode
     assert len(made) == first
 
 
-@pytest.mark.parametrize("method", ["taped_forward", "_branch_backward"])
-def test_a_pass_that_failed_leaves_nothing_to_the_next(model_folder, monkeypatch, method):
+@pytest.mark.parametrize(("owner", "method"), [(Block, "taped_forward"), (BranchModules, "backward")])
+def test_a_pass_that_failed_leaves_nothing_to_the_next(model_folder, monkeypatch, owner, method):
     engine = Engine(model_folder, dtype="float32", recompute="offload")
-    on_call(monkeypatch, Block, method, [2], raiser(torch.OutOfMemoryError))
+    on_call(monkeypatch, owner, method, [2], raiser(torch.OutOfMemoryError))
     with pytest.raises(torch.OutOfMemoryError):
         engine.forward_backward(tiny.documents([50], seed=5))
     expected = oracle.loss_and_gradients(oracle.load(model_folder), EXAMPLES)

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from packtrain import Engine, Example
 from packtrain.data.packing import Tree, collate
-from packtrain.layers.block import added
+from packtrain.layers.branch import added
 from packtrain.layers.cuda_graphs import chained
 from packtrain.layers.norm import NormSpec
 from packtrain.layers.tape import Tape

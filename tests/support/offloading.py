@@ -7,13 +7,13 @@ from unittest.mock import patch
 from packtrain import Engine
 from packtrain.distributed.mesh import Ranks
 from packtrain.engine.device import default_device
-from packtrain.layers import block, offload
+from packtrain.layers import offload, tiling
 
 
 @contextmanager
 def small_tiles(tokens=16):
     """The chunks end inside rows."""
-    with patch.object(block, "TILE_TOKENS", tokens), patch.object(offload, "CHUNK_BYTES", 5000):
+    with patch.object(tiling, "TILE_TOKENS", tokens), patch.object(offload, "CHUNK_BYTES", 5000):
         yield
 
 

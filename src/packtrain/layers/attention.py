@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from packtrain.batch import Layout
 from packtrain.layers.context import Context, Decode, Prefill
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import DeferredWeightGrad, Linear
+from packtrain.layers.mixer import HandwrittenMixer, Mixer
 from packtrain.layers.norm import NormSpec, RmsNorm
 from packtrain.layers.rotary import Rotary
-from packtrain.layers.sublayer import CountPairs, InputGrad, Sublayer, SublayerSpec, WorstBatch, divided
+from packtrain.layers.sublayer import CountPairs, SublayerSpec, WorstBatch, divided
 from packtrain.layers.tape import Tape, taped_call
 from packtrain.ops.attention import (
     CUDNN_FROM_KEYS,
@@ -31,7 +32,6 @@ from packtrain.ops.attention.continued import ContinuedAttention
 from packtrain.ops.attention.contract import QKV, AttentionParams, Kernel, Sizes, has_kernel, rounded_up
 from packtrain.ops.attention.paged import PAGE, Paged, store
 from packtrain.ops.backend import widen
-from packtrain.ops.fp8 import Operand
 from packtrain.ops.rotary import QkNorms, rotate, rotate_backward_
 
 _BF16, _FP32 = 2, 4
@@ -63,7 +63,7 @@ class AttentionSpec(SublayerSpec):
         return replace(self, num_heads=divided(self.num_heads, parts, "attention heads"), num_kv_heads=num_kv_heads)
 
 
-class AttentionBase(Sublayer):
+class AttentionBase(Mixer):
     """What all kinds of attention share: the weights, the plan, the KV cache and the costs."""
 
     spec: AttentionSpec
@@ -72,7 +72,7 @@ class AttentionBase(Sublayer):
         """`qkv_heads` is the width of each section of the first matmul, in heads."""
         super().__init__(spec)
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        self.qkv = Linear(
+        self.projection = Linear(
             spec.hidden, [heads * spec.head_dim for heads in qkv_heads], spec.qkv_names, bias=spec.qkv_bias
         )
         self.output = Linear(queries, [spec.hidden], [spec.output_name], bias=spec.output_bias)
@@ -122,7 +122,7 @@ class AttentionBase(Sublayer):
         return attend(plan, heads, self.spec.params, self.sinks)
 
     def _attend_under_autograd(self, heads: QKV, context: Context) -> Tensor:
-        """[tokens, num_heads, head_dim], for a subclass that has only `forward`."""
+        """[tokens, num_heads, head_dim], for a subclass that has only `mix`."""
         if context.sampling is not None:
             return self._attend(heads, context)[0]
         return planned_attention(heads, context.plans[self.spec], self.spec.params, self.sinks)
@@ -149,10 +149,10 @@ class AttentionBase(Sublayer):
         return max(dense, ragged) * spec.head_dim
 
     def backward_bytes(self, worst: WorstBatch, tokens: int, itemsize: int) -> float:
-        """The gradients of qkv and of the outputs. Beside them first a kernel's own, and then that of the inputs."""
+        """The gradients of qkv and of the outputs, and a kernel's own."""
         spec = self.spec
         queries, keys = (heads * spec.head_dim * itemsize for heads in (spec.num_heads, spec.num_kv_heads))
-        held = tokens * (queries + itemsize * (self.qkv.outputs + self.transient_width))
+        held = tokens * (queries + itemsize * (self.projection.outputs + self.transient_width))
         if self._takes_cudnn(worst):  # it takes and gives contiguous tensors
             parts = self._dense_parts(worst)
             copies = 2 * queries if parts == 1 else 4 * (queries + keys) / parts
@@ -161,7 +161,7 @@ class AttentionBase(Sublayer):
             own = tokens * (5 * queries + 2 * keys)
         else:
             own = 0
-        return held + max(own, tokens * spec.hidden * itemsize)
+        return held + own
 
     def _takes_cudnn(self, worst: WorstBatch) -> bool:
         spec, params = self.spec, self.spec.params
@@ -172,27 +172,24 @@ class AttentionBase(Sublayer):
         return cudnn.dense_parts(worst.dense_tokens, self.spec.num_heads, self.spec.num_kv_heads, self.spec.head_dim)
 
 
-class Attention(AttentionBase):
+class Attention(AttentionBase, HandwrittenMixer):
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__(spec, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads])
 
-    def input_buffer(self, residual: Tensor, tape: Tape) -> Operand:
-        return self.qkv.input_buffer(residual, tape)
-
-    def taped_forward(self, inputs: Operand, context: Context, tape: Tape) -> Tensor:
+    def taped_mix(self, projected: Tensor, context: Context, tape: Tape) -> Tensor:
         spec, head_norms = self.spec, self._head_norms
-        qkv = self.qkv.taped_forward(inputs, context, tape).unflatten(1, (-1, spec.head_dim))
+        qkv = projected.unflatten(1, (-1, spec.head_dim))
         normed = self._norm_all_heads(qkv)[0] if spec.qk_norm == "all_heads" else qkv
         heads = rotate(normed, context.rotations[spec.rotary], spec.num_heads, head_norms)
         mixed, logsumexp = self._attend(heads, context)
         tape.save(qkv, mixed, logsumexp, *(heads[:2] if tape.saves_all and head_norms else (None, None)))
-        return self.output.taped_forward(Operand(mixed.flatten(1)), context, tape)
+        return mixed.flatten(1)
 
-    def taped_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> InputGrad:
+    def taped_mix_backward(
+        self, grad: Tensor, context: Context, tape: Tape, deferred: DeferredWeightGrad | None = None
+    ) -> Tensor:
         spec, head_norms = self.spec, self._head_norms
-        grad_mixed, deferred = self.output.taped_backward(grad, context, tape)
         qkv, mixed, logsumexp, queries, keys = tape.pop(5)
-        assert grad_mixed is not None
         if deferred is not None:
             deferred(mixed.flatten(1))
         rotation = context.rotations[spec.rotary]
@@ -203,7 +200,7 @@ class Attention(AttentionBase):
             heads = QKV(queries, keys, heads.values)
         elif spec.qk_norm is not None:
             heads = rotate(qkv, rotation, spec.num_heads, head_norms)
-        grad_qkv = qkv.new_empty(qkv.shape)
+        grad_qkv: Tensor = qkv.new_empty(qkv.shape)
         grad_queries = attend_backward(
             context.plans[spec],
             heads,
@@ -211,7 +208,7 @@ class Attention(AttentionBase):
             self.sinks,
             mixed,
             logsumexp,
-            grad_mixed.view_as(mixed),
+            grad.view_as(mixed),
             QKV.within(grad_qkv, spec.num_heads),
             tape.grad_sum_if_trained(self.sinks),
         )
@@ -220,7 +217,7 @@ class Attention(AttentionBase):
         del grad_queries
         if spec.qk_norm == "all_heads":
             (grad_qkv,) = tape.replay_backward([grad_qkv])
-        return self.qkv.taped_backward(grad_qkv.flatten(1), context, tape, needs_input_grad)
+        return grad_qkv.flatten(1)
 
     @property
     def _head_norms(self) -> QkNorms:
@@ -231,7 +228,7 @@ class Attention(AttentionBase):
         return query_norm.scale, key_norm.scale
 
     def _norm_all_heads(self, qkv: Tensor) -> list[Tensor]:
-        *parts, values = qkv.flatten(1).split_with_sizes(self.qkv.widths, 1)
+        *parts, values = qkv.flatten(1).split_with_sizes(self.projection.widths, 1)
         normed = [self._across_ranks(norm(part), part) for norm, part in zip(self._norms, parts, strict=True)]
         return [torch.cat([*normed, values], 1).view(qkv.shape)]
 
@@ -246,4 +243,4 @@ class Attention(AttentionBase):
     @property
     def transient_width(self) -> int:
         copies = {None: 0, "per_head": 1, "all_heads": 3}[self.spec.qk_norm]
-        return copies * sum(self.qkv.widths[:2])
+        return copies * sum(self.projection.widths[:2])

@@ -69,7 +69,7 @@ class Context:
         self.router_grad: Tensor | None = None  # of those sums
         self.offloaded: Waiting = []
 
-    def of_rows(self, rows: slice, specs: Iterable[Hashable]) -> "Context":
+    def of_rows(self, rows: slice, specs: Iterable[Hashable] = ()) -> "Context":
         """The context of a tile, for the sublayers with those specs; see `Sublayer.is_rowwise`. It holds views."""
 
         def cut(values: Tensor | None) -> Any:

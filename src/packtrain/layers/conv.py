@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from packtrain.batch import Layout
 from packtrain.layers.context import Context, Decode, Prefill
 from packtrain.layers.linear import Linear
-from packtrain.layers.sublayer import Sublayer, SublayerSpec, divided
+from packtrain.layers.mixer import Mixer
+from packtrain.layers.sublayer import SublayerSpec, divided
 from packtrain.ops.conv import ConvPlan, as_gates, conv_step, gated_conv, history
 
 
@@ -28,13 +29,13 @@ class ShortConvSpec(SublayerSpec):
         return replace(self, channels=divided(self.channels, parts, "convolution channels (hidden_size)"))
 
 
-class ShortConv(Sublayer):
+class ShortConv(Mixer):
     spec: ShortConvSpec
 
     def __init__(self, spec: ShortConvSpec) -> None:
         super().__init__(spec)
         self.conv = nn.Conv1d(spec.channels, spec.channels, spec.taps, groups=spec.channels, bias=spec.bias)
-        self.gates = Linear(spec.hidden, [spec.channels] * 3, ["in_proj"], bias=spec.bias)
+        self.projection = Linear(spec.hidden, [spec.channels] * 3, ["in_proj"], bias=spec.bias)
         self.output = Linear(spec.channels, [spec.hidden], ["out_proj"], bias=spec.bias)
         self.state_shape = (spec.taps - 1, spec.channels)
 
@@ -44,18 +45,16 @@ class ShortConv(Sublayer):
     def plan_continued(self, layout: Layout, positions: Sequence[range], like: Tensor) -> ConvPlan:
         return ConvPlan.after_histories(layout, self.spec.taps, like.device)
 
-    def forward(self, inputs: Tensor, context: Context) -> Tensor:
-        gates, weight, step = self.gates(inputs, context), self.conv.weight.squeeze(1), context.sampling
+    def mix(self, projected: Tensor, context: Context) -> Tensor:
+        weight, step = self.conv.weight.squeeze(1), context.sampling
         if isinstance(step, Decode):
             states = step.caches[self].states
-            mixed, after = conv_step(gates, states.rows(step.slots), weight, self.conv.bias)
-            states.set_rows(step.slots, after.to(gates.dtype))
-        elif isinstance(step, Prefill):
-            mixed = self._prefill(step, gates, weight, context.plans[self.spec])
-        else:
-            mixed = gated_conv(gates, weight, self.conv.bias, context.plans[self.spec])
-        outputs: Tensor = self.output(mixed, context)
-        return outputs
+            mixed, after = conv_step(projected, states.rows(step.slots), weight, self.conv.bias)
+            states.set_rows(step.slots, after.to(projected.dtype))
+            return mixed
+        if isinstance(step, Prefill):
+            return self._prefill(step, projected, weight, context.plans[self.spec])
+        return gated_conv(projected, weight, self.conv.bias, context.plans[self.spec])
 
     def _prefill(self, step: Prefill, gates: Tensor, weight: Tensor, plan: ConvPlan) -> Tensor:
         states, tokens = step.caches[self].states, len(gates)

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from packtrain.layers.block import Stage, added
+from packtrain.layers.block import Stage
+from packtrain.layers.branch import added
 from packtrain.layers.context import Context
 from packtrain.layers.exchange import Exchange
 from packtrain.layers.tape import Tape, taped_call

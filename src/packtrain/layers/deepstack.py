@@ -7,7 +7,8 @@ one input and one gradient. A batch without images has only its embeddings, and 
 import torch
 from torch import Tensor
 
-from packtrain.layers.block import Stage, added
+from packtrain.layers.block import Stage
+from packtrain.layers.branch import added
 from packtrain.layers.context import Context
 from packtrain.layers.tape import Tape
 

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from packtrain.batch import Layout
 from packtrain.layers.context import Context, Decode, Prefill
-from packtrain.layers.linear import Linear
+from packtrain.layers.linear import DeferredWeightGrad, Linear
+from packtrain.layers.mixer import HandwrittenMixer
 from packtrain.layers.norm import NormSpec, RmsNorm
-from packtrain.layers.sublayer import CountPairs, InputGrad, Sublayer, SublayerSpec, WorstBatch, divided
+from packtrain.layers.sublayer import CountPairs, SublayerSpec, WorstBatch, divided
 from packtrain.layers.tape import Tape
 from packtrain.ops import backend
 from packtrain.ops.conv import ConvPlan, inputs_at
@@ -26,7 +27,6 @@ from packtrain.ops.delta.reference import ReferenceDelta
 from packtrain.ops.delta.spans import spans_of
 from packtrain.ops.delta.step import DecayWeights, delta_step, log_decay_and_beta, state_parts, state_size
 from packtrain.ops.delta.tree import TreeDelta, workspace_bytes
-from packtrain.ops.fp8 import Operand
 from packtrain.ops.gated_norm import gated_norm, gated_norm_backward_
 
 _NAMES = ("in_proj_qkv",) * 3 + ("in_proj_z", "in_proj_b", "in_proj_a")
@@ -62,7 +62,7 @@ class _Taps(nn.Module):
         self.weight = nn.Parameter(torch.empty(sum(widths), 1, taps))
 
 
-class DeltaNet(Sublayer):
+class DeltaNet(HandwrittenMixer):
     spec: DeltaNetSpec
 
     def __init__(self, spec: DeltaNetSpec) -> None:
@@ -94,14 +94,8 @@ class DeltaNet(Sublayer):
             return TreeDelta.plan(spans_of(layout), self.spec.sizes, like.device)
         return ReferenceDelta(tuple(spans_of(layout)), self.spec.sizes)
 
-    def input_buffer(self, residual: Tensor, tape: Tape) -> Operand:
-        return self.projection.input_buffer(residual, tape)
-
-    def taped_forward(self, inputs: Operand, context: Context, tape: Tape) -> Tensor:
-        return self.output.taped_forward(self._mixed(inputs, context, tape), context, tape)
-
-    def _mixed(self, inputs: Operand, context: Context, tape: Tape) -> Operand:
-        projected, step = self.projection.taped_forward(inputs, context, tape), context.sampling
+    def taped_mix(self, projected: Tensor, context: Context, tape: Tape) -> Tensor:
+        step = context.sampling
         conv_inputs, gate, logits = self._parts(projected)
         if isinstance(step, Decode):
             states = step.caches[self].states
@@ -113,7 +107,7 @@ class DeltaNet(Sublayer):
             qkv = conv_qkv(conv_inputs, self._taps, plan.conv, self.spec.sizes)
             heads, chunks = plan.rule.forward(DeltaInputs(qkv, *log_decay_and_beta(logits, self._decay)))
             tape.save(projected, qkv if tape.saves_all else None, heads, *chunks)
-        return Operand(gated_norm(heads, gate, self.norm.scale))
+        return gated_norm(heads, gate, self.norm.scale)
 
     def _prefill(self, step: Prefill, conv_inputs: Tensor, logits: Tensor, plan: DeltaNetPlan) -> Tensor:
         matrices, history = state_parts(step.caches[self].states.values, self.spec.sizes)
@@ -129,26 +123,26 @@ class DeltaNet(Sublayer):
         finals = FinalStates(matrices, step.slots, step.last_rows, initial)
         return plan.rule.forward(DeltaInputs(qkv, *gates), finals)[0]
 
-    def taped_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> InputGrad:
+    def taped_mix_backward(
+        self, grad: Tensor, context: Context, tape: Tape, deferred: DeferredWeightGrad | None = None
+    ) -> Tensor:
         plan: DeltaNetPlan = context.plans[self.spec]
-        grad_heads, deferred = self.output.taped_backward(grad, context, tape)
-        projected, qkv, heads, *chunks = tape.pop(5)
+        qkv, heads, *chunks = tape.pop(4)
+        projected: Tensor = tape.pop(1)[0]
         conv_inputs, gate, logits = self._parts(projected)
-        assert grad_heads is not None
-        gated_norm_backward_(heads, gate, self.norm.scale, grad_heads, tape.grad_sum_if_trained(self.norm.weight))
+        gated_norm_backward_(heads, gate, self.norm.scale, grad, tape.grad_sum_if_trained(self.norm.weight))
         if deferred is not None:
             deferred(heads.flatten(1))  # now the norm's result
         if qkv is None:
             qkv = conv_qkv(conv_inputs, self._taps, plan.conv, self.spec.sizes)
         gates = tape.record(lambda logits: log_decay_and_beta(logits, self._decay), [logits], self._decay)
-        grads = plan.rule.backward(DeltaInputs(qkv, *gates), Chunks(*chunks), grad_heads.view_as(heads))
-        del qkv, grad_heads
+        grads = plan.rule.backward(DeltaInputs(qkv, *gates), Chunks(*chunks), grad.view_as(heads))
+        del qkv
         logits.copy_(tape.replay_backward(grads[1:])[0])
         grad_taps = tape.grad_sum_if_trained(self.conv1d.weight)
         grad_taps = None if grad_taps is None else grad_taps.squeeze(1)
         conv_qkv_backward_(conv_inputs, self._taps, plan.conv, self.spec.sizes, grads.qkv, grad_taps)
-        del grads
-        return self.projection.taped_backward(projected, context, tape, needs_input_grad)
+        return projected
 
     def _parts(self, projected: Tensor) -> tuple[Tensor, ...]:
         sizes = self.spec.sizes

@@ -25,14 +25,13 @@ class GatedAttention(AttentionBase):
         assert spec.qk_norm == "per_head"
         super().__init__(spec, [2 * spec.num_heads, spec.num_kv_heads, spec.num_kv_heads])
 
-    def forward(self, inputs: Tensor, context: Context) -> Tensor:
+    def mix(self, projected: Tensor, context: Context) -> Tensor:
         spec, rotation = self.spec, context.rotations[self.spec.rotary]
-        qkv = self.qkv(inputs, context).unflatten(1, (-1, spec.head_dim))
+        qkv = projected.unflatten(1, (-1, spec.head_dim))
         queries_and_gates, keys, values = QKV.within(qkv, 2 * spec.num_heads)
         queries, gates = queries_and_gates.unflatten(1, (-1, 2)).unbind(2)
         query_norm, key_norm = self._norms
         queries = norm_and_rotate(queries, HeadNorm(*query_norm.scale), rotation)
         keys = norm_and_rotate(keys, HeadNorm(*key_norm.scale), rotation)
         mixed = self._attend_under_autograd(QKV(queries, keys, values), context)
-        outputs: Tensor = self.output(apply_gate(mixed, gates, "sigmoid").flatten(1), context)
-        return outputs
+        return apply_gate(mixed, gates, "sigmoid").flatten(1)

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from packtrain.batch import Layout, sent
-from packtrain.layers.block import Stage, added
+from packtrain.layers.block import Stage
+from packtrain.layers.branch import added
 from packtrain.layers.context import Context
 from packtrain.layers.tape import Tape
 from packtrain.ops.backend import wide_dtype, widen

@@ -54,9 +54,9 @@ class SharedKvAttention(AttentionBase):
         if spec.reuses:
             self.page_shape = Sublayer.page_shape
 
-    def forward(self, inputs: Tensor, context: Context) -> Tensor:
+    def mix(self, projected: Tensor, context: Context) -> Tensor:
         spec, rotation = self.spec, context.rotations[self.spec.rotary]
-        projected = self.qkv(inputs, context).unflatten(1, (-1, spec.head_dim))
+        projected = projected.unflatten(1, (-1, spec.head_dim))
         # Autograd would copy the gradient of a split into one part.
         parts = [projected] if spec.reuses else list(projected.split_with_sizes(self._heads, 1))
         queries = norm_and_rotate(parts[0], HeadNorm(*self._norms[0].scale), rotation)
@@ -67,9 +67,7 @@ class SharedKvAttention(AttentionBase):
             values = norm_and_rotate(parts[-1], HeadNorm(None, spec.norm.eps), None)
         if spec.writes:
             context.sides.update(zip(spec.writes, (keys.flatten(1), values.flatten(1)), strict=True))
-        mixed = self._attend_under_autograd(QKV(queries, keys, values), context)
-        outputs: Tensor = self.output(mixed.flatten(1), context)
-        return outputs
+        return self._attend_under_autograd(QKV(queries, keys, values), context).flatten(1)
 
     def _attend(self, heads: QKV, context: Context) -> tuple[Tensor, Tensor]:
         if not self.spec.reuses:
@@ -90,4 +88,4 @@ class SharedKvAttention(AttentionBase):
 
     def backward_bytes(self, worst: WorstBatch, tokens: int, itemsize: int) -> float:
         """`transient_width` has the gradient of qkv already."""
-        return super().backward_bytes(worst, tokens, itemsize) - tokens * itemsize * self.qkv.outputs
+        return super().backward_bytes(worst, tokens, itemsize) - tokens * itemsize * self.projection.outputs

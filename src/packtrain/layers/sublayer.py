@@ -4,6 +4,7 @@ A new one needs a spec with `build`, and a module with `forward` in plain torch.
 recomputation, CUDA graphs and every kind of parallelism, and the planner traces its memory. The rest is optional:
 
     if it mixes tokens         `plan` to follow the prefix tree, and `page_shape` or `state_shape` for decoding
+    to hold long rows          a `Mixer`, whose linear layers can run over tiles
     to split it over ranks     `SublayerSpec.split`; otherwise each tensor rank computes all of it
     to make it faster          `taped_forward` and `taped_backward` by hand, in place of `forward`
 """
@@ -138,18 +139,8 @@ class Sublayer(nn.Module):
 
     def taped_forward(self, inputs: Operand, context: Context, tape: Tape) -> Tensor:
         """Runs `forward` under autograd."""
-        reads, writes = self.spec.reads, self.spec.writes
-
-        def run(inputs: Tensor, *sides: Tensor) -> list[Tensor]:
-            context.sides.update(zip(reads, sides, strict=True))
-            return [self(inputs, context), *(context.sides[name] for name in writes)]
-
         assert inputs.plain is not None
-        given = [inputs.plain, *(context.sides[name] for name in reads)]
-        results: list[Tensor] = tape.record(run, given, self.parameters())
-        outputs, *sides = results
-        context.sides.update(zip(writes, sides, strict=True))
-        return outputs
+        return self._record(self, inputs.plain, context, tape)
 
     def refill_tape(self, inputs: Operand, context: Context, tape: Tape) -> None:
         """`taped_forward` where nothing needs its outputs, as at the end of a recomputed block."""
@@ -157,11 +148,29 @@ class Sublayer(nn.Module):
 
     def taped_backward(self, grad: Tensor, context: Context, tape: Tape, needs_input_grad: bool) -> InputGrad:
         """Returns the inputs' gradient, and any work on the weights' gradients that waits for the inputs."""
+        return self._replay_backward(grad, context, tape), None
+
+    def _record(
+        self, function: Callable[[Tensor, Context], Tensor], inputs: Tensor, context: Context, tape: Tape
+    ) -> Tensor:
+        """`Tape.record`, with the side tensors among the function's inputs and outputs."""
+        reads, writes = self.spec.reads, self.spec.writes
+
+        def run(inputs: Tensor, *sides: Tensor) -> list[Tensor]:
+            context.sides.update(zip(reads, sides, strict=True))
+            return [function(inputs, context), *(context.sides[name] for name in writes)]
+
+        results: list[Tensor] = tape.record(run, [inputs, *(context.sides[name] for name in reads)], self.parameters())
+        outputs, *sides = results
+        context.sides.update(zip(writes, sides, strict=True))
+        return outputs
+
+    def _replay_backward(self, grad: Tensor, context: Context, tape: Tape) -> Tensor:
         side_grads = [context.side_grads.pop(name, None) for name in self.spec.writes]
         grad_inputs, *read_grads = tape.replay_backward([grad, *side_grads])
         for name, read_grad in zip(self.spec.reads, read_grads, strict=True):
             context.add_side_grad(name, read_grad)
-        return grad_inputs, None
+        return grad_inputs
 
     @property
     def transient_width(self) -> int:

@@ -13,9 +13,12 @@ from packtrain.layers.block import Block, LayerSpec, Stage
 from packtrain.layers.context import Context
 from packtrain.layers.entry import EntrySpec
 from packtrain.layers.linear import LinearBase
+from packtrain.layers.mixer import Mixer
 from packtrain.layers.moe import MoeBase
 from packtrain.layers.rotary import rotaries_of
 from packtrain.layers.sublayer import Sublayer
+from packtrain.layers.tape import Tape
+from packtrain.layers.tiling import Tiling
 
 _TOKENS = 8
 
@@ -31,6 +34,14 @@ class BlockBytes(NamedTuple):
     sides: float = 0  # of the side tensors that it writes, which are part of `saved` and outlive it in any pass
 
 
+class OffloadedBytes(NamedTuple):
+    """For each token, while a block runs as in `layers/tiling.py`."""
+
+    whole: BlockBytes  # of what takes all rows at once
+    tiled: BlockBytes
+    beside_tiles: float = 0  # the result of `mix` unless it is saved, and its gradient
+
+
 @lru_cache(256)
 def sublayers_of(spec: LayerSpec) -> tuple[Sublayer, ...]:
     """On the meta device, to be asked for their costs."""
@@ -43,16 +54,8 @@ def block_bytes(spec: LayerSpec, recompute: Recompute, itemsize: int) -> BlockBy
     if recompute == "offload":  # all else waits on the host
         recomputed = block_bytes(spec, "blocks", itemsize)
         return recomputed._replace(saved=recomputed.sides)
-    residual = _rows(spec.hidden, itemsize)
-    with residual.device:
-        block = Block(spec).to(residual.dtype)
+    block, residual, context = _on_meta(spec, itemsize)
     block.recompute = recompute
-    layout, positions = Layout((Segment(-1, 0, _TOKENS),)), residual.new_empty(_TOKENS, dtype=torch.int64)
-    rotations: Any = {each: each(layout, positions) for each in rotaries_of(each.spec for each in block.sublayers)}
-    context = Context(rotations, {each.spec: each.plan(layout, residual) for each in block.sublayers})
-    for sublayer in block.sublayers:
-        context.sides |= {name: _rows(width, itemsize) for name, width in sublayer.spec.reads.items()}
-
     saved, sides = _traced(block, residual, context)
     transient = [each.transient_width * itemsize for each in block.sublayers]
     # The block's own are the residual's gradient before and after a norm, and that of the norm's result.
@@ -61,14 +64,26 @@ def block_bytes(spec: LayerSpec, recompute: Recompute, itemsize: int) -> BlockBy
 
 
 @lru_cache(256)
-def whole_and_tiled_bytes(spec: LayerSpec, itemsize: int) -> tuple[BlockBytes, BlockBytes]:
-    """Those of the two parts of an offloaded block while it runs."""
-    with torch.device("meta"):
-        parts = Block(spec).whole_and_tiled
+def offloaded_bytes(spec: LayerSpec, itemsize: int) -> OffloadedBytes:
+    block, _, context = _on_meta(spec, itemsize)
+    tiling = Tiling.of(block.branches)
     whole, tiled = (
-        block_bytes(spec._replace(branches=each), "cheap", itemsize) if each else BlockBytes(0, 0) for each in parts
+        block_bytes(spec._replace(branches=each), "cheap", itemsize) if each else BlockBytes(0, 0)
+        for each in (spec.branches[: len(tiling.whole)], spec.branches[len(tiling.whole) :])
     )
-    return whole, tiled
+    if tiling.cut is None:
+        return OffloadedBytes(whole, tiled)
+    mixer = tiling.cut.mixer
+    saved, unsaved_result = _traced_mix(mixer, context, itemsize)
+    transient = mixer.transient_width * itemsize
+    whole = whole._replace(
+        saved=whole.saved + saved,
+        transient=whole.transient + transient,
+        largest_transient=max(whole.largest_transient, transient),
+        sublayers=(*whole.sublayers, mixer),
+    )
+    tiled = tiled._replace(saved=tiled.saved - saved, transient=tiled.transient - transient)
+    return OffloadedBytes(whole, tiled, unsaved_result + mixer.output.inputs * itemsize)
 
 
 @lru_cache(16)
@@ -87,6 +102,19 @@ def prefill_bytes(entry: EntrySpec | None, layers: Sequence[LayerSpec], itemsize
     """For each token, the most that a pass without gradients holds: one stage's activations, and the side tensors."""
     stages = [entry_bytes(entry, itemsize), *(block_bytes(each, "cheap", itemsize) for each in layers)]
     return max(each.saved + each.transient - each.sides for each in stages) + sum(each.sides for each in stages)
+
+
+def _on_meta(spec: LayerSpec, itemsize: int) -> tuple[Block, Tensor, Context]:
+    """The block with its inputs."""
+    residual = _rows(spec.hidden, itemsize)
+    with residual.device:
+        block = Block(spec).to(residual.dtype)
+    layout, positions = Layout((Segment(-1, 0, _TOKENS),)), residual.new_empty(_TOKENS, dtype=torch.int64)
+    rotations: Any = {each: each(layout, positions) for each in rotaries_of(each.spec for each in block.sublayers)}
+    context = Context(rotations, {each.spec: each.plan(layout, residual) for each in block.sublayers})
+    for sublayer in block.sublayers:
+        context.sides |= {name: _rows(width, itemsize) for name, width in sublayer.spec.reads.items()}
+    return block, residual, context
 
 
 def _rows(width: int, itemsize: int) -> Tensor:
@@ -110,6 +138,18 @@ def _traced(stage: Stage, inputs: Tensor, context: Context) -> tuple[list[float]
     written = {each.untyped_storage() for each in context.sides.values()} - given
     saved = [each.nbytes() / _TOKENS for each in (storages - given) | written]
     return saved, sum(each.nbytes() for each in written) / _TOKENS
+
+
+def _traced_mix(mixer: Mixer, context: Context, itemsize: int) -> tuple[float, float]:
+    """For each token, the bytes that `mix` keeps, and those of its result if that is not among them."""
+    projected, tape = _rows(mixer.projection.outputs, itemsize), Tape()
+    kept: list[Tensor | None] = []
+    given = {each.untyped_storage() for each in (*mixer.parameters(), *context.sides.values())}
+    with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: projected):
+        result = mixer.taped_mix(projected, context, tape).untyped_storage()
+    kept += *tape.saved, *context.sides.values()
+    storages = {each.untyped_storage() for each in kept if each is not None} - given
+    return sum(each.nbytes() for each in storages) / _TOKENS, result.nbytes() * (result not in storages) / _TOKENS
 
 
 def recomputed_share(spec: LayerSpec) -> float:

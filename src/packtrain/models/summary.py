@@ -22,12 +22,13 @@ from packtrain.models.cache_layout import CacheLayout
 from packtrain.models.capabilities import Capabilities, router_loss_is_on
 from packtrain.models.costs import (
     BlockBytes,
+    OffloadedBytes,
     block_bytes,
     entry_bytes,
+    offloaded_bytes,
     recomputed_share,
     sublayers_of,
     top_k_by_linear,
-    whole_and_tiled_bytes,
 )
 from packtrain.models.decoder import Decoder
 from packtrain.models.fallback.outline import (
@@ -301,9 +302,9 @@ class ModelSummary:
         kept = self.residual_bytes(itemsize) if recompute in ("blocks", "offload") else saved
         return [BlockBytes(kept, saved / 2)] * self.blocks
 
-    def whole_and_tiled_bytes(self, itemsize: int, tensor_ranks: int) -> set[tuple[BlockBytes, BlockBytes]]:
+    def offloaded_bytes(self, itemsize: int, tensor_ranks: int) -> set[OffloadedBytes]:
         """For each kind of block of our own decoder."""
-        return {whole_and_tiled_bytes(each.split(tensor_ranks), itemsize) for each in self._layer_counts}
+        return {offloaded_bytes(each.split(tensor_ranks), itemsize) for each in self._layer_counts}
 
     @cached_property
     def recomputed_share(self) -> float:

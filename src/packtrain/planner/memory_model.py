@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from packtrain.distributed import buckets
 from packtrain.distributed.pipeline import micro_batch_limit
-from packtrain.layers.block import TILE_TOKENS
 from packtrain.layers.grouped_linear import dequantised_at_once
 from packtrain.layers.offload import pinned_bytes
+from packtrain.layers.tiling import TILE_TOKENS
 from packtrain.models.costs import BlockBytes
 from packtrain.models.summary import Matmul
 from packtrain.models.vision.features import KEPT_BYTES
@@ -276,8 +276,12 @@ class _Rank:
         return max(sizes, default=0) / task.mesh.tensor
 
     def _per_transient(self, block: BlockBytes) -> float:
-        """FP8 makes a rounded copy, and the reference implementations make a new tensor for each operation."""
-        return block.transient + block.largest_transient * (self._task.fp8 + 6 * (not self._task.has_fast_path))
+        """FP8 makes a rounded copy."""
+        return block.transient + block.largest_transient * self._task.fp8 + self._per_reference_copies(block)
+
+    def _per_reference_copies(self, block: BlockBytes) -> float:
+        """The reference implementations make a new tensor for each operation."""
+        return 0 if self._task.has_fast_path else 6 * block.largest_transient
 
     def _forward_bytes(self, tokens: int) -> float:
         most = max(block.saved + self._per_transient(block) for block in self._running)
@@ -309,7 +313,7 @@ class _OffloadingRank(_Rank):
 
     def __init__(self, task: Task, memory_config: MemoryConfig, stage: _Stage) -> None:
         super().__init__(task, memory_config, stage)
-        self._parts = task.summary.whole_and_tiled_bytes(task.itemsize, task.mesh.tensor)
+        self._parts = task.summary.offloaded_bytes(task.itemsize, task.mesh.tensor)
 
     def host_bytes(self) -> int:
         tokens = self._tokens(self._task.workload.trained.most_tokens)
@@ -318,23 +322,24 @@ class _OffloadingRank(_Rank):
     def _in_blocks(self, tokens: int) -> float:
         task, residual = self._task, self._per_residual
         worst = worst_batch(task, self._memory_config, tokens)
-        # The prefetched input, the residual between the two parts or its gradient, and the sides' gradients
-        per_held = 2 * residual + self._per_lora + self._per_shared + self._entry.sides
+        # The input, the prefetched one, the residual's gradient after the mixer, and the sides' gradients
+        per_held = 3 * residual + self._per_shared + self._entry.sides
         moments = []
-        for whole, tiled in self._parts:
+        for whole, tiled, beside_tiles in self._parts:
             in_mixer = max((each.backward_bytes(worst, tokens, task.itemsize) for each in whole.sublayers), default=0)
-            in_mixer += tokens * (self._per_transient(whole) - whole.transient)
-            in_tiles = self._tile_bytes(tiled, tokens)
-            moments.append(tokens * (per_held + whole.saved) + max(in_mixer, in_tiles, 2 * tokens * residual))
-        return max(moments) + self._unpacked_weights()
+            in_mixer += tokens * self._per_reference_copies(whole)
+            in_tiles = tokens * beside_tiles + self._tile_bytes(tiled, tokens)
+            moments.append(tokens * (per_held + whole.saved) + max(in_mixer, in_tiles))
+        return max(moments)
 
     def _forward_bytes(self, tokens: int) -> float:
         moments = [tokens * (self._entry.saved + self._entry.transient)]
-        for whole, tiled in self._parts:
-            per_held = self._entry.sides + self._per_shared + self._per_lora
-            moments.append(tokens * (per_held + whole.saved + self._per_transient(whole)))
-            moments.append(tokens * (per_held + 2 * self._per_residual) + self._tile_bytes(tiled, tokens))
-        return max(moments) + self._unpacked_weights()
+        per_held = self._per_residual + self._entry.sides + self._per_shared
+        for whole, tiled, beside_tiles in self._parts:
+            moments.append(tokens * (per_held + whole.saved + whole.transient + self._per_reference_copies(whole)))
+            moments.append(tokens * (per_held + self._per_residual + beside_tiles) + self._tile_bytes(tiled, tokens))
+        return max(moments)
 
     def _tile_bytes(self, tiled: BlockBytes, tokens: int) -> float:
-        return min(tokens, TILE_TOKENS) * (tiled.saved + self._per_transient(tiled))
+        per_token = tiled.saved + self._per_transient(tiled) + self._per_lora
+        return min(tokens, TILE_TOKENS) * per_token + self._unpacked_weights()

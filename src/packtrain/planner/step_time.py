@@ -8,7 +8,7 @@ from packtrain.batch import Example
 from packtrain.data.packing import pack
 from packtrain.data.workload import BatchWorkload
 from packtrain.distributed.pipeline import micro_batch_limit
-from packtrain.layers.block import TILE_TOKENS
+from packtrain.layers.tiling import TILE_TOKENS
 from packtrain.models.summary import Matmul
 from packtrain.ops.head_plan import cheapest_plan
 from packtrain.planner.task import FrozenTask, MemoryConfig, Task
@@ -106,7 +106,7 @@ class StepTimeModel:
         """Operations by kind, and the bytes that move while the tensor cores idle."""
         task, summary, itemsize = self._task, self._task.summary, self._task.itemsize
         tokens, recomputes = task.padded(work.tokens, memory_config), memory_config.recomputes
-        tiles = max(-(-tokens // TILE_TOKENS) * memory_config.offloads, 1)  # most weights are in the tiled branches
+        tiles = max(-(-tokens // TILE_TOKENS) * memory_config.offloads, 1)
         forwards = 1 + recomputes * summary.recomputed_share
         passes = _PASSES[memory_config.recompute if summary.capabilities.exact_plan else "cheap"]
         passes *= 1 if summary.capabilities.exact_plan and task.has_fast_path else _EAGER_PASSES * (1 + recomputes / 3)
