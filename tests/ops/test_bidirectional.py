@@ -3,16 +3,17 @@ import torch
 
 from packtrain.batch import Layout, Segment
 from packtrain.ops import backend
-from packtrain.ops.attention import bidirectional
+from packtrain.ops.attention import bidirectional, tree
 from packtrain.ops.attention.contract import QKV
 
 LENGTHS = [1, 150, 7, 64, 6]
 
 
 @pytest.mark.parametrize("route", ["reference", "ampere", "hopper"], indirect=True)
-@pytest.mark.parametrize("reach", [None, 5, 64])
+@pytest.mark.parametrize(("reach", "tall_from"), [(None, 1024), (None, 0), (5, 1024), (64, 1024)])
 @pytest.mark.parametrize("kv_heads", [4, 2])
-def test_a_query_sees_its_own_document_on_both_sides(route, monkeypatch, reach, kv_heads):
+def test_a_query_sees_its_own_document_on_both_sides(route, monkeypatch, reach, tall_from, kv_heads):
+    monkeypatch.setattr(tree, "_TALL_FROM_KEYS", tall_from)
     monkeypatch.setattr(bidirectional, "_QUERY_BLOCK", 32)
     documents = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(LENGTHS))
     rows = torch.arange(len(documents))

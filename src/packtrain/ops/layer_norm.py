@@ -1,4 +1,4 @@
-"""An encoder's LayerNorm. torch's backward pass takes three times as long, mostly to sum the weight's gradient."""
+"""The LayerNorm of encoders and vision towers. torch's takes twice as long, and its backward pass three times."""
 
 from typing import Any
 

@@ -18,6 +18,7 @@ from packtrain.models.hf.weight_files import WeightFiles
 from packtrain.models.hf.weights import mismatch, some_of
 from packtrain.models.vision.qwen import qwen_features
 from packtrain.models.vision.spec import VisionSpec
+from packtrain.ops.layer_norm import fuse_layer_norms
 
 
 class Tower(nn.Module):
@@ -130,4 +131,5 @@ def load_tower(config: PreTrainedConfig, spec: VisionSpec, files: WeightFiles, l
     for _, module in tower.named_parts():
         if getattr(module, "_supports_sdpa", False):
             module.config._attn_implementation = "sdpa"  # type: ignore[union-attr]
+    fuse_layer_norms(tower)
     return tower.eval()

@@ -51,6 +51,10 @@ class Tile(NamedTuple):
     parts: int = 1  # of a KV head's query heads, each with programs of its own
 
 
+# With no diagonal to waste it on, a taller forward tile is a quarter faster on long documents, such as images' patches.
+_TALL, _TALL_FROM_KEYS = Tile(128, 64, 8, 3), 1024  # keys for the average query
+
+
 class Pass(NamedTuple):
     tile: Tile
     blocks: Tensor
@@ -95,9 +99,12 @@ class TreeAttention(NamedTuple):
 
     @classmethod
     def plan(cls, layout: Layout, sizes: Sizes, params: AttentionParams, *, is_causal: bool = True) -> "TreeAttention":
+        """Attention that is not causal is for Hopper, and for ungrouped heads of up to 128."""
         pieces, apart = _with_runs_apart(layout) if layout.bidirectional else (layout.segments, ())
         links, tiles = _Links(pieces, is_causal, apart, params.window), _tiles(sizes, params)
         tokens = sum(segment.length for segment in layout.segments)
+        if not is_causal and sum(segment.length**2 for segment in layout.segments) >= _TALL_FROM_KEYS * tokens:
+            tiles = _TALL, *tiles[1:]
         segments = rounded_up(len(pieces), LEAST_SEGMENTS)
         tables: list[NDArray[np.int64]] = []
         heights: list[int] = []
