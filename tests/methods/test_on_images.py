@@ -1,6 +1,7 @@
 """The commands that hold a second model or make a plan, on rows with images."""
 
 import json
+import threading
 
 import pytest
 import torch
@@ -8,8 +9,12 @@ import torch
 import packtrain
 from packtrain import Engine
 from packtrain.cli.main import main
+from packtrain.data.images.processing import ImageProcessor
 from packtrain.errors import UsageError
+from packtrain.models.decoder import Decoder
+from packtrain.models.vision.tower import Tower
 from tests.support import seeing, tiny, vision
+from tests.support.faults import on_call
 from tests.support.published import tensors_in
 
 OPTIONS = {"dtype": "float32", "max_length": 256, "batch_size": 2}
@@ -85,6 +90,27 @@ def test_a_run_that_trains_the_tower_resumes_exactly(models, tmp_path, options):
     for folder, steps in (("whole", 3), ("resumed", 2), ("resumed", 3)):
         packtrain.sft(models[0], data, tmp_path / folder, max_steps=steps, resume=True, **options)
     torch.testing.assert_close(tensors_in(tmp_path / "resumed"), tensors_in(tmp_path / "whole"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_each_image_is_decoded_once_and_a_call_before_it_is_needed(models, tmp_path, monkeypatch, method):
+    """As on a GPU, a step's first images are encoded during the step before. Their features are then kept."""
+    answers = {"completion": "at dawn"} if method == "sft" else {"chosen": "at dawn", "rejected": "sails"}
+    data = [rows(**answers)[0] | {"image": seeing.data_url(seeing.picture(seed))} for seed in range(8)]
+    decoded, started = [], []
+
+    def count_started(*_):
+        for thread in threading.enumerate():
+            if thread.name == "images":
+                thread.join()
+        started.append(len(decoded))
+
+    monkeypatch.setattr(Decoder, "anticipate", lambda model, batch: model.embed(batch.tokens, batch.images))
+    on_call(monkeypatch, ImageProcessor, "inputs", range(99), lambda _, __, digest: decoded.append(digest))
+    on_call(monkeypatch, Tower, "forward", range(99), count_started)
+    getattr(packtrain, method)(models[0], data, tmp_path, num_train_epochs=2, **OPTIONS)
+    assert len(decoded) == len(set(decoded)) == 8
+    assert started == [4, 6, 8, 8]
 
 
 def test_a_plan_counts_the_tower_only_for_images(models, tmp_path, capsys):

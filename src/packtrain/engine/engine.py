@@ -7,7 +7,7 @@ Nothing is divided before the commit, so the way a step is cut into calls, micro
 import math
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packtrain.batch import Batch
+from packtrain.batch import Batch, Example
 from packtrain.config.engine import EngineOptions
 from packtrain.config.parsing import parse
 from packtrain.distributed.mesh import Ranks
@@ -82,9 +82,12 @@ class Engine(Policy):
             self._discard()
             raise
 
-    def pack(self, examples: Examples, objective: Objective = CROSS_ENTROPY) -> Packed:
-        """Packs for `forward_backward`, and sends the first micro-batch to the device."""
-        packed = self._packed(examples, objective, training=True)
+    def pack(self, examples: Examples, objective: Objective = CROSS_ENTROPY, coming: Sequence[Example] = ()) -> Packed:
+        """Packs for `forward_backward`, and sends the first micro-batch to the device.
+
+        `coming` are the next call's examples, whose images are decoded meanwhile.
+        """
+        packed = self._packed(examples, objective, coming, training=True)
         try:
             packed.send_first()
         except RuntimeError as error:

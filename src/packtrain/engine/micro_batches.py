@@ -1,7 +1,7 @@
 """Packs a call's examples into this rank's micro-batches, which are collated and sent to the device one at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -30,13 +30,18 @@ class Packed:
     batches: Iterator[Batch] | None  # until they are taken
     size: int  # their number, which is the same on all ranks
     fullest: int  # the tokens in the largest on any rank, without padding
-    images: list[ImageSpan]  # those that this rank needs, in order
+    images: list[ImageSpan]  # those that this rank needs, in order, and then those of its next call
     first: Batch | None = None  # from `send_first` until they are taken
 
     def send_first(self) -> None:
         """Collates the first micro-batch now, and starts its copy to the device."""
         batches = self.take()
         self.first, self.batches = next(batches, None), batches
+
+    def decode_images(self, model: TrainableModel) -> None:
+        """Starts on those that a vision tower has yet to encode. A teacher has a tower of its own."""
+        vision = None if self.objective.has_teacher else model.vision
+        decode_ahead(each for each in self.images if vision is None or not vision.has_features(each))
 
     def take(self) -> Iterator[Batch]:
         first, batches, self.first, self.batches = self.first, self.batches, None, None
@@ -69,13 +74,23 @@ class Packed:
 
 
 def pack_examples(
-    examples: list[Example], objective: Objective, model: TrainableModel, ranks: Ranks, most_tokens: int
+    examples: list[Example],
+    objective: Objective,
+    model: TrainableModel,
+    ranks: Ranks,
+    most_tokens: int,
+    coming: Sequence[Example] = (),
 ) -> Packed:
-    """All ranks get the same number of micro-batches, and a pipeline enough to fill it."""
+    """All ranks get the same number of micro-batches, and a pipeline enough to fill it.
+
+    The images start to be decoded, and after them those of the examples that are `coming` in the next call.
+    """
     if not 0 < objective.temperature < math.inf:
         raise UsageError(f"The temperature must be a number above 0, not {objective.temperature}.")
     plans = _plans(examples, objective, model, ranks, most_tokens)
-    decode_ahead(images := _images_in(plans, ranks))
+    images = _images_in(plans, ranks)
+    if coming:
+        images += _images_in(_plans(list(coming), objective, model, ranks, most_tokens), ranks)
     last_uses = {  # by an image's digest, the last of this rank's micro-batches that has it
         image.digest: number
         for number, trees in enumerate(plans[ranks.data.rank])
@@ -100,14 +115,9 @@ def pack_examples(
 
     count = max(len(plans[0]), ranks.stages.size) if plans[0] else 0
     sizes = (sum(tree.example.num_tokens for tree in trees) for plan in plans for trees in plan)
-    return Packed(examples, objective, map(collated, range(count)), count, max(sizes, default=0), images)
-
-
-def images_needed(
-    examples: list[Example], objective: Objective, model: TrainableModel, ranks: Ranks, most_tokens: int
-) -> list[ImageSpan]:
-    """The `images` that `pack_examples` would give."""
-    return _images_in(_plans(examples, objective, model, ranks, most_tokens), ranks)
+    packed = Packed(examples, objective, map(collated, range(count)), count, max(sizes, default=0), images)
+    packed.decode_images(model)
+    return packed
 
 
 def _plans(

@@ -13,6 +13,10 @@ from packtrain.engine.device import start_copy
 from packtrain.errors import UsageError
 
 
+def _untaught(batch: Batch) -> Batch:
+    return batch
+
+
 @dataclass(frozen=True)
 class Objective:
     """What a step minimises: `loss` summed over micro-batches and ranks, over `count` summed over examples.
@@ -28,11 +32,15 @@ class Objective:
     per_token: bool = False
     temperature: float = 1.0
     # Runs a teacher on each micro-batch. `loss` must be per token, and gets divergences in place of log-probabilities.
-    with_teacher: Callable[[Batch], Batch] = lambda batch: batch
+    with_teacher: Callable[[Batch], Batch] = _untaught
     # By name, the metrics that are no sums: each is the least or the greatest over all micro-batches.
     extrema: Mapping[str, Literal["min", "max"]] = field(default_factory=dict)
     # From a step's means, further metrics such as F1. With it, sums may also be vectors, which only it reads.
     derive: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.with_teacher is not _untaught
 
     @property
     def splits_examples(self) -> bool:

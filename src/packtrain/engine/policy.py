@@ -5,7 +5,7 @@ The sampler, reference models and the commands that only score take a policy. `E
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -107,12 +107,15 @@ class Policy:
 
     @torch.no_grad()
     def start_logprobs(
-        self, examples: Examples, *, split: bool, temperature: float = 1.0
+        self, examples: Examples, *, split: bool, temperature: float = 1.0, coming: Sequence[Example] = ()
     ) -> Callable[[], list[Tensor]]:
-        """Queues `logprobs`, and returns the function that waits for it. Without `split`, examples stay whole."""
+        """Queues `logprobs`, and returns the function that waits for it. Without `split`, examples stay whole.
+
+        `coming` are the next call's examples, whose images are decoded meanwhile.
+        """
         copies = []
         with self.held():
-            packed = self._packed(examples, replace(CROSS_ENTROPY, per_token=split, temperature=temperature))
+            packed = self._packed(examples, replace(CROSS_ENTROPY, per_token=split, temperature=temperature), coming)
             with passes_over(packed, self.model, self.ranks, trains=False) as batches:
                 for batch, outputs in self._forward(batches):
                     scored = batch.scored
@@ -274,9 +277,11 @@ class Policy:
         self.stops.update(result.stops)
         return Example.joined(result.examples)
 
-    def _packed(self, examples: Examples, objective: Objective, *, training: bool = False) -> Packed:
-        checked = self._checked(examples, training=training)
-        packed = pack_examples(checked, objective, self.model, self.ranks, self.memory_config.micro_batch_tokens)
+    def _packed(
+        self, examples: Examples, objective: Objective, coming: Sequence[Example] = (), *, training: bool = False
+    ) -> Packed:
+        checked, most_tokens = self._checked(examples, training=training), self.memory_config.micro_batch_tokens
+        packed = pack_examples(checked, objective, self.model, self.ranks, most_tokens, coming)
         self.fullest = max(self.fullest, packed.fullest)
         return packed
 

@@ -1,6 +1,7 @@
 """Takes a step, and reads and packs the next one's examples while the GPU is still finishing it.
 
-Images take longer, so the next step's are decoded during all of this one.
+Images take longer, so those of the step after that are decoded then too. The decoding threads compete for the GIL,
+which costs nothing while the host waits for the GPU.
 """
 
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -8,11 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 from packtrain.batch import Example
-from packtrain.data.images.processing import decode_ahead
 from packtrain.data.steps import StepPlan
 from packtrain.data.workload import BatchWorkload
 from packtrain.engine.engine import Engine
-from packtrain.engine.micro_batches import Packed, images_needed
+from packtrain.engine.micro_batches import Packed
 from packtrain.engine.objective import Objective
 from packtrain.planner.task import MemoryConfig
 from packtrain.trainer.logging.telemetry import Telemetry
@@ -33,7 +33,7 @@ class Prefetcher:
         # The pool is held in every step, so OOM recovery has to halve its size rather than a small step's.
         self._engine.fullest = max(self._engine.fullest, self._pool_tokens.get(self._engine.memory_config, 0))
         loss_batch, packed = prefetched or self._prepare(number)
-        self._decode_images(number, packed)
+        packed.decode_images(self._engine.model)  # an evaluation may have displaced them
         with self._timing_images():
             self._engine.forward_backward(packed)
         work = BatchWorkload.of(packed.examples)
@@ -41,15 +41,6 @@ class Prefetcher:
         results = self._engine.step(learning_rate, meanwhile=partial(self._prefetch, number + 1))
         self._method.review(results)
         return results, loss_batch, work.tokens
-
-    def _decode_images(self, number: int, packed: Packed) -> None:
-        """Starts on this step's images, and then the next one's."""
-        if not self._has_images:
-            return
-        engine = self._engine
-        coming = self._plan[number + 1].examples if number < self._plan.total else []
-        most_tokens = engine.memory_config.micro_batch_tokens
-        decode_ahead(packed.images + images_needed(coming, packed.objective, engine.model, engine.ranks, most_tokens))
 
     def _timing_images(self) -> AbstractContextManager[None]:
         """Counts the wait for an image's pixels as a wait for data, but not the vision tower's work."""
@@ -83,7 +74,8 @@ class Prefetcher:
         with waiting() if self._method.can_prefetch else nullcontext():  # sampling is work, and no wait for data
             loss_batch = self._method.loss_batch(self._plan[number].indices, number)
         with waiting():
-            return loss_batch, self._engine.pack(loss_batch.examples, loss_batch.objective)
+            coming = self._plan[number + 1].examples if self._has_images and number < self._plan.total else []
+            return loss_batch, self._engine.pack(loss_batch.examples, loss_batch.objective, coming)
 
 
 def _without_images(example: Example) -> Example:

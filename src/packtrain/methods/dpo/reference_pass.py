@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, compress
+from itertools import chain, compress, pairwise
 
 import numpy as np
 import torch
 
+from packtrain.batch import Example
 from packtrain.config.engine import LoraOptions
 from packtrain.console.progress import Bar
 from packtrain.data.cache import cache_folder
@@ -29,7 +30,7 @@ from packtrain.wording import counted
 
 logger = logging.getLogger(__name__)
 
-_GROUPS_AHEAD = 2  # decoding a group's images and capturing its CUDA graph can take longer than scoring one
+_GROUPS_AHEAD = 2  # capturing a group's CUDA graph can take longer than scoring one
 
 
 def reference_for(training: Training[DpoOptions]) -> Reference:
@@ -80,11 +81,11 @@ def _complete(training: Training[DpoOptions], policy: Policy, reference: Referen
 
     def score_missing() -> None:
         queued.clear()  # of an attempt that ran out of memory
-        for share_of_run, missing in _missing(training, reference):
+        for share_of_run, missing, coming in _missing(training, reference):
             begun = {index for _, indices, _ in queued for index in indices}
             try:
                 if indices := [index for index in missing if index not in begun]:
-                    queued.append((share_of_run, indices, start_scores(policy, indices, training.options)))
+                    queued.append((share_of_run, indices, start_scores(policy, indices, training.options, coming)))
             except BaseException:
                 # What is computed reaches the cache, unless reading it would wait for ranks that have not failed.
                 while queued and policy.ranks.size == 1:
@@ -117,8 +118,10 @@ def _shared_identity(policy: Policy) -> str:
     return identity
 
 
-def _missing(training: Training[DpoOptions], reference: Reference) -> Iterator[tuple[float, list[ExampleIndex]]]:
-    """Yields the unscored examples of each step, with the share of the run before it.
+def _missing(
+    training: Training[DpoOptions], reference: Reference
+) -> Iterator[tuple[float, list[ExampleIndex], list[Example]]]:
+    """Yields for each step the share of the run before it, its unscored examples, and with images the next step's.
 
     They are grouped as they will be trained: the same packing has the same rounding, so the first margins are 0.
     Scoring takes all ranks, and each node has a cache of its own, so what any rank lacks is missing.
@@ -126,24 +129,30 @@ def _missing(training: Training[DpoOptions], reference: Reference) -> Iterator[t
     ranks, plan = training.ranks, training.plan
     evaluated = ((0.0, indices) for indices in in_groups(training.data.evaluation))
     steps = ((step / plan.total, plan[step].indices) for step in range(training.run.position.step + 1, plan.total + 1))
-    for number, (share, indices) in enumerate(chain(evaluated, steps)):
+    groups = chain(((share, list(indices)) for share, indices in chain(evaluated, steps)), [(1.0, [])])
+
+    def is_unscored(index: ExampleIndex) -> bool:
+        return bool(np.isnan(reference[index]).any())
+
+    for number, ((share, group), (_, following)) in enumerate(pairwise(groups)):
         if number % 1024 == 0 and not any(ranks.gather(reference.num_missing)):
             return
-        group = list(indices)
-        anywhere = np.any(ranks.gather([np.isnan(reference[index]).any() for index in group]), axis=0)
+        anywhere = np.any(ranks.gather(list(map(is_unscored, group))), axis=0)
         if missing := list(compress(group, anywhere)):
-            yield share, missing
+            coming = filter(is_unscored, following) if training.data.images else ()
+            yield share, missing, [Preference.at(index).example for index in coming]
 
 
 def start_scores(
-    policy: Policy, indices: Sequence[ExampleIndex], options: DpoOptions
+    policy: Policy, indices: Sequence[ExampleIndex], options: DpoOptions, coming: Sequence[Example] = ()
 ) -> Callable[[], list[list[float]]]:
     preferences = list(map(Preference.at, indices))
-    own = policy.start_logprobs([each.example for each in preferences], split=False)
+    own = policy.start_logprobs([each.example for each in preferences], split=False, coming=coming)
     others = None
     if options.is_unpaired:
         assert options.max_length is not None
-        others = policy.start_logprobs([mismatched(*index, options.max_length) for index in indices], split=True)
+        swapped = [mismatched(*index, options.max_length) for index in indices]
+        others = policy.start_logprobs(swapped, split=True, coming=coming)
 
     def finish() -> list[list[float]]:
         parts: Sequence[Sequence[torch.Tensor]]
