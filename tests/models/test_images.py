@@ -16,7 +16,7 @@ from packtrain.models.decoder import Decoder
 from packtrain.models.hf.pretrained import Pretrained
 from packtrain.models.vision import features
 from packtrain.ops import backend
-from tests.support import oracle, tiny, vision
+from tests.support import offloading, oracle, tiny, vision
 from tests.support.published import tensors_in
 from tests.support.routes import ON_GPU, Route
 
@@ -50,8 +50,9 @@ def test_a_packed_step_equals_that_of_transformers(base_of, name, options):
     engine, model, examples = engine_of(base_of(name), **options), vision.load(base_of(name)), vision.examples(name)
     if "vision_tower" not in options:
         vision.freeze_tower(model)
-    actual, expected = oracle.engine_loss_and_gradients(engine, examples), vision.loss_and_gradients(model, examples)
-    oracle.assert_same_step(actual, expected)
+    with offloading.small_tiles(7):
+        actual = oracle.engine_loss_and_gradients(engine, examples)
+    oracle.assert_same_step(actual, vision.loss_and_gradients(model, examples))
     assert isinstance(engine.model, Decoder) == (name != "smolvlm" and "fallback" not in name)
 
 

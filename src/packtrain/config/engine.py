@@ -57,7 +57,7 @@ class SpeedOptions(GraphOptions):
 
     recompute: MayChange[Literal["auto", Recompute]] = "auto"
     """activation checkpointing: the backward pass recomputes nothing, only cheap activations, or whole blocks;
-    offload also keeps the blocks' inputs in the host's memory and tiles the MLP, for the longest rows"""
+    offload also keeps the blocks' inputs in the host's memory and tiles their rows, for the longest rows"""
     gradient_checkpointing: MayChange[bool] = False
     """TRL's name for --recompute blocks"""
     head_scratch_mib: MayChange[int | None] = Field(None, ge=1)

@@ -88,9 +88,9 @@ def pack_examples(
     if not 0 < objective.temperature < math.inf:
         raise UsageError(f"The temperature must be a number above 0, not {objective.temperature}.")
     plans = _plans(examples, objective, model, ranks, most_tokens)
-    images = _images_in(plans, ranks)
+    images = own = _images_in(plans, ranks)
     if coming:
-        images += _images_in(_plans(list(coming), objective, model, ranks, most_tokens), ranks)
+        images = own + _images_in(_plans(list(coming), objective, model, ranks, most_tokens), ranks)
     last_uses = {  # by an image's digest, the last of this rank's micro-batches that has it
         image.digest: number
         for number, trees in enumerate(plans[ranks.data.rank])
@@ -116,7 +116,10 @@ def pack_examples(
     count = max(len(plans[0]), ranks.stages.size) if plans[0] else 0
     sizes = (sum(tree.example.num_tokens for tree in trees) for plan in plans for trees in plan)
     packed = Packed(examples, objective, map(collated, range(count)), count, max(sizes, default=0), images)
-    packed.decode_images(model)
+    if objective.has_teacher:  # it may need them decoded again, for which the coming ones would leave no room
+        decode_ahead(own)
+    else:
+        packed.decode_images(model)
     return packed
 
 

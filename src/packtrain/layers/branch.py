@@ -23,7 +23,10 @@ def added(residual: Tensor, pending: Tensor | None) -> Tensor:
 
 
 class BranchModules(NamedTuple):
-    """Where a method takes a `first` layer, that is the sublayer, or a mixer's projection that runs apart."""
+    """A branch's modules, and the steps of its two passes.
+
+    `first` is the layer behind the pre-norm: the sublayer, or a mixer's projection if that runs apart.
+    """
 
     pre_norm: RmsNorm | None
     sublayer: Sublayer

@@ -4,8 +4,8 @@
     backward    tiles: norm, projection | whole: mix | tiles: output, norms, MLP, and at once their backward pass
                 | whole: mix's backward pass | tiles: the backward pass of the projection and the norm
 
-So for the whole row, the GPU holds only the residual, the inputs and the result of `mix`, and their gradients. The
-tiles' weight gradients add up as those of micro-batches do.
+So for the whole row, the GPU holds only the residual, any side tensors, what `mix` takes, saves and gives, and their
+gradients. The tiles' weight gradients add up as those of micro-batches do.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,8 +65,8 @@ class _MixerBranch(NamedTuple):
 class Tiling(NamedTuple):
     """A block's branches, in their order."""
 
-    whole: Sequence[BranchModules]  # up to the last that mixes rows, unless that is `cut`; usually none
-    cut: _MixerBranch | None
+    whole: Sequence[BranchModules]  # any others up to the last that mixes rows; usually none
+    cut: _MixerBranch | None  # the last branch that mixes rows, if its sublayer is a `Mixer`
     rowwise: Sequence[BranchModules]
 
     @classmethod

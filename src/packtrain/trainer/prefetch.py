@@ -1,7 +1,7 @@
 """Takes a step, and reads and packs the next one's examples while the GPU is still finishing it.
 
-Images take longer, so those of the step after that are decoded then too. The decoding threads compete for the GIL,
-which costs nothing while the host waits for the GPU.
+Images take longer to decode, so those of step n + 2 are begun when step n + 1 is packed. The decoding threads compete
+for the GIL, which at that moment costs nothing, since the host only waits for the GPU.
 """
 
 from contextlib import AbstractContextManager, nullcontext, suppress
