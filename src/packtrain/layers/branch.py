@@ -34,16 +34,19 @@ class BranchModules(NamedTuple):
     scale: float
     follows_another: bool  # in its block, which then needs the gradient of this one's input
 
+    def input_buffer(self, first: Sublayer | Linear, residual: Tensor, tape: Tape) -> Operand | None:
+        """Where the pre-norm writes, if there is one."""
+        return None if self.pre_norm is None else first.input_buffer(residual, tape)
+
     def enter(
-        self, first: Sublayer | Linear, residual: Tensor, pending: Tensor | None, tape: Tape
+        self, buffer: Operand | None, residual: Tensor, pending: Tensor | None, tape: Tape
     ) -> tuple[Tensor, Operand]:
-        """Returns the whole residual, and the inputs of `first`."""
-        if self.pre_norm is None:
+        """Returns the whole residual, and the inputs of the layer behind the pre-norm."""
+        if self.pre_norm is None or buffer is None:
             residual = added(residual, pending)
             tape.save(residual)
             return residual, Operand(residual)
-        inputs = first.input_buffer(residual, tape)
-        return self.pre_norm.add_and_norm(residual, pending, inputs, tape), inputs
+        return self.pre_norm.add_and_norm(residual, pending, buffer, tape), buffer
 
     def leave(self, outputs: Tensor, tape: Tape) -> Tensor:
         """From the sublayer's outputs to what the residual gains."""
@@ -89,7 +92,9 @@ def branches_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """`needs_outputs` is about those of the last branch. Without them, it only fills the tape."""
     for branch in branches:
-        residual, inputs = branch.enter(branch.sublayer, residual, pending, tape)
+        # This frees the last branch's inputs, whose room the new residual takes. Otherwise a hole stays in each block.
+        inputs = branch.input_buffer(branch.sublayer, residual, tape)
+        residual, inputs = branch.enter(inputs, residual, pending, tape)
         pending = None
         if not needs_outputs and branch is branches[-1] and branch.post_norm is None:
             branch.sublayer.refill_tape(inputs, context, tape)

@@ -36,8 +36,7 @@ class _MixerBranch(NamedTuple):
         projection, unrecorded = self.mixer.projection, Tape(records=False)
 
         def project(rows: slice) -> Tensor:
-            _, inputs = self.branch.enter(projection, residual[rows], None, unrecorded)
-            return projection.taped_forward(inputs, context.of_rows(rows), unrecorded)
+            return projection.taped_forward(self._inputs(residual[rows], unrecorded), context.of_rows(rows), unrecorded)
 
         return self.mixer.taped_mix(_joined(project, len(residual)), context, tape)
 
@@ -58,8 +57,12 @@ class _MixerBranch(NamedTuple):
         projection = self.mixer.projection
         for rows in spans(len(residual), TILE_TOKENS):
             tile = context.of_rows(rows)
-            projection.refill_tape(self.branch.enter(projection, residual[rows], None, tape)[1], tile, tape)
+            projection.refill_tape(self._inputs(residual[rows], tape), tile, tape)
             grad[rows] = self.branch.enter_backward(projection, grad_projected[rows], grad[rows], tile, tape, needed)
+
+    def _inputs(self, residual: Tensor, tape: Tape) -> Operand:
+        buffer = self.branch.input_buffer(self.mixer.projection, residual, tape)
+        return self.branch.enter(buffer, residual, None, tape)[1]
 
 
 class Tiling(NamedTuple):
