@@ -18,8 +18,8 @@ BARS = [
     Bar("Qwen3.5-0.8B, all weights", "1.64", "Unsloth", "16.5", "17.2"),
     Bar("Qwen3.5-4B, LoRA", "1.33", "Unsloth", "25.5", "43.7"),
     Bar("The same with FP8", "1.75", "Unsloth", "29.3", "43.7"),
-    Bar("Qwen3.5-4B, LoRA, images", "1.24", "Unsloth", "27.8", "48.3"),
-    Bar("The same with DPO", "2.19", "Unsloth", "30.3", "51.9"),
+    Bar("Qwen3.5-4B, LoRA, images", "1.44", "Unsloth", "27.8", "48.3"),
+    Bar("The same with DPO", "2.34", "Unsloth", "29.9", "51.9"),
     Bar("Gemma 4 E2B, LoRA", "1.35", "Unsloth", "31.7", "34.7"),
     Bar("Qwen3-30B-A3B, 12 layers, LoRA", "1.49", "Unsloth", "25.0", "28.2"),
     Bar("Qwen3-0.6B, all weights", "1.41", "compiled TRL", "13.7", "14.7"),
@@ -27,7 +27,7 @@ BARS = [
     Bar("Qwen3-0.6B, a 32K document, cuDNN", "1.04", "Unsloth", "33.1", "43.3"),
     Bar("Llama-3.1-8B, LoRA, 2 micro-batches", "1.14", "Unsloth", "27.9", "46.7"),
     Bar("The same with FP8, 1 micro-batch", "1.72", "Unsloth", "34.9", "46.7"),
-    Bar("DPO on Qwen3-0.6B, warmed up", "2.99", "TRL with Liger", "13.5", "50.3"),
+    Bar("DPO on Qwen3-0.6B, warmed up", "2.75", "TRL with Liger", "13.5", "50.3"),
 ]
 _LEFT, _UNIT, _ROW, _TOP = 265, 100, 26, 30
 _INK, _BLUE = "#7d8590", "#2f81f7"  # middle tones, which show on light pages and dark ones
