@@ -39,7 +39,7 @@ class Packed:
         self.first, self.batches = next(batches, None), batches
 
     def decode_images(self, model: TrainableModel) -> None:
-        """Starts on those that a vision tower has yet to encode. A teacher has a tower of its own."""
+        """Starts decoding those that a vision tower has yet to encode. A teacher has a tower of its own."""
         vision = None if self.objective.has_teacher else model.vision
         decode_ahead(each for each in self.images if vision is None or not vision.has_features(each))
 
@@ -116,7 +116,7 @@ def pack_examples(
     count = max(len(plans[0]), ranks.stages.size) if plans[0] else 0
     sizes = (sum(tree.example.num_tokens for tree in trees) for plan in plans for trees in plan)
     packed = Packed(examples, objective, map(collated, range(count)), count, max(sizes, default=0), images)
-    if objective.has_teacher:  # it may need them decoded again, for which the coming ones would leave no room
+    if objective.has_teacher:  # its tower needs them decoded again, so the coming ones must not fill the memory yet
         decode_ahead(own)
     else:
         packed.decode_images(model)

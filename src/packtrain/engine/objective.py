@@ -13,7 +13,7 @@ from packtrain.engine.device import start_copy
 from packtrain.errors import UsageError
 
 
-def _untaught(batch: Batch) -> Batch:
+def _without_teacher(batch: Batch) -> Batch:
     return batch
 
 
@@ -32,7 +32,7 @@ class Objective:
     per_token: bool = False
     temperature: float = 1.0
     # Runs a teacher on each micro-batch. `loss` must be per token, and gets divergences in place of log-probabilities.
-    with_teacher: Callable[[Batch], Batch] = _untaught
+    with_teacher: Callable[[Batch], Batch] = _without_teacher
     # By name, the metrics that are no sums: each is the least or the greatest over all micro-batches.
     extrema: Mapping[str, Literal["min", "max"]] = field(default_factory=dict)
     # From a step's means, further metrics such as F1. With it, sums may also be vectors, which only it reads.
@@ -40,7 +40,7 @@ class Objective:
 
     @property
     def has_teacher(self) -> bool:
-        return self.with_teacher is not _untaught
+        return self.with_teacher is not _without_teacher
 
     @property
     def splits_examples(self) -> bool:

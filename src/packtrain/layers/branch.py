@@ -41,7 +41,7 @@ class BranchModules(NamedTuple):
     def enter(
         self, buffer: Operand | None, residual: Tensor, pending: Tensor | None, tape: Tape
     ) -> tuple[Tensor, Operand]:
-        """Returns the whole residual, and the inputs of the layer behind the pre-norm."""
+        """Adds `pending` and applies the pre-norm. Returns the residual, and the inputs of `first`."""
         if self.pre_norm is None or buffer is None:
             residual = added(residual, pending)
             tape.save(residual)
@@ -49,7 +49,7 @@ class BranchModules(NamedTuple):
         return self.pre_norm.add_and_norm(residual, pending, buffer, tape), buffer
 
     def leave(self, outputs: Tensor, tape: Tape) -> Tensor:
-        """From the sublayer's outputs to what the residual gains."""
+        """Applies the all-reduce, the post-norm and the scale to the sublayer's outputs, which gives `pending`."""
         if self.sublayer.all_reduce is not None:
             self.sublayer.all_reduce(outputs)
         return self._scaled(outputs if self.post_norm is None else self.post_norm.taped_forward(outputs, tape))
@@ -92,7 +92,8 @@ def branches_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """`needs_outputs` is about those of the last branch. Without them, it only fills the tape."""
     for branch in branches:
-        # This frees the last branch's inputs, whose room the new residual takes. Otherwise a hole stays in each block.
+        # Rebinding `inputs` frees the last branch's before `enter` allocates the new residual, which reuses that
+        # memory. In the other order, each block would leave a hole in the CUDA graphs' pool.
         inputs = branch.input_buffer(branch.sublayer, residual, tape)
         residual, inputs = branch.enter(inputs, residual, pending, tape)
         pending = None

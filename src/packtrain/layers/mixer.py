@@ -21,7 +21,7 @@ class Mixer(Sublayer):
     output: Linear
 
     def mix(self, projected: Tensor, context: Context) -> Tensor:
-        """[tokens, projection.outputs] -> [tokens, output.inputs]"""
+        """[tokens, projection.outputs] -> [tokens, output.inputs]. A `HandwrittenMixer` never calls it."""
         raise NotImplementedError
 
     def forward(self, inputs: Tensor, context: Context) -> Tensor:

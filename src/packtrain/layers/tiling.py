@@ -26,13 +26,13 @@ TILE_TOKENS = 8192
 
 
 class _MixerBranch(NamedTuple):
-    """A mixer's branch, cut on both sides of `mix`."""
+    """A mixer's branch in three parts: up to the projection, `mix`, and from the output layer on."""
 
     branch: BranchModules
     mixer: Mixer
 
     def mixed(self, residual: Tensor, context: Context, tape: Tape) -> Tensor:
-        """Only `mix` records on the tape."""
+        """The first two parts. Only `mix` records on the tape."""
         projection, unrecorded = self.mixer.projection, Tape(records=False)
 
         def project(rows: slice) -> Tensor:
@@ -68,9 +68,9 @@ class _MixerBranch(NamedTuple):
 class Tiling(NamedTuple):
     """A block's branches, in their order."""
 
-    whole: Sequence[BranchModules]  # any others up to the last that mixes rows; usually none
-    cut: _MixerBranch | None  # the last branch that mixes rows, if its sublayer is a `Mixer`
-    rowwise: Sequence[BranchModules]
+    whole: Sequence[BranchModules]  # those that cannot be tiled at all; no built-in family has any
+    mixing: _MixerBranch | None  # the last branch that mixes rows, if its sublayer is a `Mixer`
+    rowwise: Sequence[BranchModules]  # those after it, which treat each row alone
 
     @classmethod
     def of(cls, branches: Sequence[BranchModules]) -> Self:
@@ -85,48 +85,51 @@ class Tiling(NamedTuple):
         mixed = self._mixed(residual, context, tape)
 
         def finish(rows: slice) -> Tensor:
-            tile = self._tile(context, rows)
-            pending = None if self.cut is None else self.cut.output(mixed[rows], tile, tape)
-            return added(*branches_forward(self.rowwise, residual[rows], pending, tile, tape))
+            return added(*self._after_mix(residual[rows], mixed[rows], self._tile(context, rows), tape))
 
         return _joined(finish, len(residual))
 
     def backward(self, inputs: Tensor, grad: Tensor, context: Context, tape: Tape, needed: bool) -> Tensor:
         """Recomputes the block from its `inputs`, and returns their gradient if that is `needed`."""
         residual = added(*branches_forward(self.whole, inputs, None, context, tape))
-        grad, grad_mixed = self._finish_backward(residual, grad, context, tape, needed)
-        if self.cut is not None:
-            grad_projected = self.cut.mixer.taped_mix_backward(grad_mixed, context, tape)
+        grad, grad_mixed = self._backward_to_mix(residual, grad, context, tape, needed)
+        if self.mixing is not None:
+            grad_projected = self.mixing.mixer.taped_mix_backward(grad_mixed, context, tape)
             del grad_mixed
-            self.cut.projection_backward_(residual, grad_projected, grad, context, tape, needed)
+            self.mixing.projection_backward_(residual, grad_projected, grad, context, tape, needed)
         for branch in reversed(self.whole):
             grad = branch.backward(grad, context, tape, needed)
         return grad
 
-    def _finish_backward(
+    def _backward_to_mix(
         self, residual: Tensor, grad: Tensor, context: Context, tape: Tape, needed: bool
     ) -> tuple[Tensor, Tensor]:
         """The backward pass as far as `mix`. Returns the gradients of the residual there and of `mix`'s result."""
-        cut, mixed = self.cut, self._mixed(residual, context, tape)
+        mixed = self._mixed(residual, context, tape)
         grad_residual, grad_mixed, side_grads = torch.empty_like(residual), mixed.new_empty(mixed.shape), []
         for rows in spans(len(residual), TILE_TOKENS):
             tile, tile_grad = self._tile(context, rows), grad[rows]
-            pending = None if cut is None else cut.output(mixed[rows], tile, tape)
-            branches_forward(self.rowwise, residual[rows], pending, tile, tape, needs_outputs=False)
-            del pending
+            self._after_mix(residual[rows], mixed[rows], tile, tape, needs_outputs=False)
             for branch in reversed(self.rowwise):
                 tile_grad = branch.backward(tile_grad, tile, tape, needed)
             grad_residual[rows] = tile_grad
-            if cut is not None:
-                grad_mixed[rows] = cut.output_backward(mixed[rows], tile_grad, tile, tape)
+            if self.mixing is not None:
+                grad_mixed[rows] = self.mixing.output_backward(mixed[rows], tile_grad, tile, tape)
             side_grads.append(tile.side_grads)
         for name in side_grads[0]:
             context.add_side_grad(name, torch.cat([each[name] for each in side_grads]))
         return grad_residual, grad_mixed
 
+    def _after_mix(
+        self, residual: Tensor, mixed: Tensor, tile: Context, tape: Tape, *, needs_outputs: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
+        """One tile's forward pass from the mixer's output layer to the block's end."""
+        pending = None if self.mixing is None else self.mixing.output(mixed, tile, tape)
+        return branches_forward(self.rowwise, residual, pending, tile, tape, needs_outputs=needs_outputs)
+
     def _mixed(self, residual: Tensor, context: Context, tape: Tape) -> Tensor:
-        """Without a mixer, it has no columns."""
-        return residual[:, :0] if self.cut is None else self.cut.mixed(residual, context, tape)
+        """The result of `mix` for all rows. Without a mixer, it has no columns."""
+        return residual[:, :0] if self.mixing is None else self.mixing.mixed(residual, context, tape)
 
     def _tile(self, context: Context, rows: slice) -> Context:
         return context.of_rows(rows, [branch.sublayer.spec for branch in self.rowwise])

@@ -65,15 +65,16 @@ def block_bytes(spec: LayerSpec, recompute: Recompute, itemsize: int) -> BlockBy
 
 @lru_cache(256)
 def offloaded_bytes(spec: LayerSpec, itemsize: int) -> OffloadedBytes:
+    """Traces the branches as they run untiled, and moves the share of `mix` from the tiled part to the whole one."""
     block, _, context = _on_meta(spec, itemsize)
     tiling = Tiling.of(block.branches)
     whole, tiled = (
         block_bytes(spec._replace(branches=each), "cheap", itemsize) if each else BlockBytes(0, 0)
         for each in (spec.branches[: len(tiling.whole)], spec.branches[len(tiling.whole) :])
     )
-    if tiling.cut is None:
+    if tiling.mixing is None:
         return OffloadedBytes(whole, tiled)
-    mixer = tiling.cut.mixer
+    mixer = tiling.mixing.mixer
     saved, unsaved_result = _traced_mix(mixer, context, itemsize)
     transient = mixer.transient_width * itemsize
     whole = whole._replace(
